@@ -1,0 +1,138 @@
+//! The allocator calls that one thread has entered and not yet returned from.
+//!
+//! A call is known by the stack slot that holds its return address. That survives what a depth counter would
+//! not: `longjmp` skips returns, and a signal handler can allocate in the middle of another allocation.
+
+use bytemuck::{Pod, Zeroable};
+
+const CAPACITY: usize = 4;
+
+/// An allocator's own frames are smaller than this, and the frame that the kernel pushes for a signal is
+/// larger. So a call this close below another comes from the allocator, and not from a handler.
+const NESTING_DISTANCE: u64 = 1024;
+
+/// What an entry probe leaves for its return probe.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Call {
+    /// The address of its return address; 0 marks an empty place.
+    pub slot: u64,
+    /// The size that was asked for.
+    pub size: u64,
+    /// The block that is being resized, or 0.
+    pub resized: u64,
+    /// Where the new block's address will be stored, or 0 if it is returned.
+    pub out: u64,
+}
+
+/// The open calls, latest first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Calls([Call; CAPACITY]);
+
+impl Calls {
+    /// The slot of the open call that a call at `slot` would be a part of, such as the realloc that calls
+    /// malloc. The caller must check that a `longjmp` has not left that call.
+    #[inline(always)]
+    pub fn enclosing(&self, slot: u64) -> Option<u64> {
+        let outer = self.0[0].slot;
+        (outer.wrapping_sub(slot) < NESTING_DISTANCE).then_some(outer)
+    }
+
+    /// Opens a call. With no room left, the oldest is forgotten: only abandoned calls pile up that high.
+    #[inline(always)]
+    pub fn enter(&mut self, call: Call) {
+        if self.0[0].slot != 0 && self.0[0].slot != call.slot {
+            for index in (1..CAPACITY).rev() {
+                self.0[index] = self.0[index - 1];
+            }
+        }
+        self.0[0] = call;
+    }
+
+    /// Closes the call at `slot`, and any later ones, which were abandoned. `None` if it was never opened.
+    #[inline(always)]
+    pub fn leave(&mut self, slot: u64) -> Option<Call> {
+        let [a, b, c, d] = &self.0;
+        if a.slot != slot && b.slot != slot && c.slot != slot && d.slot != slot {
+            return None;
+        }
+        for _ in 0..CAPACITY {
+            let call = self.0[0];
+            self.drop_latest();
+            if call.slot == slot {
+                return Some(call);
+            }
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn drop_latest(&mut self) {
+        if self.0[1].slot == 0 {
+            self.0[0].slot = 0;
+            return;
+        }
+        for index in 1..CAPACITY {
+            self.0[index - 1] = self.0[index];
+        }
+        self.0[CAPACITY - 1].slot = 0;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SLOT: u64 = 0x7fff_0000;
+
+    fn call(slot: u64, size: u64) -> Call {
+        Call { slot, size, resized: 0, out: 0 }
+    }
+
+    fn inside(slot: u64) -> Calls {
+        let mut calls = Calls::zeroed();
+        calls.enter(call(slot, 1));
+        calls
+    }
+
+    #[test]
+    fn a_call_returns_once() {
+        let mut calls = inside(SLOT);
+        assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
+        assert_eq!(calls.leave(SLOT), None);
+        assert_eq!(calls.enclosing(SLOT), None);
+    }
+
+    #[test]
+    fn inner_calls_and_tail_calls_are_part_of_the_outer_one() {
+        let mut calls = inside(SLOT);
+        assert_eq!(calls.enclosing(SLOT), Some(SLOT));
+        assert_eq!(calls.enclosing(SLOT - 96), Some(SLOT));
+        assert_eq!(calls.leave(SLOT - 96), None);
+        assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
+    }
+
+    #[test]
+    fn a_signal_handler_makes_calls_of_its_own_on_either_stack() {
+        for handler in [SLOT - 3000, SLOT + 0x10_0000] {
+            let mut calls = inside(SLOT);
+            assert_eq!(calls.enclosing(handler), None);
+            calls.enter(call(handler, 2));
+            assert_eq!(calls.leave(handler), Some(call(handler, 2)));
+            assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
+        }
+    }
+
+    #[test]
+    fn abandoned_calls_never_crowd_out_live_ones() {
+        let mut calls = Calls::zeroed();
+        for abandoned in 1..20 {
+            calls.enter(call(SLOT - abandoned * 4096, 9));
+        }
+        calls.enter(call(SLOT, 1));
+        calls.enter(call(SLOT - 3000, 2));
+        assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
+        assert_eq!(calls.leave(SLOT - 3000), None);
+    }
+}

@@ -1,0 +1,20 @@
+//! What the eBPF programs and the daemon share: the records in the rings, the values in the maps, and the
+//! logic that runs in the kernel, written so that it can be tested on the host.
+//!
+//! Every type that crosses the boundary is `repr(C)` and [`bytemuck::Pod`], so it has no hidden padding.
+#![cfg_attr(not(test), no_std)]
+
+pub mod calls;
+pub mod hash;
+pub mod maps;
+pub mod record;
+pub mod x86_64;
+
+/// The most native frames that one stack holds.
+pub const MAX_FRAMES: usize = 256;
+
+/// The unit in which a stack is read.
+pub const PAGE_SIZE: usize = 4096;
+
+/// How much of a stack is copied to the daemon when the kernel lacks a rule for one of its frames.
+pub const MAX_STACK_COPY: usize = 128 * 1024;

@@ -1,0 +1,204 @@
+//! The records that the programs put in the rings. Each starts with a [`Header`].
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    PAGE_SIZE,
+    maps::FileStamp,
+    x86_64::{Hijacks, Registers},
+};
+
+/// The values of [`Header::kind`].
+pub mod kind {
+    /// A [`Block`](super::Block) was allocated.
+    pub const ALLOCATE: u16 = 1;
+    /// A [`Release`](super::Release): the block is about to be freed.
+    pub const FREE: u16 = 2;
+    /// A [`Release`](super::Release): the block is about to be resized, which may free its address.
+    pub const RESIZE: u16 = 3;
+    /// A call failed. A [`Block`](super::Block) with no address.
+    pub const FAIL: u16 = 4;
+    /// A bare header: the resize freed its block and returned no other.
+    pub const RESIZE_FREED: u16 = 5;
+    /// A [`Walk`](super::Walk) that reached its end, followed by its frames' addresses.
+    pub const STACK: u16 = 6;
+    /// A [`Walk`](super::Walk) for the daemon to finish from the pages that came before it.
+    pub const STACK_COPY: u16 = 7;
+    /// A [`StackPage`](super::StackPage).
+    pub const STACK_PAGE: u16 = 8;
+    /// A [`Fork`](super::Fork).
+    pub const FORK: u16 = 9;
+    /// An [`Exec`](super::Exec), followed by the arguments.
+    pub const EXEC: u16 = 10;
+    /// An [`Exit`](super::Exit).
+    pub const EXIT: u16 = 11;
+    /// A bare header: a thread that has made a probed call has ended.
+    pub const THREAD_EXIT: u16 = 12;
+    /// A [`Mapping`](super::Mapping).
+    pub const MAPPING: u16 = 13;
+    /// A bare header: a mapping could not be looked up, because another thread was changing them.
+    pub const MAPPING_MISSED: u16 = 14;
+}
+
+/// The bits of [`Header::flags`].
+pub mod flag {
+    /// On an allocation or a failure: it ends the resize that this thread began.
+    pub const ENDS_RESIZE: u16 = 1;
+    /// On a fork: the child runs in its parent's memory, as after vfork.
+    pub const SHARES_MEMORY: u16 = 1 << 1;
+    /// On a fork or an exec: the process holds no perf events, so no probe fires in it.
+    pub const OUT_OF_SCOPE: u16 = 1 << 2;
+    /// On a mapping or an exec: the path or the arguments did not fit.
+    pub const CUT: u16 = 1 << 3;
+}
+
+/// What every record starts with.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Header {
+    /// `CLOCK_MONOTONIC`, in nanoseconds.
+    pub time: u64,
+    /// The image that this happened in.
+    pub image: u64,
+    /// The thread that it happened on.
+    pub tid: u32,
+    /// One of [`kind`].
+    pub kind: u16,
+    /// Bits from [`flag`].
+    pub flags: u16,
+}
+
+/// The [`Block::stack`] that means "the copy that this thread has just sent".
+pub const COPIED_STACK: u64 = 0;
+
+/// The outcome of an allocating call, stamped when it returns.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Block {
+    /// When and where.
+    pub header: Header,
+    /// The new block.
+    pub address: u64,
+    /// The size that was asked for.
+    pub size: u64,
+    /// The [`Walk::id`] of a stack that this image has sent, or [`COPIED_STACK`].
+    pub stack: u64,
+}
+
+/// A block that is handed back, stamped before the allocator can give its address to anyone else.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Release {
+    /// When and where.
+    pub header: Header,
+    /// The block.
+    pub address: u64,
+}
+
+/// Why a walk stopped. The values of [`Walk::end`].
+pub mod end {
+    /// It has not.
+    pub const WALKING: u32 = 0;
+    /// It reached the thread's first frame.
+    pub const WHOLE: u32 = 1;
+    /// It has `MAX_FRAMES` frames.
+    pub const TOO_DEEP: u32 = 2;
+    /// The last frame's code has no unwind information that we can use.
+    pub const NO_UNWIND_INFO: u32 = 3;
+    /// The stack's memory could not be read.
+    pub const UNREADABLE: u32 = 4;
+    /// The kernel has not been taught the last frame's rule.
+    pub const RULE_MISSING: u32 = 5;
+}
+
+/// A stack, as far as the kernel walked it. `depth` addresses follow, innermost first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Walk {
+    /// When and where.
+    pub header: Header,
+    /// A hash of the frames' files and offsets, and of `end`.
+    pub id: u64,
+    /// How many frames it has.
+    pub depth: u32,
+    /// One of [`end`].
+    pub end: u32,
+    /// The last frame's registers.
+    pub registers: Registers,
+    /// The key under which the last frame's file was looked up, or 0 if it was not found.
+    pub file_key: u64,
+    /// The return addresses that are not where they belong.
+    pub hijacks: Hijacks,
+}
+
+/// One page of a stack. It has the same time as the [`Walk`] that it belongs to.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct StackPage {
+    /// When and where.
+    pub header: Header,
+    /// Where the page starts.
+    pub address: u64,
+    /// Its contents.
+    pub bytes: [u8; PAGE_SIZE],
+}
+
+/// A new process. The header's image is its parent's.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Fork {
+    /// When and where.
+    pub header: Header,
+    /// The child's image.
+    pub child: u64,
+    /// The child's pid.
+    pub pid: u64,
+}
+
+/// A process has replaced its program. The header's image is the one that ends.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Exec {
+    /// When and where.
+    pub header: Header,
+    /// The image that begins.
+    pub next: u64,
+    /// How many of the bytes that follow hold the arguments, each ended by a NUL.
+    pub arguments_len: u64,
+}
+
+/// The last thread of a process has ended.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Exit {
+    /// When and where.
+    pub header: Header,
+    /// The status, as `wait` gives it.
+    pub status: u64,
+}
+
+/// The room for a path in a [`Mapping`].
+pub const PATH_CAPACITY: usize = 1024;
+
+/// The longest name of one file or folder, with its NUL.
+pub const NAME_CAPACITY: usize = 256;
+
+/// A range of addresses has become executable.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Mapping {
+    /// When and where.
+    pub header: Header,
+    /// The first address.
+    pub start: u64,
+    /// One past the last address.
+    pub end: u64,
+    /// The offset in the file that `start` shows.
+    pub file_offset: u64,
+    /// The file; all zero if there is none.
+    pub stamp: FileStamp,
+    /// How much of `path` is used.
+    pub path_len: u64,
+    /// The path's names, last first, each ended by a NUL.
+    pub path: [u8; PATH_CAPACITY + NAME_CAPACITY],
+}

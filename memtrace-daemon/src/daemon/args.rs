@@ -1,0 +1,111 @@
+//! memtraced's command line.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::Parser;
+use nix::unistd::{Gid, Group, Uid, User};
+
+use crate::{DEFAULT_SOCKET, tracer::HeapMode};
+
+/// Traces which code, in which process, holds memory.
+///
+/// With a COMMAND, runs it, traces its whole tree and exits with its status. Otherwise serves memtracectl until it
+/// is signalled.
+#[derive(Parser)]
+#[command(name = "memtraced", version)]
+pub struct Args {
+    /// Follow a running process, its descendants and all that they start (repeatable)
+    #[arg(long, value_name = "PID", value_parser = clap::value_parser!(u32).range(1..))]
+    pub follow_pid: Vec<u32>,
+
+    /// Write a snapshot file on exit
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    /// The socket that memtracectl and other gRPC clients use
+    #[arg(long, value_name = "PATH", env = "MEMTRACE_SOCKET", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+
+    /// Let this group use the socket, besides root. Its members can trace any process
+    #[arg(long, value_name = "GROUP", value_parser = group)]
+    pub socket_group: Option<Gid>,
+
+    /// How the heap is traced
+    #[arg(long, value_name = "MODE", default_value = "exact")]
+    pub heap: HeapMode,
+
+    /// Run COMMAND as this user [default: the user who called sudo]
+    #[arg(long, value_name = "USER", value_parser = user, requires = "command")]
+    pub user: Option<User>,
+
+    /// How long to go on tracing what COMMAND leaves running: a duration, or "forever"
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = linger)]
+    pub linger: Duration,
+
+    /// How many exited processes to keep, the largest first
+    #[arg(long, value_name = "N", default_value_t = 4096)]
+    pub keep_exited: usize,
+
+    /// The size of each CPU's ring, rounded up to a power of two [default: 4 to 16 MiB]
+    #[arg(long, value_name = "SIZE", value_parser = ring_size)]
+    pub ring_size: Option<u32>,
+
+    /// Look for separate debug files here too, before /usr/lib/debug (repeatable)
+    #[arg(long, value_name = "DIR", value_parser = folder)]
+    pub debug_dir: Vec<PathBuf>,
+
+    /// Log more detail
+    #[arg(long, short)]
+    pub verbose: bool,
+
+    /// The command to run, and its arguments
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+fn group(name: &str) -> Result<Gid, String> {
+    let named = Group::from_name(name).ok().flatten().map(|group| group.gid);
+    named
+        .or(name.parse().ok().map(Gid::from_raw))
+        .ok_or("there is no such group; make it with groupadd".into())
+}
+
+fn user(name: &str) -> Result<User, String> {
+    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok().flatten();
+    User::from_name(name).ok().flatten().or_else(by_number).ok_or("there is no such user".into())
+}
+
+fn folder(path: &str) -> Result<PathBuf, String> {
+    Some(PathBuf::from(path)).filter(|path| path.is_dir()).ok_or("there is no such folder".into())
+}
+
+fn linger(text: &str) -> Result<Duration, String> {
+    if text == "forever" {
+        return Ok(Duration::MAX);
+    }
+    humantime::parse_duration(text).map_err(|_| "give a duration such as 30s or 5m, or \"forever\"".into())
+}
+
+fn ring_size(text: &str) -> Result<u32, String> {
+    let size = parse_size::parse_size(text).map_err(|_| "give a size such as 512k, 16MiB or 0.5 GB")?;
+    match size.checked_next_power_of_two() {
+        // The largest record, and the largest copy of a stack, must fit.
+        Some(size @ 0x4_0000..=0x4000_0000) => Ok(size as u32),
+        _ => Err("it must be from 256 KiB to 1 GiB".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn takes_sizes_and_durations_as_people_type_them() {
+        assert_eq!(["512k", "512KiB", "0.5 GB"].map(ring_size), [Ok(1 << 19), Ok(1 << 19), Ok(1 << 29)]);
+        assert!(["1k", "2GB", "much", "-1"].map(ring_size).iter().all(Result::is_err));
+        assert_eq!(
+            ["0", "30s", "1.5m"].map(linger),
+            [0, 30, 90].map(|seconds| Ok(Duration::from_secs(seconds)))
+        );
+    }
+}

@@ -1,0 +1,156 @@
+//! What each of the kernel's records does to the books.
+
+use std::{
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use memtrace_common::{
+    maps::FileStamp,
+    record::{self, Exec, Fork, flag},
+};
+
+use super::{Engine, Need};
+use crate::{
+    kernel::{Event, Record},
+    ledger::At,
+    process::{End, Identity, Image, ImageId, Mapping, Mappings, gap::Gap, running, text},
+};
+
+impl Engine {
+    pub(super) fn apply(&mut self, Record { header, event }: Record) {
+        let id = ImageId(header.image);
+        let Some(image) = self.running.get_mut(&id) else {
+            // A thread's last record can come just after that of its process.
+            let harmless =
+                matches!(event, Event::ThreadExit | Event::StackPage(_)) || self.unfollowed.contains(&id);
+            self.strays += u64::from(!harmless);
+            return;
+        };
+        let at = At { time: header.time, thread: header.tid };
+        match event {
+            Event::Allocate(block) | Event::Fail(block) => {
+                let unknown;
+                let stack = match image.stacks.get(header.tid, block.stack) {
+                    Some(stack) => stack,
+                    None => {
+                        unknown = self.unwinder.unknown_stack();
+                        &unknown
+                    }
+                };
+                if header.flags & flag::ENDS_RESIZE != 0 {
+                    image.heap.end_resize(at, block.address != 0);
+                }
+                match block.address {
+                    0 => image.heap.fail(stack),
+                    address => image.heap.allocate(at, stack, address, block.size),
+                }
+            }
+            Event::Free(address) => image.heap.free(at, address),
+            Event::Resize(address) => return image.heap.begin_resize(at, address),
+            Event::ResizeFreed => image.heap.end_resize(at, true),
+            Event::Stack(walk, addresses) => {
+                return self.unwinder.define(&mut image.stacks, &image.mappings, walk, addresses);
+            }
+            Event::StackPage(page) => return image.stacks.add_page(page),
+            Event::StackCopy(walk, addresses) => {
+                self.copied_stacks += 1;
+                return self.unwinder.finish(&mut image.stacks, &image.mappings, walk, addresses);
+            }
+            Event::ThreadExit => {
+                image.heap.end_thread(at);
+                image.stacks.end_thread(header.tid);
+            }
+            Event::Fork(fork) => {
+                let child = forked(image, fork);
+                self.start_image(child, header.flags, Gap::AttachedLate);
+            }
+            Event::Exec(exec, arguments) => {
+                let next = replaced(image, exec, arguments);
+                self.start_image(next, header.flags, Gap::ProbesDropped);
+                self.close(id, End::Exec, header.time);
+            }
+            Event::Exit(status) => self.close(id, End::Exit(Some(status)), header.time),
+            Event::Mapping(mapping) => self.map(id, mapping),
+            Event::MappingMissed => {
+                let pid = image.identity.pid;
+                let found = running::executable_mappings(pid);
+                if self.maps.is_running(pid, id.0) {
+                    self.describe(id, found);
+                }
+            }
+        }
+        self.events += 1;
+    }
+
+    fn start_image(&mut self, mut image: Image, flags: u16, if_out_of_scope: Gap) {
+        if self.probing && flags & flag::OUT_OF_SCOPE != 0 {
+            image.note(if_out_of_scope);
+            (self.ask)(image.identity.tree, Need::Scope(image.identity.pid, image.identity.id));
+        }
+        self.open(image);
+    }
+
+    fn map(&mut self, id: ImageId, record: &record::Mapping) {
+        let header = &record.header;
+        let file = match record.stamp {
+            FileStamp::VDSO => Some(self.files.vdso()),
+            stamp if stamp == FileStamp::default() => None,
+            stamp => {
+                let path = path_of(record);
+                let mut in_its_root = PathBuf::from(format!("/proc/{}/root", header.tid));
+                in_its_root.push(path.strip_prefix("/").unwrap_or(&path));
+                let places =
+                    [running::map_file(header.tid, record.start, record.end), in_its_root, path.clone()];
+                Some(self.files.find(stamp, path, &places))
+            }
+        };
+        let Some(image) = self.running.get_mut(&id) else { return };
+        let tree = image.identity.tree;
+        let mapping = Mapping {
+            start: record.start,
+            end: record.end,
+            file: file.clone().map(|file| (file, record.file_offset)),
+        };
+        image.map(mapping, header.time);
+        if let Some(file) = &file {
+            self.ask_for_probes(tree, file);
+        }
+    }
+}
+
+fn forked(parent: &Image, fork: &Fork) -> Image {
+    let identity = Identity {
+        id: ImageId(fork.child),
+        parent: parent.visible_id(),
+        pid: fork.pid as u32,
+        parent_pid: parent.identity.pid,
+        started: fork.header.time,
+        ..parent.identity.clone()
+    };
+    let mut child = Image::new(identity, parent.mappings.clone());
+    child.stand_in = fork.header.flags & flag::SHARES_MEMORY != 0;
+    child
+}
+
+fn replaced(old: &Image, exec: &Exec, arguments: &[u8]) -> Image {
+    let identity = Identity {
+        id: ImageId(exec.next),
+        parent: old.visible_id(),
+        command: text::arguments(arguments, exec.header.flags & flag::CUT != 0).into(),
+        label: String::new(),
+        started: exec.header.time,
+        ..old.identity.clone()
+    };
+    Image::new(identity, Mappings::default())
+}
+
+fn path_of(record: &record::Mapping) -> PathBuf {
+    let names = record.path.get(..record.path_len as usize).unwrap_or_default().split(|&byte| byte == 0);
+    let root = Path::new(if record.header.flags & flag::CUT == 0 { "/" } else { "…" });
+    names
+        .rev()
+        .filter(|name| !name.is_empty())
+        .fold(root.into(), |path, name| path.join(OsStr::from_bytes(name)))
+}

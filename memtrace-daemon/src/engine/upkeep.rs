@@ -1,0 +1,105 @@
+//! What the engine does from time to time, with no record to prompt it.
+
+use std::collections::VecDeque;
+
+use super::{Engine, Need};
+use crate::{
+    clock,
+    kernel::Maps,
+    process::{End, Identity, ImageId, TreeId, gap::Gap, running},
+};
+
+const SECOND: u64 = 1_000_000_000;
+
+/// Servers give their workers titles just after the fork. A worker's is read once at this age, so that it is
+/// known even if the worker is gone by the next snapshot.
+const TITLE_AGE: u64 = SECOND / 4;
+
+#[derive(Default)]
+pub struct Upkeep {
+    /// The images whose titles have not been read, oldest first.
+    young: VecDeque<(u64, ImageId)>,
+    last_round: u64,
+    next_sweep: u64,
+    /// How many events the kernel had lost at the last audit.
+    lost_at_audit: u64,
+    audit: Option<Audit>,
+}
+
+/// Where the engine and the kernel disagreed at one moment. Records that are on their way explain most of it.
+struct Audit {
+    time: u64,
+    /// Running here and not there.
+    gone: Vec<ImageId>,
+    /// Running there and not here.
+    unknown: Vec<(u32, ImageId, TreeId)>,
+}
+
+impl Upkeep {
+    pub fn note_start(&mut self, identity: &Identity) {
+        self.young.push_back((identity.started, identity.id));
+    }
+}
+
+pub fn read_title(maps: &Maps, identity: &mut Identity) {
+    // If it has exec'd or exited, what we read may be another program's.
+    if let Some(now) = running::command(identity.pid).filter(|_| maps.is_running(identity.pid, identity.id.0))
+    {
+        let (now, before) = (now.join(" "), identity.command.join(" "));
+        identity.label = if now.trim_end() == before.trim_end() { String::new() } else { now };
+    }
+}
+
+impl Engine {
+    /// `time` is the moment up to which the books are complete.
+    pub(super) fn keep_up(&mut self, time: u64) {
+        while let Some((_, id)) = self.upkeep.young.pop_front_if(|(started, _)| *started + TITLE_AGE < time) {
+            if let Some(image) = self.running.get_mut(&id) {
+                read_title(&self.maps, &mut image.identity);
+            }
+        }
+        if time < self.upkeep.last_round + SECOND {
+            return;
+        }
+        self.upkeep.last_round = time;
+        if time >= self.upkeep.next_sweep {
+            self.upkeep.next_sweep = time + 10 * SECOND;
+            self.files.sweep();
+            self.unwinder.sweep();
+        }
+        if let Some(audit) = self.upkeep.audit.take_if(|audit| audit.time < time) {
+            self.settle(audit);
+        }
+        let lost = self.maps.lost();
+        if self.upkeep.audit.is_none() && lost != self.upkeep.lost_at_audit {
+            self.upkeep.lost_at_audit = lost;
+            self.upkeep.audit = Some(self.audit());
+        }
+    }
+
+    /// After a loss, looks for forks, execs and exits that we have missed.
+    fn audit(&self) -> Audit {
+        let ours = self.running.values().map(|image| &image.identity);
+        let gone =
+            ours.filter(|it| !self.maps.is_running(it.pid, it.id.0)).map(|identity| identity.id).collect();
+        let theirs =
+            self.maps.processes().into_iter().map(|(pid, it)| (pid, ImageId(it.image), TreeId(it.tree)));
+        let unknown = theirs.filter(|(_, id, _)| !self.running.contains_key(id)).collect();
+        Audit { time: clock::now(), gone, unknown }
+    }
+
+    fn settle(&mut self, audit: Audit) {
+        // Before the others are closed, which could make a tree look empty.
+        for (pid, id, tree) in audit.unknown {
+            if !self.running.contains_key(&id) && self.maps.is_running(pid, id.0) {
+                (self.ask)(tree, Need::Introduction(pid, id));
+            }
+        }
+        for id in audit.gone {
+            if self.running.get(&id).is_some_and(|image| !self.maps.is_running(image.identity.pid, id.0)) {
+                self.note(id, Gap::LostLifecycle);
+                self.close(id, End::Exit(None), audit.time);
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The thread that empties the rings. It only copies, so nothing that the daemon does can hold it up.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use nix::sys::{
+    epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
+    eventfd::{EfdFlags, EventFd},
+};
+
+use super::{merge::Batch, ring::Ring};
+use crate::clock;
+
+/// The longest that a record waits when nothing wakes us.
+const ROUND_MILLISECONDS: u16 = 100;
+
+/// With this much waiting for the reader we stop draining, and the programs start to shed load.
+const MAX_BACKLOG: usize = 256 << 20;
+
+/// What the thread passes on.
+pub enum Delivery<M> {
+    Records(Parcel),
+    /// A message, after all the records that were committed before it was posted.
+    Message(M),
+}
+
+/// A batch that counts towards the backlog until it is dropped.
+pub struct Parcel {
+    pub batch: Batch,
+    backlog: Arc<AtomicUsize>,
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.backlog.fetch_sub(self.batch.bytes(), Ordering::Relaxed);
+    }
+}
+
+/// A handle for posting messages in between the records.
+pub struct Drain<M> {
+    messages: mpsc::Sender<M>,
+    wake: Arc<EventFd>,
+}
+
+impl<M> Clone for Drain<M> {
+    fn clone(&self) -> Self {
+        Self { messages: self.messages.clone(), wake: self.wake.clone() }
+    }
+}
+
+impl<M: Send + 'static> Drain<M> {
+    pub fn start(rings: Vec<Ring>) -> io::Result<(Self, mpsc::Receiver<Delivery<M>>)> {
+        let wake = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        // By edge, because a ring that is in use is never empty for long.
+        let on_wake = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        epoll.add(&*wake, on_wake)?;
+        for ring in &rings {
+            epoll.add(ring, on_wake)?;
+        }
+        let (messages, posted) = mpsc::channel();
+        let (deliveries, delivered) = mpsc::channel();
+        thread::Builder::new()
+            .name("drain".into())
+            .spawn(move || run(rings, &epoll, &posted, &deliveries))?;
+        Ok((Self { messages, wake }, delivered))
+    }
+
+    pub fn post(&self, message: M) {
+        if self.messages.send(message).is_ok() {
+            // If this fails, the message goes with the next round.
+            let _ = self.wake.write(1);
+        }
+    }
+}
+
+/// Returns when the reader is gone.
+fn run<M>(
+    mut rings: Vec<Ring>,
+    epoll: &Epoll,
+    posted: &mpsc::Receiver<M>,
+    deliveries: &mpsc::Sender<Delivery<M>>,
+) -> Option<()> {
+    run_before_other_threads();
+    let backlog = Arc::new(AtomicUsize::new(0));
+    let mut events = vec![EpollEvent::empty(); rings.len() + 1];
+    let (mut messages, mut complete_until, mut timeout) = (Vec::new(), 0, ROUND_MILLISECONDS);
+    loop {
+        let _ = epoll.wait(&mut events, timeout);
+        while backlog.load(Ordering::Relaxed) > MAX_BACKLOG {
+            deliveries
+                .send(Delivery::Records(Parcel { batch: Batch::default(), backlog: backlog.clone() }))
+                .ok()?;
+            thread::sleep(Duration::from_millis(2));
+        }
+        messages.extend(posted.try_iter());
+
+        let started = clock::now();
+        let mut batch = Batch::with_capacity(rings.iter().map(|ring| ring.pending() + 4096).sum());
+        let mut complete = true;
+        for ring in &mut rings {
+            complete &= ring.drain(|record| batch.push(record));
+        }
+        if complete {
+            complete_until = started;
+        }
+        batch.complete_until = complete_until;
+        backlog.fetch_add(batch.bytes(), Ordering::Relaxed);
+        deliveries.send(Delivery::Records(Parcel { batch, backlog: backlog.clone() })).ok()?;
+        if complete {
+            messages.drain(..).try_for_each(|message| deliveries.send(Delivery::Message(message))).ok()?;
+        }
+        // The programs wake us when a ring passes a mark, which one that is already past it will not do.
+        let filling = rings.iter().any(|ring| ring.pending() > ring.size() / 32);
+        timeout = if !complete || filling { 1 } else { ROUND_MILLISECONDS };
+    }
+}
+
+/// A busy program can fill a ring within one time slice. Our work is in proportion to its, so it can't starve.
+fn run_before_other_threads() {
+    // SAFETY: the parameter is valid, and 0 means this thread.
+    if unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) } != 0
+    {
+        // Cgroups can forbid real-time threads.
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
+    }
+}

@@ -1,0 +1,123 @@
+//! What this kernel and these privileges allow. `memtracectl doctor` prints it, and the daemon checks it first.
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::btf;
+
+/// The inode of the first pid namespace is a constant in the kernel.
+const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+type Version = (u32, u32, u32);
+
+const OLDEST: Version = (6, 1, 0);
+
+fn check(name: &str, (result, detail): (Outcome, String)) -> Check {
+    Check { name: name.into(), result: result.into(), detail }
+}
+
+fn require(met: bool, found: &str, missing: &str) -> (Outcome, String) {
+    if met { (Outcome::Ok, found.into()) } else { (Outcome::Failed, missing.into()) }
+}
+
+fn parse_version(release: &str) -> Version {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let mut next = || numbers.next().unwrap_or(0);
+    (next(), next(), next())
+}
+
+fn judge_kernel(release: &str) -> (Outcome, String) {
+    let version = parse_version(release);
+    if version < OLDEST {
+        let detail = format!("Linux {release} is too old: memtrace needs 6.1 or later. Upgrade the kernel");
+        (Outcome::Failed, detail)
+    } else if ((6, 11, 0)..(6, 12, 14)).contains(&version) || ((6, 13, 0)..(6, 13, 3)).contains(&version) {
+        let detail = format!(
+            "on Linux {release} a return probe kills a process that has a seccomp filter (CVE-2025-21834). \
+             Upgrade the kernel to 6.12.14, 6.13.3 or later"
+        );
+        (Outcome::Failed, detail)
+    } else if version < (6, 12, 0) {
+        let detail = format!(
+            "on Linux {release} a process can drop out of the trace when one of its children exits; from 6.12 it can't"
+        );
+        (Outcome::Limited, detail)
+    } else {
+        (Outcome::Ok, format!("Linux {release}"))
+    }
+}
+
+fn privileges() -> (Outcome, String) {
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_OVERRIDE;
+    // Capabilities inside a user namespace don't count for eBPF.
+    let on_host = fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"));
+    require(
+        on_host && capabilities(None).is_ok_and(|held| held.effective.contains(needed)),
+        "may load eBPF programs and read other processes",
+        "tracing needs root. Run memtraced with sudo or, in a container, with --privileged",
+    )
+}
+
+fn lockdown() -> (Outcome, String) {
+    let mode = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    require(
+        !mode.contains("[confidentiality]"),
+        "the kernel's memory may be read",
+        "the kernel is locked down for confidentiality, which forbids tracing. Boot with lockdown=integrity",
+    )
+}
+
+pub fn diagnose() -> Diagnosis {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let feature = |path: &str, found: &str, option: &str| {
+        require(
+            Path::new(path).exists(),
+            found,
+            &format!("{path} is missing. Use a kernel built with {option}"),
+        )
+    };
+    let on_host =
+        fs::metadata("/proc/self/ns/pid").map_or(true, |namespace| namespace.ino() == HOST_PID_NAMESPACE);
+    let checks = vec![
+        check("kernel", judge_kernel(release.trim())),
+        check("privileges", privileges()),
+        check("btf", feature(btf::PATH, "the kernel describes its types", "CONFIG_DEBUG_INFO_BTF")),
+        check(
+            "uprobes",
+            feature("/sys/bus/event_source/devices/uprobe", "available", "CONFIG_UPROBE_EVENTS"),
+        ),
+        check("lockdown", lockdown()),
+        check(
+            "pid namespace",
+            require(
+                on_host,
+                "the host's",
+                "memtraced must see the host's process ids. Run it on the host or, in a container, with --pid=host",
+            ),
+        ),
+    ];
+    Diagnosis { checks }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn judges_real_release_names() {
+        for (release, outcome, words) in [
+            ("5.15.0-122-generic", Outcome::Failed, "needs 6.1 or later"),
+            ("4.18.0-553.el8_10.x86_64", Outcome::Failed, "too old"),
+            ("6.1.0-59-cloud-amd64", Outcome::Limited, "drop out"),
+            ("6.11.0-9-generic", Outcome::Failed, "seccomp"),
+            ("6.12.13+bpo-amd64", Outcome::Failed, "seccomp"),
+            ("6.12.122+deb12-cloud-amd64", Outcome::Ok, "Linux 6.12.122"),
+            ("7.0-rc1", Outcome::Ok, "Linux 7.0"),
+        ] {
+            let (found, detail) = judge_kernel(release);
+            assert!(found == outcome && detail.contains(words), "{release}: {found:?}: {detail}");
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The figures that are kept for a domain and for each of its stacks.
+
+/// Some blocks, and their size together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub bytes: u64,
+    pub count: u64,
+}
+
+// The sizes come from the traced process, so the arithmetic must not be able to panic.
+impl Amount {
+    pub fn add(&mut self, size: u64) {
+        self.absorb(Self { bytes: size, count: 1 });
+    }
+
+    pub fn remove(&mut self, size: u64) {
+        (self.bytes, self.count) = (self.bytes.saturating_sub(size), self.count - 1);
+    }
+
+    fn absorb(&mut self, other: Self) {
+        (self.bytes, self.count) = (self.bytes.saturating_add(other.bytes), self.count + other.count);
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub live: Amount,
+    /// Live at the last moment at which the domain was at its highest.
+    pub peak: Amount,
+    pub allocated: Amount,
+    /// Freed by the thread that allocated it, with at most one other allocation of that thread's in between.
+    pub temporary: Amount,
+    pub failed: u64,
+}
+
+impl Counters {
+    /// Adds another process's figures. Their peaks were at different times, so the higher one stands.
+    pub fn fold(&mut self, other: &Self) {
+        self.live.absorb(other.live);
+        self.allocated.absorb(other.allocated);
+        self.temporary.absorb(other.temporary);
+        self.failed += other.failed;
+        if other.peak.bytes > self.peak.bytes {
+            self.peak = other.peak;
+        }
+    }
+}

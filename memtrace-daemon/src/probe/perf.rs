@@ -1,0 +1,86 @@
+//! The two kinds of perf event through which a uprobe comes to life.
+//!
+//! The kernel puts a probe's breakpoints into every process in which some task holds an event of it, and runs
+//! a program that is attached to any of its events for all of them. So the program goes on an event of its own,
+//! and the traced tasks hold events that only mark the scope, and that their children inherit. A program on an
+//! inherited event would be detached when the first child exits.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    thread,
+};
+
+use aya_obj::generated::{bpf_attach_type::BPF_PERF_EVENT, bpf_attr, bpf_cmd::BPF_LINK_CREATE};
+use perf_event_open_sys::{
+    bindings::{
+        PERF_FLAG_FD_CLOEXEC, PERF_SAMPLE_READ, PERF_SAMPLE_TID, PERF_TYPE_TRACEPOINT, perf_event_attr,
+    },
+    perf_event_open,
+};
+
+fn owned(fd: i32) -> io::Result<OwnedFd> {
+    // SAFETY: the callers pass the result of a call that makes a new descriptor.
+    if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(fd) }) }
+}
+
+fn open(event: u64, tid: u32, adjust: impl FnOnce(&mut perf_event_attr)) -> io::Result<OwnedFd> {
+    let mut attributes = perf_event_attr::default();
+    attributes.size = size_of::<perf_event_attr>() as u32;
+    attributes.type_ = PERF_TYPE_TRACEPOINT;
+    attributes.config = event;
+    attributes.set_disabled(1);
+    adjust(&mut attributes);
+    // SAFETY: the attributes are initialized and have the size that they say.
+    owned(unsafe { perf_event_open(&mut attributes, tid as i32, -1, -1, PERF_FLAG_FD_CLOEXEC.into()) })
+}
+
+/// Brings the thread `tid`, and every thread and process that it goes on to start, into the event's scope.
+///
+/// The kernel saves work by swapping equal sets of events between a parent and its child, after which the child's
+/// exit takes the parent's scope with it. `unswappable` asks for samples of a kind that rules the swap out.
+pub fn open_scope(event: u64, tid: u32, unswappable: bool) -> io::Result<OwnedFd> {
+    open(event, tid, |attributes| {
+        attributes.set_inherit(1);
+        if unswappable {
+            attributes.sample_type = u64::from(PERF_SAMPLE_READ | PERF_SAMPLE_TID);
+        }
+    })
+}
+
+/// Runs `work` on a thread that then ends. Events that it opens on itself put no process in scope after that.
+fn on_passing_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, work)?.join().map_err(|_| io::ErrorKind::Other)?
+    })
+}
+
+/// Whether [`open_scope`] accepts `unswappable`, as Linux does from 6.12.
+pub fn has_unswappable_scopes() -> bool {
+    use perf_event_open_sys::bindings::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE};
+    let opened = open(PERF_COUNT_SW_DUMMY.into(), 0, |attributes| {
+        attributes.type_ = PERF_TYPE_SOFTWARE;
+        attributes.set_inherit(1);
+        attributes.sample_type = u64::from(PERF_SAMPLE_READ | PERF_SAMPLE_TID);
+    });
+    opened.is_ok()
+}
+
+/// Makes `program` run, with `cookie`, for every task in the event's scope, until the result is closed.
+pub fn attach_program(event: u64, program: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
+    on_passing_thread(|| {
+        // This flag also keeps the kernel from putting the breakpoints into our own memory meanwhile.
+        let holder = open(event, 0, |attributes| attributes.set_enable_on_exec(1))?;
+        // SAFETY: all zero is a valid `bpf_attr`, and the call gets its true size. The link keeps the event open.
+        owned(unsafe {
+            let mut attributes: bpf_attr = std::mem::zeroed();
+            let link = &mut attributes.link_create;
+            link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            link.__bindgen_anon_2.target_fd = holder.as_raw_fd() as u32;
+            link.attach_type = BPF_PERF_EVENT as u32;
+            link.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+            libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE as i32, &raw const attributes, size_of::<bpf_attr>())
+                as i32
+        })
+    })
+}

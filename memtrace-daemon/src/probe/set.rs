@@ -1,0 +1,152 @@
+//! The probes on one file.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use memtrace_common::maps::site_key;
+
+use super::{inspect::ProbeSite, perf, tracefs::Tracefs};
+use crate::kernel::{Maps, ProbePrograms};
+
+/// What it takes to make probes.
+pub struct Prober {
+    tracefs: Tracefs,
+    programs: ProbePrograms,
+    maps: Arc<Maps>,
+    unswappable: bool,
+    last_cookie: AtomicU64,
+}
+
+impl Prober {
+    pub fn new(programs: ProbePrograms, maps: Arc<Maps>) -> io::Result<Self> {
+        let (tracefs, unswappable) = (Tracefs::open()?, perf::has_unswappable_scopes());
+        Ok(Self { tracefs, programs, maps, unswappable, last_cookie: AtomicU64::new(0) })
+    }
+
+    /// Whether a process that is in scope is sure to stay there.
+    pub fn is_reliable(&self) -> bool {
+        self.unswappable
+    }
+}
+
+/// One tracefs event, with any number of sites, and its program.
+struct Event {
+    prober: Arc<Prober>,
+    name: String,
+    id: u64,
+    site_keys: Vec<u64>,
+    link: Option<OwnedFd>,
+}
+
+impl Event {
+    fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], on_return: bool) -> io::Result<Self> {
+        let cookie = prober.last_cookie.fetch_add(1, Ordering::Relaxed) + 1;
+        let name = format!("{}_{cookie}", if on_return { "return" } else { "entry" });
+        let mut event = Self { prober: prober.clone(), name, id: 0, site_keys: Vec::new(), link: None };
+        for probe in sites {
+            prober.tracefs.add_site(&event.name, on_return, file, probe.file_offset)?;
+            if !on_return {
+                let key = site_key(cookie, probe.file_offset);
+                prober.maps.add_site(key, probe.site).map_err(io::Error::other)?;
+                event.site_keys.push(key);
+            }
+        }
+        event.id = prober.tracefs.id(&event.name)?;
+        let program = if on_return { &prober.programs.exit } else { &prober.programs.entry };
+        event.link = Some(perf::attach_program(event.id, program.as_fd(), cookie)?);
+        Ok(event)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        self.link = None;
+        if let Err(error) = self.prober.tracefs.remove(&self.name)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            tracing::warn!("can't remove the probe {}: {error}. The next start will", self.name);
+        }
+        self.site_keys.iter().for_each(|&key| self.prober.maps.remove_site(key));
+    }
+}
+
+/// Probes that are ready, and fire in no process until a scope is opened.
+pub struct ProbeSet {
+    /// In the order in which a running thread must get them. Nothing is counted as allocated until the return
+    /// probes are in, and by then every free is seen.
+    events: Vec<Event>,
+}
+
+/// Splits the sites so that no two in a group have one [`site_key`].
+fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
+    let mut groups: Vec<Vec<ProbeSite>> = Vec::new();
+    for &probe in sites {
+        let collides = |other: &ProbeSite| site_key(0, other.file_offset) == site_key(0, probe.file_offset);
+        match groups.iter_mut().find(|group| !group.iter().any(collides)) {
+            Some(group) => group.push(probe),
+            None => groups.push(vec![probe]),
+        }
+    }
+    groups
+}
+
+impl ProbeSet {
+    pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite]) -> io::Result<Self> {
+        let mut events = Vec::new();
+        for group in without_collisions(sites) {
+            events.push(Event::new(prober, file, &group, false)?);
+        }
+        let returning: Vec<_> = sites.iter().copied().filter(ProbeSite::needs_return_probe).collect();
+        if !returning.is_empty() {
+            events.push(Event::new(prober, file, &returning, true)?);
+        }
+        Ok(Self { events })
+    }
+
+    /// How many steps [`Self::open_scope`] takes.
+    pub fn steps(&self) -> usize {
+        self.events.len()
+    }
+
+    /// The result must be closed before the set is dropped.
+    pub fn open_scope(&self, step: usize, tid: u32) -> io::Result<OwnedFd> {
+        let event = &self.events[step];
+        perf::open_scope(event.id, tid, event.prober.unswappable)
+    }
+}
+
+impl Drop for ProbeSet {
+    /// Closing an event waits for the kernel's grace periods, so they wait together.
+    fn drop(&mut self) {
+        std::thread::scope(|scope| {
+            for event in self.events.drain(..) {
+                // With no thread to be had, the event is dropped here.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || drop(event));
+            }
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::catalogue::REFUSAL;
+
+    #[test]
+    fn sites_at_one_offset_in_different_pages_get_different_events() {
+        let sites =
+            [0x1230, 0x1240, 0x5230, 0x9230].map(|file_offset| ProbeSite { file_offset, site: REFUSAL });
+        let offsets: Vec<Vec<u64>> = without_collisions(&sites)
+            .iter()
+            .map(|group| group.iter().map(|probe| probe.file_offset).collect())
+            .collect();
+        assert_eq!(offsets, [vec![0x1230, 0x1240], vec![0x5230], vec![0x9230]]);
+    }
+}

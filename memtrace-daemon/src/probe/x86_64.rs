@@ -1,0 +1,144 @@
+//! Choosing the instruction to probe, on x86-64.
+//!
+//! The kernel emulates a few instructions and single-steps all others, which costs a second trap: over ten times
+//! as much in a virtual machine. So a probe goes on the first emulated instruction at which the call can still
+//! be read as it was at the entry.
+
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    Register,
+};
+use memtrace_common::maps::{Site, role};
+
+const ARGUMENTS: [Register; 6] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+
+/// Addresses are relative to the function's entry.
+fn decode(code: &[u8]) -> Vec<Instruction> {
+    Decoder::new(64, code, DecoderOptions::NONE).into_iter().collect()
+}
+
+fn is_emulated(instruction: &Instruction) -> bool {
+    match instruction.code() {
+        Code::Push_r64 => instruction.len() <= 2,
+        Code::Nopd => instruction.len() == 1,
+        _ => {
+            instruction.is_jcc_short_or_near()
+                || instruction.is_jmp_short_or_near()
+                || instruction.is_call_near()
+        }
+    }
+}
+
+fn jump_target(instruction: &Instruction) -> Option<u64> {
+    matches!(instruction.flow_control(), FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch)
+        .then(|| instruction.near_branch_target())
+}
+
+/// Whether the pair is `test block, block; je`, which only `free(NULL)` takes.
+fn skips_null(test: &Instruction, jump: &Instruction, site: Site) -> bool {
+    let block = ARGUMENTS.get(usize::from(site.block)).copied();
+    site.role == role::FREE
+        && test.code() == Code::Test_rm64_r64
+        && [Some(test.op0_register()), Some(test.op1_register())] == [block; 2]
+        && jump.mnemonic() == Mnemonic::Je
+}
+
+/// The offset of the cheap place to probe the function `code`, if it has one.
+pub fn cheap_site(code: &[u8], site: Site) -> Option<u64> {
+    let instructions = decode(code);
+    let arguments =
+        [site.size, site.count, site.block, site.out].map(|index| ARGUMENTS.get(usize::from(index)));
+    // A return probe, and the test for a nested call, need the return address on top of the stack.
+    let needed = |register: Register| register == Register::RSP || arguments.contains(&Some(&register));
+    let (mut factory, mut best) = (InstructionInfoFactory::new(), None);
+    for (index, instruction) in instructions.iter().enumerate() {
+        let here = instruction.ip();
+        if here > 0 && instructions.iter().any(|other| jump_target(other) == Some(here)) {
+            break;
+        }
+        if is_emulated(instruction) {
+            best = Some(here);
+            if index > 0 && skips_null(&instructions[index - 1], instruction, site) {
+                continue;
+            }
+            break;
+        }
+        let overwrites = factory.info(instruction).used_registers().iter().any(|used| {
+            !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+                && needed(used.register().full_register())
+        });
+        if overwrites || instruction.flow_control() != FlowControl::Next {
+            break;
+        }
+    }
+    best
+}
+
+/// The offsets of the `ret`s of a function that calls nothing and leaves the stack alone. If it gets its blocks
+/// by jumping to another function, only the calls that it refuses reach them.
+pub fn refusals(code: &[u8]) -> Option<Vec<u64>> {
+    let (instructions, mut factory) = (decode(code), InstructionInfoFactory::new());
+    let (returns, others): (Vec<&Instruction>, Vec<_>) =
+        instructions.iter().partition(|instruction| instruction.flow_control() == FlowControl::Return);
+    let uses_stack = others.iter().any(|instruction| {
+        instruction.is_invalid()
+            || factory.info(instruction).used_registers().iter().any(|used| used.register() == Register::RSP)
+    });
+    (!uses_stack).then(|| returns.iter().map(|instruction| instruction.ip()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::catalogue::ALLOCATORS;
+
+    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
+    const TEST_RDI: &[u8] = &[0x48, 0x85, 0xff];
+    const JE_AWAY: &[u8] = &[0x74, 0x70];
+    const PUSH_RBP: &[u8] = &[0x55];
+    const MOV_EDI_EAX: &[u8] = &[0x89, 0xc7];
+    const SUB_RSP: &[u8] = &[0x48, 0x83, 0xec, 0x18];
+    const RET: &[u8] = &[0xc3];
+
+    fn site(name: &str, code: &[&[u8]]) -> Option<u64> {
+        let function = ALLOCATORS[0].functions.iter().find(|function| function.name == name).unwrap();
+        cheap_site(&code.concat(), function.site)
+    }
+
+    #[test]
+    fn passes_what_the_kernel_would_single_step() {
+        assert_eq!(site("malloc", &[PUSH_RBP]), Some(0));
+        assert_eq!(site("malloc", &[ENDBR64, PUSH_RBP]), Some(4));
+    }
+
+    #[test]
+    fn passes_a_branch_only_for_free_of_null() {
+        assert_eq!(site("free", &[ENDBR64, TEST_RDI, JE_AWAY, PUSH_RBP]), Some(9));
+        assert_eq!(site("free", &[TEST_RDI, JE_AWAY, SUB_RSP, PUSH_RBP]), Some(3));
+        assert_eq!(site("malloc", &[TEST_RDI, JE_AWAY, PUSH_RBP]), Some(3));
+        assert_eq!(site("realloc", &[TEST_RDI, JE_AWAY, PUSH_RBP]), Some(3));
+    }
+
+    #[test]
+    fn stops_once_an_argument_or_the_stack_has_changed() {
+        assert_eq!(site("malloc", &[MOV_EDI_EAX, PUSH_RBP]), None);
+        assert_eq!(site("memalign", &[MOV_EDI_EAX, PUSH_RBP]), Some(2));
+        assert_eq!(site("malloc", &[SUB_RSP, PUSH_RBP]), None);
+        assert_eq!(site("malloc", &[RET, PUSH_RBP]), None);
+    }
+
+    #[test]
+    fn avoids_an_instruction_that_a_loop_comes_back_to() {
+        let jump_back_to_push: &[u8] = &[0xeb, 0xfd];
+        assert_eq!(site("malloc", &[ENDBR64, PUSH_RBP, jump_back_to_push]), None);
+    }
+
+    #[test]
+    fn only_a_bare_wrapper_has_refusals() {
+        let jump_away: &[u8] = &[0xeb, 0x70];
+        assert_eq!(refusals(&[TEST_RDI, JE_AWAY, jump_away, RET].concat()), Some(vec![7]));
+        assert_eq!(refusals(&[PUSH_RBP, jump_away, RET].concat()), None);
+        assert_eq!(refusals(&[&[0xe8, 0, 0, 0, 0], RET].concat()), None);
+    }
+}

@@ -1,0 +1,58 @@
+//! The images that have ended. The largest are kept, and the rest folded into totals.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{ImageId, Summary, gap::Gap};
+use crate::ledger::Counters;
+
+/// The most stacks that the kept images may have between them.
+const MAX_ACCOUNTS: usize = 500_000;
+
+/// What is left of the images that are no longer kept.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Folded {
+    pub images: u64,
+    pub heap: Counters,
+    pub unknown_frees: u64,
+}
+
+pub struct Ended {
+    /// By peak, then by order of ending: the first is the next to go.
+    kept: BTreeMap<(u64, u64), Arc<Summary>>,
+    limit: usize,
+    accounts: usize,
+    pub folded: Folded,
+}
+
+impl Ended {
+    pub fn new(limit: usize) -> Self {
+        Self { kept: BTreeMap::new(), limit, accounts: 0, folded: Folded::default() }
+    }
+
+    pub fn add(&mut self, summary: Summary) {
+        self.accounts += summary.heap.accounts.len();
+        let order = self.folded.images + self.kept.len() as u64;
+        self.kept.insert((summary.heap.total.peak.bytes, order), Arc::new(summary));
+        while (self.kept.len() > self.limit || (self.accounts > MAX_ACCOUNTS && self.kept.len() > 1))
+            && let Some((_, smallest)) = self.kept.pop_first()
+        {
+            self.accounts -= smallest.heap.accounts.len();
+            self.folded.images += 1;
+            self.folded.heap.fold(&smallest.heap.total);
+            self.folded.unknown_frees += smallest.heap.unknown_frees;
+        }
+    }
+
+    /// Adds a gap that was found out after the image had ended.
+    pub fn note(&mut self, id: ImageId, gap: Gap) {
+        if let Some(summary) =
+            self.kept.values_mut().find(|it| it.identity.id == id && !it.gaps.contains(&gap))
+        {
+            Arc::make_mut(summary).gaps.push(gap);
+        }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Arc<Summary>> {
+        self.kept.values()
+    }
+}

@@ -1,0 +1,203 @@
+//! The executables and libraries that processes have mapped.
+//!
+//! Each is opened once, as soon as it is mapped, and held open while any kept process needs it. So its frames
+//! can be named after the process has exited and the file has been deleted.
+
+use std::{
+    fs::{File, Metadata},
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    },
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use hashbrown::HashMap;
+use memtrace_common::maps::FileStamp;
+use procfs::process::{MMapPath, Process};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::TreeId;
+use crate::elf;
+
+/// Names a file for as long as it is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId(pub u32);
+
+impl FileId {
+    /// Ids are this wide, so that a frame fits in a word.
+    pub const BITS: u32 = 26;
+}
+
+/// What is known of the allocator in a file.
+#[derive(Debug, Default)]
+pub enum Probing {
+    #[default]
+    NotInspected,
+    /// It holds no allocator.
+    Needless,
+    /// It holds an allocator that can't be probed, for this reason.
+    Impossible(String),
+    /// It holds an allocator that has been probed, in each of these trees, since this time.
+    Since(HashMap<TreeId, u64>),
+}
+
+#[derive(Debug)]
+pub struct MappedFile {
+    pub id: FileId,
+    /// The path by which it was first mapped, in that process's mount namespace.
+    pub path: PathBuf,
+    pub stamp: FileStamp,
+    handle: Option<File>,
+    build_id: Option<Vec<u8>>,
+    probing: Mutex<Probing>,
+}
+
+impl MappedFile {
+    /// The open file, unless it was gone before we could open it or has been overwritten since.
+    pub fn contents(&self) -> Option<&File> {
+        self.handle.as_ref().filter(|file| {
+            self.stamp == FileStamp::VDSO
+                || file.metadata().is_ok_and(|metadata| stamp_of(&metadata) == self.stamp)
+                || (self.build_id.is_some() && elf::with(file, elf::build_id) == self.build_id)
+        })
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.build_id.as_deref()
+    }
+
+    pub fn probing(&self) -> MutexGuard<'_, Probing> {
+        self.probing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Whether the file has yet to be inspected, or probed in `tree`.
+    pub fn awaits_probes(&self, tree: TreeId) -> bool {
+        match &*self.probing() {
+            Probing::NotInspected => true,
+            Probing::Since(trees) => !trees.contains_key(&tree),
+            Probing::Needless | Probing::Impossible(_) => false,
+        }
+    }
+}
+
+fn stamp_of(metadata: &Metadata) -> FileStamp {
+    FileStamp {
+        size: metadata.size(),
+        modified_seconds: metadata.mtime() as u64,
+        modified_nanoseconds: metadata.mtime_nsec() as u32,
+        inode: metadata.ino() as u32,
+    }
+}
+
+/// Opens a path that another process controls. Opening a FIFO would block, and opening a device can set it off.
+pub fn open_regular(path: &Path) -> Option<File> {
+    let place = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
+    place.metadata().ok().filter(Metadata::is_file)?;
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(format!("/proc/self/fd/{}", place.as_raw_fd()))
+        .ok()
+}
+
+/// Every 64-bit process has the same vDSO, so a copy of ours will do.
+fn copy_vdso() -> io::Result<File> {
+    let maps = Process::myself().and_then(|me| me.maps()).map_err(io::Error::other)?;
+    let (start, end) =
+        maps.iter().find(|map| map.pathname == MMapPath::Vdso).ok_or(io::ErrorKind::NotFound)?.address;
+    let mut image = vec![0; (end - start) as usize];
+    File::open("/proc/self/mem")?.read_exact_at(&mut image, start)?;
+    let mut copy = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC)?);
+    copy.write_all(&image)?;
+    Ok(copy)
+}
+
+/// The files that are in use, so that all processes share one [`MappedFile`] for each.
+#[derive(Default)]
+pub struct Files {
+    by_stamp: HashMap<FileStamp, Weak<MappedFile>>,
+    last_id: u32,
+}
+
+impl Files {
+    /// The file with this stamp. If it is new, it is looked for in each of `places`.
+    pub fn find(&mut self, stamp: FileStamp, path: PathBuf, places: &[PathBuf]) -> Arc<MappedFile> {
+        let known = self.by_stamp.get(&stamp).and_then(Weak::upgrade);
+        if let Some(file) = known.as_ref().filter(|file| file.handle.is_some()) {
+            return file.clone();
+        }
+        let is_it = |file: &File| file.metadata().is_ok_and(|metadata| stamp_of(&metadata) == stamp);
+        match (places.iter().filter_map(|place| open_regular(place)).find(is_it), known) {
+            (None, Some(known)) => known,
+            (handle, _) => self.add(stamp, path, handle),
+        }
+    }
+
+    /// The file that `handle` has open.
+    pub fn adopt(&mut self, path: PathBuf, handle: File) -> Option<Arc<MappedFile>> {
+        let stamp = stamp_of(&handle.metadata().ok()?);
+        let known = self.by_stamp.get(&stamp).and_then(Weak::upgrade).filter(|file| file.handle.is_some());
+        Some(known.unwrap_or_else(|| self.add(stamp, path, Some(handle))))
+    }
+
+    pub fn vdso(&mut self) -> Arc<MappedFile> {
+        let known = self.by_stamp.get(&FileStamp::VDSO).and_then(Weak::upgrade);
+        known.unwrap_or_else(|| self.add(FileStamp::VDSO, "[vdso]".into(), copy_vdso().ok()))
+    }
+
+    fn add(&mut self, stamp: FileStamp, path: PathBuf, handle: Option<File>) -> Arc<MappedFile> {
+        self.last_id = (self.last_id + 1) % (1 << FileId::BITS);
+        let build_id = handle.as_ref().and_then(|file| elf::with(file, elf::build_id));
+        let file = Arc::new(MappedFile {
+            id: FileId(self.last_id),
+            path,
+            stamp,
+            handle,
+            build_id,
+            probing: Mutex::default(),
+        });
+        self.by_stamp.insert(stamp, Arc::downgrade(&file));
+        file
+    }
+
+    /// Forgets the files that have been closed.
+    pub fn sweep(&mut self) {
+        self.by_stamp.retain(|_, file| file.strong_count() > 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_file_outlives_its_name_but_not_its_contents() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, other) = (folder.path().join("lib"), folder.path().join("other"));
+        fs::write(&path, "code").unwrap();
+        fs::write(&other, "code").unwrap();
+        let stamp = stamp_of(&fs::metadata(&path).unwrap());
+        let mut files = Files::default();
+        assert!(files.find(stamp, path.clone(), std::slice::from_ref(&other)).contents().is_none());
+
+        let file = files.find(stamp, path.clone(), &[other, path.clone()]);
+        let mut writer = File::options().append(true).open(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        assert!(file.contents().is_some());
+        assert_eq!(files.find(stamp, path, &[]).id, file.id);
+        writer.write_all(b"more").unwrap();
+        assert!(file.contents().is_none());
+    }
+
+    #[test]
+    fn a_fifo_is_not_opened() {
+        let folder = tempfile::tempdir().unwrap();
+        nix::unistd::mkfifo(&folder.path().join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        assert!(open_regular(&folder.path().join("fifo")).is_none());
+    }
+}

@@ -1,0 +1,118 @@
+//! The reasons why a process's numbers or stacks can be incomplete, and how each is put to the user.
+
+use std::collections::BTreeMap;
+
+use super::{Probing, Summary, text};
+use crate::stack::Cut;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gap {
+    AttachedLate,
+    /// An exec dropped the probes, and they were put back.
+    ProbesDropped,
+    /// The kernel refused to put the probes on the process, with this error.
+    ProbesRefused(String),
+    /// The kernel can take the probes off a process without telling us.
+    UnreliableKernel,
+    Unfollowed,
+    HeapOff,
+    LostEvents(u64),
+    /// Its start or end was among the lost events.
+    LostLifecycle,
+    TruncatedStacks(Cut, u64),
+    ProbedLate(String),
+    AllocatorNotProbed(String, String),
+    NoAllocator,
+    UnreadableFile(String),
+}
+
+fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+impl Gap {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::AttachedLate => "attached_late",
+            Self::ProbesDropped | Self::ProbedLate(_) => "probed_late",
+            Self::UnreliableKernel => "unreliable_kernel",
+            Self::Unfollowed => "unfollowed",
+            Self::HeapOff => "heap_off",
+            Self::LostEvents(_) | Self::LostLifecycle => "lost_events",
+            Self::TruncatedStacks(..) => "truncated_stacks",
+            Self::ProbesRefused(_) | Self::AllocatorNotProbed(..) | Self::NoAllocator => {
+                "allocator_not_probed"
+            }
+            Self::UnreadableFile(_) => "unreadable_file",
+        }
+    }
+
+    pub fn detail(&self) -> String {
+        match self {
+            Self::AttachedLate => "it was already running when tracing began; what it allocated before is not counted".into(),
+            Self::ProbesDropped => {
+                "the kernel took the probes off when it ran a set-uid program; calls made before they were put back \
+                 are not counted"
+                    .into()
+            }
+            Self::ProbesRefused(error) => format!("the probes could not be put on it ({error}); its heap is not counted"),
+            Self::UnreliableKernel => {
+                "before Linux 6.12 a process can drop out of the trace, unnoticed, when one of its children exits".into()
+            }
+            Self::Unfollowed => "it is no longer followed; its figures are from the moment that tracing stopped".into(),
+            Self::HeapOff => "the heap is not traced (--heap off)".into(),
+            Self::LostEvents(lost) => format!(
+                "{} lost because the daemon fell behind, so its figures may be too high or too low; \
+                 a larger --ring-size helps",
+                count(*lost, "event")
+            ),
+            Self::LostLifecycle => "the record of its start or its end was lost; a larger --ring-size helps".into(),
+            Self::TruncatedStacks(cut, calls) => {
+                format!("the outer frames of {} are missing: {}", count(*calls, "call"), cut.reason())
+            }
+            Self::ProbedLate(path) => {
+                format!("the allocator in {path} was probed a moment after it was loaded; its first calls are not counted")
+            }
+            Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
+            Self::NoAllocator => "it has not loaded a 64-bit glibc with symbols, so its heap is not counted".into(),
+            Self::UnreadableFile(path) => {
+                format!("{path} was removed or overwritten before it could be read, so its frames have no names")
+            }
+        }
+    }
+}
+
+/// What the state of the probes on a process's files means for its heap.
+pub fn in_probing(summary: &Summary) -> Vec<Gap> {
+    let (mut gaps, mut has_allocator) = (Vec::new(), false);
+    let attached_late = summary.gaps.contains(&Gap::AttachedLate);
+    for (file, mapped) in &summary.files {
+        match &*file.probing() {
+            Probing::NotInspected | Probing::Needless => continue,
+            Probing::Impossible(why) => {
+                gaps.push(Gap::AllocatorNotProbed(text::path(&file.path), why.clone()))
+            }
+            Probing::Since(trees) => {
+                let in_time = trees.get(&summary.identity.tree).is_some_and(|since| since <= mapped);
+                if !(in_time || (attached_late && *mapped <= summary.identity.started)) {
+                    gaps.push(Gap::ProbedLate(text::path(&file.path)));
+                }
+            }
+        }
+        has_allocator = true;
+    }
+    gaps.extend((!has_allocator).then_some(Gap::NoAllocator));
+    gaps
+}
+
+/// What is missing from a process's records and stacks.
+pub fn in_books(summary: &Summary) -> Vec<Gap> {
+    let mut cuts = BTreeMap::new();
+    for account in &summary.heap.accounts {
+        if let Some(cut) = account.stack.cut {
+            *cuts.entry(cut).or_default() += account.counters.allocated.count + account.counters.failed;
+        }
+    }
+    let lost = (summary.lost_events > 0).then_some(Gap::LostEvents(summary.lost_events));
+    lost.into_iter().chain(cuts.into_iter().map(|(cut, calls)| Gap::TruncatedStacks(cut, calls))).collect()
+}

@@ -1,0 +1,150 @@
+//! One run of one program: what a process is from its fork or exec to its next exec or its exit.
+
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+
+use super::{FileId, MappedFile, Mapping, Mappings, Probing, gap::Gap, running};
+use crate::{
+    clock,
+    ledger::{Books, Statement},
+    stack::{ImageStacks, Place, StackRef},
+};
+
+/// See [`memtrace_common::maps::Process::image`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ImageId(pub u64);
+
+/// Names a followed process together with all that descends from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TreeId(pub u64);
+
+/// Who an image is.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub id: ImageId,
+    /// The image that forked it, or that it replaced.
+    pub parent: Option<ImageId>,
+    pub tree: TreeId,
+    pub pid: u32,
+    pub parent_pid: u32,
+    pub command: Arc<[String]>,
+    /// The title that it has given itself, if any.
+    pub label: String,
+    pub started: u64,
+}
+
+impl Identity {
+    /// That of a process that is found running.
+    pub fn found(id: ImageId, parent: Option<ImageId>, tree: TreeId, pid: u32) -> Self {
+        let (parent_pid, command) =
+            (running::parent(pid).unwrap_or(0), running::command(pid).unwrap_or_default());
+        Self {
+            id,
+            parent,
+            tree,
+            pid,
+            parent_pid,
+            command: command.into(),
+            label: String::new(),
+            started: clock::now(),
+        }
+    }
+}
+
+/// Why an image is no longer traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// With this status, as `wait` gives it, unless the record was lost.
+    Exit(Option<u32>),
+    Exec,
+    Unfollow,
+}
+
+/// An image that is being traced.
+pub struct Image {
+    pub identity: Identity,
+    /// Whether it only exists to exec: a vfork child, or our own launcher. It is then left out of snapshots.
+    pub stand_in: bool,
+    pub gaps: Vec<Gap>,
+    pub heap: Books<StackRef>,
+    pub stacks: ImageStacks,
+    pub mappings: Mappings,
+    /// Every file that it has had mapped, and since when.
+    files: HashMap<FileId, (Arc<MappedFile>, u64)>,
+}
+
+/// All that a snapshot needs of an image.
+#[derive(Clone)]
+pub struct Summary {
+    pub identity: Identity,
+    /// How and when it ended.
+    pub end: Option<(End, u64)>,
+    pub lost_events: u64,
+    pub gaps: Vec<Gap>,
+    pub heap: Statement<StackRef>,
+    pub files: Vec<(Arc<MappedFile>, u64)>,
+}
+
+impl Image {
+    pub fn new(identity: Identity, mappings: Mappings) -> Self {
+        let files = mappings.files().map(|file| (file.id, (file.clone(), identity.started))).collect();
+        Self {
+            identity,
+            stand_in: false,
+            gaps: Vec::new(),
+            heap: Books::default(),
+            stacks: ImageStacks::default(),
+            mappings,
+            files,
+        }
+    }
+
+    /// The image that its children and its successor name as their parent.
+    pub fn visible_id(&self) -> Option<ImageId> {
+        if self.stand_in { self.identity.parent } else { Some(self.identity.id) }
+    }
+
+    pub fn map(&mut self, mapping: Mapping, time: u64) {
+        if let Some((file, _)) = &mapping.file {
+            self.files.entry(file.id).or_insert_with(|| (file.clone(), time));
+        }
+        self.mappings.insert(mapping);
+    }
+
+    pub fn note(&mut self, gap: Gap) {
+        if !self.gaps.contains(&gap) {
+            self.gaps.push(gap);
+        }
+    }
+
+    pub fn summary(&self, lost_events: u64) -> Summary {
+        Summary {
+            identity: self.identity.clone(),
+            end: None,
+            lost_events,
+            gaps: self.gaps.clone(),
+            heap: self.heap.statement(),
+            files: self.files.values().cloned().collect(),
+        }
+    }
+
+    /// Closes the books, and lets go of the files that neither a frame nor a gap can need.
+    pub fn close(self, end: End, time: u64, lost_events: u64) -> Summary {
+        let mut summary = Summary { end: Some((end, time)), ..self.summary(lost_events) };
+        let in_stacks = summary.files_in_stacks();
+        summary.files.retain(|(file, _)| {
+            in_stacks.contains(&file.id) || !matches!(*file.probing(), Probing::Needless)
+        });
+        summary
+    }
+}
+
+impl Summary {
+    pub fn files_in_stacks(&self) -> HashSet<FileId> {
+        let frames = self.heap.accounts.iter().flat_map(|account| &account.stack.frames);
+        frames
+            .filter_map(|frame| if let Place::File(file, _) = frame.place() { Some(file) } else { None })
+            .collect()
+    }
+}

@@ -1,0 +1,92 @@
+//! Which file is at which executable address of a process.
+//!
+//! Unmapping is not tracked: code can't run at an address until a new mapping has replaced the old one.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::MappedFile;
+
+#[derive(Clone)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    /// The file, and the offset in it that `start` shows.
+    pub file: Option<(Arc<MappedFile>, u64)>,
+}
+
+/// Cloning is cheap: a forked child shares its parent's until either maps something.
+#[derive(Clone, Default)]
+pub struct Mappings(Arc<BTreeMap<u64, Mapping>>);
+
+impl Mappings {
+    /// Adds a mapping in place of whatever it overlaps.
+    pub fn insert(&mut self, new: Mapping) {
+        let overlapped: Vec<Mapping> = self.overlapping(&new).cloned().collect();
+        if overlapped.is_empty() && new.file.is_none() {
+            return;
+        }
+        let by_start = Arc::make_mut(&mut self.0);
+        for old in overlapped {
+            by_start.remove(&old.start);
+            if old.end > new.end {
+                let file =
+                    old.file.clone().map(|(file, offset)| (file, offset.wrapping_add(new.end - old.start)));
+                by_start.insert(new.end, Mapping { start: new.end, end: old.end, file });
+            }
+            if old.start < new.start {
+                by_start.insert(old.start, Mapping { end: new.start, ..old });
+            }
+        }
+        // Code in no file is not kept, since a JIT compiler can make any number of such mappings.
+        if new.file.is_some() {
+            by_start.insert(new.start, new);
+        }
+    }
+
+    pub fn overlaps(&self, mapping: &Mapping) -> bool {
+        self.overlapping(mapping).next().is_some()
+    }
+
+    fn overlapping(&self, mapping: &Mapping) -> impl Iterator<Item = &Mapping> {
+        let start = mapping.start;
+        self.0.range(..mapping.end).rev().map(|(_, old)| old).take_while(move |old| old.end > start)
+    }
+
+    /// The file at `address`, and the offset in it.
+    pub fn find(&self, address: u64) -> Option<(&Arc<MappedFile>, u64)> {
+        let (_, mapping) =
+            self.0.range(..=address).next_back().filter(|(_, mapping)| address < mapping.end)?;
+        mapping.file.as_ref().map(|(file, offset)| (file, offset.wrapping_add(address - mapping.start)))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.0.values().filter_map(|mapping| mapping.file.as_ref().map(|(file, _)| file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use memtrace_common::maps::FileStamp;
+
+    use super::*;
+    use crate::process::Files;
+
+    #[test]
+    fn a_new_mapping_replaces_exactly_what_it_covers() {
+        let mut files = Files::default();
+        let [old, new] =
+            [1, 2].map(|size| files.find(FileStamp { size, ..FileStamp::default() }, "lib".into(), &[]));
+        let mut mappings = Mappings::default();
+        mappings.insert(Mapping { start: 100, end: 200, file: Some((old.clone(), 1000)) });
+        let parent = mappings.clone();
+        mappings.insert(Mapping { start: 120, end: 140, file: Some((new.clone(), 0)) });
+        mappings.insert(Mapping { start: 135, end: 150, file: None });
+
+        let at =
+            |mappings: &Mappings, address| mappings.find(address).map(|(file, offset)| (file.id, offset));
+        let found = [99, 119, 120, 134, 135, 149, 150, 200].map(|address| at(&mappings, address));
+        let (old, new) = (|offset| Some((old.id, offset)), |offset| Some((new.id, offset)));
+        assert_eq!(found, [None, old(1019), new(0), new(14), None, None, old(1050), None]);
+        assert_eq!(at(&parent, 130), old(1030));
+    }
+}

@@ -1,0 +1,45 @@
+//! What frames and processes are called. The results are still untrusted text.
+
+use memtrace_proto::{Frame, Process};
+
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// The function or, if it has no name, the module and offset.
+pub fn function(frame: &Frame) -> String {
+    let offset = frame.offset.unwrap_or(0);
+    match (&frame.function, &frame.module) {
+        (Some(function), _) => function.clone(),
+        (None, Some(module)) => format!("{}+{offset:#x}", base_name(module)),
+        (None, None) => format!("{offset:#x}"),
+    }
+}
+
+/// The file and line or else the module, unless [`function`] has shown that.
+pub fn location(frame: &Frame) -> Option<String> {
+    match (&frame.file, frame.line) {
+        (Some(file), Some(line)) => Some(format!("{}:{line}", base_name(file))),
+        (Some(file), None) => Some(base_name(file).into()),
+        (None, _) => {
+            frame.function.as_ref().and(frame.module.as_deref()).map(|module| base_name(module).into())
+        }
+    }
+}
+
+/// The program's name, or the process's label.
+pub fn program(process: &Process) -> &str {
+    match process.command.first() {
+        _ if !process.label.is_empty() => &process.label,
+        // A server that was attached to has its title there, which is not a path.
+        Some(first) if first.contains(": ") => first,
+        Some(first) => base_name(first),
+        None => "?",
+    }
+}
+
+/// The same with its arguments.
+pub fn command_line(process: &Process) -> String {
+    let arguments = process.command.iter().skip(1).filter(|_| process.label.is_empty());
+    arguments.fold(program(process).to_owned(), |line, argument| line + " " + argument)
+}

@@ -1,0 +1,224 @@
+//! The JSON report. Its keys are a promise to users: add to them, and never change one.
+
+use std::io::{self, Write};
+
+use memtrace_proto::{self as proto, Snapshot, Usage, frame::Kind, process::State};
+use serde::{Serialize, Serializer};
+
+use super::is_control;
+
+#[derive(Serialize)]
+struct Report<'a> {
+    version: &'a str,
+    host: &'a str,
+    started_unix_ms: u64,
+    taken_ns: u64,
+    lost_events: u64,
+    folded: Folded<'a>,
+    processes: Vec<Process<'a>>,
+}
+
+#[derive(Serialize)]
+struct Folded<'a> {
+    processes: u64,
+    domains: Vec<Domain<'a>>,
+}
+
+#[derive(Serialize)]
+struct Process<'a> {
+    id: u64,
+    parent_id: Option<u64>,
+    pid: u32,
+    parent_pid: u32,
+    command: &'a [String],
+    label: Option<&'a str>,
+    state: &'static str,
+    exited: bool,
+    exit_code: Option<u32>,
+    exit_signal: Option<u32>,
+    started_ns: u64,
+    ended_ns: Option<u64>,
+    lost_events: u64,
+    gaps: Vec<Gap<'a>>,
+    domains: Vec<Domain<'a>>,
+}
+
+#[derive(Serialize)]
+struct Gap<'a> {
+    kind: &'a str,
+    detail: &'a str,
+}
+
+#[derive(Serialize)]
+struct Domain<'a> {
+    domain: &'a str,
+    device: Option<&'a str>,
+    estimated: bool,
+    #[serde(flatten, with = "Counters")]
+    counters: proto::Counters,
+    reserved_bytes: Option<u64>,
+    unknown_frees: u64,
+    peak_ns: u64,
+    timeline: Option<Timeline<'a>>,
+    stacks: Vec<Stack<'a>>,
+}
+
+#[derive(Serialize)]
+#[serde(remote = "proto::Counters")]
+struct Counters {
+    live_bytes: u64,
+    live_count: u64,
+    peak_bytes: u64,
+    peak_count: u64,
+    allocated_bytes: u64,
+    allocated_count: u64,
+    temporary_bytes: u64,
+    temporary_count: u64,
+    failed_count: u64,
+}
+
+#[derive(Serialize)]
+struct Timeline<'a> {
+    interval_ns: u64,
+    start_ns: &'a [u64],
+    max_bytes: &'a [u64],
+    end_bytes: &'a [u64],
+}
+
+#[derive(Serialize)]
+struct Stack<'a> {
+    #[serde(flatten, with = "Counters")]
+    counters: proto::Counters,
+    timeline: Option<Timeline<'a>>,
+    truncated: bool,
+    truncation: Option<&'a str>,
+    frames: Frames<'a>,
+}
+
+/// Written straight from the snapshot's list, since there can be millions.
+struct Frames<'a>(&'a [proto::Frame], &'a [u32]);
+
+#[derive(Serialize)]
+struct Frame<'a> {
+    function: Option<&'a str>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+    module: Option<&'a str>,
+    offset: Option<u64>,
+    inlined: bool,
+    kind: &'static str,
+}
+
+impl Serialize for Frames<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.1.iter().map(|&index| &self.0[index as usize]).map(|frame| Frame {
+            function: frame.function.as_deref(),
+            file: frame.file.as_deref(),
+            line: frame.line,
+            module: frame.module.as_deref(),
+            offset: frame.offset,
+            inlined: frame.inlined,
+            kind: if frame.kind() == Kind::Python { "python" } else { "native" },
+        }))
+    }
+}
+
+fn unless_empty(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+fn timeline(timeline: Option<&proto::Timeline>) -> Option<Timeline<'_>> {
+    let proto::Timeline { interval_ns, start_ns, max_bytes, end_bytes } = timeline?;
+    Some(Timeline { interval_ns: *interval_ns, start_ns, max_bytes, end_bytes })
+}
+
+fn domain(domain: &proto::Domain) -> Domain<'_> {
+    Domain {
+        domain: &domain.name,
+        device: domain.device.as_deref(),
+        estimated: domain.estimated,
+        counters: domain.counters.unwrap_or_default(),
+        reserved_bytes: domain.reserved_bytes,
+        unknown_frees: domain.unknown_frees,
+        peak_ns: domain.peak_ns,
+        timeline: timeline(domain.timeline.as_ref()),
+        stacks: Vec::new(),
+    }
+}
+
+fn process(process: &proto::Process) -> Process<'_> {
+    Process {
+        id: process.id,
+        parent_id: Some(process.parent_id).filter(|&id| id != 0),
+        pid: process.pid,
+        parent_pid: process.parent_pid,
+        command: &process.command,
+        label: unless_empty(&process.label),
+        state: match process.state() {
+            State::Running | State::Unspecified => "running",
+            State::Exited => "exited",
+            State::Execed => "execed",
+            State::Unfollowed => "unfollowed",
+        },
+        exited: matches!(process.state(), State::Exited | State::Execed),
+        exit_code: process.exit_code,
+        exit_signal: process.exit_signal,
+        started_ns: process.started_ns,
+        ended_ns: process.ended_ns,
+        lost_events: process.lost_events,
+        gaps: process.gaps.iter().map(|gap| Gap { kind: &gap.kind, detail: &gap.detail }).collect(),
+        domains: process.domains.iter().map(domain).collect(),
+    }
+}
+
+fn stack<'a>(snapshot: &'a Snapshot, usage: &'a Usage) -> Stack<'a> {
+    let stack = &snapshot.stacks[usage.stack as usize];
+    Stack {
+        counters: usage.counters.unwrap_or_default(),
+        timeline: timeline(usage.timeline.as_ref()),
+        truncated: !stack.truncation.is_empty(),
+        truncation: unless_empty(&stack.truncation),
+        frames: Frames(&snapshot.frames, &stack.frames),
+    }
+}
+
+/// JSON lets some characters through that a terminal acts on.
+struct EscapeControls;
+
+impl serde_json::ser::Formatter for EscapeControls {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
+        if fragment.bytes().all(|byte| byte < 0x7f) {
+            return out.write_all(fragment.as_bytes());
+        }
+        fragment.chars().try_for_each(|c| {
+            if is_control(c) { write!(out, "\\u{:04x}", c as u32) } else { write!(out, "{c}") }
+        })
+    }
+}
+
+/// Writes any value as one line of JSON.
+pub fn write_value(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, EscapeControls))?;
+    writeln!(out)
+}
+
+pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    let mut processes: Vec<_> = snapshot.processes.iter().map(process).collect();
+    for usage in &snapshot.usages {
+        processes[usage.process as usize].domains[usage.domain as usize].stacks.push(stack(snapshot, usage));
+    }
+    let info = snapshot.info.clone().unwrap_or_default();
+    let report = Report {
+        version: &info.version,
+        host: &info.host,
+        started_unix_ms: info.started_unix_ns / 1_000_000,
+        taken_ns: info.taken_ns,
+        lost_events: info.lost_events,
+        folded: Folded {
+            processes: info.folded_processes,
+            domains: info.folded_domains.iter().map(domain).collect(),
+        },
+        processes,
+    };
+    write_value(&report, out)
+}

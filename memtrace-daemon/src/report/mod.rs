@@ -1,0 +1,198 @@
+//! A snapshot goes in, and one format comes out. Nothing here knows more than the snapshot's messages.
+
+pub mod file;
+mod folded;
+mod frames;
+mod json;
+#[cfg(test)]
+mod sample;
+mod select;
+pub mod table;
+mod text;
+mod tree;
+pub mod units;
+mod validate;
+
+use std::{borrow::Cow, io, path::Path};
+
+use memtrace_proto::Snapshot;
+
+pub use self::{
+    json::write_value as write_json,
+    select::{Selection, View},
+    text::{processes, summary},
+    validate::validate,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// The process tree and the largest stacks
+    Text,
+    /// Everything, for programs
+    Json,
+    /// One line for each stack, for flame graph tools
+    Folded,
+    /// A file that `memtracectl report` reads
+    Snapshot,
+}
+
+impl Format {
+    pub fn from_extension(path: &Path) -> Option<Self> {
+        match &*path.extension()?.to_str()?.to_ascii_lowercase() {
+            "txt" | "text" => Some(Self::Text),
+            "json" => Some(Self::Json),
+            "folded" | "collapsed" => Some(Self::Folded),
+            "memtrace" => Some(Self::Snapshot),
+            _ => None,
+        }
+    }
+}
+
+/// Writes a snapshot that has passed [`validate`] and has been narrowed by `selection`.
+pub fn write(
+    snapshot: Snapshot,
+    format: Format,
+    selection: &Selection,
+    out: &mut dyn io::Write,
+) -> io::Result<()> {
+    match format {
+        Format::Text => text::write(&snapshot, selection, out),
+        Format::Json => json::write(&snapshot, out),
+        Format::Folded => folded::write(&snapshot, selection.view, out),
+        Format::Snapshot => file::write(snapshot, out),
+    }
+}
+
+/// Whether a terminal would act on the character, or it could disguise the text around it.
+fn is_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Untrusted text, made safe to show on one line of a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_control) {
+        return text.into();
+    }
+    let escape = |c: char| if is_control(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect::<String>().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{sample::*, *};
+
+    fn render(mut snapshot: Snapshot, format: Format) -> String {
+        let mut out = Vec::new();
+        Selection::default().apply(&mut snapshot).unwrap();
+        write(snapshot, format, &Selection::default(), &mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+
+    #[test]
+    fn hostile_names_stay_text_in_every_format() {
+        let hostile = "a\x1b[2J\nb;c\u{9b}\u{202e}";
+        let mut snapshot = sample();
+        snapshot.info.as_mut().unwrap().host = hostile.into();
+        for frame in &mut snapshot.frames {
+            (frame.function, frame.file, frame.module) =
+                (Some(hostile.into()), Some(hostile.into()), Some(hostile.into()));
+        }
+        for process in &mut snapshot.processes {
+            process.command = vec![hostile.into()];
+            process.gaps.iter_mut().for_each(|gap| gap.detail = hostile.into());
+            process.domains.iter_mut().for_each(|domain| domain.name = hostile.into());
+        }
+        for format in [Format::Text, Format::Folded, Format::Json] {
+            let output = render(snapshot.clone(), format);
+            assert!(!output.contains(|c| is_control(c) && c != '\n') && !output.contains("\nb"), "{output}");
+        }
+        let json: serde_json::Value = serde_json::from_str(&render(snapshot.clone(), Format::Json)).unwrap();
+        assert_eq!(json["processes"][0]["command"][0], hostile);
+        assert!(!render(snapshot, Format::Folded).contains("b;c"));
+    }
+
+    #[test]
+    fn text_shows_the_tree_then_gaps_then_stacks() {
+        let expected = "\
+box, 2026-01-01T00:01:30Z, after 1m 30s of tracing
+
+PID  STATE         LIVE      PEAK  ALLOCATED  CALLS  PROCESS
+ 10  running    1.00 KiB  2.00 KiB   4.00 KiB      4  server --port 80 !
+ 11  exited 3  3.00 MiB  6.00 MiB   12.0 MiB      8  └─ server: worker
+
+Gaps
+! pid 10: it was already running
+
+Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
+
+1. 2.00 MiB (67%) in 1 block, pid 11 (server: worker)
+     grow (inlined)  cache.c:7
+     insert          cache.c:30
+     main            server
+
+2. 1.00 MiB (33%) in 1 block, pid 11 (server: worker)
+     libz.so+0x1234
+     … the rest is missing: no unwind information
+
+3. 1.00 KiB (0%) in 1 block, pid 10 (server --port 80)
+     main  server
+";
+        let squeeze = |text: &str| {
+            text.lines()
+                .map(|line| line.split_whitespace().collect())
+                .collect::<Vec<Vec<_>>>()
+                .concat()
+                .join(" ")
+        };
+        assert_eq!(squeeze(&render(sample(), Format::Text)), squeeze(expected));
+    }
+
+    #[test]
+    fn folded_stacks_run_from_the_process_inwards() {
+        let expected = "\
+server (10);main 1024
+server: worker (11);[truncated];libz.so+0x1234 1048576
+server: worker (11);main;insert;grow 2097152
+";
+        assert_eq!(render(sample(), Format::Folded), expected);
+    }
+
+    #[test]
+    fn json_has_every_key_of_the_interface() {
+        let json: serde_json::Value = serde_json::from_str(&render(sample(), Format::Json)).unwrap();
+        let has = |value: &serde_json::Value, expected: serde_json::Value| {
+            for (key, expected) in expected.as_object().unwrap() {
+                assert_eq!(value.get(key), Some(expected), "{key}");
+            }
+        };
+        use serde_json::json;
+        let (process, two) = (&json["processes"][1], 2 << 20);
+        has(&json, json!({"lost_events": 0}));
+        has(
+            process,
+            json!({"pid": 11, "parent_pid": 10, "command": ["server", "--port", "80"], "exited": true, "gaps": []}),
+        );
+        has(
+            &json["processes"][0],
+            json!({"exited": false, "gaps": [{"kind": "attached_late", "detail": "it was already running"}]}),
+        );
+        let domain = &process["domains"][0];
+        has(
+            domain,
+            json!({"domain": "heap", "device": null, "estimated": false, "reserved_bytes": null, "live_bytes": 3 << 20}),
+        );
+        let stack = &domain["stacks"][0];
+        has(
+            stack,
+            json!({"live_bytes": two, "live_count": 1, "peak_bytes": 2 * two, "allocated_bytes": 4 * two, "allocated_count": 4, "truncated": false}),
+        );
+        has(
+            &stack["frames"][0],
+            json!({"function": "grow", "file": "/src/cache.c", "line": 7, "module": "/bin/server", "kind": "native"}),
+        );
+        has(
+            &domain["stacks"][1]["frames"][0],
+            json!({"function": null, "file": null, "line": null, "offset": 0x1234}),
+        );
+    }
+}

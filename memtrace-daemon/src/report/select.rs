@@ -1,0 +1,198 @@
+//! Narrowing a snapshot to what the user asked for.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use anyhow::bail;
+use memtrace_proto::{Counters, Domain, Snapshot, Usage};
+
+/// Which of a stack's figures a report is about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum View {
+    /// Allocated and not yet freed
+    #[default]
+    Live,
+    /// Live at the moment when its process had the most
+    Peak,
+    /// Ever allocated
+    Allocated,
+    /// Freed almost at once
+    Temporary,
+}
+
+impl View {
+    /// Bytes and blocks.
+    pub fn of(self, counters: Option<Counters>) -> (u64, u64) {
+        let it = counters.unwrap_or_default();
+        match self {
+            Self::Live => (it.live_bytes, it.live_count),
+            Self::Peak => (it.peak_bytes, it.peak_count),
+            Self::Allocated => (it.allocated_bytes, it.allocated_count),
+            Self::Temporary => (it.temporary_bytes, it.temporary_count),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Selection")]
+pub struct Selection {
+    /// Only this process (repeatable)
+    #[arg(long, value_name = "PID")]
+    pub pid: Vec<u32>,
+
+    /// Only this domain, such as heap
+    #[arg(long, value_name = "DOMAIN")]
+    pub domain: Option<String>,
+
+    /// Only memory on this device
+    #[arg(long, value_name = "DEVICE")]
+    pub device: Option<String>,
+
+    /// The figure by which stacks are ranked
+    #[arg(long, value_name = "VIEW", default_value = "live")]
+    pub view: View,
+
+    /// Only the N largest stacks of each domain [default: 10 in text, otherwise all]
+    #[arg(long, value_name = "N")]
+    pub top: Option<usize>,
+
+    /// In text, show every frame, and long names in full
+    #[arg(long)]
+    pub whole_stacks: bool,
+}
+
+/// What tells a domain from the others in any process.
+pub fn domain_key(domain: &Domain) -> (&str, Option<&str>) {
+    (&domain.name, domain.device.as_deref())
+}
+
+pub fn domain_of<'a>(snapshot: &'a Snapshot, usage: &Usage) -> &'a Domain {
+    &snapshot.processes[usage.process as usize].domains[usage.domain as usize]
+}
+
+/// Keeps the items that are `wanted`, and returns each old index's new one.
+fn retain<T>(items: &mut Vec<T>, mut wanted: impl FnMut(usize, &T) -> bool) -> Vec<Option<u32>> {
+    let (mut moves, mut kept) = (Vec::new(), 0..);
+    items.retain(|item| {
+        let index = wanted(moves.len(), item).then(|| kept.next()).flatten();
+        moves.push(index);
+        index.is_some()
+    });
+    moves
+}
+
+impl Selection {
+    /// Drops what was not asked for, and puts the usages in order, largest first. Totals stay as they are.
+    pub fn apply(&self, snapshot: &mut Snapshot) -> anyhow::Result<()> {
+        self.check(snapshot)?;
+        let wanted = |domain: &Domain| {
+            self.domain.as_ref().is_none_or(|name| *name == domain.name)
+                && (self.device.is_none() || self.device == domain.device)
+        };
+        let domains: Vec<_> = snapshot
+            .processes
+            .iter_mut()
+            .map(|it| retain(&mut it.domains, |_, domain| wanted(domain)))
+            .collect();
+        let processes = retain(&mut snapshot.processes, |_, process| {
+            self.pid.is_empty() || self.pid.contains(&process.pid)
+        });
+        snapshot.usages.retain_mut(|usage| {
+            let moved =
+                processes[usage.process as usize].zip(domains[usage.process as usize][usage.domain as usize]);
+            moved.inspect(|&indexes| (usage.process, usage.domain) = indexes).is_some()
+        });
+        if let Some(info) = &mut snapshot.info {
+            info.folded_domains.retain(|domain| self.pid.is_empty() && wanted(domain));
+            info.folded_processes *= u64::from(self.pid.is_empty());
+        }
+
+        snapshot
+            .usages
+            .sort_by_key(|usage| Reverse((self.view.of(usage.counters), View::Allocated.of(usage.counters))));
+        if let Some(top) = self.top {
+            let (mut usages, mut seen) = (std::mem::take(&mut snapshot.usages), hashbrown::HashMap::new());
+            usages.retain(|usage| {
+                *seen.entry(domain_key(domain_of(snapshot, usage))).and_modify(|n| *n += 1).or_insert(1)
+                    <= top
+            });
+            drop(seen);
+            snapshot.usages = usages;
+        }
+        drop_unused_stacks(snapshot);
+        Ok(())
+    }
+
+    /// An empty report for a mistyped name would look like a healthy one.
+    fn check(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        if let Some(pid) =
+            self.pid.iter().find(|&&pid| snapshot.processes.iter().all(|process| process.pid != pid))
+        {
+            bail!("process {pid} is not in the snapshot. Leave out --pid to see those that are");
+        }
+        let domains = || snapshot.processes.iter().flat_map(|process| &process.domains);
+        let names: BTreeSet<_> = domains().map(|domain| &*domain.name).collect();
+        let devices: BTreeSet<_> = domains().filter_map(|domain| domain.device.as_deref()).collect();
+        for (what, asked, found) in [("domain", &self.domain, names), ("device", &self.device, devices)] {
+            if let Some(asked) = asked.as_deref().filter(|asked| !found.contains(asked)) {
+                let found = if found.is_empty() { "none".into() } else { Vec::from_iter(found).join(", ") };
+                bail!("the snapshot has no {what} \"{asked}\". It has: {found}");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A file that is made for one process should not tell what the others ran.
+fn drop_unused_stacks(snapshot: &mut Snapshot) {
+    let mut used = vec![false; snapshot.stacks.len()];
+    snapshot.usages.iter().for_each(|usage| used[usage.stack as usize] = true);
+    let stacks = retain(&mut snapshot.stacks, |index, _| used[index]);
+    snapshot
+        .usages
+        .iter_mut()
+        .for_each(|usage| usage.stack = stacks[usage.stack as usize].unwrap_or_default());
+
+    let mut used = vec![false; snapshot.frames.len()];
+    snapshot.stacks.iter().flat_map(|stack| &stack.frames).for_each(|&frame| used[frame as usize] = true);
+    let frames = retain(&mut snapshot.frames, |index, _| used[index]);
+    for frame in snapshot.stacks.iter_mut().flat_map(|stack| &mut stack.frames) {
+        *frame = frames[*frame as usize].unwrap_or_default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::{sample::sample, validate};
+
+    fn select(selection: Selection) -> anyhow::Result<Snapshot> {
+        let mut snapshot = sample();
+        selection.apply(&mut snapshot)?;
+        validate(&snapshot).unwrap();
+        Ok(snapshot)
+    }
+
+    #[test]
+    fn keeps_the_largest_stack_of_one_process_and_its_totals() {
+        let snapshot = select(Selection { pid: vec![11], top: Some(1), ..Selection::default() }).unwrap();
+        assert_eq!(snapshot.processes, sample().processes[1..]);
+        assert_eq!(snapshot.frames, sample().frames[..3]);
+        let [usage] = &snapshot.usages[..] else { panic!() };
+        assert_eq!((usage.process, View::Live.of(usage.counters)), (0, (2 << 20, 1)));
+        assert_eq!(snapshot.stacks[usage.stack as usize].frames, [0, 1, 2]);
+    }
+
+    #[test]
+    fn refuses_what_is_not_there() {
+        let refusal = |selection| select(selection).unwrap_err().to_string();
+        assert!(refusal(Selection { pid: vec![12], ..Selection::default() }).contains("process 12 is not"));
+        assert!(
+            refusal(Selection { domain: Some("hep".into()), ..Selection::default() })
+                .ends_with("It has: heap")
+        );
+        assert!(
+            refusal(Selection { device: Some("cuda:0".into()), ..Selection::default() })
+                .ends_with("It has: none")
+        );
+    }
+}

@@ -1,0 +1,34 @@
+//! Lining up columns of text.
+
+use std::io::{self, Write};
+
+/// Writes `rows` with each column as wide as its widest cell. `alignments` has a `<` or a `>` for each column.
+pub fn write(out: &mut dyn Write, indent: usize, alignments: &str, rows: &[Vec<String>]) -> io::Result<()> {
+    // A row's last cell may run on without widening its column, if it is aligned to the left.
+    let width = |column: usize, right: bool| {
+        let cells =
+            rows.iter().filter(|row| right || column + 1 < row.len()).filter_map(|row| row.get(column));
+        cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let columns: Vec<_> =
+        alignments.chars().enumerate().map(|(at, side)| (side == '>', width(at, side == '>'))).collect();
+    for row in rows {
+        let pad = |(cell, &(right, width)): (&String, &(bool, usize))| match right {
+            true => format!("{cell:>width$}"),
+            false => format!("{cell:width$}"),
+        };
+        let line = row.iter().zip(&columns).map(pad).collect::<Vec<_>>().join("  ");
+        writeln!(out, "{:indent$}{}", "", line.trim_end())?;
+    }
+    Ok(())
+}
+
+/// At most `width` characters, with the middle left out: both ends of a name or a command line say something.
+pub fn shorten(text: &str, width: usize) -> String {
+    let len = text.chars().count();
+    if len <= width {
+        return text.into();
+    }
+    let (head, tail) = (width * 2 / 3, width - width * 2 / 3 - 1);
+    text.chars().take(head).chain(['…']).chain(text.chars().skip(len - tail)).collect()
+}

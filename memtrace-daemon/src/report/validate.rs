@@ -1,0 +1,28 @@
+//! Checking a snapshot that came from outside, so that the reports can index into it freely.
+
+use memtrace_proto::{Snapshot, Timeline};
+
+fn is_even(timeline: Option<&Timeline>) -> bool {
+    timeline
+        .is_none_or(|it| it.start_ns.len() == it.max_bytes.len() && it.start_ns.len() == it.end_bytes.len())
+}
+
+/// The error says what is wrong.
+pub fn validate(snapshot: &Snapshot) -> Result<(), &'static str> {
+    let Snapshot { info, processes, frames, stacks, usages } = snapshot;
+    let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
+    require(info.is_some(), "it has no header")?;
+    let mut all_frames = stacks.iter().flat_map(|stack| &stack.frames);
+    require(all_frames.all(|&frame| (frame as usize) < frames.len()), "a stack has a frame that is missing")?;
+    for usage in usages {
+        let domains = processes.get(usage.process as usize).map_or(0, |process| process.domains.len());
+        require((usage.domain as usize) < domains, "a stack belongs to a process that is missing")?;
+        require((usage.stack as usize) < stacks.len(), "a stack is missing")?;
+    }
+    let of_domains =
+        processes.iter().flat_map(|process| &process.domains).map(|domain| domain.timeline.as_ref());
+    require(
+        of_domains.chain(usages.iter().map(|usage| usage.timeline.as_ref())).all(is_even),
+        "a timeline is uneven",
+    )
+}

@@ -1,0 +1,100 @@
+//! The methods of `memtrace.v1.Memtrace`.
+
+use std::{pin::Pin, sync::Arc};
+
+use memtrace_proto::{
+    DiagnoseRequest, Diagnosis, FollowRequest, FollowResponse, GetSnapshotRequest, GetStatusRequest,
+    ListProcessesRequest, Snapshot, UnfollowRequest, UnfollowResponse, memtrace_server::Memtrace,
+};
+use tokio_stream::Stream;
+use tonic::{Code, Request, Response, Status};
+
+use crate::{
+    kernel::support,
+    probe::FollowError,
+    tracer::{SnapshotError, Tracer},
+    worker::Stopped,
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+type Pieces = Pin<Box<dyn Stream<Item = Result<Snapshot, Status>> + Send>>;
+
+pub struct Service(pub Arc<Tracer>);
+
+impl Service {
+    /// The tracer's methods wait for its threads, which must not hold up other clients.
+    async fn run<T: Send + 'static, E: Into<Status> + Send + 'static>(
+        &self,
+        work: impl FnOnce(&Tracer) -> Result<T, E> + Send + 'static,
+    ) -> Reply<T> {
+        let tracer = self.0.clone();
+        let result = tokio::task::spawn_blocking(move || work(&tracer)).await.map_err(|_| Stopped)?;
+        result.map(Response::new).map_err(Into::into)
+    }
+
+    async fn snapshot(&self, pids: Vec<u32>, with_stacks: bool) -> Reply<Pieces> {
+        let snapshot = self.run(move |tracer| tracer.snapshot(pids, with_stacks)).await?;
+        Ok(snapshot.map(|snapshot| Box::pin(tokio_stream::iter(snapshot.into_pieces().map(Ok))) as Pieces))
+    }
+}
+
+#[tonic::async_trait]
+impl Memtrace for Service {
+    type GetSnapshotStream = Pieces;
+    type ListProcessesStream = Pieces;
+
+    async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces> {
+        self.snapshot(request.into_inner().pids, true).await
+    }
+
+    async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces> {
+        self.snapshot(request.into_inner().pids, false).await
+    }
+
+    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<memtrace_proto::Status> {
+        self.run(Tracer::status).await
+    }
+
+    async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
+        let pid = request.into_inner().pid;
+        self.run(move |tracer| tracer.follow(pid, false).map(|processes| FollowResponse { processes })).await
+    }
+
+    async fn unfollow(&self, request: Request<UnfollowRequest>) -> Reply<UnfollowResponse> {
+        let pid = request.into_inner().pid;
+        self.run(move |tracer| tracer.unfollow(pid).map(|processes| UnfollowResponse { processes })).await
+    }
+
+    async fn diagnose(&self, _: Request<DiagnoseRequest>) -> Reply<Diagnosis> {
+        Ok(Response::new(support::diagnose()))
+    }
+}
+
+impl From<Stopped> for Status {
+    fn from(error: Stopped) -> Self {
+        Self::internal(error.to_string())
+    }
+}
+
+impl From<SnapshotError> for Status {
+    fn from(error: SnapshotError) -> Self {
+        match error {
+            SnapshotError::NoSuchProcess(_) => Self::not_found(error.to_string()),
+            SnapshotError::Stopped(error) => error.into(),
+        }
+    }
+}
+
+impl From<FollowError> for Status {
+    fn from(error: FollowError) -> Self {
+        let code = match error {
+            FollowError::NoSuchProcess(_) | FollowError::NotFollowed(_) => Code::NotFound,
+            FollowError::Thread(..) | FollowError::NoProgram(_) | FollowError::Ourselves(_) => {
+                Code::InvalidArgument
+            }
+            FollowError::NotRoot(..) => Code::FailedPrecondition,
+            FollowError::Refused(..) | FollowError::Stopped(_) => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}

@@ -1,0 +1,108 @@
+//! Stacks: finishing the walks that the kernel could not, keeping each stack once, and naming its frames.
+
+mod debug_file;
+mod intern;
+mod receive;
+mod rules;
+mod symbols;
+mod table;
+mod x86_64;
+
+use memtrace_common::record::end;
+
+pub use self::{
+    intern::StackRef,
+    receive::{ImageStacks, Unwinder},
+    symbols::Symbols,
+};
+use crate::process::FileId;
+
+/// Where a frame's code is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// At this offset in a file.
+    File(FileId, u64),
+    /// At this address, in no file.
+    Anonymous(u64),
+}
+
+/// A [`Place`] in one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame(u64);
+
+impl Frame {
+    const TAG_SHIFT: u32 = 62;
+    const OFFSET_BITS: u32 = Self::TAG_SHIFT - FileId::BITS;
+
+    pub fn new(place: Place) -> Self {
+        Self(match place {
+            Place::File(file, offset) => {
+                u64::from(file.0) << Self::OFFSET_BITS | offset % (1 << Self::OFFSET_BITS)
+            }
+            Place::Anonymous(address) => 1 << Self::TAG_SHIFT | address % (1 << Self::TAG_SHIFT),
+        })
+    }
+
+    pub fn place(self) -> Place {
+        match self.0 >> Self::TAG_SHIFT {
+            0 => Place::File(FileId((self.0 >> Self::OFFSET_BITS) as u32), self.0 % (1 << Self::OFFSET_BITS)),
+            _ => Place::Anonymous(self.0 % (1 << Self::TAG_SHIFT)),
+        }
+    }
+}
+
+/// Why a stack's outer frames are missing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Cut {
+    TooDeep,
+    TooLarge,
+    NoUnwindInfo,
+    Unreadable,
+    Behind,
+}
+
+impl Cut {
+    fn from_end(walk_end: u32) -> Option<Self> {
+        match walk_end {
+            end::WHOLE => None,
+            end::TOO_DEEP => Some(Self::TooDeep),
+            end::NO_UNWIND_INFO => Some(Self::NoUnwindInfo),
+            end::UNREADABLE => Some(Self::Unreadable),
+            _ => Some(Self::Behind),
+        }
+    }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::TooDeep => "the stack is deeper than 256 frames",
+            Self::TooLarge => "the stack is larger than 128 KiB",
+            Self::NoUnwindInfo => "the last frame's code has no unwind information",
+            Self::Unreadable => "the stack's memory could not be read",
+            Self::Behind => "the daemon was too far behind to unwind new code",
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Stack {
+    /// Innermost first.
+    pub frames: Box<[Frame]>,
+    pub cut: Option<Cut>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_holds_the_largest_of_each_place() {
+        let last_file = FileId((1 << FileId::BITS) - 1);
+        for place in [
+            Place::File(last_file, (64 << 30) - 1),
+            Place::File(FileId(0), 0),
+            Place::Anonymous((1 << 57) - 1),
+        ] {
+            assert_eq!(Frame::new(place).place(), place);
+        }
+    }
+}

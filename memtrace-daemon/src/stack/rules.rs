@@ -1,0 +1,73 @@
+//! The unwind rules that have been worked out, and teaching them to the kernel.
+
+use std::sync::{Arc, Weak};
+
+use gimli::UnwindContext;
+use hashbrown::HashMap;
+use memtrace_common::{
+    hash::frame_key,
+    x86_64::{Rule, base},
+};
+
+use super::table::UnwindTable;
+use crate::{
+    clock,
+    kernel::Maps,
+    process::{FileId, MappedFile},
+};
+
+struct FileRules {
+    file: Weak<MappedFile>,
+    table: Option<UnwindTable>,
+    /// The key under which the kernel looks for this file's rules. It changes if the file is touched.
+    key: u64,
+    /// By offset, with the time at which each was taught under that key.
+    learned: HashMap<u64, (Rule, u64)>,
+}
+
+/// The kernel has looked for a rule and not found it.
+#[derive(Clone, Copy)]
+pub struct Miss {
+    pub time: u64,
+    pub file_key: u64,
+}
+
+pub struct Rules {
+    maps: Arc<Maps>,
+    files: HashMap<FileId, FileRules>,
+    context: UnwindContext<usize>,
+}
+
+impl Rules {
+    pub fn new(maps: Arc<Maps>) -> Self {
+        Self { maps, files: HashMap::new(), context: UnwindContext::new() }
+    }
+
+    /// The rule at `offset` in `file`. The kernel is taught it the first time, and again if it has missed it since.
+    pub fn learn(&mut self, file: &Arc<MappedFile>, offset: u64, miss: Option<Miss>) -> Rule {
+        let rules = self.files.entry(file.id).or_insert_with(|| FileRules {
+            file: Arc::downgrade(file),
+            table: file.contents().and_then(UnwindTable::read),
+            key: file.stamp.key(),
+            learned: HashMap::new(),
+        });
+        if let Some(miss) = miss.filter(|miss| miss.file_key != rules.key) {
+            rules.key = miss.file_key;
+            rules.learned.clear();
+        }
+        let rule = match rules.learned.get(&offset) {
+            Some(&(rule, taught)) if miss.is_none_or(|miss| miss.time < taught) => return rule,
+            Some(&(rule, _)) => rule,
+            None => (rules.table.as_ref().and_then(|table| table.rule(offset, &mut self.context)))
+                .unwrap_or(Rule::new(base::UNKNOWN, 0)),
+        };
+        self.maps.add_rule(frame_key(rules.key, offset), rule);
+        rules.learned.insert(offset, (rule, clock::now()));
+        rule
+    }
+
+    /// Drops the tables of files that have been closed.
+    pub fn sweep(&mut self) {
+        self.files.retain(|_, rules| rules.file.strong_count() > 0);
+    }
+}

@@ -1,0 +1,117 @@
+//! A file's `.eh_frame`, from which single rules are worked out on demand.
+
+use std::fs::File;
+
+use gimli::{
+    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, UnwindContext, UnwindSection,
+};
+use memtrace_common::x86_64::{Rule, base};
+use object::{Object, ObjectSection, elf::PT_GNU_EH_FRAME, read::elf::ProgramHeader};
+
+use super::x86_64;
+use crate::elf::{self, Elf, Segments};
+
+pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+/// The dynamic linker's entry code, which runs libraries' constructors, has no unwind information and is no
+/// longer than this.
+const ENTRY_CODE_LEN: u64 = 128;
+
+/// More than any real file has, and little enough to hold in memory.
+const MAX_SECTION_LEN: u64 = 256 << 20;
+
+enum Index {
+    /// `.eh_frame_hdr`.
+    Linker(Vec<u8>),
+    /// Each function's address and entry, sorted. Static programs have no `.eh_frame_hdr`.
+    Ours(Vec<(u64, usize)>),
+}
+
+pub struct UnwindTable {
+    segments: Segments,
+    entry_point: u64,
+    bases: BaseAddresses,
+    frames: Vec<u8>,
+    index: Index,
+}
+
+impl UnwindTable {
+    pub fn read(file: &File) -> Option<Self> {
+        elf::with(file, |elf| Self::from_elf(file, elf))
+    }
+
+    fn from_elf(file: &File, elf: &Elf) -> Option<Self> {
+        let (segments, endian) = (Segments::of(elf), elf.endian());
+        let read = |address, len: u64| segments.read(file, address, len.min(MAX_SECTION_LEN));
+        let mut bases = BaseAddresses::default();
+        let header = elf.elf_program_headers().iter().find(|header| header.p_type(endian) == PT_GNU_EH_FRAME);
+        let header = header.and_then(|header| {
+            bases = bases.clone().set_eh_frame_hdr(header.p_vaddr(endian));
+            read(header.p_vaddr(endian), header.p_filesz(endian))
+        });
+        let parsed =
+            header.as_ref().and_then(|bytes| EhFrameHdr::new(bytes, LittleEndian).parse(&bases, 8).ok());
+        let (address, len) = match elf.section_by_name(".eh_frame") {
+            Some(section) => (section.address(), section.size()),
+            None => (parsed.as_ref()?.eh_frame_ptr().direct().ok()?, u64::MAX),
+        };
+        let (frames, bases) = (read(address, len)?, bases.set_eh_frame(address));
+        let index = match parsed.is_some_and(|parsed| parsed.table().is_some()) {
+            true => Index::Linker(header?),
+            false => Index::Ours(build_index(&EhFrame::new(&frames, LittleEndian), &bases)),
+        };
+        Some(Self { entry_point: elf.entry(), segments, bases, frames, index })
+    }
+
+    /// The rule for the instruction at `offset` in the file.
+    pub fn rule(&self, offset: u64, context: &mut UnwindContext<usize>) -> Option<Rule> {
+        let address = self.segments.address_of(offset)?;
+        let section = EhFrame::new(&self.frames, LittleEndian);
+        let Some(entry) = self.entry(&section, address) else {
+            let at_entry = self.entry_point != 0 && address.wrapping_sub(self.entry_point) < ENTRY_CODE_LEN;
+            return at_entry.then_some(Rule::new(base::OUTERMOST, 0));
+        };
+        if entry.is_signal_trampoline() {
+            return Some(Rule::new(base::SIGNAL, 0));
+        }
+        x86_64::rule(
+            entry.unwind_info_for_address(&section, &self.bases, context, address).ok()?,
+            &section,
+            address,
+        )
+    }
+
+    fn entry<'a>(
+        &'a self,
+        section: &EhFrame<Bytes<'a>>,
+        address: u64,
+    ) -> Option<FrameDescriptionEntry<Bytes<'a>>> {
+        match &self.index {
+            Index::Linker(header) => {
+                let header = EhFrameHdr::new(header, LittleEndian).parse(&self.bases, 8).ok()?;
+                header.table()?.fde_for_address(section, &self.bases, address, EhFrame::cie_from_offset).ok()
+            }
+            Index::Ours(functions) => {
+                let (_, offset) =
+                    functions[functions.partition_point(|&(start, _)| start <= address).checked_sub(1)?];
+                let entry =
+                    section.fde_from_offset(&self.bases, EhFrameOffset(offset), EhFrame::cie_from_offset);
+                entry.ok().filter(|entry| entry.contains(address))
+            }
+        }
+    }
+}
+
+fn build_index(section: &EhFrame<Bytes>, bases: &BaseAddresses) -> Vec<(u64, usize)> {
+    let (mut functions, mut entries) = (Vec::new(), section.entries(bases));
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(entry) = partial.parse(EhFrame::cie_from_offset)
+        {
+            functions.push((entry.initial_address(), entry.offset()));
+        }
+    }
+    functions.sort_unstable();
+    functions
+}

@@ -1,0 +1,67 @@
+//! A thread that owns some state and runs jobs on it, in order.
+
+use std::{io, sync::mpsc, thread};
+
+/// Work for the owner of a `T`.
+pub type Job<T> = Box<dyn FnOnce(&mut T) + Send>;
+
+/// The thread that a job was meant for has panicked.
+#[derive(Debug, thiserror::Error)]
+#[error("one of memtraced's threads has stopped; its log says why. Restart memtraced")]
+pub struct Stopped;
+
+/// Hands `work` to `post` as a job, and waits for its result.
+pub fn call<T, R: Send + 'static>(
+    post: impl FnOnce(Job<T>),
+    work: impl FnOnce(&mut T) -> R + Send + 'static,
+) -> Result<R, Stopped> {
+    let (reply, result) = mpsc::sync_channel(1);
+    post(Box::new(move |state| drop(reply.send(work(state)))));
+    result.recv().map_err(|_| Stopped)
+}
+
+/// A handle to such a thread.
+pub struct Worker<T>(mpsc::Sender<Job<T>>);
+
+/// The other end of a [`Worker`] whose thread has not started. Jobs wait in it.
+pub struct Inbox<T>(mpsc::Receiver<Job<T>>);
+
+impl<T> Clone for Worker<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: 'static> Worker<T> {
+    pub fn new() -> (Self, Inbox<T>) {
+        let (sender, receiver) = mpsc::channel();
+        (Self(sender), Inbox(receiver))
+    }
+
+    /// Queues a job.
+    pub fn post(&self, job: Job<T>) {
+        // Whoever waits on a stopped thread finds out from `call`.
+        let _ = self.0.send(job);
+    }
+
+    /// Runs `work` after all the jobs that are queued.
+    pub fn call<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut T) -> R + Send + 'static,
+    ) -> Result<R, Stopped> {
+        call(|job| self.post(job), work)
+    }
+}
+
+impl<T: 'static> Inbox<T> {
+    /// Starts the thread. Its state is made there, so it need not be `Send`.
+    pub fn start(self, name: &str, state: impl FnOnce() -> T + Send + 'static) -> io::Result<()> {
+        thread::Builder::new().name(name.into()).spawn(move || {
+            let mut state = state();
+            for job in self.0 {
+                job(&mut state);
+            }
+        })?;
+        Ok(())
+    }
+}

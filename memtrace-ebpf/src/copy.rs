@@ -1,0 +1,98 @@
+//! Copying the rest of a stack to the daemon, which has the unwind information that the kernel lacks.
+
+use memtrace_common::{
+    MAX_STACK_COPY, PAGE_SIZE,
+    record::{Header, StackPage, kind},
+    x86_64::{Memory, ucontext},
+};
+
+use crate::{
+    kernel::{CONTINUE, STOP, current_task, field, find_vma, repeat, untyped},
+    ring::{Ring, Share, Wake},
+    thread::{Thread, read_user},
+};
+
+const PAGE: u64 = PAGE_SIZE as u64;
+
+/// What is left to copy of a stack, or to search.
+#[repr(C)]
+pub struct Span {
+    next: u64,
+    end: u64,
+    /// Where the alternate signal stack starts, and its size.
+    signal_stack: [u64; 2],
+    /// The rsp of the code that a signal interrupted, once it is found.
+    interrupted: u64,
+}
+
+/// Sends the pages above the walk's last frame. False if the ring can't spare the room.
+#[inline(never)]
+pub fn send_pages(thread: &mut Thread) -> bool {
+    let sp = thread.stack.walk.registers.sp;
+    let task = current_task();
+    let (start, size) = (field!(task, task_signal_stack), field!(task, task_signal_stack_size));
+    if sp.wrapping_sub(start) >= size {
+        return send_stack(thread, sp, u64::MAX);
+    }
+    // A handler on the alternate signal stack has its callers on another stack.
+    thread.span = Span { next: sp & !15, end: start + size, signal_stack: [start, size], interrupted: 0 };
+    repeat((MAX_STACK_COPY / 16) as u32, seek_signal_context, &mut &mut *thread);
+    let interrupted = thread.span.interrupted;
+    send_stack(thread, sp, start + size) && (interrupted == 0 || send_stack(thread, interrupted, u64::MAX))
+}
+
+#[inline(never)]
+fn send_stack(thread: &mut Thread, sp: u64, limit: u64) -> bool {
+    thread.span.next = sp & !(PAGE - 1);
+    thread.span.end = limit.min(sp.saturating_add(MAX_STACK_COPY as u64));
+    // If the mapping can't be looked up just now, we copy more than we need.
+    find_vma(sp, stop_at_end_of_mapping, &mut &mut *thread);
+    let pages = thread.span.end.wrapping_sub(thread.span.next).div_ceil(PAGE);
+    if Ring::with_room(pages * size_of::<StackPage>() as u64, Share::StackCopy, Wake::WhenFilling).is_none() {
+        return false;
+    }
+    repeat(pages as u32, send_page, &mut &mut *thread);
+    true
+}
+
+#[inline(never)]
+extern "C" fn stop_at_end_of_mapping(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
+    thread.span.end = thread.span.end.min(field!(untyped(vma), vma_end));
+    0
+}
+
+#[inline(never)]
+extern "C" fn send_page(_: u64, thread: &mut &mut Thread) -> i64 {
+    let address = thread.span.next;
+    thread.span.next = address + PAGE;
+    let Some(ring) = Ring::with_room(size_of::<StackPage>() as u64, Share::Allocation, Wake::WhenFilling)
+    else {
+        return STOP;
+    };
+    // A page that can't be read lies in a large buffer that was never touched; frames can follow it.
+    ring.build(|page: &mut StackPage| {
+        page.header = Header { kind: kind::STACK_PAGE, ..thread.stack.walk.header };
+        page.address = address;
+        read_user(address, &mut page.bytes)
+    });
+    CONTINUE
+}
+
+/// Looks at one place for the `ucontext_t` of the signal that switched stacks. The kernel records the
+/// alternate stack in it, which makes it easy to recognize.
+#[inline(never)]
+extern "C" fn seek_signal_context(_: u64, thread: &mut &mut Thread) -> i64 {
+    let Thread { span, window, .. } = &mut **thread;
+    let context = span.next;
+    span.next = context + 16;
+    let [start, size] = span.signal_stack;
+    if window.word(context + ucontext::SIGNAL_STACK) == Some(start)
+        && window.word(context + ucontext::SIGNAL_STACK_SIZE) == Some(size)
+        && let Some(sp) = window.word(context + ucontext::SP)
+        && sp.wrapping_sub(start) >= size
+    {
+        // The outermost frame is the true one: those below it may be left over from earlier signals.
+        span.interrupted = sp;
+    }
+    if span.next < span.end { CONTINUE } else { STOP }
+}

@@ -1,0 +1,90 @@
+//! Reading the kernel's structures, at the offsets that the daemon found in its BTF.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop, bpf_probe_read_kernel};
+use memtrace_common::maps::{FileStamp, KernelOffsets};
+
+#[unsafe(no_mangle)]
+pub static OFFSETS: KernelOffsets = KernelOffsets::UNSET;
+
+/// The offset of a field of [`KernelOffsets`].
+macro_rules! offset {
+    ($field:ident) => {
+        // SAFETY: it is a static. The read is volatile because the loader changes the value.
+        u64::from(unsafe { core::ptr::read_volatile(&raw const $crate::kernel::OFFSETS.$field) })
+    };
+}
+pub(crate) use offset;
+
+/// Reads a field of the structure at an address: 0 if it can't be read.
+macro_rules! field {
+    ($base:expr, $field:ident) => {
+        $crate::kernel::field!($base, $field as u64)
+    };
+    ($base:expr, $field:ident as $type:ty) => {
+        $crate::kernel::read::<$type>($base + $crate::kernel::offset!($field))
+    };
+}
+pub(crate) use field;
+
+#[inline(always)]
+pub fn read<T: Default>(address: u64) -> T {
+    // SAFETY: the helper checks the address, and `T` is an integer.
+    unsafe { bpf_probe_read_kernel(address as *const T) }.unwrap_or_default()
+}
+
+/// The address of the running thread's `task_struct`.
+#[inline(always)]
+pub fn current_task() -> u64 {
+    // SAFETY: the helper has no conditions.
+    unsafe { aya_ebpf::helpers::bpf_get_current_task() }
+}
+
+/// The verifier allows no variable offset from a pointer whose type it knows. Passing it through a helper
+/// makes it a plain number.
+#[inline(always)]
+pub fn untyped(pointer: u64) -> u64 {
+    read(&raw const pointer as u64)
+}
+
+/// Fills in the stamp of a `struct file`.
+#[inline(always)]
+pub fn stamp_file(file: u64, stamp: &mut FileStamp) {
+    let inode = field!(file, file_inode);
+    stamp.size = field!(inode, inode_size);
+    stamp.modified_seconds = field!(inode, inode_modified_seconds);
+    stamp.modified_nanoseconds = field!(inode, inode_modified_nanoseconds as u32);
+    stamp.inode = field!(inode, inode_number as u32);
+}
+
+/// The error from [`find_vma`] when nothing is mapped at the address.
+pub const NOT_MAPPED: i64 = -2;
+
+/// Calls `found` with the running process's mapping of `address`. It fails, and doesn't wait, if another
+/// thread is changing the mappings. `context` must be on the stack.
+#[inline(always)]
+pub fn find_vma<C>(address: u64, found: extern "C" fn(u64, u64, &mut C) -> i64, context: &mut C) -> i64 {
+    // SAFETY: the callback has the signature that the helper calls, and takes this context.
+    unsafe {
+        bpf_find_vma(bpf_get_current_task_btf(), address, found as *mut c_void, (&raw mut *context).cast(), 0)
+    }
+}
+
+/// What the body of [`repeat`] returns to go on.
+pub const CONTINUE: i64 = 0;
+/// What the body of [`repeat`] returns to stop.
+pub const STOP: i64 = 1;
+
+/// A loop whose body the verifier checks once. `context` must be on the stack.
+#[inline(always)]
+pub fn repeat<C>(times: u32, body: extern "C" fn(u64, &mut C) -> i64, context: &mut C) {
+    // SAFETY: the callback has the signature that the helper calls, and takes this context.
+    unsafe { bpf_loop(times, body as *mut c_void, (&raw mut *context).cast(), 0) };
+}
+
+/// Hides from the compiler what it knows of `value`, so that it keeps a bounds check that the verifier needs.
+#[inline(always)]
+pub fn opaque(value: u64) -> u64 {
+    core::hint::black_box(value)
+}

@@ -1,0 +1,157 @@
+//! Probes on new executable mappings. A process can be gone before the daemon could read its `/proc` entry, so
+//! everything needed to find the file is sent from here.
+//!
+//! They sit on the tracepoint that every system call passes. fentry would spare other calls that cost, but not
+//! every kernel permits it; and the tracepoints of single calls are skipped while a CPU is in the bpf call.
+
+use aya_ebpf::{
+    helpers::bpf_probe_read_kernel_str_bytes, macros::raw_tracepoint, programs::RawTracePointContext,
+};
+use memtrace_common::{
+    maps::FileStamp,
+    record::{Header, Mapping, NAME_CAPACITY, PATH_CAPACITY, flag, kind},
+};
+
+use crate::{
+    kernel::{
+        CONTINUE, STOP, current_task, field, find_vma, offset, opaque, read, repeat, stamp_file, untyped,
+    },
+    maps::{current_ids, followed, new_id},
+    ring::{Share, Wake, emit, header},
+    x86_64::{Syscall, syscall},
+};
+
+const PROT_EXEC: u64 = 4;
+const MAP_ANONYMOUS: u64 = 0x20;
+
+/// A range of addresses, and what is mapped there.
+#[derive(Default)]
+struct Code {
+    image: u64,
+    start: u64,
+    end: u64,
+    /// A `struct file`, or 0.
+    file: u64,
+    file_offset: u64,
+}
+
+#[raw_tracepoint(tracepoint = "sys_exit")]
+fn syscall_returned(context: RawTracePointContext) -> u32 {
+    let (call, result): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
+    // This runs for every system call on the machine. Ours return 0 or a page's address when they succeed.
+    if result % 4096 != 0 {
+        return 0;
+    }
+    let Some(process) = followed(current_ids().0) else { return 0 };
+    let number = call.number();
+    if !matches!(number, syscall::MMAP | syscall::MPROTECT | syscall::PKEY_MPROTECT)
+        || call.argument(2) & PROT_EXEC == 0
+        || !call.is_64_bit()
+    {
+        return 0;
+    }
+    process.space = new_id();
+    let mut code = Code { image: process.books, ..Code::default() };
+    if number == syscall::MMAP {
+        (code.start, code.end) = (result, result + call.argument(1).next_multiple_of(4096));
+        if call.argument(3) & MAP_ANONYMOUS == 0 {
+            // By its descriptor, since looking up the mapping fails while another thread is making one.
+            let table = field!(field!(field!(current_task(), task_files), files_table), table_files);
+            (code.file, code.file_offset) =
+                (read(table + 8 * u64::from(call.argument(4) as u32)), call.argument(5));
+        }
+        send(&code);
+    } else {
+        send_mapping_at(call.argument(0), &mut code);
+    }
+    0
+}
+
+/// Sends what an exec has mapped: the program, its interpreter and the vDSO.
+#[inline(always)]
+pub fn send_loaded(image: u64, mm: u64) {
+    let mut code = Code { image, ..Code::default() };
+    send_mapping_at(field!(mm, mm_start_code), &mut code);
+    send_mapping_at(field!(mm, mm_end_code).wrapping_sub(1), &mut code);
+    send_mapping_at(Syscall::current().resume_address(), &mut code);
+    send_mapping_at(field!(mm, mm_vdso), &mut code);
+}
+
+/// Does nothing if `code` already covers the address.
+#[inline(never)]
+fn send_mapping_at(address: u64, code: &mut Code) {
+    if address == 0 || (code.start..code.end).contains(&address) {
+        return;
+    }
+    if find_vma(address, note_mapping, code) == 0 {
+        return send(code);
+    }
+    emit(code.image, Share::Lifecycle, Wake::Now, |record: &mut Header| {
+        *record = header(kind::MAPPING_MISSED, 0, code.image, current_ids().1);
+    });
+}
+
+#[inline(never)]
+extern "C" fn note_mapping(_task: u64, vma: u64, code: &mut Code) -> i64 {
+    let vma = untyped(vma);
+    (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
+    (code.file, code.file_offset) = (field!(vma, vma_file), field!(vma, vma_page_offset) << 12);
+    0
+}
+
+#[inline(never)]
+fn send(code: &Code) {
+    // The daemon has to open a file while it is still there.
+    let wake = if code.file == 0 { Wake::WhenFilling } else { Wake::Now };
+    emit(code.image, Share::Lifecycle, wake, |record: &mut Mapping| {
+        record.header = header(kind::MAPPING, flag::CUT, code.image, current_ids().1);
+        (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
+        if code.file != 0 {
+            record.file_offset = code.file_offset;
+            stamp_file(code.file, &mut record.stamp);
+            let mount = field!(code.file, file_mount).wrapping_sub(offset!(mount_public));
+            repeat(128, add_name, &mut Path { record, dentry: field!(code.file, file_dentry), mount });
+        } else if code.start == field!(field!(current_task(), task_mm), mm_vdso) {
+            record.stamp = FileStamp::VDSO;
+        } else {
+            record.stamp = FileStamp::default();
+        }
+    });
+}
+
+/// A path that is being followed from the file up to the root of its mount namespace.
+struct Path<'a> {
+    record: &'a mut Mapping,
+    dentry: u64,
+    mount: u64,
+}
+
+#[inline(never)]
+extern "C" fn add_name(_: u64, path: &mut Path) -> i64 {
+    let parent = field!(path.dentry, dentry_parent);
+    if path.dentry == field!(path.mount, mount_root) {
+        let outer = field!(path.mount, mount_parent);
+        if outer == path.mount {
+            path.record.header.flags &= !flag::CUT;
+            return STOP;
+        }
+        (path.dentry, path.mount) = (field!(path.mount, mount_point), outer);
+        return CONTINUE;
+    }
+    let used = opaque(path.record.path_len) as usize;
+    if used >= PATH_CAPACITY {
+        return STOP;
+    }
+    let room = &mut path.record.path[used..used + NAME_CAPACITY];
+    let name = field!(path.dentry, dentry_name) as *const u8;
+    // SAFETY: the helper checks the address.
+    let Ok(name) = (unsafe { bpf_probe_read_kernel_str_bytes(name, room) }) else { return STOP };
+    path.record.path_len = (used + name.len() + 1) as u64;
+    // A memfd's name has no folder.
+    if parent == path.dentry {
+        path.record.header.flags &= !flag::CUT;
+        return STOP;
+    }
+    path.dentry = parent;
+    CONTINUE
+}

@@ -1,0 +1,58 @@
+//! The maps that more than one family of probes uses.
+
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::bpf_get_current_pid_tgid,
+    macros::map,
+    maps::{Array, HashMap},
+};
+use memtrace_common::maps::{MAX_PROCESSES, Process, counter};
+
+#[map]
+pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+
+/// How many events each image has lost. The daemon removes an entry when its image has ended.
+#[map]
+static LOSSES: HashMap<u64, u64> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+
+#[map]
+static COUNTERS: Array<u64> = Array::with_max_entries(counter::COUNT, 0);
+
+/// The running thread's process id and thread id.
+#[inline(always)]
+pub fn current_ids() -> (u32, u32) {
+    let ids = bpf_get_current_pid_tgid();
+    ((ids >> 32) as u32, ids as u32)
+}
+
+/// The process `pid`, if it is followed.
+#[inline(always)]
+pub fn followed(pid: u32) -> Option<&'static mut Process> {
+    // SAFETY: a map's value stays allocated while a program that looked it up runs.
+    PROCESSES.get_ptr_mut(pid).map(|process| unsafe { &mut *process })
+}
+
+#[inline(always)]
+fn increment(counter: Option<*mut u64>) -> u64 {
+    // SAFETY: the pointer is to a map's value.
+    counter.map_or(0, |counter| unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(counter, 1u64) } + 1)
+}
+
+/// An id that no image or space has had.
+#[inline(always)]
+pub fn new_id() -> u64 {
+    increment(COUNTERS.get_ptr_mut(counter::LAST_ID))
+}
+
+/// Counts one event that the daemon will never see.
+#[inline(never)]
+pub fn count_loss(image: u64) {
+    increment(COUNTERS.get_ptr_mut(counter::LOST));
+    if LOSSES.get_ptr_mut(image).is_none() {
+        // If this fails, another CPU got there first, or the map is full and only the total counts.
+        let _ = LOSSES.insert(image, 0, BPF_NOEXIST.into());
+    }
+    increment(LOSSES.get_ptr_mut(image));
+}

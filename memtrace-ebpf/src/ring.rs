@@ -1,0 +1,114 @@
+//! Sending records to the daemon, through the ring of the CPU that the program runs on.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{
+    Global,
+    bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
+    btf_maps::{ArrayOfMaps, RingBuf},
+    helpers::{
+        bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_ringbuf_discard, bpf_ringbuf_output,
+        bpf_ringbuf_query, bpf_ringbuf_reserve, bpf_ringbuf_submit,
+    },
+    macros::btf_map,
+};
+use memtrace_common::{maps::MAX_CPUS, record::Header};
+
+use crate::maps::count_loss;
+
+/// The daemon makes the rings, at [`RING_SIZE`]; the size here is only the template's.
+#[btf_map]
+static RINGS: ArrayOfMaps<RingBuf<u64, 4096>, MAX_CPUS> = ArrayOfMaps::new();
+
+#[unsafe(no_mangle)]
+static RING_SIZE: Global<u64> = Global::new(0);
+
+/// How many sixteenths of a ring a record may fill it to. As the daemon falls behind, copies of stacks are
+/// given up first, then allocations; the process tree is the last thing to be lost.
+#[derive(Clone, Copy)]
+pub enum Share {
+    StackCopy = 12,
+    Allocation = 15,
+    Lifecycle = 16,
+}
+
+/// Waking the daemon costs the traced thread microseconds, so most records wait for its next round.
+#[derive(Clone, Copy)]
+pub enum Wake {
+    Now,
+    WhenFilling,
+}
+
+/// A header stamped with the present time.
+#[inline(always)]
+pub fn header(kind: u16, flags: u16, image: u64, tid: u32) -> Header {
+    // SAFETY: the helper has no conditions.
+    Header { time: unsafe { bpf_ktime_get_ns() }, image, tid, kind, flags }
+}
+
+/// This CPU's ring, known to have had room a moment ago.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    map: *mut c_void,
+    wake: u64,
+}
+
+impl Ring {
+    #[inline(always)]
+    pub fn with_room(len: u64, share: Share, wake: Wake) -> Option<Self> {
+        // SAFETY: the helper has no conditions.
+        let map = core::ptr::from_ref(RINGS.get(unsafe { bpf_get_smp_processor_id() })?).cast_mut().cast();
+        // SAFETY: `map` is a ring.
+        let used = unsafe { bpf_ringbuf_query(map, BPF_RB_AVAIL_DATA.into()) };
+        let sixteenth = RING_SIZE.load() / 16;
+        // The kernel adds a header of eight bytes.
+        let filled = used + len + 8;
+        if filled > sixteenth * share as u64 {
+            return None;
+        }
+        let now = matches!(wake, Wake::Now) || (used < sixteenth && filled >= sixteenth);
+        Some(Self { map, wake: if now { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into() })
+    }
+
+    /// Sends the first `len` bytes of `record`.
+    #[inline(always)]
+    pub fn send<T>(self, record: &T, len: u64) -> bool {
+        // SAFETY: the verifier checks that `len` bytes can be read.
+        unsafe {
+            bpf_ringbuf_output(self.map, core::ptr::from_ref(record).cast_mut().cast(), len, self.wake) == 0
+        }
+    }
+
+    /// Sends a record that `fill` writes in place, unless it returns false. `T` must be plain data.
+    #[inline(always)]
+    pub fn build<T>(self, fill: impl FnOnce(&mut T) -> bool) -> bool {
+        // SAFETY: the reservation is checked, is as large as `T`, and is released on both paths.
+        unsafe {
+            let Some(record) = bpf_ringbuf_reserve(self.map, size_of::<T>() as u64, 0).cast::<T>().as_mut()
+            else {
+                return false;
+            };
+            let filled = fill(record);
+            if filled {
+                bpf_ringbuf_submit((&raw mut *record).cast(), self.wake);
+            } else {
+                bpf_ringbuf_discard((&raw mut *record).cast(), BPF_RB_NO_WAKEUP.into());
+            }
+            filled
+        }
+    }
+}
+
+/// Sends a record that `fill` writes in place, or counts it as lost by `image`.
+#[inline(always)]
+pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) {
+    let sent = Ring::with_room(size_of::<T>() as u64, share, wake).is_some_and(|ring| {
+        ring.build(|record| {
+            fill(record);
+            true
+        })
+    });
+    if !sent {
+        count_loss(image);
+    }
+}

@@ -1,0 +1,134 @@
+//! Each thread's own working memory.
+//!
+//! A uprobe's program can be preempted, so scratch space that belonged to a CPU would need an owner, and a
+//! fallback for when it is taken.
+
+use aya_ebpf::{
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    helpers::bpf_probe_read_user,
+    macros::map,
+    maps::{Array, HashMap},
+};
+use memtrace_common::{
+    MAX_FRAMES, PAGE_SIZE,
+    calls::Calls,
+    maps::{FileStamp, MAX_THREADS},
+    record::Walk,
+    x86_64::Memory,
+};
+
+use crate::{copy::Span, kernel::opaque};
+
+#[map]
+static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(MAX_THREADS, BPF_F_NO_PREALLOC);
+
+/// An all-zero [`Thread`] to start from: one is too large for a program's stack.
+#[map]
+static BLANK_THREAD: Array<Thread> = Array::with_max_entries(1, 0);
+
+#[repr(C)]
+pub struct Thread {
+    pub calls: Calls,
+    /// The present call's arguments, and zeros.
+    pub arguments: [u64; 8],
+    /// The process's `space`, during a walk.
+    pub space: u64,
+    /// Where in which file the address that was last looked up lies.
+    pub place: Place,
+    pub span: Span,
+    pub stack: StackRecord,
+    pub window: Window,
+}
+
+#[repr(C)]
+pub struct Place {
+    pub stamp: FileStamp,
+    pub file_offset: u64,
+}
+
+/// A walk and its frames, laid out as they are sent.
+#[repr(C)]
+pub struct StackRecord {
+    pub walk: Walk,
+    pub addresses: [u64; MAX_FRAMES],
+}
+
+/// A copy of part of one page of the stack. Reading a page costs little more than reading a word.
+#[repr(C)]
+pub struct Window {
+    /// The address of the first byte.
+    start: u64,
+    /// How many addresses, from `start` on, have a whole word in the window.
+    words: u64,
+    bytes: [u8; PAGE_SIZE + 8],
+}
+
+/// The state of the thread `tid`, which is the running one, if it has made a probed call.
+#[inline(always)]
+pub fn existing(tid: u32) -> Option<&'static mut Thread> {
+    // SAFETY: only this thread's own programs use its entry, and they run one at a time.
+    THREADS.get_ptr_mut(tid).map(|thread| unsafe { &mut *thread })
+}
+
+/// The same, made if need be. `None` if the map is full or the kernel has no memory.
+#[inline(always)]
+pub fn get_or_create(tid: u32) -> Option<&'static mut Thread> {
+    existing(tid).or_else(|| {
+        THREADS.insert(tid, BLANK_THREAD.get(0)?, BPF_NOEXIST.into()).ok()?;
+        existing(tid)
+    })
+}
+
+/// Frees a thread's state, and says whether it had any.
+#[inline(always)]
+pub fn forget(tid: u32) -> bool {
+    THREADS.get_ptr(tid).is_some() && THREADS.remove(tid).is_ok()
+}
+
+/// One word of the running process's memory.
+#[inline(always)]
+pub fn user_word(address: u64) -> Option<u64> {
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_user(address as *const u64) }.ok()
+}
+
+/// Fills `bytes` from the running process's memory.
+#[inline(always)]
+pub fn read_user(address: u64, bytes: &mut [u8]) -> bool {
+    // SAFETY: the helper checks the address.
+    unsafe { aya_ebpf::helpers::bpf_probe_read_user_buf(address as *const u8, bytes) }.is_ok()
+}
+
+impl Window {
+    /// Must be called whenever the thread has run since the last read.
+    #[inline(always)]
+    pub fn invalidate(&mut self) {
+        self.words = 0;
+    }
+
+    /// Loads from `address` to the end of its page: stacks are walked upwards.
+    #[inline(never)]
+    fn load(&mut self, address: u64) {
+        let in_page = address % PAGE_SIZE as u64;
+        // A misaligned word can straddle two pages.
+        let len = opaque((PAGE_SIZE as u64 - in_page).max(8)).min(PAGE_SIZE as u64);
+        self.start = address;
+        self.words = if read_user(address, &mut self.bytes[..len as usize]) { len - 7 } else { 0 };
+    }
+}
+
+impl Memory for Window {
+    #[inline(always)]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        if address.wrapping_sub(self.start) >= self.words {
+            self.load(address);
+            if self.words == 0 {
+                return None;
+            }
+        }
+        let offset = address.wrapping_sub(self.start) as usize % PAGE_SIZE;
+        // SAFETY: the buffer has a word to spare after a page. x86-64 allows a misaligned load, and an aligned
+        // one is a single instruction.
+        Some(unsafe { self.bytes.as_ptr().add(offset).cast::<u64>().read() })
+    }
+}

@@ -1,0 +1,210 @@
+//! Walking the running thread's stack with the rules that the daemon has taught us.
+//!
+//! Rules are kept by file and offset, so what one process teaches serves every other, across fork, exec and
+//! dlopen. Finding an address's file is slow, so a cache by address stands in front.
+
+use core::ptr::{read_volatile, write_volatile};
+
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, LruHashMap},
+};
+use memtrace_common::{
+    MAX_FRAMES,
+    hash::{SEED, frame_key, mix},
+    maps::{FileStamp, Process},
+    record::{COPIED_STACK, Walk, end, kind},
+    x86_64::{Hijacks, Rule, base, step},
+};
+
+use crate::{
+    copy,
+    kernel::{
+        CONTINUE, NOT_MAPPED, STOP, current_task, field, find_vma, opaque, repeat, stamp_file, untyped,
+    },
+    ring::{Ring, Share, Wake, header},
+    thread::{StackRecord, Thread},
+};
+
+/// Unwind rules by [`frame_key`]. Only the daemon writes it.
+#[map]
+static RULES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(131_072, 0);
+
+const CACHE_SETS: u32 = 32_768;
+
+/// Rules by space and address, two to a set.
+#[map]
+static RULE_CACHE: Array<[CachedRule; 2]> = Array::with_max_entries(CACHE_SETS, 0);
+
+const SENT_SLOTS: u32 = 262_144;
+
+/// Which stacks the daemon has the frames of, for each image. A stack that is pushed out is sent again.
+#[map]
+static SENT_STACKS: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
+
+/// CPUs share the cache with no lock. `check` is the key xor the other two words, so a torn entry is a miss.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct CachedRule {
+    check: u64,
+    rule: u64,
+    frame: u64,
+}
+
+impl CachedRule {
+    #[inline(always)]
+    fn copy_of(shared: &Self) -> Self {
+        // SAFETY: they are references. Each word must be read exactly once.
+        unsafe {
+            Self {
+                check: read_volatile(&shared.check),
+                rule: read_volatile(&shared.rule),
+                frame: read_volatile(&shared.frame),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn key(&self) -> u64 {
+        self.check ^ self.rule ^ self.frame
+    }
+}
+
+/// Walks the stack from `thread.stack.walk.registers`, makes sure that the daemon has or can work out its
+/// frames, and returns what a record should call it. `None` if the ring has no room.
+#[inline(never)]
+pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> {
+    thread.space = process.space;
+    thread.window.invalidate();
+    let walk = &mut thread.stack.walk;
+    (walk.id, walk.depth, walk.end) = (SEED, 0, end::WALKING);
+    find_hijacks(&mut walk.hijacks);
+    repeat(MAX_FRAMES as u32, visit_frame, &mut &mut *thread);
+
+    let walk = &mut thread.stack.walk;
+    if walk.end == end::WALKING {
+        walk.end = end::TOO_DEEP;
+    } else if walk.end == end::RULE_MISSING {
+        walk.header = header(kind::STACK_COPY, 0, process.books, tid);
+        if copy::send_pages(thread) && send(&thread.stack, Wake::Now) {
+            return Some(COPIED_STACK);
+        }
+    }
+    send_once(&mut thread.stack, process.books, tid)
+}
+
+#[inline(always)]
+fn send_once(stack: &mut StackRecord, image: u64, tid: u32) -> Option<u64> {
+    let id = mix(stack.walk.id, stack.walk.end.into()) | 1;
+    let tag = mix(id, image);
+    let sent = SENT_STACKS.get_ptr_mut(tag as u32 % SENT_SLOTS)?;
+    // SAFETY: it points into the map.
+    if unsafe { read_volatile(sent) } != tag {
+        stack.walk.id = id;
+        stack.walk.header = header(kind::STACK, 0, image, tid);
+        if !send(stack, Wake::WhenFilling) {
+            return None;
+        }
+        // SAFETY: as above.
+        unsafe { write_volatile(sent, tag) };
+    }
+    Some(id)
+}
+
+#[inline(always)]
+fn send(stack: &StackRecord, wake: Wake) -> bool {
+    let len = size_of::<Walk>() as u64 + 8 * opaque(stack.walk.depth.into()).min(MAX_FRAMES as u64);
+    Ring::with_room(len, Share::Allocation, wake).is_some_and(|ring| ring.send(stack, len))
+}
+
+/// The address that return probes put on the running process's stacks.
+#[inline(always)]
+pub fn trampoline() -> u64 {
+    field!(field!(field!(current_task(), task_mm), mm_xol_area), xol_address)
+}
+
+#[inline(always)]
+fn find_hijacks(hijacks: &mut Hijacks) {
+    let mut pending = field!(field!(current_task(), task_uprobes), uprobes_returns);
+    hijacks.trampoline = if pending == 0 { 0 } else { trampoline() };
+    for slot in &mut hijacks.slots {
+        if pending == 0 {
+            slot[0] = 0;
+        } else {
+            *slot = [field!(pending, return_stack), field!(pending, return_address)];
+            pending = field!(pending, return_next);
+        }
+    }
+}
+
+#[inline(never)]
+extern "C" fn visit_frame(_: u64, thread: &mut &mut Thread) -> i64 {
+    let thread = &mut **thread;
+    let pc = thread.stack.walk.registers.pc;
+    let depth = thread.stack.walk.depth;
+    thread.stack.addresses[depth as usize % MAX_FRAMES] = pc;
+    thread.stack.walk.depth = depth + 1;
+
+    let Some(found) = find_rule(thread, pc) else {
+        // The file is not known, so this stack's id must not be mistaken for one from another layout.
+        let walk = &mut thread.stack.walk;
+        (walk.id, walk.end) = (mix(mix(walk.id, thread.space), pc), end::RULE_MISSING);
+        return STOP;
+    };
+    let walk = &mut thread.stack.walk;
+    walk.id = mix(walk.id, found.frame);
+    walk.end = step(&mut walk.registers, Rule::from_bits(found.rule), &walk.hijacks, &mut thread.window);
+    if walk.end == end::WALKING { CONTINUE } else { STOP }
+}
+
+#[inline(always)]
+fn find_rule(thread: &mut Thread, pc: u64) -> Option<CachedRule> {
+    let key = mix(thread.space.rotate_left(47), pc);
+    // SAFETY: it points into the map.
+    let set = unsafe { &mut *RULE_CACHE.get_ptr_mut(key as u32 % CACHE_SETS)? };
+    let first = CachedRule::copy_of(&set[0]);
+    if first.key() == key {
+        return Some(first);
+    }
+    let second = CachedRule::copy_of(&set[1]);
+    if second.key() == key {
+        return Some(second);
+    }
+    let (rule, frame) = find_rule_by_file(thread, pc)?;
+    let found = CachedRule { check: key ^ rule ^ frame, rule, frame };
+    set[1] = CachedRule::copy_of(&set[0]);
+    set[0] = found;
+    Some(found)
+}
+
+/// The rule at `pc`, and its frame's key.
+#[inline(always)]
+fn find_rule_by_file(thread: &mut Thread, pc: u64) -> Option<(u64, u64)> {
+    thread.stack.walk.file_key = 0;
+    let status = find_vma(pc, note_place, &mut &mut *thread);
+    if status != 0 && status != NOT_MAPPED {
+        return None;
+    }
+    let file_key = thread.stack.walk.file_key;
+    if file_key == 0 {
+        return Some((Rule::new(base::UNKNOWN, 0).to_bits(), mix(SEED, pc)));
+    }
+    let frame = frame_key(file_key, thread.place.file_offset);
+    // SAFETY: the value is copied at once.
+    Some((*unsafe { RULES.get(frame) }?, frame))
+}
+
+#[inline(never)]
+extern "C" fn note_place(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
+    let (vma, walk, place) = (untyped(vma), &mut thread.stack.walk, &mut thread.place);
+    let (start, file) = (field!(vma, vma_start), field!(vma, vma_file));
+    place.file_offset = walk.registers.pc - start;
+    if file != 0 {
+        place.file_offset += field!(vma, vma_page_offset) << 12;
+        stamp_file(file, &mut place.stamp);
+        walk.file_key = place.stamp.key();
+    } else if start == field!(field!(vma, vma_mm), mm_vdso) {
+        walk.file_key = FileStamp::VDSO.key();
+    }
+    0
+}

@@ -1,0 +1,118 @@
+//! A thread's registers on x86-64.
+
+use core::mem::offset_of;
+
+use aya_ebpf::{
+    bindings::pt_regs,
+    helpers::{bpf_get_current_task_btf, bpf_task_pt_regs},
+};
+use memtrace_common::x86_64::Registers;
+
+use crate::kernel::{read, untyped};
+
+/// The registers at a probe.
+#[derive(Clone, Copy)]
+pub struct Probed(pub *mut pt_regs);
+
+/// Volatile, because the verifier allows no arithmetic on the context, which merged loads would need.
+macro_rules! register {
+    ($probed:expr, $name:ident) => {
+        // SAFETY: the pointer is the program's context.
+        unsafe { core::ptr::read_volatile(&raw const (*$probed.0).$name) }
+    };
+}
+
+impl Probed {
+    #[inline(always)]
+    pub fn address(self) -> u64 {
+        register!(self, rip)
+    }
+
+    #[inline(always)]
+    pub fn result(self) -> u64 {
+        register!(self, rax)
+    }
+
+    /// At a function's entry or at its `ret`: where its return address is.
+    #[inline(always)]
+    pub fn return_slot(self) -> u64 {
+        register!(self, rsp)
+    }
+
+    /// After a function's return: where its return address was.
+    #[inline(always)]
+    pub fn returned_slot(self) -> u64 {
+        register!(self, rsp).wrapping_sub(8)
+    }
+
+    #[inline(always)]
+    pub fn save_arguments(self, arguments: &mut [u64; 8]) {
+        arguments[0] = register!(self, rdi);
+        arguments[1] = register!(self, rsi);
+        arguments[2] = register!(self, rdx);
+        arguments[3] = register!(self, rcx);
+        arguments[4] = register!(self, r8);
+        arguments[5] = register!(self, r9);
+    }
+
+    /// The caller's frame, given where the return address is and what it is. The function must not yet have
+    /// changed the registers that it has to preserve, or must have restored them.
+    #[inline(always)]
+    pub fn caller(self, slot: u64, return_address: u64) -> Registers {
+        Registers {
+            pc: return_address.wrapping_sub(1),
+            sp: slot.wrapping_add(8),
+            bp: register!(self, rbp),
+            bx: register!(self, rbx),
+        }
+    }
+}
+
+/// The numbers of system calls.
+pub mod syscall {
+    pub const MMAP: u64 = 9;
+    pub const MPROTECT: u64 = 10;
+    pub const PKEY_MPROTECT: u64 = 329;
+}
+
+/// The address of the registers that the kernel saved when a system call began.
+#[derive(Clone, Copy)]
+pub struct Syscall(pub u64);
+
+impl Syscall {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helpers have no conditions.
+        Self(untyped(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64))
+    }
+
+    #[inline(always)]
+    pub fn number(self) -> u64 {
+        read(self.0 + offset_of!(pt_regs, orig_rax) as u64)
+    }
+
+    #[inline(always)]
+    pub fn argument(self, index: usize) -> u64 {
+        const OFFSETS: [usize; 6] = [
+            offset_of!(pt_regs, rdi),
+            offset_of!(pt_regs, rsi),
+            offset_of!(pt_regs, rdx),
+            offset_of!(pt_regs, r10),
+            offset_of!(pt_regs, r8),
+            offset_of!(pt_regs, r9),
+        ];
+        read(self.0 + OFFSETS[index] as u64)
+    }
+
+    /// 32-bit programs number their calls differently.
+    #[inline(always)]
+    pub fn is_64_bit(self) -> bool {
+        read::<u16>(self.0 + offset_of!(pt_regs, cs) as u64) == 0x33
+    }
+
+    /// Where the thread will go on.
+    #[inline(always)]
+    pub fn resume_address(self) -> u64 {
+        read(self.0 + offset_of!(pt_regs, rip) as u64)
+    }
+}

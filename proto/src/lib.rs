@@ -1,0 +1,8 @@
+//! The package `memtrace.v1`: memtraced's gRPC service, and the messages that a snapshot is made of.
+
+mod pieces;
+
+tonic::include_proto!("memtrace.v1");
+
+/// The encoded `FileDescriptorSet` of the package, for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
