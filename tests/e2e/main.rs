@@ -1,1 +1,14 @@
-//! x
+//! End-to-end tests: the real programs, tracing real processes. They need root; `cargo xtask test` sees to that
+//! and to the outside tools.
+
+#[macro_use]
+mod support;
+
+mod attach;
+mod command;
+mod errors;
+mod files;
+mod grpc;
+mod heap;
+mod stacks;
+mod tree;

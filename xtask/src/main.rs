@@ -1,2 +1,57 @@
-//! x
-fn main() {}
+//! `cargo xtask`: sets up, runs, tests and measures memtrace.
+
+mod bench;
+#[path = "../../memtrace-daemon/build/ebpf.rs"]
+mod ebpf;
+mod setup;
+mod shell;
+mod test;
+mod tools;
+
+use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
+
+use crate::shell::{as_root, build_release, compile_c};
+
+const USAGE: &str = "\
+Usage: cargo xtask TASK
+
+  setup                 Install what building needs: LLVM, bpf-linker and rust-src
+  run [COMMAND [ARG]…]  Set up, build, and trace the command or else an example
+  test [FILTER]         Set up, lint, and run every test; with a filter, only the tests that match
+  bench [NAME]          Measure what tracing costs";
+
+fn run(command: &[OsString]) -> anyhow::Result<()> {
+    setup::build_tools()?;
+    let programs = build_release()?;
+    let command = match command.strip_prefix(&["--".into()]).unwrap_or(command) {
+        [] => vec![compile_c("examples/leaky_workers.c")?.into()],
+        command => command.to_vec(),
+    };
+    let output = shell::target_dir().join("last-run.memtrace");
+    let socket = format!("/run/memtrace/run-{}.sock", std::process::id());
+    let mut daemon = as_root(programs.join("memtraced"))?;
+    daemon.args(["--socket", &socket, "--output"]).arg(output).arg("--").args(command);
+    Err(daemon.exec().into())
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    let rest = arguments.get(1..).unwrap_or_default();
+    let done = match arguments.first().and_then(|task| task.to_str()) {
+        Some("setup") => setup::build_tools(),
+        Some("run") => run(rest),
+        Some("test") => test::run(rest),
+        Some("bench") => bench::run(rest),
+        task => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(if matches!(task, Some("help" | "--help" | "-h")) { 0 } else { 2 });
+        }
+    };
+    match done {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -70,7 +70,7 @@ fn lockdown() -> (Outcome, String) {
 }
 
 pub fn diagnose() -> Diagnosis {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let release = nix::sys::utsname::uname().map(|name| name.release().to_owned()).unwrap_or_default();
     let feature = |path: &str, found: &str, option: &str| {
         require(
             Path::new(path).exists(),
@@ -81,7 +81,7 @@ pub fn diagnose() -> Diagnosis {
     let on_host =
         fs::metadata("/proc/self/ns/pid").map_or(true, |namespace| namespace.ino() == HOST_PID_NAMESPACE);
     let checks = vec![
-        check("kernel", judge_kernel(release.trim())),
+        check("kernel", judge_kernel(&release.to_string_lossy())),
         check("privileges", privileges()),
         check("btf", feature(btf::PATH, "the kernel describes its types", "CONFIG_DEBUG_INFO_BTF")),
         check(

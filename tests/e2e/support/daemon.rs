@@ -1,0 +1,105 @@
+//! Processes that run while a test talks to them. Each is ended when its handle is dropped.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::{Child, ChildStdout, Command, ExitStatus, Stdio},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+use super::{Report, Sandbox, stdout, wait_until};
+
+pub struct Daemon<'a> {
+    sandbox: &'a Sandbox,
+    child: Child,
+}
+
+impl<'a> Daemon<'a> {
+    pub fn start(sandbox: &'a Sandbox, options: &[&str]) -> Self {
+        Self::spawn(sandbox, sandbox.memtraced().args(options).stderr(Stdio::null()))
+    }
+
+    /// Returns once the socket is there.
+    pub fn spawn(sandbox: &'a Sandbox, command: &mut Command) -> Self {
+        let mut daemon = Self { sandbox, child: command.spawn().unwrap() };
+        wait_until("the daemon is ready", || {
+            assert_eq!(daemon.child.try_wait().unwrap(), None, "the daemon has exited");
+            std::os::unix::net::UnixStream::connect(sandbox.path("socket")).is_ok()
+        });
+        daemon
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    pub fn wait(mut self) -> ExitStatus {
+        self.child.wait().unwrap()
+    }
+
+    pub fn snapshot(&self) -> Report {
+        Report::parse(&stdout(&mut self.sandbox.ctl(&["snapshot", "--format=json"])))
+    }
+}
+
+impl Drop for Daemon<'_> {
+    fn drop(&mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            self.signal(Signal::SIGTERM);
+            self.signal(Signal::SIGCONT);
+            self.child.wait().unwrap();
+        }
+    }
+}
+
+/// A program that prints a line when it is ready, and answers each line of its input with one.
+pub struct Server {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+    pub pid: String,
+}
+
+impl Server {
+    /// tests/programs/server.c.
+    pub fn start(sandbox: &Sandbox) -> Self {
+        let program = sandbox.path("server");
+        if !program.exists() {
+            sandbox.program("server");
+        }
+        Self::spawn(&mut sandbox.command(program))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let answers = BufReader::new(child.stdout.take().unwrap());
+        let mut server = Self { pid: child.id().to_string(), child, answers };
+        assert_eq!(server.answer(), "ready");
+        server
+    }
+
+    fn answer(&mut self) -> String {
+        let mut line = String::new();
+        self.answers.read_line(&mut line).unwrap();
+        line.trim_end().into()
+    }
+
+    pub fn order(&mut self, order: &str) -> String {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{order}").unwrap();
+        self.answer()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // This closes its input first.
+        let status = self.child.wait().unwrap();
+        assert!(status.success() || std::thread::panicking(), "the server ended with {status}");
+    }
+}

@@ -1,0 +1,90 @@
+//! What the tests share.
+
+mod daemon;
+mod report;
+mod sandbox;
+
+use std::{
+    env,
+    io::Write,
+    path::PathBuf,
+    process::{Command, Output},
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use self::{
+    daemon::{Daemon, Server},
+    report::{Report, Stack},
+    sandbox::Sandbox,
+};
+
+/// The user and group `nobody`.
+pub const NOBODY: u32 = 65_534;
+
+/// The value in an `Option`, or else an end to the test, which has said why it can't run.
+macro_rules! need {
+    ($found:expr) => {
+        match $found {
+            Some(found) => found,
+            None => return,
+        }
+    };
+}
+
+/// Says why the test can't run. In CI that is a failure.
+pub fn skip<T>(why: &str) -> Option<T> {
+    assert!(env::var_os("CI").is_none(), "this test can't run: {why}");
+    // Not eprintln!, which the harness hides.
+    writeln!(std::io::stderr(), "{} can't run: {why}", thread::current().name().unwrap_or("a test")).unwrap();
+    None
+}
+
+/// A program on `PATH`, or a path among the tools that `cargo xtask test` installs.
+pub fn tool(name: &str) -> Option<PathBuf> {
+    let base = name.rsplit('/').next().filter(|base| *base != "python").unwrap_or(name);
+    let installed = env::var_os("MEMTRACE_TEST_TOOLS").map(|tools| PathBuf::from(tools).join(name));
+    let on_path: Vec<_> =
+        env::split_paths(&env::var_os("PATH").unwrap()).map(|folder| folder.join(base)).collect();
+    let found = installed.into_iter().chain(on_path).find(|path| path.is_file());
+    found.or_else(|| skip(&format!("it needs {name}, which `cargo xtask test` installs")))
+}
+
+pub fn repository() -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).parent().unwrap().into()
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Runs a command that must succeed.
+pub fn succeed(command: &mut Command) -> Output {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, text(&output.stderr));
+    output
+}
+
+pub fn stdout(command: &mut Command) -> String {
+    text(&succeed(command).stdout)
+}
+
+/// Runs a command that must fail with `status` and one line that has all the `words`.
+pub fn refused(command: &mut Command, status: i32, words: &[&str]) {
+    let output = command.output().unwrap();
+    let message = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{command:?}: {message}");
+    assert!(
+        message.lines().count() == 1 && words.iter().all(|word| message.contains(word)),
+        "{command:?}: {message}"
+    );
+}
+
+/// The limit is only there so that a failure ends.
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(60), "waited in vain until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}

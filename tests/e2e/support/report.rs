@@ -1,0 +1,151 @@
+//! The JSON report, read as a user's program would read it.
+
+use std::collections::BTreeSet;
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Report {
+    pub lost_events: u64,
+    pub folded: Folded,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Folded {
+    pub processes: u64,
+    pub domains: Vec<Domain>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub parent_pid: u32,
+    pub command: Vec<String>,
+    pub label: Option<String>,
+    pub state: String,
+    pub exited: bool,
+    pub exit_code: Option<u32>,
+    pub exit_signal: Option<u32>,
+    pub lost_events: u64,
+    pub gaps: Vec<Gap>,
+    pub domains: Vec<Domain>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Gap {
+    pub kind: String,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub struct Counters {
+    pub live_bytes: u64,
+    pub live_count: u64,
+    pub peak_bytes: u64,
+    pub allocated_bytes: u64,
+    pub allocated_count: u64,
+    pub temporary_bytes: u64,
+    pub temporary_count: u64,
+    pub failed_count: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Timeline {
+    pub max_bytes: Vec<u64>,
+    pub end_bytes: Vec<u64>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Domain {
+    pub domain: String,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub unknown_frees: u64,
+    pub timeline: Option<Timeline>,
+    pub stacks: Vec<Stack>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Stack {
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub timeline: Timeline,
+    pub truncated: bool,
+    pub truncation: Option<String>,
+    pub frames: Vec<Frame>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Frame {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub module: Option<String>,
+    pub offset: Option<u64>,
+    pub inlined: bool,
+}
+
+fn sum<'a>(stacks: impl IntoIterator<Item = &'a Stack>) -> Counters {
+    stacks.into_iter().map(|stack| stack.counters).fold(Counters::default(), |a, b| Counters {
+        live_bytes: a.live_bytes + b.live_bytes,
+        live_count: a.live_count + b.live_count,
+        peak_bytes: a.peak_bytes + b.peak_bytes,
+        allocated_bytes: a.allocated_bytes + b.allocated_bytes,
+        allocated_count: a.allocated_count + b.allocated_count,
+        temporary_bytes: a.temporary_bytes + b.temporary_bytes,
+        temporary_count: a.temporary_count + b.temporary_count,
+        failed_count: a.failed_count + b.failed_count,
+    })
+}
+
+impl Report {
+    /// Also checks what must hold in every report.
+    pub fn parse(json: &str) -> Self {
+        let report: Self = serde_json::from_str(json).unwrap();
+        for domain in report.processes.iter().flat_map(|process| &process.domains) {
+            assert_eq!(sum(&domain.stacks), domain.counters, "the stacks must sum to their domain");
+            let timeline = domain.timeline.as_ref().unwrap();
+            assert_eq!(timeline.max_bytes.iter().max().unwrap_or(&0), &domain.counters.peak_bytes);
+            for stack in &domain.stacks {
+                assert_eq!(stack.timeline.end_bytes.last().unwrap_or(&0), &stack.counters.live_bytes);
+            }
+        }
+        report
+    }
+
+    /// The heap's stacks, in any process, in which `function` called the allocator.
+    pub fn stacks(&self, function: &str) -> Vec<&Stack> {
+        self.processes.iter().flat_map(|process| process.stacks(function)).collect()
+    }
+
+    pub fn by(&self, function: &str) -> Counters {
+        sum(self.stacks(function))
+    }
+
+    pub fn gap_kinds(&self) -> Vec<&str> {
+        let gaps = self.processes.iter().flat_map(|process| &process.gaps);
+        gaps.map(|gap| &*gap.kind).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+}
+
+impl Process {
+    pub fn heap(&self) -> &Domain {
+        self.domains.iter().find(|domain| domain.domain == "heap").unwrap()
+    }
+
+    pub fn stacks(&self, function: &str) -> Vec<&Stack> {
+        self.heap().stacks.iter().filter(|stack| stack.functions().first() == Some(&function)).collect()
+    }
+
+    pub fn by(&self, function: &str) -> Counters {
+        sum(self.stacks(function))
+    }
+}
+
+impl Stack {
+    /// Innermost first.
+    pub fn functions(&self) -> Vec<&str> {
+        self.frames.iter().map(|frame| frame.function.as_deref().unwrap_or("?")).collect()
+    }
+}

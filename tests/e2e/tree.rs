@@ -1,0 +1,141 @@
+//! Every process of the tree is traced from its first allocation, and no other process is touched.
+
+use std::fs;
+
+use crate::support::{Daemon, NOBODY, Report, Sandbox, Server, succeed};
+
+/// Starts `count` processes in one way, and checks that each has exactly its marked allocations.
+fn each_child_is_exact(way: &str, count: usize) -> Option<Report> {
+    let sandbox = Sandbox::new()?;
+    let report = sandbox.trace(&[&sandbox.program("children"), way, &count.to_string()]);
+    let marked: Vec<_> =
+        report.processes.iter().filter(|process| !process.stacks("marked").is_empty()).collect();
+    assert_eq!(marked.len(), count);
+    for process in marked {
+        let counters = process.by("marked");
+        assert_eq!((counters.allocated_count, counters.live_bytes), (10, 10_000), "{process:?}");
+        assert_eq!((process.exited, process.exit_code), (true, Some(0)));
+    }
+    assert_eq!(report.gap_kinds(), [""; 0]);
+    Some(report)
+}
+
+#[test]
+fn fork_starts_with_empty_books() {
+    let report = need!(each_child_is_exact("fork", 300));
+    let (parent, children) = report.processes.split_first().unwrap();
+    assert_eq!(parent.by("inherited").live_bytes, 77);
+    for child in children {
+        assert_eq!((child.parent_pid, &child.command), (parent.pid, &parent.command));
+        assert_eq!((child.heap().counters.live_bytes, child.heap().unknown_frees), (10_000, 1));
+    }
+}
+
+#[test]
+fn exec_opens_a_new_entry_with_the_same_pid() {
+    let report = need!(each_child_is_exact("fork-exec", 200));
+    let pid = report.processes[1].pid;
+    let entries: Vec<_> = report.processes.iter().filter(|process| process.pid == pid).collect();
+    let found: Vec<_> = entries.iter().map(|entry| (&*entry.state, &*entry.command[1])).collect();
+    assert_eq!(found, [("execed", "fork-exec"), ("exited", "leaf")]);
+}
+
+#[test]
+fn vfork_and_exec() {
+    assert_eq!(need!(each_child_is_exact("vfork-exec", 200)).processes.len(), 201);
+}
+
+#[test]
+fn posix_spawn() {
+    assert_eq!(need!(each_child_is_exact("spawn", 200)).processes.len(), 201);
+}
+
+#[test]
+fn exec_from_a_thread() {
+    each_child_is_exact("thread-exec", 100);
+}
+
+#[test]
+fn fork_from_a_thread() {
+    each_child_is_exact("thread-fork", 100);
+}
+
+#[test]
+fn a_process_ends_with_its_last_thread() {
+    each_child_is_exact("main-thread-exit", 50);
+}
+
+#[test]
+fn daemons_that_outlive_the_command() {
+    each_child_is_exact("daemon", 30);
+}
+
+#[test]
+fn a_chain_of_two_hundred_generations() {
+    each_child_is_exact("chain", 200);
+}
+
+#[test]
+fn a_vfork_child_allocates_in_its_parents_books() {
+    let sandbox = need!(Sandbox::new());
+    let report = sandbox.trace(&[&sandbox.program("children"), "vfork", "20"]);
+    let [parent] = &report.processes[..] else { panic!("{report:?}") };
+    assert_eq!(parent.by("marked").live_count, 200);
+}
+
+#[test]
+fn small_exited_processes_are_folded_into_totals() {
+    let sandbox = need!(Sandbox::new());
+    succeed(&mut sandbox.traced(&["--keep-exited=5"], &[&sandbox.program("children"), "fork", "20"]));
+    let report = sandbox.report();
+    assert_eq!((report.processes.len(), report.folded.processes), (5, 16));
+    assert_eq!(report.by("marked").live_bytes, 5 * 10_000);
+    assert_eq!(report.folded.domains[0].counters.live_bytes, 15 * 10_000 + 77);
+}
+
+#[test]
+fn a_process_outside_the_tree_has_no_breakpoints() {
+    let sandbox = need!(Sandbox::new());
+    let (mut inside, mut older) = (Server::start(&sandbox), Server::start(&sandbox));
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &inside.pid]);
+    let mut newer = Server::start(&sandbox);
+    assert_eq!([inside.order("t"), older.order("t"), newer.order("t")], ["trapped", "ok", "ok"]);
+    for pid in [older.pid.clone(), newer.pid.clone(), daemon.pid().to_string()] {
+        assert!(!fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("[uprobes]"));
+    }
+    assert_eq!(daemon.snapshot().processes.len(), 3);
+    drop(daemon);
+    assert_eq!(inside.order("t"), "ok");
+}
+
+#[test]
+fn a_set_uid_program_is_probed_again_and_says_so() {
+    let sandbox = need!(Sandbox::new());
+    let program = sandbox.program("children");
+    std::os::unix::fs::chown(&program, Some(NOBODY), None).unwrap();
+    succeed(sandbox.command("chmod").args(["u+s", &program]));
+    // These children allocate a tenth of a second after the first exec.
+    let report = sandbox.trace(&[&program, "daemon", "1"]);
+    assert_eq!(report.processes[0].gaps[0].kind, "probed_late");
+    let last = report.processes.last().unwrap();
+    assert!(last.by("marked").live_count == 10 || !last.gaps.is_empty(), "{last:?}");
+}
+
+#[test]
+fn another_libc_is_probed_once_it_is_mapped() {
+    let sandbox = need!(Sandbox::new());
+    let libc = crate::support::stdout(sandbox.command("cc").arg("-print-file-name=libc.so.6"));
+    fs::create_dir(sandbox.path("other libs")).unwrap();
+    fs::copy(libc.trim(), sandbox.path("other libs/libc.so.6")).unwrap();
+    let (server, libraries) = (sandbox.program("server"), sandbox.path("other libs"));
+    let mut server = Server::spawn(sandbox.command(server).env("LD_LIBRARY_PATH", libraries));
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
+    server.order("a");
+    server.order("n");
+    let report = daemon.snapshot();
+    assert_eq!(
+        ["in_main", "in_descendant", "in_new_child"].map(|name| report.by(name).live_count),
+        [1, 2, 1]
+    );
+    assert_eq!(report.gap_kinds(), ["attached_late"]);
+}

@@ -1,0 +1,94 @@
+//! The benchmarks. Each alternates its variants within one run, and prints medians with their range.
+
+mod pairs;
+
+use std::{ffi::OsString, path::PathBuf, process::Command};
+
+use anyhow::{Context, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{
+    setup,
+    shell::{Run, as_root, build_release},
+};
+
+const ROUNDS: usize = 7;
+
+type Benchmark = fn(&Bench) -> anyhow::Result<()>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[("pairs", pairs::run)];
+
+pub fn run(names: &[OsString]) -> anyhow::Result<()> {
+    let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
+    ensure!(
+        names.iter().all(|name| known.iter().any(|it| name == it)),
+        "the benchmarks are: {}",
+        known.join(", ")
+    );
+    setup::build_tools()?;
+    let bench = Bench { programs: build_release()?, scratch: tempfile::tempdir()? };
+    let mut chosen =
+        BENCHMARKS.iter().filter(|(name, _)| names.is_empty() || names.iter().any(|it| it == name));
+    chosen.try_for_each(|(_, benchmark)| benchmark(&bench))
+}
+
+pub struct Bench {
+    programs: PathBuf,
+    scratch: TempDir,
+}
+
+impl Bench {
+    /// memtraced with `options`, up to the place for its command.
+    fn traced(&self, options: &[&str]) -> anyhow::Result<Command> {
+        let mut daemon = as_root(self.programs.join("memtraced"))?;
+        daemon.arg("--socket").arg(self.scratch.path().join("socket"));
+        daemon.arg("--output").arg(self.scratch.path().join("last.memtrace")).args(options).arg("--");
+        Ok(daemon)
+    }
+
+    /// The report of the last traced run. A result counts only if nothing is missing from it.
+    fn exact_report(&self) -> anyhow::Result<Value> {
+        let mut report = Command::new(self.programs.join("memtracectl"));
+        report
+            .args(["report", "--format=json", "--view=allocated", "--top=5"])
+            .arg(self.scratch.path().join("last.memtrace"));
+        let report: Value = serde_json::from_str(&report.read()?)?;
+        ensure!(report["lost_events"] == 0, "{} events were lost", report["lost_events"]);
+        Ok(report)
+    }
+}
+
+/// The number that a workload prints.
+fn figure(command: &mut Command) -> anyhow::Result<f64> {
+    let printed = command.read()?;
+    printed
+        .lines()
+        .find_map(|line| line.parse().ok())
+        .with_context(|| format!("the workload printed {printed:?}"))
+}
+
+/// A name, and how to measure it once.
+type Variant<'a> = (&'a str, &'a dyn Fn() -> anyhow::Result<f64>);
+
+/// Prints a table with each median's ratio to that of the variant `base`, and returns the medians.
+fn compare<const N: usize>(title: &str, base: usize, variants: [Variant; N]) -> anyhow::Result<[f64; N]> {
+    let mut samples = [const { Vec::new() }; N];
+    for _ in 0..ROUNDS {
+        for (samples, (_, measure)) in samples.iter_mut().zip(variants) {
+            samples.push(measure()?);
+        }
+    }
+    samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
+    let medians = samples.each_ref().map(|samples| samples[ROUNDS / 2]);
+    println!("\n{title}: median (range) of {ROUNDS} rounds");
+    for ((name, _), (samples, median)) in variants.iter().zip(samples.iter().zip(medians)) {
+        let range = format!("({:.0}-{:.0})", samples[0], samples[ROUNDS - 1]);
+        println!("  {name:28}{median:8.0} {range:16}{:.2} x {}", median / medians[base], variants[base].0);
+    }
+    Ok(medians)
+}
+
+fn verdict(target: &str, met: bool) {
+    println!("  target, {target}: {}", if met { "met" } else { "MISSED" });
+}

@@ -1,0 +1,97 @@
+//! Getting what the build needs. Each step says what it installs, and does nothing if that is there.
+
+use std::{env, path::Path, process::Command};
+
+use anyhow::{Context, ensure};
+
+use crate::{
+    ebpf::{self, find_program},
+    shell::{Run, as_root, cargo, say},
+};
+
+const BPF_LINKER: &str = "0.13.0";
+
+/// The major version of the LLVM in our Rust. bpf-linker has to read its bitcode.
+const LLVM: u32 = 22;
+
+/// Installs those of Debian's `packages` that are missing.
+pub fn apt_install(packages: &[&str]) -> anyhow::Result<()> {
+    let is_installed = |package: &str| {
+        let status =
+            Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]).read();
+        status.is_ok_and(|status| status.starts_with("installed"))
+    };
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(
+        find_program("apt-get").is_some(),
+        "there is no apt-get. Install your system's equivalents of: {names}"
+    );
+    say(&format!("installing with apt-get: {names}"));
+    // One source that can't be reached fails the update, although the others may have all that we need.
+    let _ = as_root("apt-get")?.args(["update", "-qq"]).run();
+    as_root("env")?
+        .args([
+            "DEBIAN_FRONTEND=noninteractive",
+            "apt-get",
+            "install",
+            "-y",
+            "-qq",
+            "--no-install-recommends",
+        ])
+        .args(missing)
+        .run()
+}
+
+/// Installs `packages` from conda-forge into `prefix`.
+pub fn conda_install(prefix: &Path, packages: &[&str]) -> anyhow::Result<()> {
+    say(&format!("installing from conda-forge into {}: {}", prefix.display(), packages.join(" ")));
+    let mut create = Command::new("micromamba");
+    create.args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"]).arg(prefix);
+    create.args(packages).run()
+}
+
+pub fn build_tools() -> anyhow::Result<()> {
+    if ebpf::rust_src().is_none() {
+        rust_src()?;
+    }
+    if !find_program("bpf-linker").is_some_and(|linker| Command::new(linker).arg("--version").succeeds()) {
+        bpf_linker()?;
+    }
+    Ok(())
+}
+
+fn rust_src() -> anyhow::Result<()> {
+    // rustup's server is out of reach on some networks that mirror conda-forge, and rustup then hangs.
+    let package = format!("rust-src={}", ebpf::rust_version());
+    if find_program("micromamba").is_some()
+        && conda_install(&ebpf::private_rust_src(), &["--no-deps", &package]).is_ok()
+    {
+        return Ok(());
+    }
+    say("installing with rustup: rust-src");
+    Command::new("timeout").args(["300", "rustup", "component", "add", "rust-src"]).run()
+}
+
+fn bpf_linker() -> anyhow::Result<()> {
+    let prefix = match env::var("LLVM_PREFIX") {
+        Ok(prefix) => prefix,
+        Err(_) => {
+            let packages =
+                [&*format!("llvm-{LLVM}-dev"), &format!("libpolly-{LLVM}-dev"), "libzstd-dev", "g++"];
+            apt_install(&packages).with_context(|| {
+                format!("can't install LLVM {LLVM}. Install it yourself, and set LLVM_PREFIX to its folder")
+            })?;
+            format!("/usr/lib/llvm-{LLVM}")
+        }
+    };
+    say(&format!("installing with cargo: bpf-linker {BPF_LINKER}"));
+    cargo(&["install", "bpf-linker", "--force", "--locked", "--no-default-features", "--version", BPF_LINKER])
+        .arg(format!("--features=llvm-{LLVM}"))
+        .env("PATH", format!("{prefix}/bin:{}", env::var("PATH")?))
+        .env("LLVM_PREFIX", prefix)
+        .run()
+}

@@ -1,0 +1,63 @@
+//! Every lint and every test.
+
+use std::{ffi::OsString, path::Path, process::Command};
+
+use anyhow::anyhow;
+
+use crate::{
+    ebpf, setup,
+    shell::{Run, cargo, root_prefix, say, target_dir, workspace},
+    tools,
+};
+
+pub fn run(filter: &[OsString]) -> anyhow::Result<()> {
+    setup::build_tools()?;
+    let python_tools = tools::for_tests()?;
+    if filter.is_empty() {
+        lint_rust()?;
+        lint_python(&python_tools)?;
+    }
+    // Optimized, since the end-to-end tests are about the programs that users run.
+    let test = |targets: &[&str]| {
+        let mut test = cargo(&["test", "--release", "--locked"]);
+        test.args(targets).args(filter).env("MEMTRACE_TEST_TOOLS", tools::folder());
+        test
+    };
+    say("unit tests");
+    test(&["--lib"]).run()?;
+    say("end-to-end tests, as root");
+    let mut end_to_end = test(&["--test", "e2e"]);
+    if let runner @ [_, ..] = &root_prefix()?[..] {
+        end_to_end.arg(format!("--config=target.x86_64-unknown-linux-gnu.runner={runner:?}"));
+    }
+    end_to_end.run()
+}
+
+fn lint_rust() -> anyhow::Result<()> {
+    say("rustfmt and clippy");
+    cargo(&["fmt", "--all", "--check"]).run()?;
+    cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
+    let clippy = ebpf::cargo("clippy", workspace(), &target_dir().join("ebpf-lint"));
+    clippy.map_err(|tool| anyhow!("{tool} is missing"))?.args(["--", "--deny=warnings"]).run()
+}
+
+fn lint_python(programs: &Path) -> anyhow::Result<()> {
+    say("ruff and mypy");
+    let tool = |name: &str, arguments: &[&str]| {
+        let mut tool = Command::new(programs.join(name));
+        tool.current_dir(workspace()).args(arguments);
+        tool
+    };
+    tool("ruff", &["check"]).run()?;
+    tool("ruff", &["format", "--check", "examples", "tests", "xtask"]).run()?;
+    let generated = tempfile::tempdir()?;
+    let protos = ["proto/memtrace/v1/memtrace.proto", "proto/memtrace/v1/snapshot.proto"];
+    tool("python", &["-m", "grpc_tools.protoc", "-Iproto"])
+        .args(
+            ["python", "pyi", "grpc_python"]
+                .map(|kind| format!("--{kind}_out={}", generated.path().display())),
+        )
+        .args(protos)
+        .run()?;
+    tool("mypy", &["examples"]).env("MYPYPATH", generated.path()).run()
+}

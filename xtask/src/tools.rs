@@ -1,0 +1,69 @@
+//! The outside programs that tests and benchmarks check memtrace against. They are kept between runs.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::{
+    ebpf::find_program,
+    setup::{apt_install, conda_install},
+    shell::{Run, say},
+};
+
+const DEBIAN: &[&str] =
+    &["binutils", "g++", "libc6-dbg", "perl", "python3", "python3-venv", "sqlite3", "valgrind"];
+
+const PYPI: &[&str] = &["grpcio-tools", "mypy", "ruff", "types-grpcio", "types-protobuf"];
+
+pub fn folder() -> PathBuf {
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    cache.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache")).join("memtrace")
+}
+
+/// Runs `install` on the folder `name`, unless that has succeeded before for the same `packages`.
+pub fn once(
+    name: &str,
+    packages: &[&str],
+    install: impl FnOnce(&Path) -> anyhow::Result<()>,
+) -> anyhow::Result<PathBuf> {
+    let (prefix, wanted) = (folder().join(name), packages.join("\n"));
+    let receipt = prefix.join("installed-by-xtask");
+    if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        fs::create_dir_all(folder())?;
+        install(&prefix)?;
+        fs::write(receipt, wanted)?;
+    }
+    Ok(prefix)
+}
+
+/// A virtual environment of the system's Python, with `packages`.
+pub fn venv(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
+    once(name, packages, |prefix| {
+        say(&format!("installing from PyPI into {}: {}", prefix.display(), packages.join(" ")));
+        Command::new("/usr/bin/python3").args(["-m", "venv"]).arg(prefix).run()?;
+        Command::new(prefix.join("bin/pip")).args(["install", "--quiet"]).args(packages).run()
+    })
+}
+
+/// A conda environment. With no micromamba there is none, and the tests that need it say so.
+pub fn conda(name: &str, packages: &[&str]) -> anyhow::Result<()> {
+    match find_program("micromamba") {
+        Some(_) => drop(once(name, packages, |prefix| conda_install(prefix, packages))?),
+        None => say(&format!("there is no micromamba to install {} with", packages.join(" "))),
+    }
+    Ok(())
+}
+
+/// Returns the folder of the Python tools' programs.
+pub fn for_tests() -> anyhow::Result<PathBuf> {
+    if find_program("apt-get").is_some() {
+        apt_install(DEBIAN)?;
+    }
+    conda("grpcurl", &["grpcurl"])?;
+    Ok(venv("python-tools", PYPI)?.join("bin"))
+}
