@@ -1,4 +1,5 @@
 //! The package `memtrace.v1`: memtraced's gRPC service, and the messages that a snapshot is made of.
+#![expect(clippy::allow_attributes_without_reason, reason = "tonic generates some")]
 
 mod pieces;
 

@@ -25,10 +25,9 @@ fn owned(fd: i32) -> io::Result<OwnedFd> {
 }
 
 fn open(event: u64, tid: u32, adjust: impl FnOnce(&mut perf_event_attr)) -> io::Result<OwnedFd> {
-    let mut attributes = perf_event_attr::default();
-    attributes.size = size_of::<perf_event_attr>() as u32;
-    attributes.type_ = PERF_TYPE_TRACEPOINT;
-    attributes.config = event;
+    let size = size_of::<perf_event_attr>() as u32;
+    let mut attributes =
+        perf_event_attr { size, type_: PERF_TYPE_TRACEPOINT, config: event, ..Default::default() };
     attributes.set_disabled(1);
     adjust(&mut attributes);
     // SAFETY: the attributes are initialized and have the size that they say.

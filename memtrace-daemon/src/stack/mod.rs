@@ -37,9 +37,9 @@ impl Frame {
     pub fn new(place: Place) -> Self {
         Self(match place {
             Place::File(file, offset) => {
-                u64::from(file.0) << Self::OFFSET_BITS | offset % (1 << Self::OFFSET_BITS)
+                (u64::from(file.0) << Self::OFFSET_BITS) | (offset % (1 << Self::OFFSET_BITS))
             }
-            Place::Anonymous(address) => 1 << Self::TAG_SHIFT | address % (1 << Self::TAG_SHIFT),
+            Place::Anonymous(address) => (1 << Self::TAG_SHIFT) | (address % (1 << Self::TAG_SHIFT)),
         })
     }
 

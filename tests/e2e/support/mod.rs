@@ -36,7 +36,7 @@ macro_rules! need {
 pub fn skip<T>(why: &str) -> Option<T> {
     assert!(env::var_os("CI").is_none(), "this test can't run: {why}");
     // Not eprintln!, which the harness hides.
-    writeln!(std::io::stderr(), "{} can't run: {why}", thread::current().name().unwrap_or("a test")).unwrap();
+    let _ = writeln!(std::io::stderr(), "{} can't run: {why}", thread::current().name().unwrap_or("a test"));
     None
 }
 
