@@ -7,10 +7,11 @@
 pub mod calls;
 pub mod hash;
 pub mod maps;
+pub mod python;
 pub mod record;
 pub mod x86_64;
 
-/// The most native frames that one stack holds.
+/// The most native frames, and the most Python frames, that one stack holds.
 pub const MAX_FRAMES: usize = 256;
 
 /// The unit in which a stack is read.

@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::hash::{SEED, mix};
+use crate::{
+    hash::{SEED, mix},
+    python::Loaded,
+};
 
 /// The most processes that can be followed at once.
 pub const MAX_PROCESSES: u32 = 65_536;
@@ -30,6 +33,8 @@ pub struct Process {
     pub forked_at: u64,
     /// The tree that it belongs to, as the daemon numbers them.
     pub tree: u64,
+    /// Its Python interpreter, if that was known when it was mapped.
+    pub python: Loaded,
 }
 
 /// Indexes into the map of counters.
@@ -38,8 +43,10 @@ pub mod counter {
     pub const LAST_ID: u32 = 0;
     /// Events that were dropped, for any reason, in any process.
     pub const LOST: u32 = 1;
+    /// The daemon raises this to have every stack and code object sent again.
+    pub const SENT_EPOCH: u32 = 2;
     /// The size of the map.
-    pub const COUNT: u32 = 2;
+    pub const COUNT: u32 = 3;
 }
 
 /// What the function at a probe site does. The values of [`Site::role`].
@@ -135,6 +142,7 @@ kernel_offsets! {
     task_tgid = "task_struct" "tgid",
     task_mm = "task_struct" "mm",
     task_files = "task_struct" "files",
+    task_thread_pointer = "task_struct" "thread.fsbase",
     task_signal = "task_struct" "signal",
     task_exit_code = "task_struct" "exit_code",
     task_uprobes = "task_struct" "utask",

@@ -38,6 +38,11 @@ pub mod kind {
     pub const MAPPING: u16 = 13;
     /// A bare header: a mapping could not be looked up, because another thread was changing them.
     pub const MAPPING_MISSED: u16 = 14;
+    /// A header followed by [`PythonFrame`](super::PythonFrame)s, innermost first. It has the same time as the
+    /// [`Walk`](super::Walk) that it belongs to.
+    pub const PYTHON_STACK: u16 = 15;
+    /// A [`CodePiece`](super::CodePiece), followed by its bytes.
+    pub const CODE_PIECE: u16 = 16;
 }
 
 /// The bits of [`Header::flags`].
@@ -50,6 +55,8 @@ pub mod flag {
     pub const OUT_OF_SCOPE: u16 = 1 << 2;
     /// On a mapping or an exec: the path or the arguments did not fit.
     pub const CUT: u16 = 1 << 3;
+    /// On a piece of a code object: it is the last of its part.
+    pub const LAST_PIECE: u16 = 1 << 4;
 }
 
 /// What every record starts with.
@@ -97,7 +104,7 @@ pub struct Release {
 
 /// Why a walk stopped. The values of [`Walk::end`].
 pub mod end {
-    /// It has not.
+    /// It has not, or it never began.
     pub const WALKING: u32 = 0;
     /// It reached the thread's first frame.
     pub const WHOLE: u32 = 1;
@@ -107,7 +114,7 @@ pub mod end {
     pub const NO_UNWIND_INFO: u32 = 3;
     /// The stack's memory could not be read.
     pub const UNREADABLE: u32 = 4;
-    /// The kernel has not been taught the last frame's rule.
+    /// The kernel has not been taught the last frame's rule; for Python, its code could not be sent.
     pub const RULE_MISSING: u32 = 5;
 }
 
@@ -123,6 +130,10 @@ pub struct Walk {
     pub depth: u32,
     /// One of [`end`].
     pub end: u32,
+    /// The same for its Python frames.
+    pub python_end: u32,
+    /// Whether any of the frames is in a Python evaluator.
+    pub in_python: u32,
     /// The last frame's registers.
     pub registers: Registers,
     /// The key under which the last frame's file was looked up, or 0 if it was not found.
@@ -141,6 +152,38 @@ pub struct StackPage {
     pub address: u64,
     /// Its contents.
     pub bytes: [u8; PAGE_SIZE],
+}
+
+/// One frame of a Python stack.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct PythonFrame {
+    /// The [`CodePiece::code`] of a code object that this image has sent.
+    pub code: u64,
+    /// The offset in its bytecode; negative before the first instruction.
+    pub instruction: i32,
+    /// Which call of the evaluator runs it, counted from the innermost.
+    pub call: u32,
+}
+
+/// Some of the name, file name or line table of a Python code object. A thread sends them in that order.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct CodePiece {
+    /// When and where.
+    pub header: Header,
+    /// A hash that no code object with other names has.
+    pub code: u64,
+    /// The address of the str or bytes that this is from.
+    pub address: u64,
+    /// One of [`part`](crate::python::part).
+    pub part: u32,
+    /// How many of its bytes came before.
+    pub offset: u32,
+    /// The bytes in each character, or 0 if it could not be read.
+    pub width: u32,
+    /// The line that the line table starts from.
+    pub first_line: u32,
 }
 
 /// A new process. The header's image is its parent's.

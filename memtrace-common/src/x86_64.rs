@@ -54,13 +54,15 @@ pub struct Rule {
     pub bx_slot: u8,
     /// One of [`base`].
     pub base: u8,
+    /// Whether the function is the evaluator of a Python interpreter.
+    pub runs_python: bool,
 }
 
 impl Rule {
     /// A rule in which no register is saved.
     #[inline(always)]
     pub const fn new(base: u8, offset: i32) -> Self {
-        Self { offset, bp_slot: 0, bx_slot: 0, base }
+        Self { offset, bp_slot: 0, bx_slot: 0, base, runs_python: false }
     }
 
     /// The rule as one word, as the maps hold it.
@@ -70,6 +72,7 @@ impl Rule {
             | (self.bp_slot as u64) << 32
             | (self.bx_slot as u64) << 40
             | (self.base as u64) << 48
+            | (self.runs_python as u64) << 56
     }
 
     /// The inverse of [`Self::to_bits`].
@@ -80,6 +83,7 @@ impl Rule {
             bp_slot: (bits >> 32) as u8,
             bx_slot: (bits >> 40) as u8,
             base: (bits >> 48) as u8,
+            runs_python: bits >> 56 != 0,
         }
     }
 }
@@ -243,7 +247,7 @@ mod tests {
 
     #[test]
     fn a_rule_survives_the_maps() {
-        let rule = Rule { bp_slot: 255, bx_slot: 3, ..Rule::new(base::AT_BP, -24) };
+        let rule = Rule { bp_slot: 255, bx_slot: 3, runs_python: true, ..Rule::new(base::AT_BP, -24) };
         assert_eq!(Rule::from_bits(rule.to_bits()), rule);
     }
 

@@ -5,10 +5,15 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, SeekFrom},
+    ops::Range,
     os::unix::fs::FileExt,
 };
 
-use object::{Architecture, LittleEndian, Object, ObjectSegment, ReadCache, read::elf::ElfFile64};
+use object::{
+    Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, SectionIndex,
+    elf::{DF_1_PIE, DT_FLAGS_1, PT_INTERP, Sym64},
+    read::elf::{Dyn, ElfFile64, ProgramHeader, SectionHeader, Sym},
+};
 
 /// A parsed file.
 pub type Elf<'a, 'file> = ElfFile64<'a, LittleEndian, &'a ReadCache<Cursor<'file>>>;
@@ -55,6 +60,7 @@ pub fn build_id(elf: &Elf) -> Option<Vec<u8>> {
     elf.build_id().ok()?.map(<[u8]>::to_vec)
 }
 
+#[derive(Debug)]
 struct Segment {
     offset: u64,
     len: u64,
@@ -62,7 +68,7 @@ struct Segment {
 }
 
 /// How offsets in a file relate to the addresses that its symbols and tables use.
-#[derive(Default)]
+#[derive(Debug)]
 pub struct Segments(Vec<Segment>);
 
 impl Segments {
@@ -97,5 +103,59 @@ impl Segments {
         let mut bytes = vec![0; usize::try_from(len).ok()?];
         file.read_exact_at(&mut bytes, offset).ok()?;
         Some(bytes)
+    }
+}
+
+/// Whether the file is a program, and not a library.
+pub fn is_program(elf: &Elf) -> bool {
+    let endian = elf.endian();
+    elf.kind() == ObjectKind::Executable
+        || elf.elf_program_headers().iter().any(|header| header.p_type(endian) == PT_INTERP)
+        || elf
+            .elf_program_headers()
+            .iter()
+            .filter_map(|header| header.dynamic(endian, elf.data()).ok()?)
+            .flatten()
+            .any(|entry| entry.d_tag(endian) == DT_FLAGS_1 && entry.d_val(endian) & u64::from(DF_1_PIE) != 0)
+}
+
+/// One of a file's symbol tables.
+pub struct Symbols<'a> {
+    symbols: &'a [Sym64<LittleEndian>],
+    names: &'a [u8],
+}
+
+impl<'a> Symbols<'a> {
+    pub fn exported(elf: &Elf<'a, '_>) -> Self {
+        Self::new(
+            elf,
+            elf.elf_dynamic_symbol_table().symbols(),
+            elf.elf_dynamic_symbol_table().string_section(),
+        )
+    }
+
+    /// Empty if the file is stripped.
+    pub fn all(elf: &Elf<'a, '_>) -> Self {
+        Self::new(elf, elf.elf_symbol_table().symbols(), elf.elf_symbol_table().string_section())
+    }
+
+    fn new(elf: &Elf<'a, '_>, symbols: &'a [Sym64<LittleEndian>], names: SectionIndex) -> Self {
+        // One read for all the names, not one for each.
+        let names =
+            elf.elf_section_table().section(names).and_then(|section| section.data(elf.endian(), elf.data()));
+        Self { symbols, names: names.unwrap_or_default() }
+    }
+
+    /// The addresses of what the file defines under `name`.
+    pub fn find(&self, name: &str) -> Option<Range<u64>> {
+        let is_named = |symbol: &Sym64<LittleEndian>| {
+            let rest = self.names.get(symbol.st_name(LittleEndian) as usize..);
+            rest.and_then(|rest| rest.strip_prefix(name.as_bytes()))
+                .is_some_and(|rest| rest.first() == Some(&0))
+        };
+        let symbol =
+            self.symbols.iter().find(|symbol| !symbol.is_undefined(LittleEndian) && is_named(symbol))?;
+        let start = symbol.st_value(LittleEndian);
+        Some(start..start.checked_add(symbol.st_size(LittleEndian))?)
     }
 }

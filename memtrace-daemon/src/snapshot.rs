@@ -13,9 +13,10 @@ use crate::{
     process::{
         End, FileId, ImageId, MappedFile, Summary,
         gap::{self, Gap},
+        python::{self, ObjectAllocator},
         text,
     },
-    stack::{Frame, Place, StackRef, Symbols},
+    stack::{Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
 };
 
 /// What holds for every snapshot of one run of the daemon.
@@ -89,13 +90,22 @@ impl Session {
             ..heap_domain(&image.heap.total, image.heap.unknown_frees)
         };
         let identity = &image.identity;
+        let note =
+            identity.objects.filter(|_| image.is_python && self.traces_heap).and_then(ObjectAllocator::note);
         proto::Process {
             id: public_id(identity.id),
             parent_id: identity.parent.map_or(0, public_id),
             pid: identity.pid,
             parent_pid: identity.parent_pid,
             command: identity.command.to_vec(),
-            label: identity.label.clone(),
+            label: match &*identity.label {
+                "" if image.is_python => python::label(identity, &image.heap.accounts).unwrap_or_default(),
+                title => title.into(),
+            },
+            notes: note
+                .map(|(kind, detail)| proto::Note { kind: kind.into(), detail: detail.into() })
+                .into_iter()
+                .collect(),
             state: state.into(),
             exit_code: status.filter(|&it| libc::WIFEXITED(it)).map(|it| libc::WEXITSTATUS(it) as u32),
             exit_signal: status.filter(|&it| libc::WIFSIGNALED(it)).map(|it| libc::WTERMSIG(it) as u32),
@@ -157,6 +167,7 @@ struct Tables<'a> {
     frames: Vec<proto::Frame>,
     /// With inlining, one address is several frames.
     frame_indexes: HashMap<Frame, std::ops::Range<u32>>,
+    python_indexes: HashMap<(Interned<Function>, Option<u32>), u32>,
     stacks: Vec<proto::Stack>,
     stack_indexes: HashMap<StackRef, u32>,
 }
@@ -170,6 +181,7 @@ impl<'a> Tables<'a> {
             unreadable: HashSet::new(),
             frames: Vec::new(),
             frame_indexes: HashMap::new(),
+            python_indexes: HashMap::new(),
             stacks: Vec::new(),
             stack_indexes: HashMap::new(),
         }
@@ -180,11 +192,32 @@ impl<'a> Tables<'a> {
             return index;
         }
         let index = self.stacks.len() as u32;
-        let frames = stack.frames.iter().flat_map(|&frame| self.frame(frame)).collect();
+        let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
+        for (at, &native) in stack.frames.iter().enumerate() {
+            while let Some(frame) = python.next_if(|frame| usize::from(frame.inside) <= at) {
+                frames.push(self.python_frame(frame));
+            }
+            frames.extend(self.frame(native));
+        }
+        frames.extend(python.map(|frame| self.python_frame(frame)));
         self.stacks
             .push(proto::Stack { frames, truncation: stack.cut.map_or("", |cut| cut.reason()).into() });
         self.stack_indexes.insert(stack.clone(), index);
         index
+    }
+
+    fn python_frame(&mut self, PythonFrame { function, line, .. }: &PythonFrame) -> u32 {
+        *self.python_indexes.entry((function.clone(), *line)).or_insert_with(|| {
+            self.frames.push(proto::Frame {
+                kind: Kind::Python.into(),
+                function: Some(function.name.clone()),
+                file: Some(function.file.clone()),
+                line: *line,
+                internal: function.is_import_machinery(),
+                ..Default::default()
+            });
+            self.frames.len() as u32 - 1
+        })
     }
 
     fn frame(&mut self, frame: Frame) -> std::ops::Range<u32> {

@@ -72,6 +72,7 @@ fn program_replaced(context: RawTracePointContext) -> u32 {
         arguments_len: field!(mm, mm_arg_end).wrapping_sub(start),
     };
     (process.image, process.books, process.space) = (exec.next, exec.next, exec.next);
+    process.python.file_key = 0;
     if exec.arguments_len <= 1024 {
         send_exec::<1024>(&exec, start);
     } else {

@@ -17,6 +17,7 @@ use crate::{
         CONTINUE, STOP, current_task, field, find_vma, offset, opaque, read, repeat, stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
+    python,
     ring::{Share, Wake, emit, header},
     x86_64::{Syscall, syscall},
 };
@@ -109,6 +110,9 @@ fn send(code: &Code) {
         if code.file != 0 {
             record.file_offset = code.file_offset;
             stamp_file(code.file, &mut record.stamp);
+            if let Some(process) = followed(current_ids().0) {
+                python::note_mapping(process, &record.stamp, code.start, code.end, code.file_offset);
+            }
             let mount = field!(code.file, file_mount).wrapping_sub(offset!(mount_public));
             repeat(128, add_name, &mut Path { record, dentry: field!(code.file, file_dentry), mount });
         } else if code.start == field!(field!(current_task(), task_mm), mm_vdso) {

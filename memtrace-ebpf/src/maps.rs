@@ -46,6 +46,11 @@ pub fn new_id() -> u64 {
     increment(COUNTERS.get_ptr_mut(counter::LAST_ID))
 }
 
+#[inline(always)]
+pub fn sent_epoch() -> u64 {
+    COUNTERS.get(counter::SENT_EPOCH).copied().unwrap_or(0)
+}
+
 /// Counts one event that the daemon will never see.
 #[inline(never)]
 pub fn count_loss(image: u64) {

@@ -17,7 +17,7 @@ use memtrace_common::{
     x86_64::Memory,
 };
 
-use crate::{copy::Span, kernel::opaque};
+use crate::{copy::Span, kernel::opaque, python};
 
 #[map]
 static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(MAX_THREADS, BPF_F_NO_PREALLOC);
@@ -38,6 +38,7 @@ pub struct Thread {
     pub span: Span,
     pub stack: StackRecord,
     pub window: Window,
+    pub python: python::State,
 }
 
 #[repr(C)]

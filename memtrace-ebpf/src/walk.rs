@@ -3,7 +3,7 @@
 //! Rules are kept by file and offset, so what one process teaches serves every other, across fork, exec and
 //! dlopen. Finding an address's file is slow, so a cache by address stands in front.
 
-use core::ptr::{read_volatile, write_volatile};
+use core::ptr::read_volatile;
 
 use aya_ebpf::{
     macros::map,
@@ -22,8 +22,10 @@ use crate::{
     kernel::{
         CONTINUE, NOT_MAPPED, STOP, current_task, field, find_vma, opaque, repeat, stamp_file, untyped,
     },
+    python,
     ring::{Ring, Share, Wake, header},
-    thread::{StackRecord, Thread},
+    sent::Sent,
+    thread::Thread,
 };
 
 /// Unwind rules by [`frame_key`]. Only the daemon writes it.
@@ -35,12 +37,6 @@ const CACHE_SETS: u32 = 32_768;
 /// Rules by space and address, two to a set.
 #[map]
 static RULE_CACHE: Array<[CachedRule; 2]> = Array::with_max_entries(CACHE_SETS, 0);
-
-const SENT_SLOTS: u32 = 262_144;
-
-/// Which stacks the daemon has the frames of, for each image. A stack that is pushed out is sent again.
-#[map]
-static SENT_STACKS: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
 
 /// CPUs share the cache with no lock. `check` is the key xor the other two words, so a torn entry is a miss.
 #[repr(C)]
@@ -77,44 +73,44 @@ pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> 
     thread.space = process.space;
     thread.window.invalidate();
     let walk = &mut thread.stack.walk;
-    (walk.id, walk.depth, walk.end) = (SEED, 0, end::WALKING);
+    (walk.id, walk.depth, walk.end, walk.python_end, walk.in_python) =
+        (SEED, 0, end::WALKING, end::WALKING, 0);
+    (walk.header.image, walk.header.tid) = (process.books, tid);
     find_hijacks(&mut walk.hijacks);
     repeat(MAX_FRAMES as u32, visit_frame, &mut &mut *thread);
+
+    // Looking for a thread that runs no Python would mean searching all of the interpreter's.
+    thread.python.clear();
+    if thread.stack.walk.in_python != 0 || thread.stack.walk.end != end::WHOLE {
+        python::walk(thread, process);
+    }
 
     let walk = &mut thread.stack.walk;
     if walk.end == end::WALKING {
         walk.end = end::TOO_DEEP;
     } else if walk.end == end::RULE_MISSING {
         walk.header = header(kind::STACK_COPY, 0, process.books, tid);
-        if copy::send_pages(thread) && send(&thread.stack, Wake::Now) {
+        if copy::send_pages(thread) && send(thread, Wake::Now) {
             return Some(COPIED_STACK);
         }
     }
-    send_once(&mut thread.stack, process.books, tid)
-}
 
-#[inline(always)]
-fn send_once(stack: &mut StackRecord, image: u64, tid: u32) -> Option<u64> {
-    let id = mix(stack.walk.id, stack.walk.end.into()) | 1;
-    let tag = mix(id, image);
-    let sent = SENT_STACKS.get_ptr_mut(tag as u32 % SENT_SLOTS)?;
-    // SAFETY: it points into the map.
-    if unsafe { read_volatile(sent) } != tag {
-        stack.walk.id = id;
-        stack.walk.header = header(kind::STACK, 0, image, tid);
-        if !send(stack, Wake::WhenFilling) {
-            return None;
-        }
-        // SAFETY: as above.
-        unsafe { write_volatile(sent, tag) };
+    let walk = &mut thread.stack.walk;
+    let id = mix(walk.id, u64::from(walk.end) << 32 | u64::from(walk.python_end)) | 1;
+    let sent = Sent::find(id, process.books)?;
+    if !sent.is_marked() {
+        (walk.id, walk.header) = (id, header(kind::STACK, 0, process.books, tid));
+        send(thread, Wake::WhenFilling).then(|| sent.mark())?;
     }
     Some(id)
 }
 
-#[inline(always)]
-fn send(stack: &StackRecord, wake: Wake) -> bool {
+#[inline(never)]
+fn send(thread: &mut Thread, wake: Wake) -> bool {
+    let stack = &thread.stack;
     let len = size_of::<Walk>() as u64 + 8 * opaque(stack.walk.depth.into()).min(MAX_FRAMES as u64);
-    Ring::with_room(len, Share::Allocation, wake).is_some_and(|ring| ring.send(stack, len))
+    thread.python.send(&stack.walk.header)
+        && Ring::with_room(len, Share::Allocation, wake).is_some_and(|ring| ring.send(stack, len))
 }
 
 /// The address that return probes put on the running process's stacks.
@@ -153,7 +149,9 @@ extern "C" fn visit_frame(_: u64, thread: &mut &mut Thread) -> i64 {
     };
     let walk = &mut thread.stack.walk;
     walk.id = mix(walk.id, found.frame);
-    walk.end = step(&mut walk.registers, Rule::from_bits(found.rule), &walk.hijacks, &mut thread.window);
+    let rule = Rule::from_bits(found.rule);
+    walk.in_python |= u32::from(rule.runs_python);
+    walk.end = step(&mut walk.registers, rule, &walk.hijacks, &mut thread.window);
     if walk.end == end::WALKING { CONTINUE } else { STOP }
 }
 

@@ -62,7 +62,7 @@ fn hard_stacks_are_whole(flags: &[&str]) {
     let too_deep = only(&report, "too_deep_leaf");
     assert_eq!(
         (too_deep.frames.len(), too_deep.truncation.as_deref()),
-        (256, Some("the stack is deeper than 256 frames"))
+        (256, Some("it has more than 256 native frames"))
     );
     let bare = only(&report, "bare_leaf");
     assert_eq!((bare.functions(), bare.truncated), (vec!["bare_leaf", "without_unwind_info"], true));

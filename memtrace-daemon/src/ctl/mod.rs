@@ -102,7 +102,7 @@ fn write_report(report: &Report, fetch: impl FnOnce() -> anyhow::Result<Snapshot
     }
     let output = path.map(Output::check).transpose()?;
     let mut snapshot = fetch()?;
-    report.selection.apply(&mut snapshot)?;
+    report.selection.apply(&mut snapshot, format)?;
     if format == Format::Folded {
         warn_of_gaps(&snapshot);
     }

@@ -43,12 +43,11 @@ impl Engine {
             let (Some(file), Some(image)) = (self.file_from(source), self.running.get_mut(&id)) else {
                 continue;
             };
-            let mapping = Mapping { start, end, file: Some((file.clone(), offset)) };
+            let mapping = Mapping { start, end, file: Some((file, offset)) };
             // What the kernel has told us is newer.
             if !image.mappings.overlaps(&mapping) {
-                let Identity { tree, started, .. } = image.identity;
-                image.map(mapping, started);
-                self.ask_for_probes(tree, &file);
+                let started = image.identity.started;
+                self.add_mapping(id, mapping, started);
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The thread that owns the books. It takes the kernel's records in order, and jobs in between them.
 
 mod control;
+mod python;
 mod records;
 mod upkeep;
 
@@ -12,7 +13,7 @@ pub use self::control::Capture;
 use self::upkeep::Upkeep;
 use crate::{
     kernel::{Delivery, Drain, Maps, Merge, Record},
-    process::{End, Ended, Files, Image, ImageId, MappedFile, TreeId},
+    process::{End, Ended, Files, Image, ImageId, MappedFile, Mapping, TreeId},
     stack::Unwinder,
     worker::{self, Job, Stopped},
 };
@@ -120,6 +121,9 @@ impl Engine {
 
     fn open(&mut self, image: Image) {
         *self.tree_sizes.entry(image.identity.tree).or_default() += 1;
+        if let Some((_, loaded)) = image.python {
+            self.maps.set_loaded(image.identity.id.0, Some(loaded));
+        }
         self.upkeep.note_start(&image.identity);
         self.running.insert(image.identity.id, image);
     }
@@ -127,6 +131,9 @@ impl Engine {
     /// Takes an image out of the running ones.
     fn take(&mut self, id: ImageId) -> Option<Image> {
         let image = self.running.remove(&id)?;
+        if image.python.is_some() {
+            self.maps.set_loaded(id.0, None);
+        }
         let tree = image.identity.tree;
         let size = self.tree_sizes.entry(tree).or_insert(1);
         *size -= 1;
@@ -148,9 +155,16 @@ impl Engine {
         }
     }
 
-    fn ask_for_probes(&self, tree: TreeId, file: &Arc<MappedFile>) {
-        if self.probing && file.awaits_probes(tree) {
+    /// Adds a mapping that an image has had since `time`.
+    fn add_mapping(&mut self, id: ImageId, mapping: Mapping, time: u64) {
+        self.look_for_python(id, &mapping);
+        let Some(image) = self.running.get_mut(&id) else { return };
+        let tree = image.identity.tree;
+        if let Some((file, _)) =
+            mapping.file.as_ref().filter(|(file, _)| self.probing && file.awaits_probes(tree))
+        {
             (self.ask)(tree, Need::Probes(file.clone()));
         }
+        image.map(mapping, time);
     }
 }

@@ -23,8 +23,9 @@ impl Engine {
         let id = ImageId(header.image);
         let Some(image) = self.running.get_mut(&id) else {
             // A thread's last record can come just after that of its process.
-            let harmless =
-                matches!(event, Event::ThreadExit | Event::StackPage(_)) || self.unfollowed.contains(&id);
+            let harmless = matches!(event, Event::ThreadExit)
+                || event.is_part_of_another()
+                || self.unfollowed.contains(&id);
             self.strays += u64::from(!harmless);
             return;
         };
@@ -51,12 +52,14 @@ impl Engine {
             Event::Resize(address) => return image.heap.begin_resize(at, address),
             Event::ResizeFreed => image.heap.end_resize(at, true),
             Event::Stack(walk, addresses) => {
-                return self.unwinder.define(&mut image.stacks, &image.mappings, walk, addresses);
+                return self.unwinder.define(image, walk, addresses);
             }
+            Event::PythonStack(frames) => return image.stacks.add_python_frames(header, frames),
+            Event::CodePiece(piece, bytes) => return self.unwinder.add_code_piece(image, piece, bytes),
             Event::StackPage(page) => return image.stacks.add_page(page),
             Event::StackCopy(walk, addresses) => {
                 self.copied_stacks += 1;
-                return self.unwinder.finish(&mut image.stacks, &image.mappings, walk, addresses);
+                return self.unwinder.finish(image, walk, addresses);
             }
             Event::ThreadExit => {
                 image.heap.end_thread(at);
@@ -106,17 +109,8 @@ impl Engine {
                 Some(self.files.find(stamp, path, &places))
             }
         };
-        let Some(image) = self.running.get_mut(&id) else { return };
-        let tree = image.identity.tree;
-        let mapping = Mapping {
-            start: record.start,
-            end: record.end,
-            file: file.clone().map(|file| (file, record.file_offset)),
-        };
-        image.map(mapping, header.time);
-        if let Some(file) = &file {
-            self.ask_for_probes(tree, file);
-        }
+        let file = file.map(|file| (file, record.file_offset));
+        self.add_mapping(id, Mapping { start: record.start, end: record.end, file }, header.time);
     }
 }
 
@@ -127,9 +121,12 @@ fn forked(parent: &Image, fork: &Fork) -> Image {
         pid: fork.pid as u32,
         parent_pid: parent.identity.pid,
         started: fork.header.time,
+        forked: true,
         ..parent.identity.clone()
     };
     let mut child = Image::new(identity, parent.mappings.clone());
+    child.python = parent.python.clone();
+    child.gaps.extend(parent.gaps.iter().filter(|gap| matches!(gap, Gap::PythonUnreadable(..))).cloned());
     child.stand_in = fork.header.flags & flag::SHARES_MEMORY != 0;
     child
 }
@@ -141,6 +138,7 @@ fn replaced(old: &Image, exec: &Exec, arguments: &[u8]) -> Image {
         command: text::arguments(arguments, exec.header.flags & flag::CUT != 0).into(),
         label: String::new(),
         started: exec.header.time,
+        forked: false,
         ..old.identity.clone()
     };
     Image::new(identity, Mappings::default())

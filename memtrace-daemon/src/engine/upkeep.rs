@@ -15,12 +15,17 @@ const SECOND: u64 = 1_000_000_000;
 /// known even if the worker is gone by the next snapshot.
 const TITLE_AGE: u64 = SECOND / 4;
 
+/// A program that compiles Python all the time defines new ids all the time.
+const MAX_DEFINITIONS: u64 = 250_000;
+
 #[derive(Default)]
 pub struct Upkeep {
     /// The images whose titles have not been read, oldest first.
     young: VecDeque<(u64, ImageId)>,
     last_round: u64,
     next_sweep: u64,
+    /// When the kernel was last told to send its definitions again, until the older ones have been dropped.
+    resent: Option<u64>,
     /// How many events the kernel had lost at the last audit.
     lost_at_audit: u64,
     audit: Option<Audit>,
@@ -63,7 +68,8 @@ impl Engine {
         }
         self.upkeep.last_round = time;
         if time >= self.upkeep.next_sweep {
-            self.upkeep.next_sweep = time + 10 * SECOND;
+            self.upkeep.next_sweep = clock::now() + 10 * SECOND;
+            self.expire_definitions();
             self.files.sweep();
             self.unwinder.sweep();
         }
@@ -74,6 +80,17 @@ impl Engine {
         if self.upkeep.audit.is_none() && lost != self.upkeep.lost_at_audit {
             self.upkeep.lost_at_audit = lost;
             self.upkeep.audit = Some(self.audit());
+        }
+    }
+
+    /// Ids that are still in use are sent again between one call and the next, and the others are then dropped.
+    fn expire_definitions(&mut self) {
+        if let Some(resent) = self.upkeep.resent.take() {
+            self.running.values_mut().for_each(|image| image.stacks.forget_before(resent));
+            self.unwinder.definitions = 0;
+        } else if self.unwinder.definitions > MAX_DEFINITIONS {
+            let before = clock::now();
+            self.upkeep.resent = self.maps.resend_definitions().ok().map(|()| before);
         }
     }
 

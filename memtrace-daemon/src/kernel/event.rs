@@ -1,7 +1,9 @@
 //! A record's bytes as a Rust value.
 
 use bytemuck::Pod;
-use memtrace_common::record::{Block, Exec, Exit, Fork, Header, Mapping, Release, StackPage, Walk, kind};
+use memtrace_common::record::{
+    Block, CodePiece, Exec, Exit, Fork, Header, Mapping, PythonFrame, Release, StackPage, Walk, kind,
+};
 
 pub struct Record<'a> {
     pub header: &'a Header,
@@ -24,6 +26,23 @@ pub enum Event<'a> {
     ThreadExit,
     Mapping(&'a Mapping),
     MappingMissed,
+    PythonStack(&'a [PythonFrame]),
+    CodePiece(&'a CodePiece, &'a [u8]),
+}
+
+impl Event<'_> {
+    /// Whether the record only prepares for one that follows.
+    pub fn is_part_of_another(&self) -> bool {
+        matches!(
+            self,
+            Self::Resize(_)
+                | Self::Stack(..)
+                | Self::StackCopy(..)
+                | Self::StackPage(_)
+                | Self::PythonStack(_)
+                | Self::CodePiece(..)
+        )
+    }
 }
 
 fn split<T: Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
@@ -62,6 +81,10 @@ impl<'a> Record<'a> {
             kind::THREAD_EXIT => Event::ThreadExit,
             kind::MAPPING => Event::Mapping(whole(bytes)?),
             kind::MAPPING_MISSED => Event::MappingMissed,
+            kind::PYTHON_STACK => {
+                Event::PythonStack(bytemuck::try_cast_slice(split::<Header>(bytes)?.1).ok()?)
+            }
+            kind::CODE_PIECE => split(bytes).map(|(piece, bytes)| Event::CodePiece(piece, bytes))?,
             _ => return None,
         };
         Some(Self { header, event })

@@ -9,6 +9,7 @@ use aya::{
 };
 use memtrace_common::{
     maps::{Process, Site, counter},
+    python::{Interpreter, Loaded},
     x86_64::Rule,
 };
 
@@ -34,7 +35,9 @@ pub struct Maps {
     sites: Shared<u64, Plain<Site>>,
     rules: Shared<u64, u64>,
     losses: Shared<u64, u64>,
-    counters: Array<MapData, u64>,
+    interpreters: Shared<u64, Plain<Interpreter>>,
+    loaded: Shared<u64, Plain<Loaded>>,
+    counters: Mutex<Array<MapData, u64>>,
 }
 
 fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
@@ -48,7 +51,9 @@ impl Maps {
             sites: Shared(Mutex::new(take(ebpf, "SITES")?)),
             rules: Shared(Mutex::new(take(ebpf, "RULES")?)),
             losses: Shared(Mutex::new(take(ebpf, "LOSSES")?)),
-            counters: take(ebpf, "COUNTERS")?,
+            interpreters: Shared(Mutex::new(take(ebpf, "INTERPRETERS")?)),
+            loaded: Shared(Mutex::new(take(ebpf, "LOADED")?)),
+            counters: Mutex::new(take(ebpf, "COUNTERS")?),
         })
     }
 
@@ -89,9 +94,32 @@ impl Maps {
         let _ = self.rules.lock().insert(frame_key, rule.to_bits(), 0);
     }
 
+    pub fn add_interpreter(&self, file_key: u64, interpreter: Interpreter) {
+        // Without it, stacks lack their Python frames, and say so. The same goes for the next.
+        let _ = self.interpreters.lock().insert(file_key, Plain(interpreter), 0);
+    }
+
+    pub fn set_loaded(&self, image: u64, loaded: Option<Loaded>) {
+        let _ = match loaded {
+            Some(loaded) => self.loaded.lock().insert(image, Plain(loaded), 0),
+            None => self.loaded.lock().remove(&image),
+        };
+    }
+
+    fn counters(&self) -> MutexGuard<'_, Array<MapData, u64>> {
+        self.counters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes the programs send each stack and code object again when they next meet it.
+    pub fn resend_definitions(&self) -> Result<(), MapError> {
+        let mut counters = self.counters();
+        let epoch = counters.get(&counter::SENT_EPOCH, 0)?;
+        counters.set(counter::SENT_EPOCH, epoch + 1, 0)
+    }
+
     /// How many events the programs have dropped.
     pub fn lost(&self) -> u64 {
-        self.counters.get(&counter::LOST, 0).unwrap_or(0)
+        self.counters().get(&counter::LOST, 0).unwrap_or(0)
     }
 
     /// How many of those were `image`'s.

@@ -161,9 +161,17 @@ impl Follower {
         let id = self.new_id();
         // The engine must know the image before the kernel sends anything about it.
         self.introduce(Identity::found(ImageId(id), parent, tree, pid), launcher)?;
-        let added = self
-            .maps
-            .add_process(pid, Process { image: id, books: id, space: id, forked_at: 0, tree: tree.0 });
+        let added = self.maps.add_process(
+            pid,
+            Process {
+                image: id,
+                books: id,
+                space: id,
+                forked_at: 0,
+                tree: tree.0,
+                python: Default::default(),
+            },
+        );
         // If it exited just before, nothing else would take the entry out, and the pid's next owner would get it.
         if added.is_err() || (!running::has_memory(pid) && self.maps.remove_process(pid)) {
             self.engine.call(move |engine| engine.discard(ImageId(id)))?;

@@ -2,15 +2,14 @@
 
 use std::fs::File;
 
-use hashbrown::HashMap;
 use memtrace_common::maps::{Site, role};
-use object::{Object, ObjectSymbol, SymbolKind};
+use object::Object;
 
 use super::{
     catalogue::{ALLOCATORS, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, REFUSAL},
     x86_64,
 };
-use crate::elf::{self, Elf, Segments};
+use crate::elf::{self, Segments, Symbols};
 
 /// More than any allocator's function is long.
 const MAX_FUNCTION_LEN: u64 = 64 << 10;
@@ -34,60 +33,35 @@ pub enum Finding {
     Allocator(Vec<ProbeSite>),
 }
 
-/// Each function's address and length.
-type Functions<'a> = HashMap<&'a str, (u64, u64)>;
-
 pub fn inspect(file: &File) -> Finding {
     let finding = elf::with(file, |elf| {
-        let functions = functions(elf);
-        let defines = |name| functions.contains_key(name);
-        if !defines(ANY_ALLOCATOR) {
-            return None;
-        }
-        match ALLOCATORS.iter().find(|allocator| defines(allocator.marker)) {
-            Some(allocator) => Some(
-                sites(file, &Segments::of(elf), allocator, &functions)
-                    .map_or(Finding::UnknownAllocator, Finding::Allocator),
-            ),
-            None if defines(DYNAMIC_LINKER) && elf.imports().is_ok_and(|imports| imports.is_empty()) => None,
+        // A static program exports nothing.
+        let tables = [Some(Symbols::exported(elf)), elf::is_program(elf).then(|| Symbols::all(elf))];
+        let symbols = tables.into_iter().flatten().find(|symbols| symbols.find(ANY_ALLOCATOR).is_some())?;
+        match ALLOCATORS.iter().find(|allocator| symbols.find(allocator.marker).is_some()) {
+            Some(allocator) => {
+                let sites = sites(file, &Segments::of(elf), allocator, &symbols);
+                Some(sites.map_or(Finding::UnknownAllocator, Finding::Allocator))
+            }
+            None if symbols.find(DYNAMIC_LINKER).is_some() && elf.imports().is_ok_and(|it| it.is_empty()) => {
+                None
+            }
             None => Some(Finding::UnknownAllocator),
         }
     });
     finding.unwrap_or(Finding::NoAllocator)
 }
 
-/// The functions that the file exports or, if it is a static program, that it has.
-fn functions<'a>(elf: &Elf<'a, '_>) -> Functions<'a> {
-    let is_static = elf.dynamic_symbols().all(|symbol| symbol.kind() != SymbolKind::Text);
-    let (table, symbols) = match is_static {
-        true => (elf.elf_symbol_table(), elf.symbols()),
-        false => (elf.elf_dynamic_symbol_table(), elf.dynamic_symbols()),
-    };
-    // One read for all the names, not one for each.
-    let names =
-        elf.elf_section_table().section(table.string_section()).ok().and_then(|section| {
-            object::read::elf::SectionHeader::data(section, elf.endian(), elf.data()).ok()
-        });
-    let name = |offset: u32| {
-        std::ffi::CStr::from_bytes_until_nul(names?.get(offset as usize..)?).ok()?.to_str().ok()
-    };
-    symbols
-        .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
-        .filter_map(|symbol| {
-            Some((name(symbol.elf_symbol().st_name.get(elf.endian()))?, (symbol.address(), symbol.size())))
-        })
-        .collect()
-}
-
 fn sites(
     file: &File,
     segments: &Segments,
     allocator: &Allocator,
-    functions: &Functions,
+    symbols: &Symbols,
 ) -> Option<Vec<ProbeSite>> {
     let mut sites: Vec<ProbeSite> = Vec::new();
     for function in allocator.functions {
-        let Some(&(address, len)) = functions.get(function.name) else { continue };
+        let Some(found) = symbols.find(function.name) else { continue };
+        let (address, len) = (found.start, found.end - found.start);
         let (entry, code) =
             (segments.offset_of(address)?, segments.read(file, address, len.min(MAX_FUNCTION_LEN))?);
         let chosen = match function.forwards.then(|| x86_64::refusals(&code)).flatten() {

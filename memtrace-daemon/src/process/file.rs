@@ -11,7 +11,7 @@ use std::{
         unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
 };
 
 use hashbrown::HashMap;
@@ -20,7 +20,7 @@ use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::TreeId;
-use crate::elf;
+use crate::{elf, stack::python};
 
 /// Names a file for as long as it is kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,6 +53,7 @@ pub struct MappedFile {
     handle: Option<File>,
     build_id: Option<Vec<u8>>,
     probing: Mutex<Probing>,
+    python: OnceLock<python::Finding>,
 }
 
 impl MappedFile {
@@ -67,6 +68,15 @@ impl MappedFile {
 
     pub fn build_id(&self) -> Option<&[u8]> {
         self.build_id.as_deref()
+    }
+
+    /// Whether it is a Python interpreter. The first call reads it.
+    pub fn python(&self) -> &python::Finding {
+        self.python.get_or_init(|| self.contents().map_or(python::Finding::NotPython, python::inspect))
+    }
+
+    pub fn python_build(&self) -> Option<&python::Build> {
+        if let python::Finding::Python(build) = self.python() { Some(build) } else { None }
     }
 
     pub fn probing(&self) -> MutexGuard<'_, Probing> {
@@ -158,6 +168,7 @@ impl Files {
             handle,
             build_id,
             probing: Mutex::default(),
+            python: OnceLock::new(),
         });
         self.by_stamp.insert(stamp, Arc::downgrade(&file));
         file

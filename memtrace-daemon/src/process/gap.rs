@@ -24,6 +24,8 @@ pub enum Gap {
     AllocatorNotProbed(String, String),
     NoAllocator,
     UnreadableFile(String),
+    /// The interpreter's path, and the reason.
+    PythonUnreadable(String, String),
 }
 
 fn count(number: u64, noun: &str) -> String {
@@ -44,6 +46,7 @@ impl Gap {
                 "allocator_not_probed"
             }
             Self::UnreadableFile(_) => "unreadable_file",
+            Self::PythonUnreadable(..) => "python_unreadable",
         }
     }
 
@@ -68,13 +71,14 @@ impl Gap {
             ),
             Self::LostLifecycle => "the record of its start or its end was lost; a larger --ring-size helps".into(),
             Self::TruncatedStacks(cut, calls) => {
-                format!("the outer frames of {} are missing: {}", count(*calls, "call"), cut.reason())
+                format!("the stack of {} is incomplete: {}", count(*calls, "call"), cut.reason())
             }
             Self::ProbedLate(path) => {
                 format!("the allocator in {path} was probed a moment after it was loaded; its first calls are not counted")
             }
             Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
             Self::NoAllocator => "it has not loaded a 64-bit glibc with symbols, so its heap is not counted".into(),
+            Self::PythonUnreadable(path, why) => format!("it has only native frames, because the Python in {path} can't be read: {why}"),
             Self::UnreadableFile(path) => {
                 format!("{path} was removed or overwritten before it could be read, so its frames have no names")
             }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
+use memtrace_common::python::Loaded;
 
-use super::{FileId, MappedFile, Mapping, Mappings, Probing, gap::Gap, running};
+use super::{FileId, MappedFile, Mapping, Mappings, Probing, gap::Gap, python::ObjectAllocator, running};
 use crate::{
     clock,
     ledger::{Books, Statement},
@@ -32,6 +33,10 @@ pub struct Identity {
     /// The title that it has given itself, if any.
     pub label: String,
     pub started: u64,
+    /// Whether it began with a fork, and so has its parent's command.
+    pub forked: bool,
+    /// Where the Python interpreter of this image, or else of its nearest ancestor with one, keeps its objects.
+    pub objects: Option<ObjectAllocator>,
 }
 
 impl Identity {
@@ -48,6 +53,8 @@ impl Identity {
             command: command.into(),
             label: String::new(),
             started: clock::now(),
+            forked: false,
+            objects: None,
         }
     }
 }
@@ -70,6 +77,7 @@ pub struct Image {
     pub heap: Books<StackRef>,
     pub stacks: ImageStacks,
     pub mappings: Mappings,
+    pub python: Option<(Arc<MappedFile>, Loaded)>,
     /// Every file that it has had mapped, and since when.
     files: HashMap<FileId, (Arc<MappedFile>, u64)>,
 }
@@ -81,6 +89,7 @@ pub struct Summary {
     /// How and when it ended.
     pub end: Option<(End, u64)>,
     pub lost_events: u64,
+    pub is_python: bool,
     pub gaps: Vec<Gap>,
     pub heap: Statement<StackRef>,
     pub files: Vec<(Arc<MappedFile>, u64)>,
@@ -96,6 +105,7 @@ impl Image {
             heap: Books::default(),
             stacks: ImageStacks::default(),
             mappings,
+            python: None,
             files,
         }
     }
@@ -123,6 +133,7 @@ impl Image {
             identity: self.identity.clone(),
             end: None,
             lost_events,
+            is_python: self.python.is_some(),
             gaps: self.gaps.clone(),
             heap: self.heap.statement(),
             files: self.files.values().cloned().collect(),

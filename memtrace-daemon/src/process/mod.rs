@@ -5,6 +5,7 @@ mod file;
 pub mod gap;
 mod image;
 mod mappings;
+pub mod python;
 pub mod running;
 pub mod text;
 

@@ -86,6 +86,15 @@ pub fn command(pid: u32) -> Option<Vec<String>> {
     })
 }
 
+/// The value that a variable had when the process's program started; empty if it was not set.
+pub fn variable(pid: u32, name: &str) -> Option<Vec<u8>> {
+    let environment = from_any_thread(pid, |tid| fs::read(format!("/proc/{tid}/environ")).ok())?;
+    let mut values = environment
+        .split(|&byte| byte == 0)
+        .filter_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+    Some(values.next().unwrap_or_default().into())
+}
+
 /// Where the kernel shows the file behind a mapping, even in another mount namespace or after it was deleted.
 pub fn map_file(tid: u32, start: u64, end: u64) -> PathBuf {
     format!("/proc/{tid}/map_files/{start:x}-{end:x}").into()

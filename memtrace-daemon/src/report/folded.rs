@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
 };
 
-use memtrace_proto::Snapshot;
+use memtrace_proto::{Frame, Snapshot, frame::Kind};
 
 use super::{View, frames, printable};
 
@@ -15,7 +15,11 @@ fn name(text: &str) -> String {
 }
 
 pub fn write(snapshot: &Snapshot, view: View, out: &mut dyn Write) -> io::Result<()> {
-    let names: Vec<_> = snapshot.frames.iter().map(|frame| name(&frames::function(frame))).collect();
+    let title = |frame: &Frame| match frames::location(frame).filter(|_| frame.kind() == Kind::Python) {
+        Some(location) => format!("{} ({location})", frames::function(frame)),
+        None => frames::function(frame),
+    };
+    let names: Vec<_> = snapshot.frames.iter().map(|frame| name(&title(frame))).collect();
     let mut lines = BTreeMap::<String, u64>::new();
     for usage in &snapshot.usages {
         let (bytes @ 1.., _) = view.of(usage.counters) else { continue };

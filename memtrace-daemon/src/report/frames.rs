@@ -6,6 +6,12 @@ pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// A Python package's own file goes by the package's name too.
+fn file_name(path: &str) -> &str {
+    let names = if matches!(base_name(path), "__init__.py" | "__main__.py") { 1 } else { 0 };
+    path.rmatch_indices('/').nth(names).map_or(path, |(slash, _)| &path[slash + 1..])
+}
+
 /// The function or, if it has no name, the module and offset.
 pub fn function(frame: &Frame) -> String {
     let offset = frame.offset.unwrap_or(0);
@@ -19,8 +25,8 @@ pub fn function(frame: &Frame) -> String {
 /// The file and line or else the module, unless [`function`] has shown that.
 pub fn location(frame: &Frame) -> Option<String> {
     match (&frame.file, frame.line) {
-        (Some(file), Some(line)) => Some(format!("{}:{line}", base_name(file))),
-        (Some(file), None) => Some(base_name(file).into()),
+        (Some(file), Some(line)) => Some(format!("{}:{line}", file_name(file))),
+        (Some(file), None) => Some(file_name(file).into()),
         (None, _) => {
             frame.function.as_ref().and(frame.module.as_deref()).map(|module| base_name(module).into())
         }

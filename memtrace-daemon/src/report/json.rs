@@ -39,12 +39,13 @@ struct Process<'a> {
     started_ns: u64,
     ended_ns: Option<u64>,
     lost_events: u64,
-    gaps: Vec<Gap<'a>>,
+    gaps: Vec<Remark<'a>>,
+    notes: Vec<Remark<'a>>,
     domains: Vec<Domain<'a>>,
 }
 
 #[derive(Serialize)]
-struct Gap<'a> {
+struct Remark<'a> {
     kind: &'a str,
     detail: &'a str,
 }
@@ -106,6 +107,7 @@ struct Frame<'a> {
     module: Option<&'a str>,
     offset: Option<u64>,
     inlined: bool,
+    internal: bool,
     kind: &'static str,
 }
 
@@ -118,6 +120,7 @@ impl Serialize for Frames<'_> {
             module: frame.module.as_deref(),
             offset: frame.offset,
             inlined: frame.inlined,
+            internal: frame.internal,
             kind: if frame.kind() == Kind::Python { "python" } else { "native" },
         }))
     }
@@ -166,7 +169,8 @@ fn process(process: &proto::Process) -> Process<'_> {
         started_ns: process.started_ns,
         ended_ns: process.ended_ns,
         lost_events: process.lost_events,
-        gaps: process.gaps.iter().map(|gap| Gap { kind: &gap.kind, detail: &gap.detail }).collect(),
+        gaps: process.gaps.iter().map(|gap| Remark { kind: &gap.kind, detail: &gap.detail }).collect(),
+        notes: process.notes.iter().map(|note| Remark { kind: &note.kind, detail: &note.detail }).collect(),
         domains: process.domains.iter().map(domain).collect(),
     }
 }

@@ -1,6 +1,7 @@
 //! A snapshot goes in, and one format comes out. Nothing here knows more than the snapshot's messages.
 
 pub mod file;
+mod fold;
 mod folded;
 mod frames;
 mod json;
@@ -83,7 +84,7 @@ mod tests {
 
     fn render(mut snapshot: Snapshot, format: Format) -> String {
         let mut out = Vec::new();
-        Selection::default().apply(&mut snapshot).unwrap();
+        Selection::default().apply(&mut snapshot, format).unwrap();
         write(snapshot, format, &Selection::default(), &mut out).unwrap();
         String::from_utf8(out).unwrap()
     }
@@ -132,7 +133,7 @@ Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
 
 2. 1.00 MiB (33%) in 1 block, pid 11 (server: worker)
      libz.so+0x1234
-     … the rest is missing: no unwind information
+     … incomplete: no unwind information
 
 3. 1.00 KiB (0%) in 1 block, pid 10 (server --port 80)
      main  server

@@ -35,6 +35,7 @@ pub fn sample() -> Snapshot {
         module: Some("/bin/server".into()),
         offset: Some(0x1234),
         inlined: function == "grow",
+        internal: false,
     };
     let usage =
         |process, stack, bytes| Usage { process, stack, counters: counters(bytes, 1), ..Usage::default() };

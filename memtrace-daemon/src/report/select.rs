@@ -5,6 +5,11 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use anyhow::bail;
 use memtrace_proto::{Counters, Domain, Snapshot, Usage};
 
+use super::{
+    Format,
+    fold::{Frames, fold},
+};
+
 /// Which of a stack's figures a report is about.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum View {
@@ -55,7 +60,11 @@ pub struct Selection {
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
 
-    /// In text, show every frame, and long names in full
+    /// Which frames text and folded stacks show; JSON and snapshot files keep all
+    #[arg(long, value_name = "WHICH", default_value = "merged")]
+    pub frames: Frames,
+
+    /// In text, don't shorten stacks or names
     #[arg(long)]
     pub whole_stacks: bool,
 }
@@ -82,7 +91,7 @@ fn retain<T>(items: &mut Vec<T>, mut wanted: impl FnMut(usize, &T) -> bool) -> V
 
 impl Selection {
     /// Drops what was not asked for, and puts the usages in order, largest first. Totals stay as they are.
-    pub fn apply(&self, snapshot: &mut Snapshot) -> anyhow::Result<()> {
+    pub fn apply(&self, snapshot: &mut Snapshot, format: Format) -> anyhow::Result<()> {
         self.check(snapshot)?;
         let wanted = |domain: &Domain| {
             self.domain.as_ref().is_none_or(|name| *name == domain.name)
@@ -106,6 +115,9 @@ impl Selection {
             info.folded_processes *= u64::from(self.pid.is_empty());
         }
 
+        if matches!(format, Format::Text | Format::Folded) {
+            fold(snapshot, self.frames);
+        }
         snapshot
             .usages
             .sort_by_key(|usage| Reverse((self.view.of(usage.counters), View::Allocated.of(usage.counters))));
@@ -167,7 +179,7 @@ mod tests {
 
     fn select(selection: Selection) -> anyhow::Result<Snapshot> {
         let mut snapshot = sample();
-        selection.apply(&mut snapshot)?;
+        selection.apply(&mut snapshot, Format::Json)?;
         validate(&snapshot).unwrap();
         Ok(snapshot)
     }

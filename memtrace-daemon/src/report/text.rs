@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io::{self, Write},
     time::{Duration, UNIX_EPOCH},
 };
@@ -10,7 +10,9 @@ use std::{
 use memtrace_proto::{Counters, Process, Snapshot, Usage, process::State};
 
 use super::{
-    Selection, View, frames, printable,
+    Selection, View,
+    fold::{Frames, fold},
+    frames, printable,
     select::{domain_key, domain_of},
     table::{self, shorten},
     tree,
@@ -45,8 +47,10 @@ pub fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Write) ->
 
 /// What memtraced prints when its command has ended. The peak says more than what a program left at its exit.
 pub fn summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    let mut snapshot = snapshot.clone();
+    fold(&mut snapshot, Frames::Merged);
     writeln!(out)?;
-    report(snapshot, View::Peak, SUMMARY, out)?;
+    report(&snapshot, View::Peak, SUMMARY, out)?;
     writeln!(out)
 }
 
@@ -59,6 +63,7 @@ pub fn processes(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
 fn report(snapshot: &Snapshot, view: View, limits: Limits, out: &mut dyn Write) -> io::Result<()> {
     process_table(snapshot, view, limits.processes, out)?;
     gaps(snapshot, limits.gaps, out)?;
+    notes(snapshot, out)?;
     let domains: BTreeSet<_> =
         snapshot.processes.iter().flat_map(|process| &process.domains).map(domain_key).collect();
     domains
@@ -123,6 +128,26 @@ fn process_table(snapshot: &Snapshot, view: View, limit: usize, out: &mut dyn Wr
     }
 }
 
+fn list_pids(pids: &BTreeSet<u32>) -> String {
+    let listed = pids.iter().take(5).map(u32::to_string).collect::<Vec<_>>().join(", ");
+    match pids.len().saturating_sub(5) {
+        0 => format!("pid {listed}"),
+        more => format!("pid {listed} and {more} more"),
+    }
+}
+
+fn notes(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    let mut pids_by_note = BTreeMap::<_, BTreeSet<u32>>::new();
+    for process in &snapshot.processes {
+        for note in &process.notes {
+            pids_by_note.entry(&note.detail).or_default().insert(process.pid);
+        }
+    }
+    pids_by_note
+        .iter()
+        .try_for_each(|(note, pids)| writeln!(out, "\nNote, {}: {}", list_pids(pids), printable(note)))
+}
+
 fn gaps(snapshot: &Snapshot, limit: usize, out: &mut dyn Write) -> io::Result<()> {
     let mut pids_by_gap: hashbrown::HashMap<_, BTreeSet<u32>> = hashbrown::HashMap::new();
     for process in &snapshot.processes {
@@ -145,13 +170,7 @@ fn gaps(snapshot: &Snapshot, limit: usize, out: &mut dyn Write) -> io::Result<()
         gaps.chunk_by(|a, b| a.0.0 == b.0.0).flat_map(|kind| kind.iter().enumerate()).collect();
     ranked.sort_by_key(|(rank, _)| *rank);
     for (_, ((_, detail), pids)) in ranked.iter().take(limit) {
-        let listed: Vec<_> = pids.iter().take(5).map(u32::to_string).collect();
-        let more = if pids.len() > listed.len() {
-            format!(" and {} more", pids.len() - listed.len())
-        } else {
-            String::new()
-        };
-        writeln!(out, "! pid {}{more}: {}", listed.join(", "), printable(detail))?;
+        writeln!(out, "! {}: {}", list_pids(pids), printable(detail))?;
     }
     match gaps.len().saturating_sub(limit) {
         0 => Ok(()),
@@ -237,8 +256,11 @@ fn stack(snapshot: &Snapshot, usage: &Usage, limit: usize, out: &mut dyn Write) 
     if let hidden @ 1.. = runs.iter().skip(limit).map(|run| run.len() as u64).sum() {
         rows.push(vec![format!("… {}", count(hidden, "more frame", "more frames"))]);
     }
+    if runs.is_empty() {
+        rows.push(vec!["(no frames of this kind)".into()]);
+    }
     if !stack.truncation.is_empty() {
-        rows.push(vec![format!("… the rest is missing: {}", printable(&stack.truncation))]);
+        rows.push(vec![format!("… incomplete: {}", printable(&stack.truncation))]);
     }
     table::write(out, 5, "<<", &rows)
 }

@@ -1,4 +1,4 @@
-//! Keeping each stack once, however many processes have it.
+//! Keeping each stack, and each function's name, once, however many processes have it.
 
 use std::{
     hash::{Hash, Hasher},
@@ -8,49 +8,58 @@ use std::{
 
 use hashbrown::HashSet;
 
-use super::Stack;
+/// An interned value. Comparing and hashing one takes constant time.
+#[derive(Debug)]
+pub struct Interned<T>(Arc<T>);
 
-/// An interned stack. Comparing and hashing one takes constant time.
-#[derive(Clone, Debug)]
-pub struct StackRef(Arc<Stack>);
+impl<T> Clone for Interned<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
 
-impl Deref for StackRef {
-    type Target = Stack;
+impl<T> Deref for Interned<T> {
+    type Target = T;
 
-    fn deref(&self) -> &Stack {
+    fn deref(&self) -> &T {
         &self.0
     }
 }
 
-impl PartialEq for StackRef {
+impl<T> PartialEq for Interned<T> {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl Eq for StackRef {}
+impl<T> Eq for Interned<T> {}
 
-impl Hash for StackRef {
+impl<T> Hash for Interned<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_usize(Arc::as_ptr(&self.0) as usize);
     }
 }
 
-#[derive(Default)]
-pub struct Interner(HashSet<Arc<Stack>>);
+pub struct Interner<T>(HashSet<Arc<T>>);
 
-impl Interner {
-    pub fn intern(&mut self, stack: Stack) -> StackRef {
-        let known = self.0.get(&stack).cloned();
-        StackRef(known.unwrap_or_else(|| self.0.get_or_insert(Arc::new(stack)).clone()))
+impl<T> Default for Interner<T> {
+    fn default() -> Self {
+        Self(HashSet::new())
+    }
+}
+
+impl<T: Eq + Hash> Interner<T> {
+    pub fn intern(&mut self, value: T) -> Interned<T> {
+        let known = self.0.get(&value).cloned();
+        Interned(known.unwrap_or_else(|| self.0.get_or_insert(Arc::new(value)).clone()))
     }
 
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    /// Drops the stacks that nothing else refers to.
+    /// Drops the values that nothing else refers to.
     pub fn sweep(&mut self) {
-        self.0.retain(|stack| Arc::strong_count(stack) > 1);
+        self.0.retain(|value| Arc::strong_count(value) > 1);
     }
 }

@@ -2,6 +2,8 @@
 
 mod debug_file;
 mod intern;
+mod pages;
+pub mod python;
 mod receive;
 mod rules;
 mod symbols;
@@ -11,7 +13,8 @@ mod x86_64;
 use memtrace_common::record::end;
 
 pub use self::{
-    intern::StackRef,
+    intern::Interned,
+    python::Function,
     receive::{ImageStacks, Unwinder},
     symbols::Symbols,
 };
@@ -59,6 +62,9 @@ pub enum Cut {
     NoUnwindInfo,
     Unreadable,
     Behind,
+    PythonTooDeep,
+    PythonUnreadable,
+    PythonUnknown,
 }
 
 impl Cut {
@@ -74,21 +80,37 @@ impl Cut {
 
     pub fn reason(self) -> &'static str {
         match self {
-            Self::TooDeep => "the stack is deeper than 256 frames",
-            Self::TooLarge => "the stack is larger than 128 KiB",
-            Self::NoUnwindInfo => "the last frame's code has no unwind information",
+            Self::TooDeep => "it has more than 256 native frames",
+            Self::TooLarge => "its native frames take more than 128 KiB",
+            Self::NoUnwindInfo => "the last native frame's code has no unwind information",
             Self::Unreadable => "the stack's memory could not be read",
-            Self::Behind => "the daemon was too far behind to unwind new code",
+            Self::Behind => "the daemon was too far behind to take in new code",
+            Self::PythonTooDeep => "it has more than 256 Python frames",
+            Self::PythonUnreadable => "some of its Python frames could not be read",
+            Self::PythonUnknown => {
+                "it has no Python frames, because the interpreter had only just been loaded"
+            }
         }
     }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
+pub struct PythonFrame {
+    pub function: Interned<Function>,
+    pub line: Option<u32>,
+    /// The index of the native frame that runs it; beyond the last if that one is missing.
+    pub inside: u16,
+}
+
+/// Both lists are innermost first.
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Stack {
-    /// Innermost first.
     pub frames: Box<[Frame]>,
+    pub python: Box<[PythonFrame]>,
     pub cut: Option<Cut>,
 }
+
+pub type StackRef = Interned<Stack>;
 
 #[cfg(test)]
 mod tests {

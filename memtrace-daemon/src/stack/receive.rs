@@ -4,137 +4,204 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use memtrace_common::{
-    MAX_FRAMES, MAX_STACK_COPY, PAGE_SIZE,
-    record::{COPIED_STACK, StackPage, Walk, end},
-    x86_64::{Memory, step},
+    MAX_FRAMES, MAX_STACK_COPY,
+    record::{self, COPIED_STACK, CodePiece, Header, StackPage, Walk, end},
+    x86_64::step,
 };
 
 use super::{
-    Cut, Frame, Place, Stack, StackRef,
+    Cut, Frame, Place, PythonFrame, Stack, StackRef,
     intern::Interner,
+    pages::Pages,
+    python::{Codes, Function},
     rules::{Miss, Rules},
 };
-use crate::{kernel::Maps, process::Mappings};
+use crate::{
+    kernel::Maps,
+    process::{Image, Mappings},
+};
 
-/// The pages of one copy of a stack.
+/// What a thread has sent ahead of a walk.
 #[derive(Default)]
-struct Pages {
+struct Parts {
     time: u64,
-    addresses: Vec<u64>,
-    bytes: Vec<u8>,
-    /// The last address that was asked for and not there.
-    missing: u64,
-}
-
-impl Pages {
-    fn from(&self, address: u64) -> Option<&[u8]> {
-        let in_page = address as usize % PAGE_SIZE;
-        let page = self.addresses.iter().position(|&start| start == address - in_page as u64)?;
-        Some(&self.bytes[page * PAGE_SIZE + in_page..(page + 1) * PAGE_SIZE])
-    }
-}
-
-impl Memory for Pages {
-    fn word(&mut self, address: u64) -> Option<u64> {
-        let word = self.from(address).and_then(<[u8]>::first_chunk).map(|word| u64::from_ne_bytes(*word));
-        if word.is_none() {
-            self.missing = address;
-        }
-        word
-    }
+    pages: Pages,
+    python: Vec<record::PythonFrame>,
 }
 
 /// The stacks that one image's records can refer to.
 #[derive(Default)]
 pub struct ImageStacks {
-    by_id: HashMap<u64, StackRef>,
+    /// With the time at which each was last sent.
+    by_id: HashMap<u64, (StackRef, u64)>,
     /// By thread.
-    pages: HashMap<u32, Pages>,
+    parts: HashMap<u32, Parts>,
     /// By thread, the stack from its last copy.
     copied: HashMap<u32, StackRef>,
+    codes: Codes,
 }
 
 impl ImageStacks {
     pub fn get(&self, tid: u32, id: u64) -> Option<&StackRef> {
-        if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(&id) }
+        if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(&id).map(|(stack, _)| stack) }
+    }
+
+    /// Parts with another time belong to a walk that was never sent.
+    fn parts(&mut self, header: &Header) -> &mut Parts {
+        let parts = self.parts.entry(header.tid).or_default();
+        if parts.time != header.time {
+            *parts = Parts { time: header.time, ..Parts::default() };
+        }
+        parts
+    }
+
+    fn take_parts(&mut self, header: &Header) -> Parts {
+        self.parts.remove(&header.tid).filter(|parts| parts.time == header.time).unwrap_or_default()
     }
 
     pub fn add_page(&mut self, page: &StackPage) {
-        let pages = self.pages.entry(page.header.tid).or_default();
-        if pages.time != page.header.time {
-            *pages = Pages { time: page.header.time, ..Pages::default() };
-        }
-        pages.addresses.push(page.address);
-        pages.bytes.extend_from_slice(&page.bytes);
+        self.parts(&page.header).pages.add(page);
+    }
+
+    pub fn add_python_frames(&mut self, header: &Header, frames: &[record::PythonFrame]) {
+        self.parts(header).python = frames.into();
     }
 
     pub fn end_thread(&mut self, tid: u32) {
-        self.pages.remove(&tid);
+        self.parts.remove(&tid);
         self.copied.remove(&tid);
+        self.codes.end_thread(tid);
+    }
+
+    /// Drops the ids that were last sent before `time`. The kernel must have been told to send them again.
+    pub fn forget_before(&mut self, time: u64) {
+        self.by_id.retain(|_, (_, sent)| *sent >= time);
+        self.codes.forget_before(time);
     }
 }
 
 pub struct Unwinder {
     rules: Rules,
-    interner: Interner,
+    stacks: Interner<Stack>,
+    functions: Interner<Function>,
+    /// How many ids have been defined.
+    pub definitions: u64,
 }
 
 impl Unwinder {
     pub fn new(maps: Arc<Maps>) -> Self {
-        Self { rules: Rules::new(maps), interner: Interner::default() }
+        Self {
+            rules: Rules::new(maps),
+            stacks: Interner::default(),
+            functions: Interner::default(),
+            definitions: 0,
+        }
+    }
+
+    pub fn add_code_piece(&mut self, image: &mut Image, piece: &CodePiece, bytes: &[u8]) {
+        if let Some(python) = &image.python {
+            // An object that can't be read stays unknown, and cuts the stacks that it is in.
+            image.stacks.codes.add_piece(piece, bytes, python, &mut self.functions);
+        }
     }
 
     /// Takes in a stack that the kernel has walked as far as it goes.
-    pub fn define(&mut self, stacks: &mut ImageStacks, mappings: &Mappings, walk: &Walk, addresses: &[u64]) {
+    pub fn define(&mut self, image: &mut Image, walk: &Walk, addresses: &[u64]) {
         if walk.end == end::RULE_MISSING
-            && let Some((file, offset)) = mappings.find(walk.registers.pc)
+            && let Some((file, offset)) = image.mappings.find(walk.registers.pc)
         {
             self.rules.learn(file, offset, miss(walk));
         }
-        stacks.by_id.insert(walk.id, self.intern(mappings, addresses, Cut::from_end(walk.end)));
+        let python = image.stacks.take_parts(&walk.header).python;
+        let stack = self.assemble(image, walk, addresses, Cut::from_end(walk.end), &python);
+        image.stacks.by_id.insert(walk.id, (stack, walk.header.time));
+        self.definitions += 1;
     }
 
     /// Finishes a walk from the pages that came before it, and teaches the kernel the rules that it took.
-    pub fn finish(&mut self, stacks: &mut ImageStacks, mappings: &Mappings, walk: &Walk, addresses: &[u64]) {
-        let pages = stacks.pages.remove(&walk.header.tid).filter(|pages| pages.time == walk.header.time);
-        let mut pages = pages.unwrap_or_default();
-        let (mut addresses, mut registers, mut miss) = (addresses.to_vec(), walk.registers, miss(walk));
-        let cut = loop {
-            let Some((file, offset)) = mappings.find(registers.pc) else { break Some(Cut::NoUnwindInfo) };
-            let rule = self.rules.learn(file, offset, miss.take());
-            match step(&mut registers, rule, &walk.hijacks, &mut pages) {
-                end::WALKING if addresses.len() >= MAX_FRAMES => break Some(Cut::TooDeep),
+    pub fn finish(&mut self, image: &mut Image, walk: &Walk, addresses: &[u64]) {
+        let Parts { mut pages, python, .. } = image.stacks.take_parts(&walk.header);
+        let mut addresses = addresses.to_vec();
+        let cut = self.unwind(&image.mappings, walk, &mut pages, &mut addresses);
+        let stack = self.assemble(image, walk, &addresses, cut, &python);
+        image.stacks.copied.insert(walk.header.tid, stack);
+    }
+
+    fn unwind(
+        &mut self,
+        mappings: &Mappings,
+        walk: &Walk,
+        pages: &mut Pages,
+        addresses: &mut Vec<u64>,
+    ) -> Option<Cut> {
+        let (mut registers, mut miss) = (walk.registers, miss(walk));
+        loop {
+            let Some((file, offset)) = mappings.find(registers.pc) else { return Some(Cut::NoUnwindInfo) };
+            match step(&mut registers, self.rules.learn(file, offset, miss.take()), &walk.hijacks, pages) {
+                end::WALKING if addresses.len() >= MAX_FRAMES => return Some(Cut::TooDeep),
                 end::WALKING => addresses.push(registers.pc),
                 end::UNREADABLE
                     if pages.missing >= walk.registers.sp.saturating_add(MAX_STACK_COPY as u64) =>
                 {
-                    break Some(Cut::TooLarge);
+                    return Some(Cut::TooLarge);
                 }
-                end => break Cut::from_end(end),
+                end => return Cut::from_end(end),
             }
-        };
-        stacks.copied.insert(walk.header.tid, self.intern(mappings, &addresses, cut));
+        }
     }
 
-    fn intern(&mut self, mappings: &Mappings, addresses: &[u64], cut: Option<Cut>) -> StackRef {
-        let place = |address| mappings.find(address).map(|(file, offset)| Place::File(file.id, offset));
-        let frames =
-            addresses.iter().map(|&address| Frame::new(place(address).unwrap_or(Place::Anonymous(address))));
-        self.interner.intern(Stack { frames: frames.collect(), cut })
+    /// Each call of the evaluator runs some of the Python frames. They are paired from the innermost outwards,
+    /// since either stack may lack its outer end.
+    fn assemble(
+        &mut self,
+        image: &Image,
+        walk: &Walk,
+        addresses: &[u64],
+        native_cut: Option<Cut>,
+        python: &[record::PythonFrame],
+    ) -> StackRef {
+        let (mut frames, mut evaluators) = (Vec::with_capacity(addresses.len()), Vec::new());
+        for &address in addresses {
+            let found = image.mappings.find(address);
+            if found.is_some_and(|(file, offset)| self.rules.is_evaluator(file, offset)) {
+                evaluators.push(frames.len() as u16);
+            }
+            frames.push(Frame::new(
+                found.map_or(Place::Anonymous(address), |(file, at)| Place::File(file.id, at)),
+            ));
+        }
+        let locate = |frame: &record::PythonFrame| {
+            let (function, line) = image.stacks.codes.locate(frame.code, frame.instruction)?;
+            let inside = evaluators.get(frame.call as usize).copied().unwrap_or(frames.len() as u16);
+            Some(PythonFrame { function, line, inside })
+        };
+        let located: Box<[_]> = python.iter().map_while(locate).collect();
+        let python_cut = match walk.python_end {
+            _ if located.len() < python.len() => Some(Cut::PythonUnreadable),
+            end::WHOLE => None,
+            end::TOO_DEEP => Some(Cut::PythonTooDeep),
+            end::RULE_MISSING => Some(Cut::Behind),
+            // It is not running Python.
+            _ if evaluators.is_empty() && python.is_empty() => None,
+            end::UNREADABLE => Some(Cut::PythonUnreadable),
+            _ => Some(Cut::PythonUnknown),
+        };
+        self.stacks.intern(Stack { frames: frames.into(), python: located, cut: python_cut.or(native_cut) })
     }
 
     /// What an allocation is charged to if the record of its stack never came.
     pub fn unknown_stack(&mut self) -> StackRef {
-        self.interner.intern(Stack { frames: Box::default(), cut: Some(Cut::Behind) })
+        self.stacks.intern(Stack { frames: Box::default(), python: Box::default(), cut: Some(Cut::Behind) })
     }
 
     pub fn stack_count(&self) -> usize {
-        self.interner.len()
+        self.stacks.len()
     }
 
     /// Drops what no process needs any more.
     pub fn sweep(&mut self) {
-        self.interner.sweep();
+        self.stacks.sweep();
+        self.functions.sweep();
         self.rules.sweep();
     }
 }

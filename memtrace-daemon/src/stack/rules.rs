@@ -25,6 +25,19 @@ struct FileRules {
     learned: HashMap<u64, (Rule, u64)>,
 }
 
+impl FileRules {
+    fn of<'a>(files: &'a mut HashMap<FileId, Self>, file: &Arc<MappedFile>) -> &'a mut Self {
+        files.entry(file.id).or_insert_with(|| {
+            let contents = file.contents();
+            let table = contents.and_then(UnwindTable::read);
+            if let (Some(build), Some(contents), Some(table)) = (file.python_build(), contents, &table) {
+                build.find_evaluator_parts(contents, table);
+            }
+            Self { file: Arc::downgrade(file), table, key: file.stamp.key(), learned: HashMap::new() }
+        })
+    }
+}
+
 /// The kernel has looked for a rule and not found it.
 #[derive(Clone, Copy)]
 pub struct Miss {
@@ -45,12 +58,7 @@ impl Rules {
 
     /// The rule at `offset` in `file`. The kernel is taught it the first time, and again if it has missed it since.
     pub fn learn(&mut self, file: &Arc<MappedFile>, offset: u64, miss: Option<Miss>) -> Rule {
-        let rules = self.files.entry(file.id).or_insert_with(|| FileRules {
-            file: Arc::downgrade(file),
-            table: file.contents().and_then(UnwindTable::read),
-            key: file.stamp.key(),
-            learned: HashMap::new(),
-        });
+        let rules = FileRules::of(&mut self.files, file);
         if let Some(miss) = miss.filter(|miss| miss.file_key != rules.key) {
             rules.key = miss.file_key;
             rules.learned.clear();
@@ -61,9 +69,22 @@ impl Rules {
             None => (rules.table.as_ref().and_then(|table| table.rule(offset, &mut self.context)))
                 .unwrap_or(Rule::new(base::UNKNOWN, 0)),
         };
+        let rule =
+            Rule { runs_python: file.python_build().is_some_and(|it| it.is_evaluator(offset)), ..rule };
         self.maps.add_rule(frame_key(rules.key, offset), rule);
         rules.learned.insert(offset, (rule, clock::now()));
         rule
+    }
+
+    /// Whether the instruction at `offset` in `file` belongs to a Python evaluator.
+    pub fn is_evaluator(&mut self, file: &Arc<MappedFile>, offset: u64) -> bool {
+        file.python_build().is_some_and(|build| {
+            // The kernel may have rules from before the file was last closed, so we may not have read its table.
+            if !build.has_evaluator_parts() {
+                FileRules::of(&mut self.files, file);
+            }
+            build.is_evaluator(offset)
+        })
     }
 
     /// Drops the tables of files that have been closed.

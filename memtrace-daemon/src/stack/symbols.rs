@@ -96,7 +96,10 @@ impl Symbols {
             bare.offset = Some(address);
             reader.symbol(address)
         });
-        let frames = symbol.map_or_else(|| vec![bare.clone()], |symbol| expand(&symbol, &bare));
+        let mut frames = symbol.map_or_else(|| vec![bare.clone()], |symbol| expand(&symbol, &bare));
+        let internal =
+            is_interpreters(file, frames.last().and_then(|outermost| outermost.function.as_deref()));
+        frames.iter_mut().for_each(|frame| frame.internal = internal);
         (symbols.named.entry(offset).or_insert(frames).clone(), true)
     }
 
@@ -104,6 +107,14 @@ impl Symbols {
     pub fn sweep(&mut self) {
         self.files.retain(|_, symbols| symbols.file.strong_count() > 0);
     }
+}
+
+/// Whether a function is a Python interpreter's own. In a program that has one linked in, only its name can tell.
+fn is_interpreters(file: &MappedFile, function: Option<&str>) -> bool {
+    let file_name = file.path.file_name().unwrap_or_default().to_string_lossy();
+    let is_pythons = |name: &str| ["Py", "_Py", "_TAIL_CALL_"].iter().any(|prefix| name.starts_with(prefix));
+    file.python_build().is_some()
+        && (file_name.trim_start_matches("lib").starts_with("python") || function.is_some_and(is_pythons))
 }
 
 fn expand(symbol: &Sym, bare: &Frame) -> Vec<Frame> {

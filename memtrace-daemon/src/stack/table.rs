@@ -1,6 +1,6 @@
 //! A file's `.eh_frame`, from which single rules are worked out on demand.
 
-use std::fs::File;
+use std::{fs::File, ops::Range};
 
 use gimli::{
     BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice, FrameDescriptionEntry,
@@ -80,6 +80,12 @@ impl UnwindTable {
             &section,
             address,
         )
+    }
+
+    /// The addresses of the function, or the separate part of one, that holds `address`.
+    pub fn function(&self, address: u64) -> Option<Range<u64>> {
+        let entry = self.entry(&EhFrame::new(&self.frames, LittleEndian), address)?;
+        Some(entry.initial_address()..entry.end_address())
     }
 
     fn entry<'a>(

@@ -1,9 +1,10 @@
-//! Turning a row of DWARF unwind information into one of the kernel's small rules, on x86-64.
+//! What stacks need to know of x86-64: how its DWARF rows become the kernel's small rules, and its jumps.
 
 use gimli::{
     CfaRule, EhFrame, Encoding, Format, Operation, Register, RegisterRule, UnwindExpression, UnwindTableRow,
     X86_64,
 };
+use iced_x86::{Decoder, DecoderOptions};
 use memtrace_common::x86_64::{Rule, base};
 
 use super::table::Bytes;
@@ -83,4 +84,11 @@ fn frame_expression(operations: &[Operation<Bytes>], address: u64) -> Option<(u8
         ] => Some((base::SP, offset.checked_add(if address % 16 >= pushed_from { 8 } else { 0 })?)),
         _ => None,
     }
+}
+
+/// Where the direct jumps in `code`, which starts at `address`, lead.
+pub fn jump_targets(code: &[u8], address: u64) -> Vec<u64> {
+    let instructions = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+    let jumps = instructions.filter(|it| it.is_jcc_short_or_near() || it.is_jmp_short_or_near());
+    jumps.map(|jump| jump.near_branch_target()).collect()
 }

@@ -1,0 +1,145 @@
+//! The code objects of one image, put together from the kernel's pieces.
+
+use std::{fmt::Write, sync::Arc};
+
+use hashbrown::HashMap;
+use memtrace_common::{
+    python::{Loaded, MAX_LOAD, Objects, part},
+    record::{CodePiece, flag},
+};
+
+use super::lines;
+use crate::{
+    process::{MappedFile, text},
+    stack::intern::{Interned, Interner},
+};
+
+/// A Python function, by name.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub name: String,
+    pub file: String,
+}
+
+impl Function {
+    pub fn is_import_machinery(&self) -> bool {
+        self.file.starts_with("<frozen importlib.")
+            || (self.name == "import_module" && self.file.ends_with("/importlib/__init__.py"))
+    }
+}
+
+struct Code {
+    function: Interned<Function>,
+    minor: u8,
+    first_line: u32,
+    lines: Box<[u8]>,
+    /// When it was last sent.
+    time: u64,
+}
+
+/// The contents of a str or a bytes, and the width of its characters. `None` if it could not be read.
+type Contents = Option<(Vec<u8>, u32)>;
+
+#[derive(Default)]
+pub struct Codes {
+    by_id: HashMap<u64, Code>,
+    /// By thread, the parts of the object that it is sending.
+    arriving: HashMap<u32, [Contents; 3]>,
+}
+
+impl Codes {
+    /// `python` is the image's interpreter.
+    pub fn add_piece(
+        &mut self,
+        piece: &CodePiece,
+        bytes: &[u8],
+        python: &(Arc<MappedFile>, Loaded),
+        functions: &mut Interner<Function>,
+    ) -> Option<()> {
+        let parts = self.arriving.entry(piece.header.tid).or_default();
+        let contents = parts.get_mut(piece.part as usize)?;
+        match contents {
+            _ if piece.width == 0 => *contents = read_static(python, piece),
+            Some((so_far, _)) if piece.offset != 0 => so_far.extend(bytes),
+            _ => *contents = Some((bytes.into(), piece.width)),
+        }
+        if piece.part == part::LINES && piece.header.flags & flag::LAST_PIECE != 0 {
+            let [name, file, lines] = self.arriving.remove(&piece.header.tid)?;
+            let function = functions.intern(Function { name: decode(name?), file: decode(file?) });
+            let (minor, first_line, time) =
+                (python.0.python_build()?.minor, piece.first_line, piece.header.time);
+            self.by_id.insert(piece.code, Code { function, minor, first_line, lines: lines?.0.into(), time });
+        }
+        Some(())
+    }
+
+    /// The function and line at an offset in a code object's bytecode.
+    pub fn locate(&self, code: u64, instruction: i32) -> Option<(Interned<Function>, Option<u32>)> {
+        let code = self.by_id.get(&code)?;
+        Some((code.function.clone(), lines::line_at(code.minor, &code.lines, code.first_line, instruction)))
+    }
+
+    pub fn end_thread(&mut self, tid: u32) {
+        self.arriving.remove(&tid);
+    }
+
+    pub fn forget_before(&mut self, time: u64) {
+        self.by_id.retain(|_, code| code.time >= time);
+    }
+}
+
+/// The start of an object, from a file.
+struct Header(Vec<u8>);
+
+impl Objects for Header {
+    fn load(&mut self, _: u64, _: u32) -> bool {
+        false
+    }
+
+    fn field(&self, offset: u32) -> u64 {
+        self.0
+            .get(offset as usize..)
+            .and_then(<[u8]>::first_chunk)
+            .map_or(0, |word| u64::from_le_bytes(*word))
+    }
+
+    fn fetch(&self, _: u64) -> Option<u64> {
+        None
+    }
+}
+
+/// The kernel can't read a page that the process has never touched. Such an object is one of the interpreter's
+/// constants, so the file has it.
+fn read_static((file, loaded): &(Arc<MappedFile>, Loaded), piece: &CodePiece) -> Contents {
+    let (build, contents) = (file.python_build()?, file.contents()?);
+    let read = |address, len| build.read_static(contents, loaded.anchor, address, len);
+    let text =
+        build.interpreter.text(piece.part, piece.address, &Header(read(piece.address, MAX_LOAD.into())?))?;
+    Some((read(text.data, text.len.into())?, text.width))
+}
+
+fn decode((bytes, width): (Vec<u8>, u32)) -> String {
+    let mut decoded = String::new();
+    for unit in bytes.chunks_exact(width as usize) {
+        let point = unit.iter().rev().fold(0, |point, &byte| point << 8 | u32::from(byte));
+        let _ = match char::from_u32(point) {
+            Some(character) => decoded.write_char(character),
+            // This is how Python keeps the bytes of a path that are not UTF-8.
+            None if (0xdc80..=0xdcff).contains(&point) => write!(decoded, "\\x{:02x}", point & 0xff),
+            None => decoded.write_char(char::REPLACEMENT_CHARACTER),
+        };
+    }
+    text::name(&decoded)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn decodes_each_width_and_escaped_bytes() {
+        assert_eq!(decode((b"caf\xe9".into(), 1)), "café");
+        assert_eq!(decode((vec![0x9e, 0x8a, 0xff, 0xdc, 0x00, 0xd8], 2)), "語\\xff\u{fffd}");
+        assert_eq!(decode((vec![0x0d, 0xf4, 0x01, 0, b'x', 0, 0, 0], 4)), "🐍x");
+    }
+}

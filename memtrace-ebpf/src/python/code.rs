@@ -1,0 +1,158 @@
+//! Telling code objects apart, and sending each one's names and line table when it is first seen. A worker can be
+//! gone before the daemon could read them.
+
+use memtrace_common::{
+    PAGE_SIZE,
+    hash::{SEED, mix},
+    python::{MAX_LOAD, Objects, Text, part},
+    record::{CodePiece, flag, kind},
+};
+
+use super::{State, Walker};
+use crate::{
+    kernel::{CONTINUE, STOP, opaque, repeat},
+    ring::{Ring, Share, Wake, header},
+    sent::Sent,
+};
+
+/// The most that is sent of a name, and of a line table.
+const MAX_NAME: u32 = 4 * MAX_LOAD;
+const MAX_LINES: u32 = 1024 * MAX_LOAD;
+
+/// Enough for the header and the contents of most names, in one read.
+const FIRST_LOAD: u32 = 192;
+
+/// Sets the state's `code_id` to that of the cursor's code, and makes sure that the daemon knows that id.
+/// False if the ring has no room.
+#[inline(always)]
+pub fn identify(walker: &mut Walker) -> bool {
+    let state = &mut walker.thread.python;
+    if state.identified == state.cursor.code.address {
+        return true;
+    }
+    state.identified = state.cursor.code.address;
+    let code = &state.cursor.code;
+    if code.version != 0 {
+        state.code_id =
+            mix(mix(mix(code.address, code.version.into()), code.parts[0]), code.parts[1].rotate_left(32));
+    } else {
+        // When code is compiled in a loop, the object and all its parts come back at the same addresses. So
+        // before 3.12, which numbers code objects, only their contents tell them apart.
+        state.code_id = mix(SEED, code.first_line.into());
+        repeat(3, add_fingerprint, walker);
+    }
+
+    let header = &walker.thread.stack.walk.header;
+    let Some(sent) = Sent::find(walker.thread.python.code_id, header.image) else { return false };
+    if sent.is_marked() {
+        return true;
+    }
+    let piece = &mut walker.thread.python.buffer.piece;
+    (piece.part, piece.offset, piece.header.flags) = (0, 0, 0);
+    repeat((2 * MAX_NAME + MAX_LINES) / MAX_LOAD, send_piece, walker);
+    let whole = walker.thread.python.buffer.piece.part > part::LINES;
+    if whole {
+        sent.mark();
+    }
+    whole
+}
+
+#[inline(always)]
+fn address_of(state: &State, which: u32) -> u64 {
+    match which {
+        part::NAME => state.cursor.code.parts[0],
+        part::FILE => state.cursor.code.parts[1],
+        _ => state.cursor.code.parts[2],
+    }
+}
+
+#[inline(never)]
+extern "C" fn add_fingerprint(which: u64, walker: &mut Walker) -> i64 {
+    let which = which as u32;
+    let address = address_of(&walker.thread.python, which);
+    if which == part::FILE && address == walker.thread.python.last_file[0] {
+        walker.thread.python.hash = walker.thread.python.last_file[1];
+    } else if fingerprint(walker, which, address).is_none() {
+        // The parts of frozen modules lie in pages of the interpreter's file that may never have been touched.
+        walker.thread.python.hash = address;
+    }
+    let state = &mut walker.thread.python;
+    if which == part::FILE {
+        state.last_file = [address, state.hash];
+    }
+    state.code_id = mix(state.code_id, state.hash);
+    CONTINUE
+}
+
+/// Sets the state's `hash` from the object's contents: all of a name, and the length and start of a line table.
+#[inline(always)]
+fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
+    let (state, layout) = (&mut walker.thread.python, walker.interpreter);
+    let in_page = PAGE_SIZE as u32 - address as u32 % PAGE_SIZE as u32;
+    let loaded = in_page.min(FIRST_LOAD).max(layout.text_header_len());
+    state.buffer.load(address, loaded).then_some(())?;
+    // Python's own hash of it, if that has been needed.
+    state.hash = state.buffer.field(layout.text_length + 8);
+    if state.hash != u64::MAX {
+        return Some(());
+    }
+    let text = layout.text(which, address, &state.buffer)?;
+    let len = text.len.min(if which == part::LINES { FIRST_LOAD - 32 } else { MAX_LOAD });
+    let mut start = text.data.wrapping_sub(address);
+    if start > loaded.into() || start + u64::from(len) > loaded.into() {
+        state.buffer.load(text.data, len).then_some(())?;
+        start = 0;
+    }
+    (state.hash, state.text) = (mix(text.len.into(), text.width.into()), Text { data: start, len, ..text });
+    repeat(len.div_ceil(8), hash_word, walker);
+    Some(())
+}
+
+/// The state's `text` says where in the buffer the contents are.
+#[inline(never)]
+extern "C" fn hash_word(index: u64, walker: &mut Walker) -> i64 {
+    let (state, at) = (&mut walker.thread.python, 8 * index as u32);
+    let beyond = (at + 8).saturating_sub(state.text.len);
+    state.hash = mix(state.hash, state.buffer.field(state.text.data as u32 + at) << (8 * beyond % 64));
+    CONTINUE
+}
+
+/// Sends the piece that the buffer's header names, and makes it name the next.
+#[inline(never)]
+extern "C" fn send_piece(_: u64, walker: &mut Walker) -> i64 {
+    let (walk, state, layout) = (&walker.thread.stack.walk, &mut walker.thread.python, walker.interpreter);
+    let (which, offset) = (state.buffer.piece.part, state.buffer.piece.offset);
+    let address = address_of(state, which);
+    if offset == 0 {
+        let text = state
+            .buffer
+            .load(address, layout.text_header_len())
+            .then(|| layout.text(which, address, &state.buffer));
+        state.text = text.flatten().unwrap_or_default();
+        state.text.len = state.text.len.min(if which == part::LINES { MAX_LINES } else { MAX_NAME });
+    }
+    let mut len = state.text.len.saturating_sub(offset).min(MAX_LOAD);
+    if !state.buffer.load(state.text.data + u64::from(offset), len) {
+        (state.text, len) = (Text::default(), 0);
+    }
+    let last = offset + len >= state.text.len;
+    let flags = if last { flag::LAST_PIECE } else { 0 };
+    state.buffer.piece = CodePiece {
+        header: header(kind::CODE_PIECE, flags, walk.header.image, walk.header.tid),
+        code: state.code_id,
+        address,
+        part: which,
+        offset,
+        width: state.text.width,
+        first_line: state.cursor.code.first_line,
+    };
+    let size = size_of::<CodePiece>() as u64 + opaque(len.into()).min(MAX_LOAD.into());
+    if !Ring::with_room(size, Share::Allocation, Wake::WhenFilling)
+        .is_some_and(|ring| ring.send(&state.buffer, size))
+    {
+        return STOP;
+    }
+    let piece = &mut state.buffer.piece;
+    (piece.part, piece.offset) = if last { (which + 1, 0) } else { (which, offset + len) };
+    if piece.part > part::LINES { STOP } else { CONTINUE }
+}

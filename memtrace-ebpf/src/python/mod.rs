@@ -1,0 +1,214 @@
+//! Taking the running thread's Python stack. By the time the daemon could look, it would have changed.
+
+mod code;
+
+use aya_ebpf::{
+    bindings::BPF_F_NO_PREALLOC,
+    macros::map,
+    maps::{HashMap, LruHashMap},
+};
+use memtrace_common::{
+    MAX_FRAMES,
+    hash::mix,
+    maps::{FileStamp, MAX_PROCESSES, Process},
+    python::{Cursor, Interpreter, Loaded, MAX_LOAD, Objects, Text, Visit},
+    record::{CodePiece, Header, PythonFrame, end, kind},
+};
+
+use crate::{
+    kernel::{CONTINUE, STOP, current_task, field, opaque, repeat},
+    ring::{Ring, Share, Wake},
+    thread::{Thread, read_user, user_word},
+};
+
+/// The builds of CPython that the daemon has inspected, by file key.
+#[map]
+static INTERPRETERS: LruHashMap<u64, Interpreter> = LruHashMap::with_max_entries(1024, 0);
+
+/// By image, from the daemon: for a process that loaded its interpreter before that was in [`INTERPRETERS`].
+#[map]
+static LOADED: HashMap<u64, Loaded> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+
+/// The most thread states that are searched.
+const MAX_SEARCH: u32 = 8192;
+
+/// A thread's working memory for this.
+#[repr(C)]
+pub struct State {
+    /// The interpreter and the thread state in which the thread was last found, or that are being searched.
+    interpreter: u64,
+    thread_state: u64,
+    thread_pointer: u64,
+    anchor: u64,
+    cursor: Cursor,
+    /// The code object that `code_id` belongs to.
+    identified: u64,
+    code_id: u64,
+    /// The address and fingerprint of the last file name, which neighbouring frames tend to share.
+    last_file: [u64; 2],
+    text: Text,
+    hash: u64,
+    depth: u64,
+    buffer: Buffer,
+    /// Only the first `depth` frames are sent.
+    record: Record,
+}
+
+/// What was last loaded, behind the header that it is sent with if it is part of a code object.
+#[repr(C)]
+struct Buffer {
+    piece: CodePiece,
+    bytes: [u8; MAX_LOAD as usize + 8],
+}
+
+#[repr(C)]
+struct Record {
+    header: Header,
+    frames: [PythonFrame; MAX_FRAMES],
+}
+
+impl Objects for Buffer {
+    #[inline(always)]
+    fn load(&mut self, address: u64, len: u32) -> bool {
+        read_user(address, &mut self.bytes[..opaque(len.into()).min(MAX_LOAD.into()) as usize])
+    }
+
+    #[inline(always)]
+    fn field(&self, offset: u32) -> u64 {
+        // SAFETY: the buffer has a word to spare. x86-64 allows a misaligned load.
+        unsafe { self.bytes.as_ptr().add((offset % MAX_LOAD) as usize).cast::<u64>().read() }
+    }
+
+    #[inline(always)]
+    fn fetch(&self, address: u64) -> Option<u64> {
+        user_word(address)
+    }
+}
+
+/// What the loops' bodies get.
+struct Walker<'a> {
+    thread: &'a mut Thread,
+    interpreter: &'a Interpreter,
+}
+
+/// Notes the interpreter if this mapping is one that we know. A second one in a process lies idle, since the
+/// dynamic linker binds every call to the first.
+#[inline(always)]
+pub fn note_mapping(process: &mut Process, stamp: &FileStamp, start: u64, end: u64, file_offset: u64) {
+    let file_key = stamp.key();
+    // SAFETY: the daemon never changes what a key stands for.
+    if (process.python.file_key == 0 || process.python.file_key == file_key)
+        && let Some(interpreter) = unsafe { INTERPRETERS.get(file_key) }
+        && let Some(anchor) = interpreter.anchor_in(start, end, file_offset)
+    {
+        process.python = Loaded { file_key, anchor };
+    }
+}
+
+/// Adds the Python frames to the walk that the thread has just made, whose header must name the image.
+#[inline(never)]
+pub fn walk(thread: &mut Thread, process: &Process) {
+    // SAFETY: the value is copied at once.
+    let loaded = *unsafe { LOADED.get(process.books) }.unwrap_or(&process.python);
+    // SAFETY: the daemon never changes what a key stands for.
+    let Some(interpreter) = (unsafe { INTERPRETERS.get(loaded.file_key) }) else { return };
+    let state = &mut thread.python;
+    (state.anchor, state.cursor, state.identified, state.last_file[0]) =
+        (loaded.anchor, Cursor::default(), 0, 0);
+
+    let mut walker = Walker { thread, interpreter };
+    find_top_frame(&mut walker);
+    walker.thread.stack.walk.python_end = end::UNREADABLE;
+    if walker.thread.python.cursor.frame != 0 {
+        walker.thread.stack.walk.python_end = end::TOO_DEEP;
+        // Each frame can come with a dummy and a shim.
+        repeat(3 * MAX_FRAMES as u32 + 2, visit_frame, &mut walker);
+    }
+}
+
+/// The state that the interpreter calls current won't do: extensions allocate with the GIL released.
+#[inline(always)]
+fn find_top_frame(walker: &mut Walker) {
+    let (state, layout) = (&mut walker.thread.python, walker.interpreter);
+    state.thread_pointer = field!(current_task(), task_thread_pointer);
+    let Some(newest @ 1..) = user_word(state.anchor.wrapping_add(layout.interpreters)) else { return };
+    // A thread that has gone into a newer interpreter keeps its frames in the older one.
+    if state.interpreter == newest
+        && state.buffer.load(state.thread_state, layout.thread_len)
+        && state.buffer.field(layout.thread_interpreter) == newest
+        && let Some(frame) = layout.top_frame(state.thread_pointer, &state.buffer)
+    {
+        state.cursor.frame = frame;
+        return;
+    }
+    state.interpreter = newest;
+    state.thread_state = user_word(newest + u64::from(layout.interpreter_threads)).unwrap_or(0);
+    repeat(MAX_SEARCH, try_thread_state, walker);
+}
+
+#[inline(never)]
+extern "C" fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
+    let (state, layout) = (&mut walker.thread.python, walker.interpreter);
+    if state.thread_state == 0 || !state.buffer.load(state.thread_state, layout.thread_len) {
+        let Some(next @ 1..) = user_word(state.interpreter + u64::from(layout.interpreter_next)) else {
+            return STOP;
+        };
+        state.interpreter = next;
+        state.thread_state = user_word(next + u64::from(layout.interpreter_threads)).unwrap_or(0);
+    } else if let Some(frame) = layout.top_frame(state.thread_pointer, &state.buffer) {
+        state.cursor.frame = frame;
+        return STOP;
+    } else {
+        state.thread_state = state.buffer.field(layout.thread_next);
+    }
+    CONTINUE
+}
+
+#[inline(never)]
+extern "C" fn visit_frame(_: u64, walker: &mut Walker) -> i64 {
+    let state = &mut walker.thread.python;
+    let outcome = if state.cursor.frame == 0 {
+        end::WHOLE
+    } else {
+        match walker.interpreter.visit(state.anchor, &mut state.cursor, &mut state.buffer) {
+            Visit::Hidden => return CONTINUE,
+            Visit::Unreadable => end::UNREADABLE,
+            Visit::Frame if state.depth >= MAX_FRAMES as u64 => end::TOO_DEEP,
+            Visit::Frame if code::identify(walker) => {
+                let Thread { python: state, stack, .. } = &mut *walker.thread;
+                let (code, instruction, call) =
+                    (state.code_id, state.cursor.instruction, state.cursor.call.into());
+                state.record.frames[opaque(state.depth) as usize % MAX_FRAMES] =
+                    PythonFrame { code, instruction, call };
+                state.depth += 1;
+                stack.walk.id =
+                    mix(mix(stack.walk.id, code), u64::from(call) << 32 | u64::from(instruction as u32));
+                return CONTINUE;
+            }
+            Visit::Frame => end::RULE_MISSING,
+        }
+    };
+    walker.thread.stack.walk.python_end = outcome;
+    STOP
+}
+
+impl State {
+    /// Must be called before each stack is taken.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.depth = 0;
+    }
+
+    /// Sends the frames, if there are any, ahead of the walk with this header.
+    #[inline(always)]
+    pub fn send(&mut self, header: &Header) -> bool {
+        let depth = opaque(self.depth).min(MAX_FRAMES as u64);
+        if depth == 0 {
+            return true;
+        }
+        self.record.header = Header { kind: kind::PYTHON_STACK, ..*header };
+        let len = size_of::<Header>() as u64 + depth * size_of::<PythonFrame>() as u64;
+        Ring::with_room(len, Share::Allocation, Wake::WhenFilling)
+            .is_some_and(|ring| ring.send(&self.record, len))
+    }
+}
