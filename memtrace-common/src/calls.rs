@@ -13,7 +13,7 @@ const NESTING_DISTANCE: u64 = 1024;
 
 /// What an entry probe leaves for its return probe.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Call {
     /// The address of its return address; 0 marks an empty place.
     pub slot: u64,
@@ -23,6 +23,8 @@ pub struct Call {
     pub resized: u64,
     /// Where the new block's address will be stored, or 0 if it is returned.
     pub out: u64,
+    /// What its slot holds while it is open; 0 for a return probe's trampoline.
+    pub return_address: u64,
 }
 
 /// The open calls, latest first.
@@ -31,12 +33,11 @@ pub struct Call {
 pub struct Calls([Call; CAPACITY]);
 
 impl Calls {
-    /// The slot of the open call that a call at `slot` would be a part of, such as the realloc that calls
+    /// The open call that a call at `slot` would be a part of, such as the realloc that calls
     /// malloc. The caller must check that a `longjmp` has not left that call.
     #[inline(always)]
-    pub fn enclosing(&self, slot: u64) -> Option<u64> {
-        let outer = self.0[0].slot;
-        (outer.wrapping_sub(slot) < NESTING_DISTANCE).then_some(outer)
+    pub fn enclosing(&self, slot: u64) -> Option<&Call> {
+        Some(&self.0[0]).filter(|outer| outer.slot.wrapping_sub(slot) < NESTING_DISTANCE)
     }
 
     /// Opens a call. With no room left, the oldest is forgotten: only abandoned calls pile up that high.
@@ -50,33 +51,26 @@ impl Calls {
         self.0[0] = call;
     }
 
-    /// Closes the call at `slot`, and any later ones, which were abandoned. `None` if it was never opened.
+    /// Closes the call at `slot`; `None` if it was never opened. Later calls stay open, since they may be those
+    /// of another green thread.
     #[inline(always)]
     pub fn leave(&mut self, slot: u64) -> Option<Call> {
-        let [a, b, c, d] = &self.0;
-        if a.slot != slot && b.slot != slot && c.slot != slot && d.slot != slot {
-            return None;
-        }
-        for _ in 0..CAPACITY {
-            let call = self.0[0];
-            self.drop_latest();
-            if call.slot == slot {
-                return Some(call);
+        let mut found = None;
+        for index in 0..CAPACITY {
+            if found.is_none() && self.0[index].slot == slot {
+                found = Some(self.0[index]);
+            }
+            if found.is_some() {
+                match self.0.get(index + 1) {
+                    Some(&older) if older.slot != 0 => self.0[index] = older,
+                    _ => {
+                        self.0[index].slot = 0;
+                        break;
+                    }
+                }
             }
         }
-        None
-    }
-
-    #[inline(always)]
-    fn drop_latest(&mut self) {
-        if self.0[1].slot == 0 {
-            self.0[0].slot = 0;
-            return;
-        }
-        for index in 1..CAPACITY {
-            self.0[index - 1] = self.0[index];
-        }
-        self.0[CAPACITY - 1].slot = 0;
+        found
     }
 }
 
@@ -87,7 +81,7 @@ mod tests {
     const SLOT: u64 = 0x7fff_0000;
 
     fn call(slot: u64, size: u64) -> Call {
-        Call { slot, size, resized: 0, out: 0 }
+        Call { slot, size, ..Call::default() }
     }
 
     fn inside(slot: u64) -> Calls {
@@ -107,8 +101,8 @@ mod tests {
     #[test]
     fn inner_calls_and_tail_calls_are_part_of_the_outer_one() {
         let mut calls = inside(SLOT);
-        assert_eq!(calls.enclosing(SLOT), Some(SLOT));
-        assert_eq!(calls.enclosing(SLOT - 96), Some(SLOT));
+        assert_eq!(calls.enclosing(SLOT), Some(&call(SLOT, 1)));
+        assert_eq!(calls.enclosing(SLOT - 96), Some(&call(SLOT, 1)));
         assert_eq!(calls.leave(SLOT - 96), None);
         assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
     }
@@ -133,6 +127,6 @@ mod tests {
         calls.enter(call(SLOT, 1));
         calls.enter(call(SLOT - 3000, 2));
         assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
-        assert_eq!(calls.leave(SLOT - 3000), None);
+        assert_eq!(calls.leave(SLOT - 3000), Some(call(SLOT - 3000, 2)));
     }
 }

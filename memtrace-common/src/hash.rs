@@ -1,6 +1,8 @@
 //! The 64-bit hash that names files, frames and stacks on both sides of the kernel boundary.
 
 /// Folds `value` into `state`. For a fixed `state`, different values give different results.
+///
+/// `state` must be [`SEED`] or an earlier result: two plain numbers would be xored, and can cancel.
 #[inline(always)]
 pub const fn mix(state: u64, value: u64) -> u64 {
     let x = (state ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);

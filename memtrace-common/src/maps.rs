@@ -59,6 +59,9 @@ pub mod role {
     pub const RESIZE: u8 = 3;
     /// Has just refused a request: the site is a `ret` that only failing calls reach.
     pub const REFUSE: u8 = 4;
+    /// Is about to return: the site is a `ret` of a function that gets no return probe. With a
+    /// [`block`](super::Site::block), it is a last jump to a function that returns that argument.
+    pub const RETURN: u8 = 5;
 }
 
 /// Stands where a function has no such argument.
@@ -78,6 +81,8 @@ pub struct Site {
     pub block: u8,
     /// The argument through which the new block is returned. The function's result is then a status.
     pub out: u8,
+    /// Not 0 if the return is seen at the function's `ret` instructions, so that its stack is left alone.
+    pub by_ret: u8,
 }
 
 /// The key of a [`Site`]. A program knows the address that it was called for and the cookie of its perf
@@ -102,17 +107,25 @@ pub struct FileStamp {
     pub modified_nanoseconds: u32,
     /// The low half of the inode number.
     pub inode: u32,
+    /// Time of the last change of any kind, in nanoseconds. Unlike the other time, nobody can set it back.
+    pub changed: u64,
 }
 
 impl FileStamp {
     /// Stands for the vDSO, which is no file but is the same in every 64-bit process.
-    pub const VDSO: Self = Self { size: u64::MAX, modified_seconds: 0, modified_nanoseconds: 0, inode: 0 };
+    pub const VDSO: Self =
+        Self { size: u64::MAX, modified_seconds: 0, modified_nanoseconds: 0, inode: 0, changed: 0 };
 
     /// The hash under which this file's unwind rules are kept.
     #[inline(always)]
     pub const fn key(&self) -> u64 {
         let rest = (self.modified_nanoseconds as u64) << 32 | self.inode as u64;
-        mix(mix(mix(SEED, self.size), self.modified_seconds), rest)
+        mix(mix(mix(mix(SEED, self.size), self.modified_seconds), rest), self.changed)
+    }
+
+    /// The part that renaming or deleting the file leaves as it is.
+    pub const fn lasting(self) -> Self {
+        Self { changed: 0, ..self }
     }
 }
 
@@ -165,6 +178,7 @@ kernel_offsets! {
     vma_start = "vm_area_struct" "vm_start",
     vma_end = "vm_area_struct" "vm_end",
     vma_mm = "vm_area_struct" "vm_mm",
+    vma_flags = "vm_area_struct" "vm_flags",
     vma_page_offset = "vm_area_struct" "vm_pgoff",
     vma_file = "vm_area_struct" "vm_file",
     files_table = "files_struct" "fdt",
@@ -176,6 +190,8 @@ kernel_offsets! {
     inode_size = "inode" "i_size",
     inode_modified_seconds = "inode" "i_mtime_sec" | "__i_mtime.tv_sec" | "i_mtime.tv_sec",
     inode_modified_nanoseconds = "inode" "i_mtime_nsec" | "__i_mtime.tv_nsec" | "i_mtime.tv_nsec",
+    inode_changed_seconds = "inode" "i_ctime_sec" | "__i_ctime.tv_sec" | "i_ctime.tv_sec",
+    inode_changed_nanoseconds = "inode" "i_ctime_nsec" | "__i_ctime.tv_nsec" | "i_ctime.tv_nsec",
     dentry_parent = "dentry" "d_parent",
     dentry_name = "dentry" "d_name.name",
     mount_public = "mount" "mnt",

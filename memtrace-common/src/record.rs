@@ -36,7 +36,7 @@ pub mod kind {
     pub const THREAD_EXIT: u16 = 12;
     /// A [`Mapping`](super::Mapping).
     pub const MAPPING: u16 = 13;
-    /// A bare header: a mapping could not be looked up, because another thread was changing them.
+    /// A bare header: some mappings could not be looked up, so the daemon has to read them from `/proc`.
     pub const MAPPING_MISSED: u16 = 14;
     /// A header followed by [`PythonFrame`](super::PythonFrame)s, innermost first. It has the same time as the
     /// [`Walk`](super::Walk) that it belongs to.
@@ -57,6 +57,8 @@ pub mod flag {
     pub const CUT: u16 = 1 << 3;
     /// On a piece of a code object: it is the last of its part.
     pub const LAST_PIECE: u16 = 1 << 4;
+    /// On a mapping: an exec has made it, and may have mapped more of the file than we are told.
+    pub const BY_EXEC: u16 = 1 << 5;
 }
 
 /// What every record starts with.

@@ -65,6 +65,7 @@ struct Segment {
     offset: u64,
     len: u64,
     address: u64,
+    executable: bool,
 }
 
 /// How offsets in a file relate to the addresses that its symbols and tables use.
@@ -75,7 +76,12 @@ impl Segments {
     pub fn of(elf: &Elf) -> Self {
         let segments = elf.segments().map(|segment| {
             let (offset, len) = segment.file_range();
-            Segment { offset, len, address: segment.address() }
+            Segment {
+                offset,
+                len,
+                address: segment.address(),
+                executable: segment.permissions().executable(),
+            }
         });
         Self(segments.collect())
     }
@@ -83,6 +89,14 @@ impl Segments {
     pub fn address_of(&self, offset: u64) -> Option<u64> {
         let segment = self.0.iter().find(|segment| offset.wrapping_sub(segment.offset) < segment.len)?;
         segment.address.checked_add(offset.wrapping_sub(segment.offset))
+    }
+
+    /// The addresses of each executable segment, and its offset.
+    pub fn code(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.0
+            .iter()
+            .filter(|it| it.executable)
+            .map(|it| (it.address..it.address.saturating_add(it.len), it.offset))
     }
 
     pub fn offset_of(&self, address: u64) -> Option<u64> {

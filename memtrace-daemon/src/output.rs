@@ -39,7 +39,7 @@ fn explain(cause: &io::Error) -> String {
 enum Target {
     /// Replaced by a rename.
     File(PathBuf),
-    /// A device or a pipe, which a rename would destroy.
+    /// A device, a pipe or somebody's open descriptor, which a rename would destroy.
     Stream,
 }
 
@@ -73,7 +73,7 @@ impl Output {
             contents(&mut buffered).and_then(|()| buffered.flush())
         };
         let written = match &self.target {
-            Target::Stream => File::options().write(true).open(&self.path).and_then(|file| fill(&file)),
+            Target::Stream => File::options().append(true).open(&self.path).and_then(|file| fill(&file)),
             Target::File(path) => temporary_beside(path).and_then(|temporary| {
                 let file = temporary.as_file();
                 // Some file systems have no owners or modes, and the contents matter more.
@@ -104,7 +104,9 @@ fn find_target(path: &Path) -> io::Result<Target> {
     let kind = existing.metadata()?.file_type();
     if kind.is_dir() {
         Err(io::ErrorKind::IsADirectory.into())
-    } else if kind.is_file() {
+    } else if kind.is_file()
+        && !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|it| path.starts_with(it))
+    {
         access(path, AccessFlags::W_OK)?;
         Ok(Target::File(fs::read_link(format!("/proc/self/fd/{}", existing.as_raw_fd()))?))
     } else {
@@ -149,6 +151,15 @@ mod tests {
         assert!(link.is_symlink());
         assert_eq!(fs::read_to_string(&file).unwrap(), "new");
         assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
+    }
+
+    #[test]
+    fn an_open_descriptor_is_added_to() {
+        let file = NamedTempFile::new().unwrap();
+        fs::write(&file, "old ").unwrap();
+        let path = PathBuf::from(format!("/dev/fd/{}", file.as_raw_fd()));
+        Output::check(&path).unwrap().write(|out| out.write_all(b"new")).unwrap();
+        assert_eq!(fs::read_to_string(&file).unwrap(), "old new");
     }
 
     #[test]

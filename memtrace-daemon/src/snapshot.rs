@@ -16,6 +16,7 @@ use crate::{
         python::{self, ObjectAllocator},
         text,
     },
+    report::units::number,
     stack::{Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
 };
 
@@ -35,10 +36,7 @@ impl Session {
         let mut snapshot = Snapshot { info: Some(self.info(&capture)), ..Snapshot::default() };
         let mut tables = symbols.map(|symbols| Tables::new(symbols, &capture.images));
         for (index, image) in capture.images.iter().enumerate() {
-            let mut gaps = [&image.gaps[..], &self.gaps, &gap::in_books(image)].concat();
-            if self.traces_heap {
-                gaps.extend(gap::in_probing(image));
-            }
+            let mut gaps = [gap::all(image, self.traces_heap), self.gaps.clone()].concat();
             if let Some(tables) = &mut tables {
                 for account in &image.heap.accounts {
                     snapshot.usages.push(proto::Usage {
@@ -64,7 +62,7 @@ impl Session {
     }
 
     fn info(&self, capture: &Capture) -> proto::Info {
-        let folded = capture.folded;
+        let folded = &capture.folded;
         let heap = heap_domain(&folded.heap, folded.unknown_frees);
         proto::Info {
             version: VERSION.into(),
@@ -73,6 +71,15 @@ impl Session {
             taken_ns: self.since_start(capture.time),
             lost_events: capture.lost_events,
             folded_processes: folded.images,
+            folded_gaps: (folded.gaps.iter())
+                .map(|(&kind, &processes)| proto::Gap {
+                    kind: kind.into(),
+                    detail: format!(
+                        "{} of the processes that were not kept had the gap {kind}",
+                        number(processes)
+                    ),
+                })
+                .collect(),
             folded_domains: (folded.images > 0 && self.traces_heap).then_some(heap).into_iter().collect(),
         }
     }

@@ -34,6 +34,7 @@ pub enum HeapMode {
 
 pub struct Settings {
     pub heap: HeapMode,
+    pub safe_returns: bool,
     pub ring_size: u32,
     pub keep_exited: usize,
     pub debug_folders: Vec<PathBuf>,
@@ -63,7 +64,8 @@ impl Tracer {
             kernel::load(settings.ring_size, settings.heap == HeapMode::Floor)
                 .context("can't load the eBPF programs")?;
         let (maps, ring_bytes) = (Arc::new(maps), rings.len() as u64 * u64::from(settings.ring_size));
-        let prober = (settings.heap != HeapMode::Off).then(|| Prober::new(programs, maps.clone()));
+        let prober = (settings.heap != HeapMode::Off)
+            .then(|| Prober::new(programs, maps.clone(), settings.safe_returns));
         let prober = prober.transpose().context("can't use tracefs, in which the probes are defined")?;
         let session = Arc::new(Session {
             started: clock::now(),
@@ -97,6 +99,11 @@ impl Tracer {
         let count = self.follower.call(move |follower| follower.follow(pid, launcher))??;
         self.follower.call(|_| ())?;
         Ok(count)
+    }
+
+    /// See [`Follower::expect`].
+    pub fn expect(&self, program: PathBuf) -> Result<(), Stopped> {
+        self.follower.call(|follower| follower.expect(program))?
     }
 
     pub fn unfollow(&self, pid: u32) -> Result<u32, FollowError> {

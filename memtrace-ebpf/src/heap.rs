@@ -55,20 +55,27 @@ fn enter(probed: Probed, cookie: u64) -> Option<()> {
         return None;
     };
     let slot = probed.return_slot();
+    probed.save_arguments(&mut thread.arguments);
+    let argument = |thread: &Thread, index: u8| thread.arguments[usize::from(index) % 8];
+    if site.role == role::RETURN {
+        let call = thread.calls.leave(slot)?;
+        let result = if site.block == NO_ARGUMENT { probed.result() } else { argument(thread, site.block) };
+        thread.stack.walk.registers = probed.caller(slot, user_word(slot)?);
+        return finish(thread, process, tid, &call, result);
+    }
     if let Some(outer) = thread.calls.enclosing(slot)
-        && user_word(outer) == Some(walk::trampoline())
+        && user_word(outer.slot)
+            == Some(if outer.return_address == 0 { walk::trampoline() } else { outer.return_address })
     {
         return None;
     }
 
     if site.role == role::REFUSE {
         thread.stack.walk.registers = probed.caller(slot, user_word(slot)?);
-        send_outcome(thread, process, tid, &Call { slot, size: 0, resized: 0, out: 0 }, 0);
-        return None;
+        return finish(thread, process, tid, &Call { slot, ..Call::default() }, 0);
     }
-    probed.save_arguments(&mut thread.arguments);
-    let argument = |index: u8| thread.arguments[usize::from(index) % 8];
-    let block = argument(site.block);
+
+    let block = argument(thread, site.block);
     if block != 0 {
         let kind = if site.role == role::FREE { kind::FREE } else { kind::RESIZE };
         emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
@@ -76,9 +83,16 @@ fn enter(probed: Probed, cookie: u64) -> Option<()> {
         });
     }
     if site.role != role::FREE {
-        let count = if site.count == NO_ARGUMENT { 1 } else { argument(site.count) };
-        let size = multiply(argument(site.size), count);
-        thread.calls.enter(Call { slot, size, resized: block, out: argument(site.out) });
+        let count = if site.count == NO_ARGUMENT { 1 } else { argument(thread, site.count) };
+        let size = multiply(argument(thread, site.size), count);
+        let return_address = if site.by_ret == 0 { 0 } else { user_word(slot)? };
+        thread.calls.enter(Call {
+            slot,
+            size,
+            resized: block,
+            out: argument(thread, site.out),
+            return_address,
+        });
     }
     Some(())
 }
@@ -97,11 +111,16 @@ fn multiply(size: u64, count: u64) -> u64 {
 fn leave(probed: Probed) -> Option<()> {
     let (pid, tid) = current_ids();
     let thread = thread::existing(tid)?;
-    let slot = probed.returned_slot();
-    let call = thread.calls.leave(slot)?;
-    let process = followed(pid)?;
+    let call = thread.calls.leave(probed.returned_slot())?;
+    // The walk starts here and not at the entry, because by now the true return address is back.
+    thread.stack.walk.registers = probed.caller(call.slot, probed.address());
+    finish(thread, followed(pid)?, tid, &call, probed.result())
+}
 
-    let mut address = probed.result();
+/// Reports a call that has its result. The walk's registers must be its caller's.
+#[inline(always)]
+fn finish(thread: &mut Thread, process: &Process, tid: u32, call: &Call, result: u64) -> Option<()> {
+    let mut address = result;
     if call.out != 0 {
         let Some(stored) = (if address as u32 == 0 { user_word(call.out) } else { Some(0) }) else {
             count_loss(process.books);
@@ -115,19 +134,15 @@ fn leave(probed: Probed) -> Option<()> {
         });
         return None;
     }
-    // The walk starts here and not at the entry, because by now the true return address is back.
-    thread.stack.walk.registers = probed.caller(slot, probed.address());
-    send_outcome(thread, process, tid, &call, address);
-    Some(())
-}
-
-#[inline(always)]
-fn send_outcome(thread: &mut Thread, process: &Process, tid: u32, call: &Call, address: u64) {
-    let Some(stack) = walk::capture(thread, process, tid) else { return count_loss(process.books) };
+    let Some(stack) = walk::capture(thread, process, tid) else {
+        count_loss(process.books);
+        return None;
+    };
     let kind = if address == 0 { kind::FAIL } else { kind::ALLOCATE };
     let flags = if call.resized == 0 { 0 } else { flag::ENDS_RESIZE };
     // Stamped after the walk, so that it is later than the record of its stack, whichever thread sent that.
     emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
         *record = Block { header: header(kind, flags, process.books, tid), address, size: call.size, stack };
     });
+    Some(())
 }

@@ -55,6 +55,9 @@ pub fn stamp_file(file: u64, stamp: &mut FileStamp) {
     stamp.size = field!(inode, inode_size);
     stamp.modified_seconds = field!(inode, inode_modified_seconds);
     stamp.modified_nanoseconds = field!(inode, inode_modified_nanoseconds as u32);
+    // From Linux 6.13 the top bit is a flag.
+    let nanoseconds = field!(inode, inode_changed_nanoseconds as u32) & !(1 << 31);
+    stamp.changed = field!(inode, inode_changed_seconds) * 1_000_000_000 + u64::from(nanoseconds);
     stamp.inode = field!(inode, inode_number as u32);
 }
 

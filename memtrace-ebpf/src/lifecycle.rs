@@ -12,6 +12,7 @@ use crate::{
     kernel::{current_task, field, opaque},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
+    python,
     ring::{Share, Wake, emit, header},
     thread::{self, read_user},
 };
@@ -38,7 +39,8 @@ fn task_created(context: RawTracePointContext) -> u32 {
     let (books, shares) =
         if clone_flags & CLONE_VM == 0 { (image, 0) } else { (parent.books, flag::SHARES_MEMORY) };
     let header = header(kind::FORK, shares | scope_flag(task), parent.image, tid);
-    let child = Process { image, books, forked_at: header.time, ..*parent };
+    let child =
+        Process { image, books, forked_at: header.time, python: python::loaded_in(parent), ..*parent };
     if let Err(error) = PROCESSES.insert(pid, child, BPF_ANY.into()) {
         warn!(&context, "can't follow the new process {}: error {}", pid, error);
         count_loss(parent.image);

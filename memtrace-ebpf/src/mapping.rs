@@ -34,6 +34,8 @@ struct Code {
     /// A `struct file`, or 0.
     file: u64,
     file_offset: u64,
+    executable: bool,
+    flags: u16,
 }
 
 #[raw_tracepoint(tracepoint = "sys_exit")]
@@ -45,6 +47,11 @@ fn syscall_returned(context: RawTracePointContext) -> u32 {
     }
     let Some(process) = followed(current_ids().0) else { return 0 };
     let number = call.number();
+    let mut code = Code { image: process.books, ..Code::default() };
+    if number == syscall::MREMAP && find_vma(result, note_mapping, &mut code) == 0 && code.executable {
+        process.space = new_id();
+        send(&code);
+    }
     if !matches!(number, syscall::MMAP | syscall::MPROTECT | syscall::PKEY_MPROTECT)
         || call.argument(2) & PROT_EXEC == 0
         || !call.is_64_bit()
@@ -52,7 +59,6 @@ fn syscall_returned(context: RawTracePointContext) -> u32 {
         return 0;
     }
     process.space = new_id();
-    let mut code = Code { image: process.books, ..Code::default() };
     if number == syscall::MMAP {
         (code.start, code.end) = (result, result + call.argument(1).next_multiple_of(4096));
         if call.argument(3) & MAP_ANONYMOUS == 0 {
@@ -64,6 +70,9 @@ fn syscall_returned(context: RawTracePointContext) -> u32 {
         send(&code);
     } else {
         send_mapping_at(call.argument(0), &mut code);
+        if code.end != 0 && code.end < call.argument(0) + call.argument(1) {
+            send_missed(code.image);
+        }
     }
     0
 }
@@ -71,7 +80,7 @@ fn syscall_returned(context: RawTracePointContext) -> u32 {
 /// Sends what an exec has mapped: the program, its interpreter and the vDSO.
 #[inline(always)]
 pub fn send_loaded(image: u64, mm: u64) {
-    let mut code = Code { image, ..Code::default() };
+    let mut code = Code { image, flags: flag::BY_EXEC, ..Code::default() };
     send_mapping_at(field!(mm, mm_start_code), &mut code);
     send_mapping_at(field!(mm, mm_end_code).wrapping_sub(1), &mut code);
     send_mapping_at(Syscall::current().resume_address(), &mut code);
@@ -87,8 +96,13 @@ fn send_mapping_at(address: u64, code: &mut Code) {
     if find_vma(address, note_mapping, code) == 0 {
         return send(code);
     }
-    emit(code.image, Share::Lifecycle, Wake::Now, |record: &mut Header| {
-        *record = header(kind::MAPPING_MISSED, 0, code.image, current_ids().1);
+    send_missed(code.image);
+}
+
+#[inline(never)]
+fn send_missed(image: u64) {
+    emit(image, Share::Lifecycle, Wake::Now, |record: &mut Header| {
+        *record = header(kind::MAPPING_MISSED, 0, image, current_ids().1);
     });
 }
 
@@ -96,6 +110,7 @@ fn send_mapping_at(address: u64, code: &mut Code) {
 extern "C" fn note_mapping(_task: u64, vma: u64, code: &mut Code) -> i64 {
     let vma = untyped(vma);
     (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
+    code.executable = field!(vma, vma_flags) & PROT_EXEC != 0;
     (code.file, code.file_offset) = (field!(vma, vma_file), field!(vma, vma_page_offset) << 12);
     0
 }
@@ -105,7 +120,7 @@ fn send(code: &Code) {
     // The daemon has to open a file while it is still there.
     let wake = if code.file == 0 { Wake::WhenFilling } else { Wake::Now };
     emit(code.image, Share::Lifecycle, wake, |record: &mut Mapping| {
-        record.header = header(kind::MAPPING, flag::CUT, code.image, current_ids().1);
+        record.header = header(kind::MAPPING, flag::CUT | code.flags, code.image, current_ids().1);
         (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
         if code.file != 0 {
             record.file_offset = code.file_offset;

@@ -31,7 +31,7 @@ pub struct Thread {
     pub calls: Calls,
     /// The present call's arguments, and zeros.
     pub arguments: [u64; 8],
-    /// The process's `space`, during a walk.
+    /// The hash of the process's `space`, during a walk.
     pub space: u64,
     /// Where in which file the address that was last looked up lies.
     pub place: Place,

@@ -70,7 +70,7 @@ impl CachedRule {
 /// frames, and returns what a record should call it. `None` if the ring has no room.
 #[inline(never)]
 pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> {
-    thread.space = process.space;
+    thread.space = mix(SEED, process.space);
     thread.window.invalidate();
     let walk = &mut thread.stack.walk;
     (walk.id, walk.depth, walk.end, walk.python_end, walk.in_python) =
@@ -157,7 +157,7 @@ extern "C" fn visit_frame(_: u64, thread: &mut &mut Thread) -> i64 {
 
 #[inline(always)]
 fn find_rule(thread: &mut Thread, pc: u64) -> Option<CachedRule> {
-    let key = mix(thread.space.rotate_left(47), pc);
+    let key = mix(thread.space, pc);
     // SAFETY: it points into the map.
     let set = unsafe { &mut *RULE_CACHE.get_ptr_mut(key as u32 % CACHE_SETS)? };
     let first = CachedRule::copy_of(&set[0]);

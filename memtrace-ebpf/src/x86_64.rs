@@ -72,6 +72,7 @@ impl Probed {
 pub mod syscall {
     pub const MMAP: u64 = 9;
     pub const MPROTECT: u64 = 10;
+    pub const MREMAP: u64 = 25;
     pub const PKEY_MPROTECT: u64 = 329;
 }
 

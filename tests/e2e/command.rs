@@ -45,7 +45,7 @@ fn inherits_nothing_of_the_daemons() {
         let mut outer = sandbox.command("sh");
         stdout(
             outer
-                .args(["-c", "ulimit -Sn 500; trap '' HUP; exec \"$@\"", "sh"])
+                .args(["-c", "ulimit -Sn 500; trap '' HUP PIPE; exec \"$@\"", "sh"])
                 .args(prefix)
                 .args(["sh", "-c", script]),
         )

@@ -4,8 +4,31 @@ use crate::support::{Sandbox, succeed, text, tool};
 
 #[test]
 fn counts_each_function_once_at_its_requested_size() {
+    family_is_exact(&[], &[]);
+}
+
+#[test]
+fn counts_the_same_with_safe_returns() {
+    family_is_exact(&["--safe-returns"], &[]);
+}
+
+#[test]
+fn counts_the_same_in_a_static_program() {
+    family_is_exact(&[], &["-static"]);
+}
+
+#[test]
+fn with_safe_returns_a_program_can_switch_stacks_inside_malloc() {
     let sandbox = need!(Sandbox::new());
-    let report = sandbox.trace(&[&sandbox.program("family")]);
+    succeed(&mut sandbox.traced(&["--safe-returns"], &[&sandbox.program("green_threads")]));
+    let work = sandbox.report().by("work");
+    assert_eq!((work.allocated_count, work.allocated_bytes, work.live_count), (10_000, 5000 * 224, 0));
+}
+
+fn family_is_exact(options: &[&str], flags: &[&str]) {
+    let sandbox = need!(Sandbox::new());
+    succeed(&mut sandbox.traced(options, &[&sandbox.build("family.c", "family", flags)]));
+    let report = sandbox.report();
     assert_eq!(report.gap_kinds(), [""; 0]);
     for (function, size) in [
         ("by_malloc", 101),
@@ -36,7 +59,11 @@ fn counts_each_function_once_at_its_requested_size() {
     assert_eq!((report.by("lasting").temporary_count, report.by("lasting").allocated_count), (0, 100));
 
     let heap = report.processes[0].heap();
-    assert_eq!((heap.counters.allocated_count, heap.counters.failed_count, heap.unknown_frees), (364, 7, 0));
+    // A static libc allocates as it starts.
+    let before_main = heap.stacks.iter().filter(|stack| !stack.functions().contains(&"main"));
+    let in_main =
+        heap.counters.allocated_count - before_main.map(|it| it.counters.allocated_count).sum::<u64>();
+    assert_eq!((in_main, heap.counters.failed_count, heap.unknown_frees), (364, 7, 0));
 }
 
 #[test]
@@ -98,6 +125,9 @@ fn a_heap_that_is_not_traced_never_looks_empty() {
 
     let stripped = sandbox.build("children.c", "static", &["-static", "-s"]);
     assert_eq!(sandbox.trace(&[&stripped, "leaf", "0"]).gap_kinds(), ["allocator_not_probed"]);
+
+    succeed(&mut sandbox.traced(&["--keep-exited=0"], &[&stripped, "leaf", "0"]));
+    assert_eq!(sandbox.report().folded.gaps[0].kind, "allocator_not_probed");
 
     succeed(&mut sandbox.traced(&["--heap=off"], &[&children, "fork", "2"]));
     let report = sandbox.report();

@@ -10,5 +10,6 @@ mod errors;
 mod files;
 mod grpc;
 mod heap;
+mod python;
 mod stacks;
 mod tree;

@@ -90,6 +90,14 @@ fn a_handler_that_interrupts_the_allocator_is_counted_with_its_whole_stack() {
     assert_eq!((report.by("on_fault").allocated_count, report.by("outer").allocated_count), (2, 2));
 }
 
+#[test]
+fn every_executable_segment_of_a_program_is_known() {
+    let sandbox = need!(Sandbox::new());
+    let flags = ["-no-pie", "-Wl,--section-start=middle=0x2000000,--section-start=last=0x4000000"];
+    let report = sandbox.trace(&[&sandbox.build("segments.c", "segments", &flags)]);
+    assert_eq!(own(report.stacks("f")[0]), ["f", "Si", "main", "_start"]);
+}
+
 fn basket(report: &Report) -> &Stack {
     report.processes[0].heap().stacks.iter().find(|stack| stack.counters.live_bytes == 400).unwrap()
 }
@@ -177,8 +185,10 @@ fn a_frame_with_no_name_has_an_offset_that_addr2line_understands() {
 fn a_binary_that_was_overwritten_gives_a_gap_and_no_wrong_names() {
     let sandbox = need!(Sandbox::new());
     let (program, other) = (sandbox.program("children"), sandbox.program("family"));
+    // With the same size and time, as two reproducible builds can have.
+    succeed(sandbox.command("sh").args(["-c", "truncate -s 1M children family; touch -r children family"]));
     let report =
-        sandbox.trace(&["sh", "-c", &format!("{program} leaf 0; sleep 0.3; cat {other} > {program}")]);
+        sandbox.trace(&["sh", "-c", &format!("{program} leaf 0; sleep 0.3; cp -p {other} {program}")]);
     let process = report.processes.iter().find(|process| process.command[0] == program).unwrap();
     assert_eq!((&*process.gaps[0].kind, process.by("?").live_bytes), ("unreadable_file", 10_000));
 }

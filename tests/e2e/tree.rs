@@ -122,6 +122,33 @@ fn a_set_uid_program_is_probed_again_and_says_so() {
 }
 
 #[test]
+fn set_uid_programs_leave_no_descriptors_behind() {
+    let sandbox = need!(Sandbox::new());
+    succeed(sandbox.command("sh").args(["-c", "cp /bin/sleep nap && chown 65534 nap && chmod u+s nap"]));
+    let mut shell = Server::spawn(
+        sandbox.command("sh").args(["-c", "echo ready; while read line; do ./nap 0.02; echo; done"]),
+    );
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &shell.pid]);
+    let events = || {
+        let open = fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap();
+        open.filter_map(|it| fs::read_link(it.ok()?.path()).ok())
+            .filter(|it| it.ends_with("anon_inode:[perf_event]"))
+            .count()
+    };
+    let before = events();
+    (0..10).for_each(|_| drop(shell.order("")));
+    assert!(daemon.snapshot().gap_kinds().contains(&"probed_late"));
+    assert_eq!(events(), before);
+}
+
+#[test]
+fn a_child_that_shares_memory_can_outlive_its_parent() {
+    let sandbox = need!(Sandbox::new());
+    let report = sandbox.trace(&[&sandbox.program("children"), "share", "1"]);
+    assert_eq!((report.processes[0].by("marked").live_count, report.processes[0].exited), (10, true));
+}
+
+#[test]
 fn another_libc_is_probed_once_it_is_mapped() {
     let sandbox = need!(Sandbox::new());
     let libc = crate::support::stdout(sandbox.command("cc").arg("-print-file-name=libc.so.6"));

@@ -1,5 +1,6 @@
 /* Starts processes in one way, named by argv[1], argv[2] times. Each makes MARKS allocations and exits. */
 #include "common.h"
+#include <sched.h>
 #include <spawn.h>
 
 enum { MARKS = 10 };
@@ -25,6 +26,12 @@ static void *outlive_main(void *main_thread) {
     pthread_join((pthread_t)main_thread, NULL);
     marked();
     exit(0);
+}
+
+static int outlive_parent(void *unused) {
+    usleep(100000);
+    marked();
+    return 0;
 }
 
 static void on_thread(void *(*work)(void *)) {
@@ -54,6 +61,10 @@ int main(int argc, char **argv) {
             CHECK(daemon(0, 0) == 0);
             usleep(100000);
             exec_leaf(NULL);
+        }
+        if (IS("share")) {
+            static char stack[1 << 16];
+            _exit(clone(outlive_parent, stack + sizeof stack, CLONE_VM | SIGCHLD, NULL) < 0);
         }
         /* Each allocates after its child has exited, when it could have lost its probes with that child's. */
         if (IS("chain")) {

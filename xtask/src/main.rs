@@ -15,10 +15,10 @@ use crate::shell::{as_root, build_release, compile_c};
 const USAGE: &str = "\
 Usage: cargo xtask TASK
 
-  setup                 Install what building needs: LLVM, bpf-linker and rust-src
-  run [COMMAND [ARG]…]  Set up, build, and trace the command or else an example
-  test [FILTER]         Set up, lint, and run every test; with a filter, only the tests that match
-  bench [NAME]          Measure what tracing costs";
+  setup                     Install what building needs: LLVM, bpf-linker and rust-src
+  run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
+  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds every Python
+  bench [NAME]              Measure what tracing costs";
 
 fn run(command: &[OsString]) -> anyhow::Result<()> {
     setup::build_tools()?;

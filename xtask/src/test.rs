@@ -10,9 +10,11 @@ use crate::{
     tools,
 };
 
-pub fn run(filter: &[OsString]) -> anyhow::Result<()> {
+pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
+    let (matrix, filter): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| *argument == "--matrix");
     setup::build_tools()?;
     let python_tools = tools::for_tests()?;
+    let pythons = std::env::join_paths(tools::pythons(!matrix.is_empty())?)?;
     if filter.is_empty() {
         lint_rust()?;
         lint_python(&python_tools)?;
@@ -20,7 +22,10 @@ pub fn run(filter: &[OsString]) -> anyhow::Result<()> {
     // Optimized, since the end-to-end tests are about the programs that users run.
     let test = |targets: &[&str]| {
         let mut test = cargo(&["test", "--release", "--locked"]);
-        test.args(targets).args(filter).env("MEMTRACE_TEST_TOOLS", tools::folder());
+        test.args(targets)
+            .args(&filter)
+            .env("MEMTRACE_TEST_TOOLS", tools::folder())
+            .env("MEMTRACE_TEST_PYTHONS", &pythons);
         test
     };
     say("unit tests");
@@ -59,5 +64,5 @@ fn lint_python(programs: &Path) -> anyhow::Result<()> {
         )
         .args(protos)
         .run()?;
-    tool("mypy", &["examples"]).env("MYPYPATH", generated.path()).run()
+    tool("mypy", &["examples", "xtask"]).env("MYPYPATH", generated.path()).run()
 }

@@ -12,8 +12,19 @@ use crate::{
     shell::{Run, say},
 };
 
-const DEBIAN: &[&str] =
-    &["binutils", "g++", "libc6-dbg", "perl", "python3", "python3-venv", "sqlite3", "valgrind"];
+const DEBIAN: &[&str] = &[
+    "binutils",
+    "g++",
+    "libc6-dbg",
+    "perl",
+    "python3",
+    "python3-dev",
+    "libexpat1-dev",
+    "zlib1g-dev",
+    "python3-venv",
+    "sqlite3",
+    "valgrind",
+];
 
 const PYPI: &[&str] = &["grpcio-tools", "mypy", "ruff", "types-grpcio", "types-protobuf"];
 
@@ -51,12 +62,18 @@ pub fn venv(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
 }
 
 /// A conda environment. With no micromamba there is none, and the tests that need it say so.
-pub fn conda(name: &str, packages: &[&str]) -> anyhow::Result<()> {
-    match find_program("micromamba") {
-        Some(_) => drop(once(name, packages, |prefix| conda_install(prefix, packages))?),
-        None => say(&format!("there is no micromamba to install {} with", packages.join(" "))),
+fn conda(name: &str, packages: &[&str]) -> anyhow::Result<Option<PathBuf>> {
+    if find_program("micromamba").is_none() {
+        let missing = format!("there is no micromamba to install {} with", packages.join(" "));
+        anyhow::ensure!(env::var_os("CI").is_none(), missing);
+        say(&missing);
+        return Ok(None);
     }
-    Ok(())
+    once(name, packages, |prefix| conda_install(prefix, packages)).map(Some)
+}
+
+pub fn memray() -> anyhow::Result<PathBuf> {
+    venv("memray", &["memray", "numpy", "pandas"])
 }
 
 /// Returns the folder of the Python tools' programs.
@@ -65,5 +82,29 @@ pub fn for_tests() -> anyhow::Result<PathBuf> {
         apt_install(DEBIAN)?;
     }
     conda("grpcurl", &["grpcurl"])?;
+    memray()?;
     Ok(venv("python-tools", PYPI)?.join("bin"))
+}
+
+/// The interpreters to test: the system's, the oldest and the newest; for the `matrix`, every version, and any
+/// that pyenv has.
+pub fn pythons(matrix: bool) -> anyhow::Result<Vec<PathBuf>> {
+    let all = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"];
+    let mut pythons = vec![PathBuf::from("/usr/bin/python3")];
+    for version in if matrix { &all[..] } else { &["3.9", "3.14", "3.14t"] } {
+        let package = version
+            .strip_suffix('t')
+            .map_or(format!("python={version}"), |it| format!("python-freethreading={it}"));
+        pythons.extend(
+            conda(&format!("python-{version}"), &[&package])?.map(|prefix| prefix.join("bin/python")),
+        );
+    }
+    let pyenv = env::var_os("PYENV_ROOT")
+        .map_or_else(|| env::home_dir().unwrap_or_default().join(".pyenv"), PathBuf::from);
+    for entry in fs::read_dir(pyenv.join("versions")).into_iter().flatten().flatten().filter(|_| matrix) {
+        if all.iter().any(|version| entry.file_name().to_string_lossy().starts_with(&format!("{version}."))) {
+            pythons.push(entry.path().join("bin/python"));
+        }
+    }
+    Ok(pythons)
 }

@@ -115,7 +115,12 @@ fn write_report(report: &Report, fetch: impl FnOnce() -> anyhow::Result<Snapshot
 
 /// For a format that has no place for them.
 fn warn_of_gaps(snapshot: &Snapshot) {
-    let kinds = snapshot.processes.iter().flat_map(|process| &process.gaps).map(|gap| &*gap.kind);
+    let kinds = snapshot
+        .processes
+        .iter()
+        .flat_map(|process| &process.gaps)
+        .chain(snapshot.info.iter().flat_map(|info| &info.folded_gaps))
+        .map(|gap| &*gap.kind);
     let lost = snapshot.info.as_ref().filter(|info| info.lost_events > 0).map(|_| "lost_events");
     let kinds = Vec::from_iter(kinds.chain(lost).collect::<std::collections::BTreeSet<_>>());
     if !kinds.is_empty() {

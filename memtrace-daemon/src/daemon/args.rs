@@ -34,6 +34,11 @@ pub struct Args {
     #[arg(long, value_name = "MODE", default_value = "exact")]
     pub heap: HeapMode,
 
+    /// Never change a return address on the target's stack. Slower; for programs that switch or unwind stacks
+    /// from signal handlers
+    #[arg(long)]
+    pub safe_returns: bool,
+
     /// Run COMMAND as this user [default: the user who called sudo]
     #[arg(long, value_name = "USER", value_parser = user, requires = "command")]
     pub user: Option<User>,

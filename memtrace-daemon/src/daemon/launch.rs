@@ -4,15 +4,42 @@
 //! descriptors that it would have had without us. It then waits until the probes are on it.
 
 use std::{
-    ffi::{CString, OsString},
+    env,
+    ffi::{CString, OsStr, OsString},
+    fs,
     io::{self, Read, Write},
     os::unix::{net::UnixStream, process::CommandExt},
+    path::PathBuf,
     process::Command,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use nix::unistd::{ForkResult, Gid, Pid, Uid, User, fork, initgroups, setgid, setgroups, setuid};
 
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+use super::signals::is_ignored;
 use crate::process::text;
+
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Runs before Rust's runtime, which makes every program ignore SIGPIPE.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static REMEMBER_SIGPIPE: extern "C" fn() = {
+    extern "C" fn remember() {
+        SIGPIPE_WAS_IGNORED.store(is_ignored(Signal::SIGPIPE), Ordering::Relaxed);
+    }
+    remember
+};
+
+/// The file that a command's first word stands for.
+pub fn locate(word: &OsStr) -> Option<PathBuf> {
+    if word.as_encoded_bytes().contains(&b'/') {
+        return fs::canonicalize(word).ok();
+    }
+    env::split_paths(&env::var_os("PATH")?).find_map(|folder| fs::canonicalize(folder.join(word)).ok())
+}
 
 /// Who the command runs as.
 pub struct Account {
@@ -97,6 +124,10 @@ impl Launcher {
         if theirs.read_exact(&mut [0]).is_ok() {
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]);
+            if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
+                // SAFETY: no handler is involved, and there is no other thread.
+                unsafe { command.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
+            }
             let error = account
                 .and_then(|account| account.assume(&mut command).err())
                 .unwrap_or_else(|| command.exec());

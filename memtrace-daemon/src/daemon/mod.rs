@@ -29,6 +29,7 @@ use self::{
 use crate::{
     kernel::{self, support},
     output::Output,
+    process::running,
     report::{self, units::count},
     service::{self, Socket},
     tracer::{Settings, Tracer},
@@ -73,6 +74,7 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let tracer = Arc::new(Tracer::start(Settings {
         heap: args.heap,
+        safe_returns: args.safe_returns || support::return_probes_can_kill(),
         ring_size: args.ring_size.unwrap_or_else(kernel::default_ring_size),
         keep_exited: args.keep_exited,
         debug_folders: args.debug_dir.clone(),
@@ -104,9 +106,19 @@ fn trace(
     signals: &Signals,
     launcher: Option<Launcher>,
 ) -> anyhow::Result<Option<ExitStatus>> {
+    args.command
+        .first()
+        .and_then(|word| launch::locate(word))
+        .map(|program| tracer.expect(program))
+        .transpose()?;
     let launched = launcher.as_ref().map(|launcher| launcher.pid.as_raw() as u32);
     launched.map(|pid| tracer.follow(pid, true)).transpose()?;
-    let followed = args.follow_pid.iter().map(|&pid| tracer.follow(pid, false)).sum::<Result<u32, _>>()?;
+    // Ancestors first, so that each tree is followed as one.
+    let mut pids = args.follow_pid.clone();
+    pids.sort_by_cached_key(|&pid| {
+        std::iter::successors(Some(pid), |&pid| running::parent(pid)).take(4096).count()
+    });
+    let followed = pids.iter().map(|&pid| tracer.follow(pid, false)).sum::<Result<u32, _>>()?;
     // Before the command starts, since it may be a client.
     service::start(socket.listen(args.socket_group)?, tracer.clone())?;
 

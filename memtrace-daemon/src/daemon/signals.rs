@@ -1,6 +1,7 @@
 //! Waiting for signals and for the command, so that the command is signalled as if we were not there.
 
 use std::{
+    fs::File,
     io,
     os::{fd::AsFd, unix::process::ExitStatusExt},
     process::{ExitCode, ExitStatus},
@@ -13,7 +14,7 @@ use nix::{
         signal::{SigHandler, SigSet, Signal, kill, signal},
         signalfd::{SfdFlags, SignalFd, siginfo},
     },
-    unistd::{Pid, getpgid, getpgrp, getpid, getsid},
+    unistd::{Pid, getpgid, getpgrp, getpid, getsid, tcgetpgrp},
 };
 
 const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -22,7 +23,7 @@ const OTHERS: [Signal; 5] =
 
 pub struct Signals(SignalFd);
 
-fn is_ignored(which: Signal) -> bool {
+pub fn is_ignored(which: Signal) -> bool {
     // SAFETY: with no new action, the call only fills in the old one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
@@ -61,8 +62,13 @@ impl Signals {
         loop {
             let mut status = 0;
             // SAFETY: the pointer is valid. nix's wrapper fails on real-time signals.
-            if unsafe { libc::waitpid(command.as_raw(), &mut status, libc::WNOHANG) } == command.as_raw() {
-                return (ExitStatus::from_raw(status), asked_to_end);
+            if unsafe { libc::waitpid(command.as_raw(), &mut status, libc::WNOHANG | libc::WUNTRACED) }
+                == command.as_raw()
+            {
+                if !libc::WIFSTOPPED(status) {
+                    return (ExitStatus::from_raw(status), asked_to_end);
+                }
+                stop_with(command);
             }
             if let Some((signal, info)) = self.next(PollTimeout::NONE) {
                 asked_to_end |= ENDING.contains(&signal);
@@ -70,6 +76,18 @@ impl Signals {
                     let _ = kill(command, signal);
                 }
             }
+        }
+    }
+}
+
+/// A shell only gets its terminal back from a command that has stopped itself if we stop too.
+fn stop_with(command: Pid) {
+    let foreground = File::open("/dev/tty").ok().and_then(|terminal| tcgetpgrp(terminal).ok());
+    if foreground.is_some_and(|group| group == getpgrp() || Ok(group) == getpgid(Some(command))) {
+        // Unlike SIGSTOP, this does nothing if there is no shell to continue us.
+        let _ = kill(getpid(), Signal::SIGTSTP);
+        if Ok(getpgrp()) != getpgid(Some(command)) {
+            let _ = kill(command, Signal::SIGCONT);
         }
     }
 }

@@ -52,9 +52,12 @@ impl Engine {
         }
     }
 
-    pub fn adopt_files(&mut self, found: Vec<FoundMapping>) -> Vec<Arc<MappedFile>> {
-        let mut files: Vec<_> =
-            found.into_iter().filter_map(|mapping| self.file_from(mapping.source)).collect();
+    /// Takes in files that processes are expected to map.
+    pub fn adopt_files(&mut self, sources: impl IntoIterator<Item = Source>) -> Vec<Arc<MappedFile>> {
+        let mut files: Vec<_> = sources.into_iter().filter_map(|source| self.file_from(source)).collect();
+        for (file, build) in files.iter().filter_map(|file| Some((file, file.python_build()?))) {
+            self.maps.add_interpreter(file.stamp.key(), build.interpreter);
+        }
         files.dedup_by_key(|file| file.id);
         files
     }
@@ -101,7 +104,7 @@ impl Engine {
             super::upkeep::read_title(&self.maps, &mut image.identity);
             images.push(Arc::new(image.summary(self.maps.lost_by(image.identity.id.0))));
         }
-        let folded = if pids.is_empty() { self.ended.folded } else { Folded::default() };
+        let folded = if pids.is_empty() { self.ended.folded.clone() } else { Folded::default() };
         Capture { time: clock::now(), lost_events: self.lost_events(), images, folded }
     }
 

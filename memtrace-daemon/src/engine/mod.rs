@@ -26,6 +26,8 @@ pub enum Need {
     Scope(u32, ImageId),
     /// The kernel follows this process, but the record of its start was lost.
     Introduction(u32, ImageId),
+    /// No process needs the events that were opened for this image any more.
+    Close(ImageId),
     /// Its last process has ended.
     Release,
 }
@@ -38,6 +40,8 @@ pub struct Engine {
     running: HashMap<ImageId, Image>,
     /// How many running images each tree has.
     tree_sizes: HashMap<TreeId, usize>,
+    /// The same for each [`Identity::holder`](crate::process::Identity::holder).
+    heirs: HashMap<ImageId, usize>,
     ended: Ended,
     /// The images that were last unfollowed. A probe that was under way can still send a record of theirs.
     unfollowed: HashSet<ImageId>,
@@ -82,6 +86,7 @@ impl Engine {
             ask: Box::new(ask),
             running: HashMap::new(),
             tree_sizes: HashMap::new(),
+            heirs: HashMap::new(),
             ended: Ended::new(keep_ended),
             unfollowed: HashSet::new(),
             files: Files::default(),
@@ -121,6 +126,12 @@ impl Engine {
 
     fn open(&mut self, image: Image) {
         *self.tree_sizes.entry(image.identity.tree).or_default() += 1;
+        if let Some(holder) = image.identity.holder {
+            *self.heirs.entry(holder).or_default() += 1;
+        }
+        if let Some(owner) = image.shares.and_then(|owner| self.running.get_mut(&owner)) {
+            owner.sharers += 1;
+        }
         if let Some((_, loaded)) = image.python {
             self.maps.set_loaded(image.identity.id.0, Some(loaded));
         }
@@ -135,23 +146,33 @@ impl Engine {
             self.maps.set_loaded(id.0, None);
         }
         let tree = image.identity.tree;
-        let size = self.tree_sizes.entry(tree).or_insert(1);
-        *size -= 1;
-        if *size == 0 {
-            self.tree_sizes.remove(&tree);
+        if let Some(holder) = image.identity.holder.filter(|&holder| count_down(&mut self.heirs, holder)) {
+            (self.ask)(tree, Need::Close(holder));
+        }
+        if count_down(&mut self.tree_sizes, tree) {
             (self.ask)(tree, Need::Release);
         }
         Some(image)
     }
 
     fn close(&mut self, id: ImageId, end: End, time: u64) {
+        if let Some(image) = self.running.get_mut(&id).filter(|image| image.sharers > 0) {
+            image.ended.get_or_insert((end, time));
+            return;
+        }
         let Some(image) = self.take(id) else { return };
+        if let Some(owner) = image.shares.and_then(|owner| self.running.get_mut(&owner)) {
+            owner.sharers -= 1;
+            if let (owner, Some((end, time))) = (owner.identity.id, owner.ended) {
+                self.close(owner, end, time);
+            }
+        }
         let lost = self.maps.lost_by(id.0);
         if lost > 0 {
             self.maps.forget_losses(id.0);
         }
         if !image.stand_in {
-            self.ended.add(image.close(end, time, lost));
+            self.ended.add(image.close(end, time, lost), self.probing);
         }
     }
 
@@ -167,4 +188,13 @@ impl Engine {
         }
         image.map(mapping, time);
     }
+}
+
+/// Says whether that was the last.
+fn count_down<K: Eq + std::hash::Hash>(counts: &mut HashMap<K, usize>, key: K) -> bool {
+    let left = counts.remove(&key).unwrap_or(1) - 1;
+    if left > 0 {
+        counts.insert(key, left);
+    }
+    left == 0
 }

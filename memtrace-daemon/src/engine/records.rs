@@ -90,6 +90,7 @@ impl Engine {
     fn start_image(&mut self, mut image: Image, flags: u16, if_out_of_scope: Gap) {
         if self.probing && flags & flag::OUT_OF_SCOPE != 0 {
             image.note(if_out_of_scope);
+            image.identity.holder = Some(image.identity.id);
             (self.ask)(image.identity.tree, Need::Scope(image.identity.pid, image.identity.id));
         }
         self.open(image);
@@ -110,7 +111,9 @@ impl Engine {
             }
         };
         let file = file.map(|file| (file, record.file_offset));
-        self.add_mapping(id, Mapping { start: record.start, end: record.end, file }, header.time);
+        let mapping = Mapping { start: record.start, end: record.end, file };
+        let siblings = if header.flags & flag::BY_EXEC == 0 { Vec::new() } else { mapping.siblings() };
+        siblings.into_iter().chain([mapping]).for_each(|mapping| self.add_mapping(id, mapping, header.time));
     }
 }
 
@@ -128,6 +131,7 @@ fn forked(parent: &Image, fork: &Fork) -> Image {
     child.python = parent.python.clone();
     child.gaps.extend(parent.gaps.iter().filter(|gap| matches!(gap, Gap::PythonUnreadable(..))).cloned());
     child.stand_in = fork.header.flags & flag::SHARES_MEMORY != 0;
+    child.shares = child.stand_in.then(|| parent.shares.unwrap_or(parent.identity.id));
     child
 }
 

@@ -96,7 +96,7 @@ impl Engine {
 
     /// After a loss, looks for forks, execs and exits that we have missed.
     fn audit(&self) -> Audit {
-        let ours = self.running.values().map(|image| &image.identity);
+        let ours = self.running.values().filter(|image| image.ended.is_none()).map(|image| &image.identity);
         let gone =
             ours.filter(|it| !self.maps.is_running(it.pid, it.id.0)).map(|identity| identity.id).collect();
         let theirs =

@@ -28,20 +28,34 @@ fn parse_version(release: &str) -> Version {
     (next(), next(), next())
 }
 
+fn release() -> String {
+    nix::sys::utsname::uname().map(|name| name.release().to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+/// CVE-2025-21834.
+fn has_seccomp_fault(version: Version) -> bool {
+    ((6, 11, 0)..(6, 12, 14)).contains(&version) || ((6, 13, 0)..(6, 13, 3)).contains(&version)
+}
+
+/// Whether a return probe kills a process that has a seccomp filter such as Docker's.
+pub fn return_probes_can_kill() -> bool {
+    has_seccomp_fault(parse_version(&release()))
+}
+
 fn judge_kernel(release: &str) -> (Outcome, String) {
     let version = parse_version(release);
     if version < OLDEST {
         let detail = format!("Linux {release} is too old: memtrace needs 6.1 or later. Upgrade the kernel");
         (Outcome::Failed, detail)
-    } else if ((6, 11, 0)..(6, 12, 14)).contains(&version) || ((6, 13, 0)..(6, 13, 3)).contains(&version) {
-        let detail = format!(
-            "on Linux {release} a return probe kills a process that has a seccomp filter (CVE-2025-21834). \
-             Upgrade the kernel to 6.12.14, 6.13.3 or later"
-        );
-        (Outcome::Failed, detail)
     } else if version < (6, 12, 0) {
         let detail = format!(
             "on Linux {release} a process can drop out of the trace when one of its children exits; from 6.12 it can't"
+        );
+        (Outcome::Limited, detail)
+    } else if has_seccomp_fault(version) {
+        let detail = format!(
+            "on Linux {release} a return probe kills a process that has a seccomp filter, so --safe-returns is \
+             always on, which is slower. Upgrade the kernel to 6.12.14, 6.13.3 or later"
         );
         (Outcome::Limited, detail)
     } else {
@@ -70,7 +84,6 @@ fn lockdown() -> (Outcome, String) {
 }
 
 pub fn diagnose() -> Diagnosis {
-    let release = nix::sys::utsname::uname().map(|name| name.release().to_owned()).unwrap_or_default();
     let feature = |path: &str, found: &str, option: &str| {
         require(
             Path::new(path).exists(),
@@ -81,7 +94,7 @@ pub fn diagnose() -> Diagnosis {
     let on_host =
         fs::metadata("/proc/self/ns/pid").map_or(true, |namespace| namespace.ino() == HOST_PID_NAMESPACE);
     let checks = vec![
-        check("kernel", judge_kernel(&release.to_string_lossy())),
+        check("kernel", judge_kernel(&release())),
         check("privileges", privileges()),
         check("btf", feature(btf::PATH, "the kernel describes its types", "CONFIG_DEBUG_INFO_BTF")),
         check(
@@ -111,8 +124,8 @@ mod tests {
             ("5.15.0-122-generic", Outcome::Failed, "needs 6.1 or later"),
             ("4.18.0-553.el8_10.x86_64", Outcome::Failed, "too old"),
             ("6.1.0-59-cloud-amd64", Outcome::Limited, "drop out"),
-            ("6.11.0-9-generic", Outcome::Failed, "seccomp"),
-            ("6.12.13+bpo-amd64", Outcome::Failed, "seccomp"),
+            ("6.13.2-arch1-1", Outcome::Limited, "seccomp"),
+            ("6.12.13+bpo-amd64", Outcome::Limited, "seccomp"),
             ("6.12.122+deb12-cloud-amd64", Outcome::Ok, "Linux 6.12.122"),
             ("7.0-rc1", Outcome::Ok, "Linux 7.0"),
         ] {

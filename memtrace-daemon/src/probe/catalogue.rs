@@ -3,8 +3,8 @@
 use memtrace_common::maps::{NO_ARGUMENT, Site, role};
 
 pub struct Allocator {
-    /// A symbol that only this allocator defines.
-    pub marker: &'static str,
+    /// Symbols that only this allocator defines. One is enough.
+    pub markers: &'static [&'static str],
     pub functions: &'static [Function],
 }
 
@@ -13,16 +13,21 @@ pub struct Function {
     pub site: Site,
     /// It only checks its arguments, and then jumps to another function of the list.
     pub forwards: bool,
+    /// It can end by jumping to memset, which returns its first argument.
+    pub clears: bool,
 }
 
 const NONE: Site =
-    Site { role: 0, size: NO_ARGUMENT, count: NO_ARGUMENT, block: NO_ARGUMENT, out: NO_ARGUMENT };
+    Site { role: 0, size: NO_ARGUMENT, count: NO_ARGUMENT, block: NO_ARGUMENT, out: NO_ARGUMENT, by_ret: 0 };
 
 /// The site on the `ret` of a function that forwards.
 pub const REFUSAL: Site = Site { role: role::REFUSE, ..NONE };
 
+/// The site on each `ret` of a function that gets no return probe.
+pub const RETURN: Site = Site { role: role::RETURN, ..NONE };
+
 const fn function(name: &'static str, site: Site) -> Function {
-    Function { name, site, forwards: false }
+    Function { name, site, forwards: false, clears: false }
 }
 
 const fn allocates(size: u8) -> Site {
@@ -32,11 +37,11 @@ const fn allocates(size: u8) -> Site {
 const RESIZES: Site = Site { role: role::RESIZE, block: 0, size: 1, ..NONE };
 
 pub const ALLOCATORS: &[Allocator] = &[Allocator {
-    marker: "gnu_get_libc_version",
+    markers: &["gnu_get_libc_version", "_int_malloc"],
     functions: &[
         function("free", Site { role: role::FREE, block: 0, ..NONE }),
         function("malloc", allocates(0)),
-        function("calloc", Site { count: 0, ..allocates(1) }),
+        Function { clears: true, ..function("calloc", Site { count: 0, ..allocates(1) }) },
         function("realloc", RESIZES),
         Function { forwards: true, ..function("reallocarray", Site { count: 2, ..RESIZES }) },
         function("posix_memalign", Site { out: 0, ..allocates(2) }),

@@ -3,7 +3,7 @@
 //! Once a process is a member and its threads are in scope, the kernel carries both on to all that it starts.
 //! This module only deals with what was there before, and with the few things that break that chain.
 
-use std::{io, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc};
 
 use memtrace_common::maps::{DAEMON_ID_BIT, Process};
 
@@ -16,7 +16,7 @@ use crate::{
     clock,
     engine::{EngineHandle, Need},
     kernel::Maps,
-    process::{Identity, ImageId, MappedFile, Probing, TreeId, gap::Gap, running},
+    process::{Identity, ImageId, MappedFile, Probing, TreeId, gap::Gap, open_regular, running},
     worker::Stopped,
 };
 
@@ -48,24 +48,32 @@ pub struct Follower {
     engine: EngineHandle,
     /// `None` if the heap is not traced.
     prober: Option<Arc<Prober>>,
-    /// Our own libraries. Nearly every process uses the same libc, so it is probed before anyone maps it.
-    host_files: Vec<Arc<MappedFile>>,
+    /// Probed before anyone maps them: our own libraries, since nearly every process uses the same libc, and the
+    /// program that we launch.
+    early_files: Vec<Arc<MappedFile>>,
     trees: Vec<Tree>,
     last_id: u64,
 }
 
 impl Follower {
     pub fn new(maps: Arc<Maps>, engine: EngineHandle, prober: Option<Prober>) -> Self {
-        let ours = running::executable_mappings(std::process::id());
-        let host_files = engine.call(|engine| engine.adopt_files(ours)).unwrap_or_default();
+        let ours = running::executable_mappings(std::process::id()).into_iter().map(|mapping| mapping.source);
+        let early_files = engine.call(|engine| engine.adopt_files(ours)).unwrap_or_default();
         Self {
             maps,
             engine,
             prober: prober.map(Arc::new),
-            host_files,
+            early_files,
             trees: Vec::new(),
             last_id: DAEMON_ID_BIT,
         }
+    }
+
+    /// Has a program that is about to be launched inspected, and probed if need be, before it runs.
+    pub fn expect(&mut self, program: PathBuf) -> Result<(), Stopped> {
+        let source = open_regular(&program).map(|handle| running::Source::File(program, handle));
+        self.early_files.extend(self.engine.call(|engine| engine.adopt_files(source))?);
+        Ok(())
     }
 
     pub fn roots(&self) -> Vec<u32> {
@@ -89,7 +97,7 @@ impl Follower {
             Some(_) => {}
         }
         let mut tree = Tree { id: TreeId(self.new_id()), root: pid, scopes: Vec::new() };
-        for file in self.host_files.clone() {
+        for file in self.early_files.clone() {
             if let Some(set) = self.probes_for(&file).map_err(|error| FollowError::Refused(pid, error))? {
                 tree.add_scope(Scope::new(set, file), 0);
             }
@@ -143,7 +151,7 @@ impl Follower {
         self.describe(pid, image)?;
         tree.scopes
             .iter_mut()
-            .try_for_each(|scope| scope.add(pid))
+            .try_for_each(|scope| scope.add(pid, None))
             .map_err(|error| FollowError::Refused(pid, error))?;
         if !launcher {
             self.note(pid, image, Gap::AttachedLate);
@@ -266,6 +274,10 @@ impl Follower {
                     self.describe(pid, image)
                 })
             }
+            Need::Close(holder) => {
+                self.trees[index].close_events_of(holder);
+                Ok(())
+            }
             Need::Release => self.members(tree).map(|members| {
                 if members.is_empty() {
                     self.trees.remove(index);
@@ -282,7 +294,9 @@ impl Follower {
         if self.maps.process(pid).is_none_or(|member| member.tree != self.trees[tree].id.0) {
             return;
         }
-        if let Err(error) = self.trees[tree].scopes.iter_mut().try_for_each(|scope| scope.add(pid)) {
+        if let Err(error) =
+            self.trees[tree].scopes.iter_mut().try_for_each(|scope| scope.add(pid, Some(image)))
+        {
             self.note(pid, image, Gap::ProbesRefused(error.to_string()));
         }
     }
@@ -293,13 +307,19 @@ impl Follower {
         if !file.awaits_probes(id) {
             return Ok(());
         }
+        // A file that has been touched has a new stamp, and the probes that it had.
+        if self.trees[tree].covers(&file) {
+            return Ok(());
+        }
         let scope = self.probes_for(&file).and_then(|set| {
             let Some(set) = set else { return Ok(None) };
             if self.trees[tree].scopes.len() >= MAX_FILES_PER_TREE {
                 return Err(io::Error::other(format!("the tree has {MAX_FILES_PER_TREE} other allocators")));
             }
             let mut scope = Scope::new(set, file.clone());
-            each_once(|| self.members(id).unwrap_or_default(), |pid| scope.add(pid))?;
+            let is_member = |pid: &u32| self.maps.process(*pid).is_some_and(|member| member.tree == id.0);
+            let members = || self.members(id).unwrap_or_default().into_iter().filter(is_member).collect();
+            each_once(members, |pid| scope.add(pid, None))?;
             Ok(Some(scope))
         });
         match scope {
@@ -315,12 +335,15 @@ impl Follower {
     /// The probes on a file: those of another tree, or new ones. If it gets none, the file is marked with the reason.
     fn probes_for(&self, file: &MappedFile) -> io::Result<Option<Arc<ProbeSet>>> {
         let Some(prober) = &self.prober else { return Ok(None) };
-        if let Some(scope) =
-            self.trees.iter().flat_map(|tree| &tree.scopes).find(|scope| scope.file.id == file.id)
+        if let Some(scope) = self
+            .trees
+            .iter()
+            .flat_map(|tree| &tree.scopes)
+            .find(|scope| scope.file.shares_inode(file) && scope.file.contents().is_some())
         {
             return Ok(Some(scope.set.clone()));
         }
-        *file.probing() = match file.contents().map(|contents| (contents, inspect(contents))) {
+        *file.probing() = match file.contents().map(|contents| (contents, inspect(contents, prober.by_ret))) {
             Some((contents, Finding::Allocator(sites))) => {
                 return Ok(Some(Arc::new(ProbeSet::new(prober, contents, &sites)?)));
             }

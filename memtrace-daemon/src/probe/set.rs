@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use memtrace_common::maps::site_key;
+use memtrace_common::maps::{role, site_key};
 
 use super::{inspect::ProbeSite, perf, tracefs::Tracefs};
 use crate::kernel::{Maps, ProbePrograms};
@@ -21,13 +21,15 @@ pub struct Prober {
     programs: ProbePrograms,
     maps: Arc<Maps>,
     unswappable: bool,
+    /// See [`super::inspect::inspect`].
+    pub(super) by_ret: bool,
     last_cookie: AtomicU64,
 }
 
 impl Prober {
-    pub fn new(programs: ProbePrograms, maps: Arc<Maps>) -> io::Result<Self> {
+    pub fn new(programs: ProbePrograms, maps: Arc<Maps>, by_ret: bool) -> io::Result<Self> {
         let (tracefs, unswappable) = (Tracefs::open()?, perf::has_unswappable_scopes());
-        Ok(Self { tracefs, programs, maps, unswappable, last_cookie: AtomicU64::new(0) })
+        Ok(Self { tracefs, programs, maps, unswappable, by_ret, last_cookie: AtomicU64::new(0) })
     }
 
     /// Whether a process that is in scope is sure to stay there.
@@ -100,7 +102,9 @@ fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
 impl ProbeSet {
     pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite]) -> io::Result<Self> {
         let mut events = Vec::new();
-        for group in without_collisions(sites) {
+        let (rets, entries): (Vec<_>, Vec<_>) =
+            sites.iter().partition(|probe| probe.site.role == role::RETURN);
+        for group in [without_collisions(&entries), without_collisions(&rets)].concat() {
             events.push(Event::new(prober, file, &group, false)?);
         }
         let returning: Vec<_> = sites.iter().copied().filter(ProbeSite::needs_return_probe).collect();

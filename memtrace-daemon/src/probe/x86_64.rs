@@ -78,14 +78,46 @@ pub fn cheap_site(code: &[u8], site: Site) -> Option<u64> {
 /// The offsets of the `ret`s of a function that calls nothing and leaves the stack alone. If it gets its blocks
 /// by jumping to another function, only the calls that it refuses reach them.
 pub fn refusals(code: &[u8]) -> Option<Vec<u64>> {
-    let (instructions, mut factory) = (decode(code), InstructionInfoFactory::new());
-    let (returns, others): (Vec<&Instruction>, Vec<_>) =
-        instructions.iter().partition(|instruction| instruction.flow_control() == FlowControl::Return);
-    let uses_stack = others.iter().any(|instruction| {
-        instruction.is_invalid()
-            || factory.info(instruction).used_registers().iter().any(|used| used.register() == Register::RSP)
-    });
-    (!uses_stack).then(|| returns.iter().map(|instruction| instruction.ip()).collect())
+    let mut factory = InstructionInfoFactory::new();
+    let uses_stack =
+        decode(code).iter().filter(|it| it.flow_control() != FlowControl::Return).any(|instruction| {
+            instruction.is_invalid()
+                || factory
+                    .info(instruction)
+                    .used_registers()
+                    .iter()
+                    .any(|used| used.register() == Register::RSP)
+        });
+    (!uses_stack).then(|| returns(code))
+}
+
+/// The offsets of a function's `ret`s.
+pub fn returns(code: &[u8]) -> Vec<u64> {
+    // After what can't be decoded, we may be in the middle of an instruction.
+    let instructions = decode(code).into_iter().take_while(|instruction| !instruction.is_invalid());
+    instructions.filter(|it| it.mnemonic() == Mnemonic::Ret).map(|instruction| instruction.ip()).collect()
+}
+
+pub struct Jump {
+    pub from: u64,
+    pub target: u64,
+    pub conditional: bool,
+}
+
+/// The direct jumps that leave `code`, which starts at `address`.
+pub fn jumps_out(code: &[u8], address: u64) -> Vec<Jump> {
+    let jump = |instruction: &Instruction| {
+        let target = jump_target(instruction).filter(|&target| target >= code.len() as u64)?;
+        let conditional = instruction.flow_control() == FlowControl::ConditionalBranch;
+        Some(Jump { from: address + instruction.ip(), target: address.wrapping_add(target), conditional })
+    };
+    decode(code).iter().filter_map(jump).collect()
+}
+
+/// Whether `code` starts as an entry of the procedure linkage table does.
+pub fn is_stub(code: &[u8]) -> bool {
+    let first = decode(code).into_iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
+    first.is_some_and(|it| it.flow_control() == FlowControl::IndirectBranch && it.is_ip_rel_memory_operand())
 }
 
 #[cfg(test)]

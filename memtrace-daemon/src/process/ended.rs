@@ -1,19 +1,27 @@
 //! The images that have ended. The largest are kept, and the rest folded into totals.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use super::{ImageId, Summary, gap::Gap};
+use super::{
+    ImageId, Summary,
+    gap::{self, Gap},
+};
 use crate::ledger::Counters;
 
 /// The most stacks that the kept images may have between them.
 const MAX_ACCOUNTS: usize = 500_000;
 
 /// What is left of the images that are no longer kept.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Folded {
     pub images: u64,
     pub heap: Counters,
     pub unknown_frees: u64,
+    /// How many of them had a gap of each kind.
+    pub gaps: BTreeMap<&'static str, u64>,
 }
 
 pub struct Ended {
@@ -29,7 +37,8 @@ impl Ended {
         Self { kept: BTreeMap::new(), limit, accounts: 0, folded: Folded::default() }
     }
 
-    pub fn add(&mut self, summary: Summary) {
+    /// `probing` says whether the heap is traced.
+    pub fn add(&mut self, summary: Summary, probing: bool) {
         self.accounts += summary.heap.accounts.len();
         let order = self.folded.images + self.kept.len() as u64;
         self.kept.insert((summary.heap.total.peak.bytes, order), Arc::new(summary));
@@ -38,6 +47,9 @@ impl Ended {
         {
             self.accounts -= smallest.heap.accounts.len();
             self.folded.images += 1;
+            for kind in gap::all(&smallest, probing).iter().map(Gap::kind).collect::<BTreeSet<_>>() {
+                *self.folded.gaps.entry(kind).or_default() += 1;
+            }
             self.folded.heap.fold(&smallest.heap.total);
             self.folded.unknown_frees += smallest.heap.unknown_frees;
         }

@@ -60,10 +60,21 @@ impl MappedFile {
     /// The open file, unless it was gone before we could open it or has been overwritten since.
     pub fn contents(&self) -> Option<&File> {
         self.handle.as_ref().filter(|file| {
-            self.stamp == FileStamp::VDSO
-                || file.metadata().is_ok_and(|metadata| stamp_of(&metadata) == self.stamp)
-                || (self.build_id.is_some() && elf::with(file, elf::build_id) == self.build_id)
+            let Some(now) = stamp(file).filter(|_| self.stamp != FileStamp::VDSO) else { return true };
+            match &self.build_id {
+                _ if now == self.stamp => true,
+                Some(id) => {
+                    now.size == self.stamp.size && elf::with(file, elf::build_id).as_ref() == Some(id)
+                }
+                None => now.lasting() == self.stamp.lasting(),
+            }
         })
+    }
+
+    /// Whether both are the same file on disk, which a probe on either would be a probe on.
+    pub fn shares_inode(&self, other: &Self) -> bool {
+        let inode = |file: &Self| file.handle.as_ref()?.metadata().ok().map(|it| (it.dev(), it.ino()));
+        self.id == other.id || (inode(self).is_some() && inode(self) == inode(other))
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
@@ -93,13 +104,17 @@ impl MappedFile {
     }
 }
 
-fn stamp_of(metadata: &Metadata) -> FileStamp {
-    FileStamp {
+pub fn stamp(file: &File) -> Option<FileStamp> {
+    let metadata = file.metadata().ok()?;
+    Some(FileStamp {
         size: metadata.size(),
         modified_seconds: metadata.mtime() as u64,
         modified_nanoseconds: metadata.mtime_nsec() as u32,
         inode: metadata.ino() as u32,
-    }
+        changed: (metadata.ctime() as u64)
+            .wrapping_mul(1_000_000_000)
+            .wrapping_add(metadata.ctime_nsec() as u64),
+    })
 }
 
 /// Opens a path that another process controls. Opening a FIFO would block, and opening a device can set it off.
@@ -135,11 +150,11 @@ pub struct Files {
 impl Files {
     /// The file with this stamp. If it is new, it is looked for in each of `places`.
     pub fn find(&mut self, stamp: FileStamp, path: PathBuf, places: &[PathBuf]) -> Arc<MappedFile> {
-        let known = self.by_stamp.get(&stamp).and_then(Weak::upgrade);
-        if let Some(file) = known.as_ref().filter(|file| file.handle.is_some()) {
+        let known = self.known(stamp);
+        if let Some(file) = known.as_ref().filter(|file| file.contents().is_some()) {
             return file.clone();
         }
-        let is_it = |file: &File| file.metadata().is_ok_and(|metadata| stamp_of(&metadata) == stamp);
+        let is_it = |file: &File| self::stamp(file).is_some_and(|found| found.lasting() == stamp.lasting());
         match (places.iter().filter_map(|place| open_regular(place)).find(is_it), known) {
             (None, Some(known)) => known,
             (handle, _) => self.add(stamp, path, handle),
@@ -148,13 +163,17 @@ impl Files {
 
     /// The file that `handle` has open.
     pub fn adopt(&mut self, path: PathBuf, handle: File) -> Option<Arc<MappedFile>> {
-        let stamp = stamp_of(&handle.metadata().ok()?);
-        let known = self.by_stamp.get(&stamp).and_then(Weak::upgrade).filter(|file| file.handle.is_some());
+        let stamp = stamp(&handle)?;
+        let known = self.known(stamp).filter(|file| file.contents().is_some());
         Some(known.unwrap_or_else(|| self.add(stamp, path, Some(handle))))
     }
 
+    fn known(&self, stamp: FileStamp) -> Option<Arc<MappedFile>> {
+        self.by_stamp.get(&stamp.lasting())?.upgrade()
+    }
+
     pub fn vdso(&mut self) -> Arc<MappedFile> {
-        let known = self.by_stamp.get(&FileStamp::VDSO).and_then(Weak::upgrade);
+        let known = self.known(FileStamp::VDSO);
         known.unwrap_or_else(|| self.add(FileStamp::VDSO, "[vdso]".into(), copy_vdso().ok()))
     }
 
@@ -170,7 +189,7 @@ impl Files {
             probing: Mutex::default(),
             python: OnceLock::new(),
         });
-        self.by_stamp.insert(stamp, Arc::downgrade(&file));
+        self.by_stamp.insert(stamp.lasting(), Arc::downgrade(&file));
         file
     }
 
@@ -192,7 +211,7 @@ mod tests {
         let (path, other) = (folder.path().join("lib"), folder.path().join("other"));
         fs::write(&path, "code").unwrap();
         fs::write(&other, "code").unwrap();
-        let stamp = stamp_of(&fs::metadata(&path).unwrap());
+        let stamp = stamp(&File::open(&path).unwrap()).unwrap();
         let mut files = Files::default();
         assert!(files.find(stamp, path.clone(), std::slice::from_ref(&other)).contents().is_none());
 

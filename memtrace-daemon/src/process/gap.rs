@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Probing, Summary, text};
-use crate::stack::Cut;
+use crate::{report::units::count, stack::Cut};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gap {
@@ -26,10 +26,6 @@ pub enum Gap {
     UnreadableFile(String),
     /// The interpreter's path, and the reason.
     PythonUnreadable(String, String),
-}
-
-fn count(number: u64, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 impl Gap {
@@ -67,11 +63,11 @@ impl Gap {
             Self::LostEvents(lost) => format!(
                 "{} lost because the daemon fell behind, so its figures may be too high or too low; \
                  a larger --ring-size helps",
-                count(*lost, "event")
+                count(*lost, "event", "events")
             ),
             Self::LostLifecycle => "the record of its start or its end was lost; a larger --ring-size helps".into(),
             Self::TruncatedStacks(cut, calls) => {
-                format!("the stack of {} is incomplete: {}", count(*calls, "call"), cut.reason())
+                format!("the stack of {} is incomplete: {}", count(*calls, "call", "calls"), cut.reason())
             }
             Self::ProbedLate(path) => {
                 format!("the allocator in {path} was probed a moment after it was loaded; its first calls are not counted")
@@ -80,19 +76,25 @@ impl Gap {
             Self::NoAllocator => "it has not loaded a 64-bit glibc with symbols, so its heap is not counted".into(),
             Self::PythonUnreadable(path, why) => format!("it has only native frames, because the Python in {path} can't be read: {why}"),
             Self::UnreadableFile(path) => {
-                format!("{path} was removed or overwritten before it could be read, so its frames have no names")
+                format!("{path} could not be opened in time or has been overwritten, so its frames have no names")
             }
         }
     }
 }
 
+/// Every gap of a process that is known before its frames are named. `probing` says whether the heap is traced.
+pub fn all(summary: &Summary, probing: bool) -> Vec<Gap> {
+    [summary.gaps.clone(), in_books(summary), if probing { in_probing(summary) } else { Vec::new() }].concat()
+}
+
 /// What the state of the probes on a process's files means for its heap.
-pub fn in_probing(summary: &Summary) -> Vec<Gap> {
+fn in_probing(summary: &Summary) -> Vec<Gap> {
     let (mut gaps, mut has_allocator) = (Vec::new(), false);
     let attached_late = summary.gaps.contains(&Gap::AttachedLate);
     for (file, mapped) in &summary.files {
         match &*file.probing() {
-            Probing::NotInspected | Probing::Needless => continue,
+            Probing::Needless => continue,
+            Probing::NotInspected => {}
             Probing::Impossible(why) => {
                 gaps.push(Gap::AllocatorNotProbed(text::path(&file.path), why.clone()))
             }
@@ -110,7 +112,7 @@ pub fn in_probing(summary: &Summary) -> Vec<Gap> {
 }
 
 /// What is missing from a process's records and stacks.
-pub fn in_books(summary: &Summary) -> Vec<Gap> {
+fn in_books(summary: &Summary) -> Vec<Gap> {
     let mut cuts = BTreeMap::new();
     for account in &summary.heap.accounts {
         if let Some(cut) = account.stack.cut {

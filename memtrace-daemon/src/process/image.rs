@@ -33,6 +33,8 @@ pub struct Identity {
     /// The title that it has given itself, if any.
     pub label: String,
     pub started: u64,
+    /// Itself or its nearest ancestor that lost its probes and was given new ones, which it has inherited.
+    pub holder: Option<ImageId>,
     /// Whether it began with a fork, and so has its parent's command.
     pub forked: bool,
     /// Where the Python interpreter of this image, or else of its nearest ancestor with one, keeps its objects.
@@ -53,6 +55,7 @@ impl Identity {
             command: command.into(),
             label: String::new(),
             started: clock::now(),
+            holder: None,
             forked: false,
             objects: None,
         }
@@ -73,6 +76,12 @@ pub struct Image {
     pub identity: Identity,
     /// Whether it only exists to exec: a vfork child, or our own launcher. It is then left out of snapshots.
     pub stand_in: bool,
+    /// The image whose memory it runs in, if not its own.
+    pub shares: Option<ImageId>,
+    /// How many images run in its memory. Its books stay open until they have gone.
+    pub sharers: usize,
+    /// How and when it ended, while it has sharers.
+    pub ended: Option<(End, u64)>,
     pub gaps: Vec<Gap>,
     pub heap: Books<StackRef>,
     pub stacks: ImageStacks,
@@ -101,6 +110,9 @@ impl Image {
         Self {
             identity,
             stand_in: false,
+            shares: None,
+            sharers: 0,
+            ended: None,
             gaps: Vec::new(),
             heap: Books::default(),
             stacks: ImageStacks::default(),
@@ -131,7 +143,7 @@ impl Image {
     pub fn summary(&self, lost_events: u64) -> Summary {
         Summary {
             identity: self.identity.clone(),
-            end: None,
+            end: self.ended,
             lost_events,
             is_python: self.python.is_some(),
             gaps: self.gaps.clone(),

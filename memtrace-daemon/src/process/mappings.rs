@@ -4,7 +4,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use memtrace_common::PAGE_SIZE;
+
 use super::MappedFile;
+use crate::elf::{self, Segments};
 
 #[derive(Clone)]
 pub struct Mapping {
@@ -12,6 +15,28 @@ pub struct Mapping {
     pub end: u64,
     /// The file, and the offset in it that `start` shows.
     pub file: Option<(Arc<MappedFile>, u64)>,
+}
+
+impl Mapping {
+    /// The other executable segments of a file that the kernel has loaded, of which this is one.
+    pub fn siblings(&self) -> Vec<Self> {
+        let Some((file, offset)) = &self.file else { return Vec::new() };
+        let segments =
+            file.contents().and_then(|contents| elf::with(contents, |elf| Some(Segments::of(elf))));
+        let code: Vec<_> = segments.iter().flat_map(Segments::code).collect();
+        // A mapping starts at the page that holds its segment's first byte.
+        let Some((own, own_offset)) = code.iter().find(|(_, at)| at.wrapping_sub(*offset) < PAGE_SIZE as u64)
+        else {
+            return Vec::new();
+        };
+        let shift = (self.start + (own_offset - offset)).wrapping_sub(own.start);
+        let others = code.iter().filter(|(addresses, _)| addresses != own).map(|(addresses, offset)| Self {
+            start: addresses.start.wrapping_add(shift),
+            end: addresses.end.wrapping_add(shift),
+            file: Some((file.clone(), *offset)),
+        });
+        others.filter(|mapping| mapping.start < mapping.end).collect()
+    }
 }
 
 /// Cloning is cheap: a forked child shares its parent's until either maps something.

@@ -21,6 +21,7 @@ struct Report<'a> {
 #[derive(Serialize)]
 struct Folded<'a> {
     processes: u64,
+    gaps: Vec<Remark<'a>>,
     domains: Vec<Domain<'a>>,
 }
 
@@ -130,6 +131,10 @@ fn unless_empty(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 
+fn gaps(gaps: &[proto::Gap]) -> Vec<Remark<'_>> {
+    gaps.iter().map(|gap| Remark { kind: &gap.kind, detail: &gap.detail }).collect()
+}
+
 fn timeline(timeline: Option<&proto::Timeline>) -> Option<Timeline<'_>> {
     let proto::Timeline { interval_ns, start_ns, max_bytes, end_bytes } = timeline?;
     Some(Timeline { interval_ns: *interval_ns, start_ns, max_bytes, end_bytes })
@@ -169,7 +174,7 @@ fn process(process: &proto::Process) -> Process<'_> {
         started_ns: process.started_ns,
         ended_ns: process.ended_ns,
         lost_events: process.lost_events,
-        gaps: process.gaps.iter().map(|gap| Remark { kind: &gap.kind, detail: &gap.detail }).collect(),
+        gaps: gaps(&process.gaps),
         notes: process.notes.iter().map(|note| Remark { kind: &note.kind, detail: &note.detail }).collect(),
         domains: process.domains.iter().map(domain).collect(),
     }
@@ -220,6 +225,7 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
         lost_events: info.lost_events,
         folded: Folded {
             processes: info.folded_processes,
+            gaps: gaps(&info.folded_gaps),
             domains: info.folded_domains.iter().map(domain).collect(),
         },
         processes,

@@ -112,6 +112,7 @@ impl Selection {
         });
         if let Some(info) = &mut snapshot.info {
             info.folded_domains.retain(|domain| self.pid.is_empty() && wanted(domain));
+            info.folded_gaps.retain(|_| self.pid.is_empty());
             info.folded_processes *= u64::from(self.pid.is_empty());
         }
 

@@ -156,13 +156,15 @@ fn gaps(snapshot: &Snapshot, limit: usize, out: &mut dyn Write) -> io::Result<()
         }
     }
     let lost = snapshot.info.as_ref().map_or(0, |info| info.lost_events);
-    if pids_by_gap.is_empty() && lost == 0 {
+    let folded = snapshot.info.as_ref().map_or(&[][..], |info| &info.folded_gaps);
+    if pids_by_gap.is_empty() && lost == 0 && folded.is_empty() {
         return Ok(());
     }
     writeln!(out, "\nGaps")?;
     if lost > 0 {
         writeln!(out, "! {} lost in all", count(lost, "event", "events"))?;
     }
+    folded.iter().try_for_each(|gap| writeln!(out, "! {}", printable(&gap.detail)))?;
     // One of each kind comes first, so that the limit hides no kind.
     let mut gaps: Vec<_> = pids_by_gap.into_iter().collect();
     gaps.sort_by_key(|((kind, detail), pids)| (*kind, Reverse(pids.len()), *detail));

@@ -6,6 +6,7 @@ mod pages;
 pub mod python;
 mod receive;
 mod rules;
+mod shrink_guard;
 mod symbols;
 mod table;
 mod x86_64;
@@ -17,6 +18,7 @@ pub use self::{
     python::Function,
     receive::{ImageStacks, Unwinder},
     symbols::Symbols,
+    table::UnwindTable,
 };
 use crate::process::FileId;
 

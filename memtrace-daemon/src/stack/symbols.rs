@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     os::fd::AsRawFd,
-    panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     sync::{Arc, Weak},
 };
@@ -13,13 +12,14 @@ use blazesym::symbolize::{
     source::{Elf, Source},
 };
 use hashbrown::HashMap;
+use memtrace_common::maps::FileStamp;
 use memtrace_proto::{Frame, frame::Kind};
 use object::Object;
 
-use super::debug_file;
+use super::{debug_file, shrink_guard::guarded};
 use crate::{
     elf::{self, Segments},
-    process::{FileId, MappedFile, text},
+    process::{FileId, MappedFile, stamp, text},
 };
 
 /// A file's parsed symbols. Each has its own symbolizer, so that closing the file frees them.
@@ -28,8 +28,8 @@ struct Reader {
     segments: Segments,
     /// Best first.
     sources: Vec<Source<'static>>,
-    /// Keeps its source's path valid.
-    _debug_file: Option<File>,
+    /// With its stamp when it was opened.
+    debug_file: Option<(File, Option<FileStamp>)>,
 }
 
 impl Reader {
@@ -44,17 +44,25 @@ impl Reader {
         let dwarf = debug_file.as_ref().or(has_dwarf.then_some(contents));
         let sources =
             dwarf.map(|file| source(file, true)).into_iter().chain([source(contents, false)]).collect();
-        let symbolizer = Symbolizer::builder().enable_auto_reload(false).build();
-        Some(Self { symbolizer, segments, sources, _debug_file: debug_file })
+        let symbolizer = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
+        let debug_file = debug_file.map(|file| (stamp(&file), file)).map(|(stamp, file)| (file, stamp));
+        Some(Self { symbolizer, segments, sources, debug_file })
     }
 
-    fn symbol(&self, address: u64) -> Option<Sym<'_>> {
+    fn is_stale(&self) -> bool {
+        self.debug_file.as_ref().is_some_and(|(file, opened)| stamp(file) != *opened)
+    }
+
+    /// `None` if a file has shrunk under us.
+    fn frames(&self, offset: u64, mut bare: Frame) -> Option<Vec<Frame>> {
+        let Some(address) = self.segments.address_of(offset) else { return Some(vec![bare]) };
+        bare.offset = Some(address);
         let find =
             |source| self.symbolizer.symbolize_single(source, Input::VirtOffset(address)).ok()?.into_sym();
-        // The file is the traced process's to shape, and a panic over it must not cost the snapshot.
-        let found =
-            self.sources.iter().filter_map(|source| catch_unwind(AssertUnwindSafe(|| find(source))).ok()?);
-        found.into_iter().find(|symbol| !symbol.name.is_empty())
+        guarded(|| match self.sources.iter().filter_map(find).find(|symbol| !symbol.name.is_empty()) {
+            Some(symbol) => expand(&symbol, &bare),
+            None => vec![bare.clone()],
+        })
     }
 }
 
@@ -85,18 +93,18 @@ impl Symbols {
         }
         symbols.file = Arc::downgrade(file);
         let module = Some(text::path(&file.path));
-        let mut bare = Frame { kind: Kind::Native.into(), module, offset: Some(offset), ..Frame::default() };
+        let bare = Frame { kind: Kind::Native.into(), module, offset: Some(offset), ..Frame::default() };
         // blazesym maps the file, so it must not be used on one that has changed.
         let Some(contents) = file.contents() else { return (vec![bare], false) };
-        if symbols.reader.is_none() {
+        if symbols.reader.as_ref().is_none_or(Reader::is_stale) {
             symbols.reader = Reader::open(file, contents, &self.debug_folders);
         }
-        let symbol = symbols.reader.as_ref().and_then(|reader| {
-            let address = reader.segments.address_of(offset)?;
-            bare.offset = Some(address);
-            reader.symbol(address)
-        });
-        let mut frames = symbol.map_or_else(|| vec![bare.clone()], |symbol| expand(&symbol, &bare));
+        let named =
+            symbols.reader.as_ref().map_or(Some(vec![bare.clone()]), |it| it.frames(offset, bare.clone()));
+        let Some(mut frames) = named else {
+            symbols.reader = None;
+            return (vec![bare], false);
+        };
         let internal =
             is_interpreters(file, frames.last().and_then(|outermost| outermost.function.as_deref()));
         frames.iter_mut().for_each(|frame| frame.internal = internal);
@@ -117,9 +125,20 @@ fn is_interpreters(file: &MappedFile, function: Option<&str>) -> bool {
         && (file_name.trim_start_matches("lib").starts_with("python") || function.is_some_and(is_pythons))
 }
 
+/// blazesym would take a C function called `f` for the mangled name of `float`.
+fn demangle(name: &str) -> String {
+    if let Ok(rust) = rustc_demangle::try_demangle(name)
+        && name.starts_with('_')
+    {
+        return format!("{rust:#}");
+    }
+    let cpp = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()?.demangle().ok());
+    cpp.flatten().unwrap_or_else(|| name.into())
+}
+
 fn expand(symbol: &Sym, bare: &Frame) -> Vec<Frame> {
     let frame = |name: &str, code: Option<&CodeInfo>, inlined| Frame {
-        function: (!name.is_empty()).then(|| text::name(name)),
+        function: (!name.is_empty()).then(|| text::name(&demangle(name))),
         file: code.map(|code| text::path(&code.to_path())),
         line: code.and_then(|code| code.line).filter(|&line| line != 0),
         inlined,
@@ -127,4 +146,24 @@ fn expand(symbol: &Sym, bare: &Frame) -> Vec<Frame> {
     };
     let inlined = symbol.inlined.iter().rev().map(|inner| frame(&inner.name, inner.code_info.as_ref(), true));
     inlined.chain([frame(&symbol.name, symbol.code_info.as_deref(), false)]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn demangles_only_what_is_mangled() {
+        let names = [
+            "f",
+            "Si",
+            "_Znwm",
+            "_ZN4core3ptr13drop_in_place17h0123456789abcdefE",
+            "_RNvC4shop4fill",
+            "_Zap",
+        ];
+        let expected =
+            ["f", "Si", "operator new(unsigned long)", "core::ptr::drop_in_place", "shop::fill", "_Zap"];
+        assert_eq!(names.map(demangle), expected);
+    }
 }

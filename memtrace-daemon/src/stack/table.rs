@@ -21,6 +21,9 @@ const ENTRY_CODE_LEN: u64 = 128;
 /// More than any real file has, and little enough to hold in memory.
 const MAX_SECTION_LEN: u64 = 256 << 20;
 
+/// How many pieces of one function are searched for jumps.
+const MAX_PARTS: usize = 32;
+
 enum Index {
     /// `.eh_frame_hdr`.
     Linker(Vec<u8>),
@@ -82,10 +85,25 @@ impl UnwindTable {
         )
     }
 
-    /// The addresses of the function, or the separate part of one, that holds `address`.
-    pub fn function(&self, address: u64) -> Option<Range<u64>> {
-        let entry = self.entry(&EhFrame::new(&self.frames, LittleEndian), address)?;
-        Some(entry.initial_address()..entry.end_address())
+    /// The addresses of `function`, and of the pieces of code that it jumps to at a target that is `wanted`.
+    pub fn reach(
+        &self,
+        function: Range<u64>,
+        read: impl Fn(&Range<u64>) -> Option<Vec<u8>>,
+        mut wanted: impl FnMut(u64) -> bool,
+    ) -> Vec<Range<u64>> {
+        let (mut parts, section) = (vec![function], EhFrame::new(&self.frames, LittleEndian));
+        for next in 0..MAX_PARTS {
+            let Some(part) = parts.get(next) else { break };
+            for target in x86_64::jump_targets(&read(part).unwrap_or_default(), part.start) {
+                if !parts.iter().any(|part| part.contains(&target)) && wanted(target) {
+                    parts.extend(
+                        self.entry(&section, target).map(|it| it.initial_address()..it.end_address()),
+                    );
+                }
+            }
+        }
+        parts
     }
 
     fn entry<'a>(

@@ -34,7 +34,7 @@ pub fn identify(walker: &mut Walker) -> bool {
     let code = &state.cursor.code;
     if code.version != 0 {
         state.code_id =
-            mix(mix(mix(code.address, code.version.into()), code.parts[0]), code.parts[1].rotate_left(32));
+            mix(mix(mix(mix(SEED, code.address), code.version.into()), code.parts[0]), code.parts[1]);
     } else {
         // When code is compiled in a loop, the object and all its parts come back at the same addresses. So
         // before 3.12, which numbers code objects, only their contents tell them apart.
@@ -103,7 +103,8 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
         state.buffer.load(text.data, len).then_some(())?;
         start = 0;
     }
-    (state.hash, state.text) = (mix(text.len.into(), text.width.into()), Text { data: start, len, ..text });
+    (state.hash, state.text) =
+        (mix(SEED, u64::from(text.width) << 32 | u64::from(text.len)), Text { data: start, len, ..text });
     repeat(len.div_ceil(8), hash_word, walker);
     Some(())
 }

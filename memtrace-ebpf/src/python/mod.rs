@@ -105,11 +105,16 @@ pub fn note_mapping(process: &mut Process, stamp: &FileStamp, start: u64, end: u
     }
 }
 
+#[inline(always)]
+pub fn loaded_in(process: &Process) -> Loaded {
+    // SAFETY: the value is copied at once.
+    *unsafe { LOADED.get(process.books) }.unwrap_or(&process.python)
+}
+
 /// Adds the Python frames to the walk that the thread has just made, whose header must name the image.
 #[inline(never)]
 pub fn walk(thread: &mut Thread, process: &Process) {
-    // SAFETY: the value is copied at once.
-    let loaded = *unsafe { LOADED.get(process.books) }.unwrap_or(&process.python);
+    let loaded = loaded_in(process);
     // SAFETY: the daemon never changes what a key stands for.
     let Some(interpreter) = (unsafe { INTERPRETERS.get(loaded.file_key) }) else { return };
     let state = &mut thread.python;

@@ -14,6 +14,7 @@ pub struct Report {
 #[derive(Debug, Deserialize)]
 pub struct Folded {
     pub processes: u64,
+    pub gaps: Vec<Gap>,
     pub domains: Vec<Domain>,
 }
 
@@ -84,6 +85,8 @@ pub struct Frame {
     pub module: Option<String>,
     pub offset: Option<u64>,
     pub inlined: bool,
+    pub internal: bool,
+    pub kind: String,
 }
 
 fn sum<'a>(stacks: impl IntoIterator<Item = &'a Stack>) -> Counters {

@@ -1,6 +1,7 @@
 //! The benchmarks. Each alternates its variants within one run, and prints medians with their range.
 
 mod pairs;
+mod python;
 
 use std::{ffi::OsString, path::PathBuf, process::Command};
 
@@ -17,7 +18,7 @@ const ROUNDS: usize = 7;
 
 type Benchmark = fn(&Bench) -> anyhow::Result<()>;
 
-const BENCHMARKS: &[(&str, Benchmark)] = &[("pairs", pairs::run)];
+const BENCHMARKS: &[(&str, Benchmark)] = &[("pairs", pairs::run), ("python", python::run)];
 
 pub fn run(names: &[OsString]) -> anyhow::Result<()> {
     let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
@@ -84,7 +85,7 @@ fn compare<const N: usize>(title: &str, base: usize, variants: [Variant; N]) -> 
     println!("\n{title}: median (range) of {ROUNDS} rounds");
     for ((name, _), (samples, median)) in variants.iter().zip(samples.iter().zip(medians)) {
         let range = format!("({:.0}-{:.0})", samples[0], samples[ROUNDS - 1]);
-        println!("  {name:28}{median:8.0} {range:16}{:.2} x {}", median / medians[base], variants[base].0);
+        println!("  {name:32}{median:8.0} {range:16}{:.2} x {}", median / medians[base], variants[base].0);
     }
     Ok(medians)
 }

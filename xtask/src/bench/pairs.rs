@@ -7,13 +7,13 @@ use anyhow::ensure;
 use super::{Bench, compare, figure, verdict};
 use crate::shell::compile_c;
 
-const PAIRS: u64 = 300_000;
+const PAIRS: u64 = 100_000;
 const WARM_UP: u64 = 2000;
 
 pub fn run(bench: &Bench) -> anyhow::Result<()> {
     let (program, count) = (compile_c("xtask/workloads/pairs.c")?, PAIRS.to_string());
-    let traced = || {
-        let cost = figure(bench.traced(&[])?.arg(&program).arg(&count))?;
+    let traced = |options: &[&str]| {
+        let cost = figure(bench.traced(options)?.arg(&program).arg(&count))?;
         let report = bench.exact_report()?;
         let stack = &report["processes"][0]["domains"][0]["stacks"][0];
         let frames = stack["frames"]
@@ -28,13 +28,14 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         );
         Ok(cost)
     };
-    let [_, floor, exact] = compare(
+    let [_, floor, exact, _] = compare(
         "ns for a malloc/free pair under 32 frames",
         1,
         [
             ("untraced", &|| figure(Command::new(&program).arg(&count))),
             ("empty probes", &|| figure(bench.traced(&["--heap=floor"])?.arg(&program).arg(&count))),
-            ("traced", &traced),
+            ("traced", &|| traced(&[])),
+            ("traced with --safe-returns", &|| traced(&["--safe-returns"])),
         ],
     )?;
     println!("  no event lost, and every pair counted with all its frames");

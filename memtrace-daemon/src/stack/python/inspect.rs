@@ -8,7 +8,7 @@ use object::Object;
 use super::layout;
 use crate::{
     elf::{self, Elf, Segments, Symbols},
-    stack::{table::UnwindTable, x86_64},
+    stack::UnwindTable,
 };
 
 const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
@@ -98,23 +98,15 @@ impl Build {
     /// its frame still on the stack.
     pub(in crate::stack) fn find_evaluator_parts(&self, file: &File, table: &UnwindTable) {
         self.evaluator_parts.get_or_init(|| {
-            let (mut parts, mut context, mut next) =
-                (vec![self.evaluator.clone()], gimli::UnwindContext::new(), 0);
-            while let Some(part) = parts.get(next).cloned().filter(|_| next < 16) {
-                next += 1;
-                let code =
-                    self.segments.read(file, part.start, (part.end - part.start).min(MAX_EVALUATOR_LEN));
-                for target in x86_64::jump_targets(&code.unwrap_or_default(), part.start) {
-                    if !parts.iter().any(|part| part.contains(&target))
-                        && let Some(rule) =
-                            self.segments.offset_of(target).and_then(|at| table.rule(at, &mut context))
-                        && (rule.base, rule.offset) != (base::SP, 8)
-                    {
-                        parts.extend(table.function(target));
-                    }
-                }
-            }
-            parts
+            let mut context = gimli::UnwindContext::new();
+            let read = |part: &Range<u64>| {
+                self.segments.read(file, part.start, (part.end - part.start).min(MAX_EVALUATOR_LEN))
+            };
+            table.reach(self.evaluator.clone(), read, |target| {
+                let rule =
+                    self.segments.offset_of(target).and_then(|offset| table.rule(offset, &mut context));
+                rule.is_some_and(|rule| (rule.base, rule.offset) != (base::SP, 8))
+            })
         });
     }
 

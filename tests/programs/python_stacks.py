@@ -1,0 +1,133 @@
+"""Allocates blocks of unique sizes in all sorts of places, and prints each size with the interpreter's own stack.
+
+The argument is marker.c as a library. It is called through ctypes, which releases the GIL.
+"""
+
+import asyncio
+import ctypes
+import itertools
+import json
+import os
+import pathlib
+import runpy
+import sys
+import tempfile
+import threading
+import traceback
+
+marker = ctypes.CDLL(sys.argv[1])
+sizes = itertools.count(1_000_003, 2)
+marks = {}
+
+
+def here():
+    frames = traceback.walk_stack(sys._getframe(1))
+    return [(frame.f_code.co_name, frame.f_code.co_filename, line) for frame, line in frames]
+
+
+def mark():
+    size = next(sizes)
+    marks[size] = marker.marked(size) and here()
+
+
+def generator():
+    mark()
+    yield mark()
+    try:
+        yield from (mark() for _ in range(2))
+    finally:
+        mark()
+
+
+async def coroutine():
+    mark()
+    await asyncio.sleep(0)
+    await asyncio.gather(inner_coroutine(), inner_coroutine())
+
+
+async def inner_coroutine():
+    mark()
+
+
+class Thing:
+    def __init__(self):
+        mark()
+
+    @property
+    def value(self):
+        return mark()
+
+    def __del__(self):
+        mark()
+
+
+def recurse(depth):
+    return recurse(depth - 1) if depth else mark()
+
+
+def café_語_𠀀():
+    mark()
+
+
+def hot(iteration):
+    if iteration % 1000 == 999:
+        Thing()
+
+
+def called_back():
+    mark()
+
+
+def in_thread(barrier):
+    barrier.wait()
+    for _ in range(20):
+        mark()
+    barrier.wait()
+
+
+class Name(str):
+    pass
+
+
+def main(folder):
+    mark()
+    list(generator())
+    asyncio.run(coroutine())
+    assert Thing().value is None
+    sorted([1, 2], key=lambda _: mark() or 0)
+    [mark() for _ in range(2)]
+    recurse(240)
+    café_語_𠀀()
+    for iteration in range(3000):
+        hot(iteration)
+
+    callback = ctypes.CFUNCTYPE(None)(called_back)
+    marker.call_back(callback)
+    for _ in range(3):
+        marker.call_back_on_thread(callback)
+    barrier = threading.Barrier(8)
+    threads = [threading.Thread(target=in_thread, args=(barrier,)) for _ in range(8)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+
+    (folder / "módulo.py").write_text("import __main__\n\n__main__.mark()\n")
+    (folder / "outer.py").write_text("x = 1\n" * 3000 + "import módulo\n")
+    sys.path.insert(0, str(folder))
+    __import__("outer")
+    (folder / "script.py").write_text("mark()\n")
+    runpy.run_path(str(folder / "script.py"), {"mark": mark})
+
+    # These die at once, and the next one gets the same addresses.
+    for n in range(100):
+        exec(compile("mark()", f"<made {n:03}>", "exec"))
+        exec(f"def made_{n:03}(): mark()\nmade_{n:03}()", {"mark": mark})
+        exec("\n" * n + "mark()")
+    exec(compile("mark()", "", "exec").replace(co_filename=Name("subclass.py")))
+    exec(compile("mark()", "long" * 400 + ".py", "exec"))
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    main(pathlib.Path(scratch))
+json.dump(marks, sys.stdout)
+sys.stdout.flush()
+os._exit(0)

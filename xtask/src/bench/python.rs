@@ -1,0 +1,41 @@
+//! How much a Python program is slowed, beside memray.
+
+use std::process::Command;
+
+use anyhow::ensure;
+
+use super::{Bench, compare, figure, verdict};
+use crate::{shell::workspace, tools};
+
+pub fn run(bench: &Bench) -> anyhow::Result<()> {
+    let (python, script) =
+        (tools::memray()?.join("bin/python"), workspace().join("xtask/workloads/parse_stdlib.py"));
+    let memray = |options: &[&str]| {
+        let mut memray = Command::new(&python);
+        memray
+            .args(["-m", "memray", "run", "--quiet", "--force", "--output"])
+            .arg(bench.scratch.path().join("memray.bin"));
+        figure(memray.args(options).arg(&script))
+    };
+    let traced = || {
+        let time = figure(bench.traced(&[])?.arg(&python).arg(&script))?;
+        let report = bench.exact_report()?;
+        let frames =
+            report["processes"][0]["domains"][0]["stacks"][0]["frames"].as_array().into_iter().flatten();
+        let kinds: Vec<_> = frames.filter_map(|frame| frame["kind"].as_str()).collect();
+        ensure!(kinds.contains(&"python") && kinds.contains(&"native"), "the stacks lack a kind of frame");
+        Ok(time)
+    };
+    let [_, _, native, ours] = compare(
+        "ms to parse Python's standard library with ast",
+        0,
+        [
+            ("untraced", &|| figure(Command::new(&python).arg(&script))),
+            ("memray", &|| memray(&[])),
+            ("memray --native", &|| memray(&["--native"])),
+            ("memtrace, both kinds of frame", &traced),
+        ],
+    )?;
+    verdict("faster than memray --native", ours < native);
+    Ok(())
+}
