@@ -137,7 +137,7 @@ pub struct Text {
 pub struct Cursor {
     /// The next frame to visit, or 0.
     pub frame: u64,
-    /// The last frame's code. Its address must be cleared before each walk, since the object can have died.
+    /// The last frame's code.
     pub code: Code,
     /// The last frame's offset in its bytecode; negative before the first instruction.
     pub instruction: i32,
@@ -145,6 +145,14 @@ pub struct Cursor {
     pub call: u16,
     /// The same for the next frame.
     pub next_call: u16,
+}
+
+impl Cursor {
+    /// Starts a new walk. The last code object can have died since the last one.
+    #[inline(always)]
+    pub fn reset(&mut self) {
+        (self.frame, self.code.address, self.next_call) = (0, 0, 0);
+    }
 }
 
 /// What a frame turned out to be.

@@ -38,6 +38,13 @@ const CACHE_SETS: u32 = 32_768;
 #[map]
 static RULE_CACHE: Array<[CachedRule; 2]> = Array::with_max_entries(CACHE_SETS, 0);
 
+const HOT_SLOTS: u32 = 2048;
+
+/// The same for the rules that were last used. The large cache is spread over so many pages that each visit
+/// misses the TLB.
+#[map]
+static HOT_RULES: Array<CachedRule> = Array::with_max_entries(HOT_SLOTS, 0);
+
 /// CPUs share the cache with no lock. `check` is the key xor the other two words, so a torn entry is a miss.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -158,6 +165,18 @@ extern "C" fn visit_frame(_: u64, thread: &mut &mut Thread) -> i64 {
 #[inline(always)]
 fn find_rule(thread: &mut Thread, pc: u64) -> Option<CachedRule> {
     let key = mix(thread.space, pc);
+    // SAFETY: it points into the map.
+    let hot = unsafe { &mut *HOT_RULES.get_ptr_mut((key >> 32) as u32 % HOT_SLOTS)? };
+    let mut found = CachedRule::copy_of(hot);
+    if found.key() != key {
+        found = find_cold_rule(thread, pc, key)?;
+        *hot = found;
+    }
+    Some(found)
+}
+
+#[inline(always)]
+fn find_cold_rule(thread: &mut Thread, pc: u64, key: u64) -> Option<CachedRule> {
     // SAFETY: it points into the map.
     let set = unsafe { &mut *RULE_CACHE.get_ptr_mut(key as u32 % CACHE_SETS)? };
     let first = CachedRule::copy_of(&set[0]);

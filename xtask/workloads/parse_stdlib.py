@@ -1,7 +1,11 @@
-"""Parses the standard library with `ast`, and prints how many milliseconds that took."""
+"""Parses the standard library with `ast`, and prints how many milliseconds that took.
+
+With the argument `walk`, it also visits each node of each tree, as a linter would.
+"""
 
 import ast
 import pathlib
+import sys
 import sysconfig
 import time
 import warnings
@@ -14,7 +18,9 @@ def main() -> None:
     sources = [path.read_bytes() for path in paths]
     start = time.perf_counter()
     for source in sources:
-        ast.parse(source)
+        tree = ast.parse(source)
+        if "walk" in sys.argv[1:]:
+            sum(1 for _ in ast.walk(tree))
     print(1000 * (time.perf_counter() - start))
 
 

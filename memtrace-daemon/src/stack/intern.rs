@@ -12,6 +12,12 @@ use hashbrown::HashSet;
 #[derive(Debug)]
 pub struct Interned<T>(Arc<T>);
 
+impl<T> Interned<T> {
+    pub fn address(&self) -> u64 {
+        Arc::as_ptr(&self.0) as u64
+    }
+}
+
 impl<T> Clone for Interned<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
@@ -36,7 +42,7 @@ impl<T> Eq for Interned<T> {}
 
 impl<T> Hash for Interned<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_usize(Arc::as_ptr(&self.0) as usize);
+        state.write_u64(self.address());
     }
 }
 

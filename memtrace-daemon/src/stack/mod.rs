@@ -11,7 +11,12 @@ mod symbols;
 mod table;
 mod x86_64;
 
-use memtrace_common::record::end;
+use std::hash::{Hash, Hasher};
+
+use memtrace_common::{
+    hash::{SEED, mix},
+    record::end,
+};
 
 pub use self::{
     intern::Interned,
@@ -105,11 +110,27 @@ pub struct PythonFrame {
 }
 
 /// Both lists are innermost first.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Stack {
+    /// Of the rest, so that a table can grow without reading every stack again.
+    hash: u64,
     pub frames: Box<[Frame]>,
     pub python: Box<[PythonFrame]>,
     pub cut: Option<Cut>,
+}
+
+impl Stack {
+    fn new(frames: Box<[Frame]>, python: Box<[PythonFrame]>, cut: Option<Cut>) -> Self {
+        let lines =
+            python.iter().map(|frame| frame.function.address() ^ u64::from(frame.line.unwrap_or(0)) << 48);
+        Self { hash: frames.iter().map(|frame| frame.0).chain(lines).fold(SEED, mix), frames, python, cut }
+    }
+}
+
+impl Hash for Stack {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
 }
 
 pub type StackRef = Interned<Stack>;

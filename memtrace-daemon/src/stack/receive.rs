@@ -186,12 +186,12 @@ impl Unwinder {
             end::UNREADABLE => Some(Cut::PythonUnreadable),
             _ => Some(Cut::PythonUnknown),
         };
-        self.stacks.intern(Stack { frames: frames.into(), python: located, cut: python_cut.or(native_cut) })
+        self.stacks.intern(Stack::new(frames.into(), located, python_cut.or(native_cut)))
     }
 
     /// What an allocation is charged to if the record of its stack never came.
     pub fn unknown_stack(&mut self) -> StackRef {
-        self.stacks.intern(Stack { frames: Box::default(), python: Box::default(), cut: Some(Cut::Behind) })
+        self.stacks.intern(Stack::new(Box::default(), Box::default(), Some(Cut::Behind)))
     }
 
     pub fn stack_count(&self) -> usize {

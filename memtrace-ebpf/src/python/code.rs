@@ -22,6 +22,9 @@ const MAX_LINES: u32 = 1024 * MAX_LOAD;
 /// Enough for the header and the contents of most names, in one read.
 const FIRST_LOAD: u32 = 192;
 
+/// Each step of a loop is a call.
+const WORDS_PER_STEP: u32 = 8;
+
 /// Sets the state's `code_id` to that of the cursor's code, and makes sure that the daemon knows that id.
 /// False if the ring has no room.
 #[inline(always)]
@@ -105,16 +108,25 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     }
     (state.hash, state.text) =
         (mix(SEED, u64::from(text.width) << 32 | u64::from(text.len)), Text { data: start, len, ..text });
-    repeat(len.div_ceil(8), hash_word, walker);
+    repeat(len.div_ceil(8 * WORDS_PER_STEP), hash_words, walker);
     Some(())
 }
 
 /// The state's `text` says where in the buffer the contents are.
 #[inline(never)]
-extern "C" fn hash_word(index: u64, walker: &mut Walker) -> i64 {
-    let (state, at) = (&mut walker.thread.python, 8 * index as u32);
-    let beyond = (at + 8).saturating_sub(state.text.len);
-    state.hash = mix(state.hash, state.buffer.field(state.text.data as u32 + at) << (8 * beyond % 64));
+extern "C" fn hash_words(step: u64, walker: &mut Walker) -> i64 {
+    let state = &mut walker.thread.python;
+    let (start, len, mut hash) = (state.text.data as u32, state.text.len, state.hash);
+    for index in 0..WORDS_PER_STEP {
+        let at = 8 * (step as u32 * WORDS_PER_STEP + index);
+        let word = state.buffer.field(start + at);
+        if at + 8 >= len {
+            state.hash = mix(hash, word << (8 * (at + 8 - len) % 64));
+            return STOP;
+        }
+        hash = mix(hash, word);
+    }
+    state.hash = hash;
     CONTINUE
 }
 

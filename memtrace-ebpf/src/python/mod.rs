@@ -118,8 +118,8 @@ pub fn walk(thread: &mut Thread, process: &Process) {
     // SAFETY: the daemon never changes what a key stands for.
     let Some(interpreter) = (unsafe { INTERPRETERS.get(loaded.file_key) }) else { return };
     let state = &mut thread.python;
-    (state.anchor, state.cursor, state.identified, state.last_file[0]) =
-        (loaded.anchor, Cursor::default(), 0, 0);
+    state.cursor.reset();
+    (state.anchor, state.identified, state.last_file[0]) = (loaded.anchor, 0, 0);
 
     let mut walker = Walker { thread, interpreter };
     find_top_frame(&mut walker);

@@ -8,6 +8,11 @@ use super::{Bench, compare, figure, verdict};
 use crate::{shell::workspace, tools};
 
 pub fn run(bench: &Bench) -> anyhow::Result<()> {
+    measure(bench, "parse", "ms to parse Python's standard library with ast")?;
+    measure(bench, "walk", "ms to parse it and visit each node")
+}
+
+fn measure(bench: &Bench, mode: &str, title: &str) -> anyhow::Result<()> {
     let (python, script) =
         (tools::memray()?.join("bin/python"), workspace().join("xtask/workloads/parse_stdlib.py"));
     let memray = |options: &[&str]| {
@@ -15,10 +20,10 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         memray
             .args(["-m", "memray", "run", "--quiet", "--force", "--output"])
             .arg(bench.scratch.path().join("memray.bin"));
-        figure(memray.args(options).arg(&script))
+        figure(memray.args(options).arg(&script).arg(mode))
     };
     let traced = || {
-        let time = figure(bench.traced(&[])?.arg(&python).arg(&script))?;
+        let time = figure(bench.traced(&[])?.arg(&python).arg(&script).arg(mode))?;
         let report = bench.exact_report()?;
         let frames =
             report["processes"][0]["domains"][0]["stacks"][0]["frames"].as_array().into_iter().flatten();
@@ -26,13 +31,16 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         ensure!(kinds.contains(&"python") && kinds.contains(&"native"), "the stacks lack a kind of frame");
         Ok(time)
     };
-    let [_, _, native, ours] = compare(
-        "ms to parse Python's standard library with ast",
+    let [_, _, native, _, ours] = compare(
+        title,
         0,
         [
-            ("untraced", &|| figure(Command::new(&python).arg(&script))),
+            ("untraced", &|| figure(Command::new(&python).arg(&script).arg(mode))),
             ("memray", &|| memray(&[])),
             ("memray --native", &|| memray(&["--native"])),
+            ("empty probes", &|| {
+                figure(bench.traced(&["--heap=floor"])?.arg(&python).arg(&script).arg(mode))
+            }),
             ("memtrace, both kinds of frame", &traced),
         ],
     )?;
