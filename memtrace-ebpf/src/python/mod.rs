@@ -96,8 +96,8 @@ struct Walker<'a> {
 #[inline(always)]
 pub fn note_mapping(process: &mut Process, stamp: &FileStamp, start: u64, end: u64, file_offset: u64) {
     let file_key = stamp.key();
-    // SAFETY: the daemon never changes what a key stands for.
     if (process.python.file_key == 0 || process.python.file_key == file_key)
+        // SAFETY: the daemon never changes what a key stands for.
         && let Some(interpreter) = unsafe { INTERPRETERS.get(file_key) }
         && let Some(anchor) = interpreter.anchor_in(start, end, file_offset)
     {
