@@ -57,7 +57,10 @@ pub struct Interpreter {
     pub frame_code: u32,
     pub frame_instruction: u32,
     pub frame_is_entry: u32,
+    /// Before 3.11, the generator that owns it.
     pub frame_owner: u32,
+    /// Up to 3.11, the top of its value stack, which is only stored while the evaluator is not working on it.
+    pub frame_stack_top: u32,
     /// Free-threaded 3.14 gives each thread its own copy of the bytecode.
     pub frame_copy_index: u32,
     pub object_type: u32,
@@ -81,6 +84,7 @@ pub struct Interpreter {
     pub thread_len: u32,
     pub frame_len: u32,
     pub code_len: u32,
+    pub text_header_len: u32,
 }
 
 /// Which interpreter a process has loaded, and where.
@@ -145,13 +149,15 @@ pub struct Cursor {
     pub call: u16,
     /// The same for the next frame.
     pub next_call: u16,
+    /// Not 0 if the next frame is in the same call as the last.
+    in_call: u64,
 }
 
 impl Cursor {
     /// Starts a new walk. The last code object can have died since the last one.
     #[inline(always)]
     pub fn reset(&mut self) {
-        (self.frame, self.code.address, self.next_call) = (0, 0, 0);
+        (self.frame, self.code.address, self.next_call, self.in_call) = (0, 0, 0, 0);
     }
 }
 
@@ -204,8 +210,10 @@ impl Interpreter {
                 cursor.next_call += 1;
                 return Visit::Hidden;
             }
-        } else if self.style != style::ENTRY_FLAG || objects.field(self.frame_is_entry) as u8 != 0 {
-            cursor.next_call += 1;
+        } else if cursor.in_call != 0 || !self.is_delegating(objects) {
+            let ends_call = self.style != style::ENTRY_FLAG || objects.field(self.frame_is_entry) as u8 != 0;
+            (cursor.next_call, cursor.in_call) =
+                (cursor.next_call + u16::from(ends_call), u64::from(!ends_call));
         }
         let instruction = objects.field(self.frame_instruction);
         let copy =
@@ -235,6 +243,18 @@ impl Interpreter {
         if started || owner == OWNED_BY_GENERATOR { Visit::Frame } else { Visit::Hidden }
     }
 
+    /// Whether the loaded frame is a suspended generator's. `throw` puts those that it passes through on the stack,
+    /// and calls no evaluator for them.
+    #[inline(always)]
+    fn is_delegating(&self, objects: &impl Objects) -> bool {
+        let (owner, top) = (objects.field(self.frame_owner), objects.field(self.frame_stack_top));
+        match self.style {
+            style::BYTE_INDEX => owner != 0 && top != 0,
+            style::WORD_INDEX => owner != 0 && top as i32 >= 0,
+            _ => owner as u8 == OWNED_BY_GENERATOR && top as i32 >= 0,
+        }
+    }
+
     #[inline(always)]
     fn read_code(&self, anchor: u64, address: u64, code: &mut Code, objects: &mut impl Objects) -> bool {
         if !objects.load(address, self.code_len)
@@ -250,12 +270,6 @@ impl Interpreter {
         code.first_traceable = objects.field(self.code_first_traceable);
         code.copies = objects.field(self.code_copies);
         true
-    }
-
-    /// How much of a str or a bytes [`Self::text`] needs to be loaded.
-    #[inline(always)]
-    pub fn text_header_len(&self) -> u32 {
-        self.text_state + 4
     }
 
     /// Finds the contents of the object at `address`, which is loaded, and is the given [`part`] of a code object.
@@ -316,6 +330,7 @@ mod tests {
             frame_instruction: 16,
             frame_owner: 24,
             frame_is_entry: 32,
+            frame_stack_top: 40,
             frame_copy_index: ABSENT,
             code_first_traceable: 8,
             code_instructions: 100,
@@ -362,7 +377,7 @@ mod tests {
     #[test]
     fn a_frame_that_has_not_started_is_hidden_unless_a_generator_owns_it() {
         let frames = [(1102, 0, 1), (1098, 1, 1), (1104, 0, 1)];
-        assert_eq!(walk(style::ENTRY_FLAG, &frames, ANCHOR + 7).unwrap(), [(-2, 1), (4, 2)]);
+        assert_eq!(walk(style::ENTRY_FLAG, &frames, ANCHOR + 7).unwrap(), [(-2, 1), (4, 1)]);
     }
 
     #[test]

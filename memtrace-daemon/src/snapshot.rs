@@ -17,7 +17,7 @@ use crate::{
         text,
     },
     report::units::number,
-    stack::{Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
+    stack::{Cut, Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
 };
 
 /// What holds for every snapshot of one run of the daemon.
@@ -201,14 +201,21 @@ impl<'a> Tables<'a> {
         let index = self.stacks.len() as u32;
         let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
         for (at, &native) in stack.frames.iter().enumerate() {
+            // What is inlined into the evaluator works for the Python frames, so it is further in.
+            let mut inlined = self.frame(native);
+            let outermost = inlined.next_back();
+            frames.extend(inlined);
             while let Some(frame) = python.next_if(|frame| usize::from(frame.inside) <= at) {
                 frames.push(self.python_frame(frame));
             }
-            frames.extend(self.frame(native));
+            frames.extend(outermost);
         }
         frames.extend(python.map(|frame| self.python_frame(frame)));
-        self.stacks
-            .push(proto::Stack { frames, truncation: stack.cut.map_or("", |cut| cut.reason()).into() });
+        self.stacks.push(proto::Stack {
+            frames,
+            truncation: stack.cut.map_or("", |cut| cut.reason()).into(),
+            python_whole: !stack.python.is_empty() && stack.cut.is_none_or(Cut::is_native),
+        });
         self.stack_indexes.insert(stack.clone(), index);
         index
     }

@@ -81,9 +81,14 @@ fn stacks_equal_the_interpreters_own() {
             frames.filter_map(|frame| frame.function.as_deref()).filter(ours).collect::<Vec<_>>().join(" ")
         };
         let merged: Vec<_> = report.stacks("marked").iter().map(shown).collect();
-        assert!(
-            merged.iter().any(|it| it.starts_with("marked mark called_back call_back main <module>")),
-            "{python}"
+        // Once directly, and once through a generator that is thrown into.
+        let through_c =
+            merged.iter().filter(|it| it.starts_with("marked mark called_back call_back main <module>"));
+        assert_eq!(
+            through_c.count(),
+            2,
+            "{python}: {:?}",
+            Vec::from_iter(merged.iter().filter(|it| it.contains("call")))
         );
         // Only native stacks may be cut: before 3.11, deep recursion in Python is deep recursion in C.
         let mut cuts = report.stacks("marked").into_iter().filter_map(|stack| stack.truncation.as_deref());
@@ -201,6 +206,23 @@ fn an_embedded_interpreter_is_read_and_its_host_is_shown() {
         let order =
             [";main;host;", "<module> (<string>:3);embedded (<string>:2)"].map(|frames| line.find(frames));
         assert!(order[0].is_some() && order.is_sorted() && !line.contains("_PyEval"), "{line}");
+    }
+}
+
+#[test]
+fn code_in_one_subinterpreter_is_not_taken_for_that_of_the_last() {
+    let sandbox = need!(Sandbox::new());
+    let script = "import _interpreters as all\nfor n in range(8):\n one = all.create(); \
+                  all.run_string(one, '\\n' * n + 'bytearray(666_666)'); all.destroy(one)";
+    let has_them = |python: &&String| {
+        sandbox.command(python).args(["-c", "import _interpreters"]).output().unwrap().status.success()
+    };
+    for python in pythons().iter().filter(has_them).filter(|python| !is_free_threaded(python)) {
+        let report = sandbox.trace(&[python, "-c", script]);
+        let mut lines: Vec<_> =
+            of_size(&report, 666_666).iter().map(|stack| places(stack)[0].2.unwrap()).collect();
+        lines.sort();
+        assert_eq!(lines, [1, 2, 3, 4, 5, 6, 7, 8], "{python}");
     }
 }
 

@@ -1,7 +1,7 @@
 """Prints each line table of the standard library, with the lines that this interpreter gives for it.
 
-One JSON list a line: the minor version, a place, the first line, the table, and [offset, line] pairs for both ends
-of each range.
+One JSON list a line: the minor version, a place, the first line, the table, and [offset, line] pairs for
+both ends of each range.
 """
 
 import dis

@@ -1,4 +1,4 @@
-"""Allocates blocks of unique sizes in all sorts of places, and prints each size with the interpreter's own stack.
+"""Allocates blocks of unique sizes in many places, and prints each size with the interpreter's own stack.
 
 The argument is marker.c as a library. It is called through ctypes, which releases the GIL.
 """
@@ -7,6 +7,7 @@ import asyncio
 import ctypes
 import itertools
 import json
+import marshal
 import os
 import pathlib
 import runpy
@@ -74,8 +75,22 @@ def hot(iteration):
         Thing()
 
 
+def catcher():
+    try:
+        yield
+    except ValueError:
+        yield mark()
+
+
+def delegator():
+    yield from catcher()
+
+
 def called_back():
     mark()
+    thrown_into = delegator()
+    next(thrown_into)
+    thrown_into.throw(ValueError())
 
 
 def in_thread(barrier):
@@ -122,6 +137,9 @@ def main(folder):
         exec(compile("mark()", f"<made {n:03}>", "exec"))
         exec(f"def made_{n:03}(): mark()\nmade_{n:03}()", {"mark": mark})
         exec("\n" * n + "mark()")
+    for n in range(5):
+        long = compile("a = 1\n" * 700 + "\n" * n + "mark()", "long.py", "exec")
+        exec(marshal.loads(marshal.dumps(long)), {"mark": mark})
     exec(compile("mark()", "", "exec").replace(co_filename=Name("subclass.py")))
     exec(compile("mark()", "long" * 400 + ".py", "exec"))
 

@@ -1,4 +1,4 @@
-"""Starts workers in every way. Each allocates once in `task` and exits; those of `manager` are its own children."""
+"""Starts workers in every way. Each allocates once in `task` and exits; a `manager` starts its own."""
 
 import concurrent.futures
 import multiprocessing

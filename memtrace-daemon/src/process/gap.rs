@@ -74,7 +74,7 @@ impl Gap {
             }
             Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
             Self::NoAllocator => "it has not loaded a 64-bit glibc with symbols, so its heap is not counted".into(),
-            Self::PythonUnreadable(path, why) => format!("it has only native frames, because the Python in {path} can't be read: {why}"),
+            Self::PythonUnreadable(path, why) => format!("the Python in {path} can't be read, so its code has only native frames: {why}"),
             Self::UnreadableFile(path) => {
                 format!("{path} could not be opened in time or has been overwritten, so its frames have no names")
             }

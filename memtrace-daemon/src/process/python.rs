@@ -21,14 +21,19 @@ pub enum ObjectAllocator {
 impl ObjectAllocator {
     /// `setting` is the value of `PYTHONMALLOC`.
     pub fn chosen_by(setting: &[u8], command: &[String]) -> Self {
-        let options = command
-            .iter()
-            .skip(1)
-            .take_while(|word| word.starts_with('-') && !matches!(&***word, "-c" | "-m"));
-        let mut flags = options
-            .filter(|word| !word.starts_with("--") && !word.starts_with("-X") && !word.starts_with("-W"));
+        let (mut words, mut isolated) = (command.iter().skip(1), false);
+        while let Some(flags) = words.next().and_then(|word| word.strip_prefix('-')) {
+            // These take a value: the rest of the word, or else the next word.
+            let (plain, rest) = flags.split_at(flags.find(['c', 'm', 'W', 'X', '-']).unwrap_or(flags.len()));
+            isolated |= plain.contains(['E', 'I']);
+            if rest.starts_with(['c', 'm']) {
+                break;
+            } else if matches!(rest, "W" | "X" | "-check-hash-based-pycs") {
+                words.next();
+            }
+        }
         match setting {
-            _ if flags.any(|flags| flags.contains(['E', 'I'])) => Self::Pymalloc,
+            _ if isolated => Self::Pymalloc,
             b"malloc" | b"malloc_debug" => Self::Malloc,
             b"mimalloc" | b"mimalloc_debug" => Self::Mimalloc,
             _ => Self::Pymalloc,
@@ -62,13 +67,14 @@ fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+fn starts_worker(frame: &PythonFrame) -> bool {
+    frame.function.name == "_bootstrap" && frame.function.file.ends_with(PROCESS_MODULE)
+}
+
 /// The first function of the program's own that multiprocessing has called. A forked worker's stack goes on into
 /// its parent's frames, so the innermost start is the one that counts.
 fn worker_function(frames: &[PythonFrame]) -> Option<&Function> {
-    let starts = |frame: &PythonFrame| {
-        frame.function.name == "_bootstrap" && frame.function.file.ends_with(PROCESS_MODULE)
-    };
-    let start = frames.iter().position(starts)?;
+    let start = frames.iter().position(starts_worker)?;
     let library = frames[start].function.file.strip_suffix(PROCESS_MODULE)?;
     let is_plumbing = |function: &Function| {
         function.name == "<module>"
@@ -95,6 +101,7 @@ pub fn label(identity: &Identity, accounts: &[Account<StackRef>]) -> Option<Stri
         () if imports("resource_tracker") => "resource tracker",
         () if imports("forkserver") && !identity.forked => "fork server",
         () if imports("forkserver") || imports("spawn") => "worker",
+        () if accounts.iter().flat_map(|it| &it.stack.python).any(starts_worker) => "worker",
         () => return None,
     };
     Some(format!("{program} {role}"))
@@ -112,6 +119,9 @@ mod tests {
         for command in ["python -u job.py -I", "python -m pip -E", "python -Werror::ImportWarning job.py"] {
             assert_eq!(chosen(command), ObjectAllocator::Malloc, "{command}");
         }
-        assert_eq!(["python -I job.py", "python -u -sE -c pass"].map(chosen), [ObjectAllocator::Pymalloc; 2]);
+        assert_eq!(
+            ["python -I job.py", "python -u -sE -c pass", "python -X utf8 -I job.py"].map(chosen),
+            [ObjectAllocator::Pymalloc; 3]
+        );
     }
 }

@@ -23,8 +23,9 @@ fn is_python(frame: &Frame) -> bool {
     frame.kind() == Kind::Python
 }
 
-fn is_libc(frame: &Frame) -> bool {
-    frame.module.as_deref().is_some_and(|module| base_name(module).starts_with("libc.so"))
+fn is_start_up(frame: &Frame) -> bool {
+    frame.function.as_deref() == Some("_start")
+        || frame.module.as_deref().is_some_and(|module| base_name(module).starts_with("libc.so"))
 }
 
 fn visible(stack: &Stack, all: &[Frame], choice: Frames) -> Vec<u32> {
@@ -40,7 +41,7 @@ fn visible(stack: &Stack, all: &[Frame], choice: Frames) -> Vec<u32> {
         Frames::Python => keep(&|frame| is_python(frame) && !frame.internal),
     };
     // What starts a process or a thread says nothing about a Python program.
-    while shown.pop_if(|&mut index| is_libc(&all[index as usize])).is_some() {}
+    while shown.pop_if(|&mut index| is_start_up(&all[index as usize])).is_some() {}
     // The interpreter's own start-up is all importlib.
     if shown.is_empty() { python() } else { shown }
 }
@@ -68,6 +69,9 @@ pub fn fold(snapshot: &mut Snapshot, choice: Frames) {
     let mut stand_ins = Vec::new();
     for (index, stack) in snapshot.stacks.iter_mut().enumerate() {
         stack.frames = visible(stack, &snapshot.frames, choice);
+        if choice == Frames::Python && stack.python_whole {
+            stack.truncation.clear();
+        }
         stand_ins.push(*first_with.entry((&stack.frames, &stack.truncation)).or_insert(index as u32));
     }
     let (mut joined, mut place_of) = (Vec::<Usage>::new(), HashMap::new());

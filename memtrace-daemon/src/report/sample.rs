@@ -71,9 +71,9 @@ pub fn sample() -> Snapshot {
             Frame { function: None, module: Some("/lib/libz.so".into()), ..frame("", None) },
         ],
         stacks: vec![
-            Stack { frames: vec![2], truncation: String::new() },
-            Stack { frames: vec![3], truncation: "no unwind information".into() },
-            Stack { frames: vec![0, 1, 2], truncation: String::new() },
+            Stack { frames: vec![2], ..Stack::default() },
+            Stack { frames: vec![3], truncation: "no unwind information".into(), python_whole: false },
+            Stack { frames: vec![0, 1, 2], ..Stack::default() },
         ],
         usages: vec![usage(0, 0, 1024), usage(1, 1, 1 << 20), usage(1, 2, 2 << 20)],
     }

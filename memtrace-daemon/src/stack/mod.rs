@@ -85,6 +85,10 @@ impl Cut {
         }
     }
 
+    pub fn is_native(self) -> bool {
+        matches!(self, Self::TooDeep | Self::TooLarge | Self::NoUnwindInfo | Self::Unreadable)
+    }
+
     pub fn reason(self) -> &'static str {
         match self {
             Self::TooDeep => "it has more than 256 native frames",

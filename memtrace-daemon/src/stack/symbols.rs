@@ -120,9 +120,10 @@ impl Symbols {
 /// Whether a function is a Python interpreter's own. In a program that has one linked in, only its name can tell.
 fn is_interpreters(file: &MappedFile, function: Option<&str>) -> bool {
     let file_name = file.path.file_name().unwrap_or_default().to_string_lossy();
+    let version = file_name.trim_start_matches("lib").strip_prefix("python");
+    let is_plain = version.is_some_and(|version| version.chars().all(|c| "0123456789.dtso".contains(c)));
     let is_pythons = |name: &str| ["Py", "_Py", "_TAIL_CALL_"].iter().any(|prefix| name.starts_with(prefix));
-    file.python_build().is_some()
-        && (file_name.trim_start_matches("lib").starts_with("python") || function.is_some_and(is_pythons))
+    file.python_build().is_some() && (is_plain || function.is_some_and(is_pythons))
 }
 
 /// blazesym would take a C function called `f` for the mangled name of `float`.

@@ -35,15 +35,13 @@ pub fn identify(walker: &mut Walker) -> bool {
     }
     state.identified = state.cursor.code.address;
     let code = &state.cursor.code;
+    // When code is compiled in a loop, the object and all its parts come back at the same addresses, so the
+    // contents have to tell. From 3.12 it has a number too, but that starts again in each interpreter.
+    state.code_id = mix(SEED, code.first_line.into());
     if code.version != 0 {
-        state.code_id =
-            mix(mix(mix(mix(SEED, code.address), code.version.into()), code.parts[0]), code.parts[1]);
-    } else {
-        // When code is compiled in a loop, the object and all its parts come back at the same addresses. So
-        // before 3.12, which numbers code objects, only their contents tell them apart.
-        state.code_id = mix(SEED, code.first_line.into());
-        repeat(3, add_fingerprint, walker);
+        state.code_id = mix(mix(state.code_id, code.address), code.version.into());
     }
+    repeat(3, add_fingerprint, walker);
 
     let header = &walker.thread.stack.walk.header;
     let Some(sent) = Sent::find(walker.thread.python.code_id, header.image) else { return false };
@@ -87,12 +85,13 @@ extern "C" fn add_fingerprint(which: u64, walker: &mut Walker) -> i64 {
     CONTINUE
 }
 
-/// Sets the state's `hash` from the object's contents: all of a name, and the length and start of a line table.
+/// Sets the state's `hash` from the object's contents: all of them, except that the length and start of a
+/// line table will do if the code has a number.
 #[inline(always)]
 fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     let (state, layout) = (&mut walker.thread.python, walker.interpreter);
     let in_page = PAGE_SIZE as u32 - address as u32 % PAGE_SIZE as u32;
-    let loaded = in_page.min(FIRST_LOAD).max(layout.text_header_len());
+    let loaded = in_page.min(FIRST_LOAD).max(layout.text_header_len);
     state.buffer.load(address, loaded).then_some(())?;
     // Python's own hash of it, if that has been needed.
     state.hash = state.buffer.field(layout.text_length + 8);
@@ -100,23 +99,32 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
         return Some(());
     }
     let text = layout.text(which, address, &state.buffer)?;
-    let len = text.len.min(if which == part::LINES { FIRST_LOAD - 32 } else { MAX_LOAD });
+    let numbered = state.cursor.code.version != 0;
+    let len = text.len.min(if which == part::LINES && numbered { FIRST_LOAD - 64 } else { MAX_LINES });
     let mut start = text.data.wrapping_sub(address);
     if start > loaded.into() || start + u64::from(len) > loaded.into() {
         state.buffer.load(text.data, len).then_some(())?;
         start = 0;
     }
+    state.text_start = start;
     (state.hash, state.text) =
-        (mix(SEED, u64::from(text.width) << 32 | u64::from(text.len)), Text { data: start, len, ..text });
+        (mix(SEED, u64::from(text.width) << 32 | u64::from(text.len)), Text { len, ..text });
     repeat(len.div_ceil(8 * WORDS_PER_STEP), hash_words, walker);
     Some(())
 }
 
-/// The state's `text` says where in the buffer the contents are.
 #[inline(never)]
 extern "C" fn hash_words(step: u64, walker: &mut Walker) -> i64 {
     let state = &mut walker.thread.python;
-    let (start, len, mut hash) = (state.text.data as u32, state.text.len, state.hash);
+    let (start, len, mut hash) = (state.text_start as u32, state.text.len, state.hash);
+    let done = 8 * WORDS_PER_STEP * step as u32;
+    // Offsets into the buffer wrap around, so the next piece takes the place of the last.
+    if done != 0
+        && done.is_multiple_of(MAX_LOAD)
+        && !state.buffer.load(state.text.data + u64::from(done), len - done)
+    {
+        return STOP;
+    }
     for index in 0..WORDS_PER_STEP {
         let at = 8 * (step as u32 * WORDS_PER_STEP + index);
         let word = state.buffer.field(start + at);
@@ -139,7 +147,7 @@ extern "C" fn send_piece(_: u64, walker: &mut Walker) -> i64 {
     if offset == 0 {
         let text = state
             .buffer
-            .load(address, layout.text_header_len())
+            .load(address, layout.text_header_len)
             .then(|| layout.text(which, address, &state.buffer));
         state.text = text.flatten().unwrap_or_default();
         state.text.len = state.text.len.min(if which == part::LINES { MAX_LINES } else { MAX_NAME });

@@ -47,6 +47,8 @@ pub struct State {
     /// The address and fingerprint of the last file name, which neighbouring frames tend to share.
     last_file: [u64; 2],
     text: Text,
+    /// Where in the buffer its contents start.
+    text_start: u64,
     hash: u64,
     depth: u64,
     buffer: Buffer,

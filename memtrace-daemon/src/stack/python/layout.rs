@@ -19,7 +19,8 @@ const V3_9: Interpreter = Interpreter {
     frame_code: 32,
     frame_instruction: 104,
     frame_is_entry: ABSENT,
-    frame_owner: ABSENT,
+    frame_owner: 96,
+    frame_stack_top: 72,
     frame_copy_index: ABSENT,
     object_type: 8,
     code_name: 112,
@@ -39,9 +40,16 @@ const V3_9: Interpreter = Interpreter {
     thread_len: 0,
     frame_len: 0,
     code_len: 0,
+    text_header_len: 0,
 };
 
-const V3_10: Interpreter = Interpreter { style: style::WORD_INDEX, frame_instruction: 96, ..V3_9 };
+const V3_10: Interpreter = Interpreter {
+    style: style::WORD_INDEX,
+    frame_instruction: 96,
+    frame_owner: 88,
+    frame_stack_top: 80,
+    ..V3_9
+};
 
 const V3_11: Interpreter = Interpreter {
     interpreters: 40,
@@ -54,6 +62,7 @@ const V3_11: Interpreter = Interpreter {
     frame_instruction: 56,
     frame_is_entry: 68,
     frame_owner: 69,
+    frame_stack_top: 64,
     code_name: 120,
     code_file: 112,
     code_lines: 136,
@@ -72,6 +81,7 @@ const V3_12: Interpreter = Interpreter {
     frame_code: 0,
     frame_is_entry: ABSENT,
     frame_owner: 70,
+    frame_stack_top: ABSENT,
     code_first_line: 68,
     code_version: 92,
     code_first_traceable: 176,
@@ -186,6 +196,7 @@ pub fn for_version(minor: u8, runtime: &[u8]) -> Option<Interpreter> {
         Some((last + 1).next_multiple_of(8)).filter(|&len| len <= MAX_LOAD)
     };
     Some(Interpreter {
+        text_header_len: len(&[it.text_length + 8, it.text_state])?.min(it.text_state + 4),
         thread_len: len(&[it.thread_next, it.thread_interpreter, it.thread_id, it.thread_frame])?,
         frame_len: len(&[
             it.frame_previous,
