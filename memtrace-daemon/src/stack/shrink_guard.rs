@@ -8,7 +8,10 @@ use std::{
     cell::Cell,
     ffi::{c_int, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Once,
+    sync::{
+        Once,
+        atomic::{Ordering, compiler_fence},
+    },
 };
 
 use memtrace_common::PAGE_SIZE;
@@ -42,7 +45,10 @@ pub fn guarded<T>(read: impl FnOnce() -> T) -> Option<T> {
         let _ = unsafe { sigaction(Signal::SIGBUS, &action) };
     });
     FAULTED.set(Some(false));
+    // The compiler can't see that a read may run the handler.
+    compiler_fence(Ordering::SeqCst);
     let result = catch_unwind(AssertUnwindSafe(read));
+    compiler_fence(Ordering::SeqCst);
     let faulted = FAULTED.take() == Some(true);
     result.ok().filter(|_| !faulted)
 }
