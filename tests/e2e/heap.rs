@@ -76,8 +76,8 @@ fn blocks_that_other_threads_resize_and_free_come_out_exact() {
         (enlarged.allocated_count, enlarged.live_count, enlarged.temporary_count),
         (80_000, 0, 80_000)
     );
-    // glibc makes each thread's cache without calling malloc, and frees it with free.
-    assert!(report.processes[0].heap().unknown_frees <= 4);
+    // As a thread ends, glibc calls free on its cache, and on the up to 64 × 7 chunks in it.
+    assert!(report.processes[0].heap().unknown_frees <= 4 * (1 + 64 * 7));
     assert_eq!(report.gap_kinds(), [""; 0]);
 }
 

@@ -81,15 +81,12 @@ fn stacks_equal_the_interpreters_own() {
             frames.filter_map(|frame| frame.function.as_deref()).filter(ours).collect::<Vec<_>>().join(" ")
         };
         let merged: Vec<_> = report.stacks("marked").iter().map(shown).collect();
-        // Once directly, and once through a generator that is thrown into.
-        let through_c =
-            merged.iter().filter(|it| it.starts_with("marked mark called_back call_back main <module>"));
-        assert_eq!(
-            through_c.count(),
-            2,
-            "{python}: {:?}",
-            Vec::from_iter(merged.iter().filter(|it| it.contains("call")))
+        assert!(
+            merged.iter().any(|it| it.starts_with("marked mark called_back call_back main <module>")),
+            "{python}"
         );
+        // A generator that is thrown into has no evaluator, and must not shift the frames outside it.
+        assert_eq!(merged.iter().find(|it| it.contains("call_back called_back")), None, "{python}");
         // Only native stacks may be cut: before 3.11, deep recursion in Python is deep recursion in C.
         let mut cuts = report.stacks("marked").into_iter().filter_map(|stack| stack.truncation.as_deref());
         assert_eq!(cuts.find(|cut| !cut.contains("256 native frames")), None, "{python}");
