@@ -5,11 +5,16 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::maps::domain;
+
 const CAPACITY: usize = 4;
 
 /// An allocator's own frames are smaller than this, and the frame that the kernel pushes for a signal is
 /// larger. So a call this close below another comes from the allocator, and not from a handler.
 const NESTING_DISTANCE: u64 = 1024;
+
+/// CUDA's runtime goes through many frames on its way to the driver, and is never called from a handler.
+const CUDA_NESTING_DISTANCE: u64 = 1 << 20;
 
 /// What an entry probe leaves for its return probe.
 #[repr(C)]
@@ -25,6 +30,12 @@ pub struct Call {
     pub out: u64,
     /// What its slot holds while it is open; 0 for a return probe's trampoline.
     pub return_address: u64,
+    /// What the size is to be multiplied by, if it is only known on return.
+    pub rows: u64,
+    /// Its site's domain.
+    pub domain: u32,
+    /// Its site's shape.
+    pub shape: u32,
 }
 
 /// The open calls, latest first.
@@ -37,7 +48,14 @@ impl Calls {
     /// malloc. The caller must check that a `longjmp` has not left that call.
     #[inline(always)]
     pub fn enclosing(&self, slot: u64) -> Option<&Call> {
-        Some(&self.0[0]).filter(|outer| outer.slot.wrapping_sub(slot) < NESTING_DISTANCE)
+        let outer = &self.0[0];
+        let distance = match outer.domain as u8 {
+            domain::HEAP => NESTING_DISTANCE,
+            // It never calls itself. An open call is one that an exception has left.
+            domain::TENSOR => 0,
+            _ => CUDA_NESTING_DISTANCE,
+        };
+        (outer.slot.wrapping_sub(slot) < distance).then_some(outer)
     }
 
     /// Opens a call. With no room left, the oldest is forgotten: only abandoned calls pile up that high.

@@ -62,6 +62,47 @@ pub mod role {
     /// Is about to return: the site is a `ret` of a function that gets no return probe. With a
     /// [`block`](super::Site::block), it is a last jump to a function that returns that argument.
     pub const RETURN: u8 = 5;
+    /// Is told of something by PyTorch. The site's shape is one of [`report`](crate::record::report).
+    pub const REPORT: u8 = 6;
+}
+
+/// Whose memory a function hands out. The values of [`Site::domain`].
+pub mod domain {
+    /// The malloc family's.
+    pub const HEAP: u8 = 0;
+    /// PyTorch's, for tensors on the CPU.
+    pub const TENSOR: u8 = 1;
+    /// A device's, through CUDA's runtime.
+    pub const RUNTIME: u8 = 2;
+    /// A device's, through CUDA's driver.
+    pub const DRIVER: u8 = 3;
+    /// The host's, locked by CUDA.
+    pub const PINNED: u8 = 4;
+
+    /// The domains in one layer call each other, and only the outermost call counts. All of CUDA's are one layer.
+    #[inline(always)]
+    pub fn layer(domain: u8) -> usize {
+        domain.min(RUNTIME) as usize
+    }
+
+    /// How many layers there are.
+    pub const LAYERS: usize = 3;
+}
+
+/// How the calls that don't fit the usual pattern are read. The values of [`Site::shape`].
+pub mod shape {
+    /// The usual pattern.
+    pub const PLAIN: u8 = 0;
+    /// The size argument points to where the size of a row will be stored.
+    pub const PITCHED: u8 = 1;
+    /// cudaMalloc3D: a row's size follows the stored pointer, and the height and depth are on the stack.
+    pub const VOLUME: u8 = 2;
+    /// The `out` argument is the block itself, which the caller already has.
+    pub const REGISTERED: u8 = 3;
+    /// cuMemCreate: the count argument points to properties that name the device.
+    pub const HANDLE: u8 = 4;
+    /// cudaSetDevice: nothing is allocated, and the size argument is the device.
+    pub const SELECTS_DEVICE: u8 = 5;
 }
 
 /// Stands where a function has no such argument.
@@ -83,6 +124,10 @@ pub struct Site {
     pub out: u8,
     /// Not 0 if the return is seen at the function's `ret` instructions, so that its stack is left alone.
     pub by_ret: u8,
+    /// One of [`domain`].
+    pub domain: u8,
+    /// One of [`shape`].
+    pub shape: u8,
 }
 
 /// The key of a [`Site`]. A program knows the address that it was called for and the cookie of its perf

@@ -43,6 +43,24 @@ pub mod kind {
     pub const PYTHON_STACK: u16 = 15;
     /// A [`CodePiece`](super::CodePiece), followed by its bytes.
     pub const CODE_PIECE: u16 = 16;
+    /// A [`Report`](super::Report).
+    pub const REPORT: u16 = 17;
+}
+
+/// The values of [`Report::what`].
+pub mod report {
+    /// PyTorch's `reportMemoryUsageToProfiler`.
+    pub const USAGE: u8 = 1;
+    /// PyTorch's `record_trace`.
+    pub const TRACE: u8 = 2;
+    /// PyTorch's `NativeCachingAllocator::malloc`.
+    pub const REQUEST: u8 = 3;
+    /// PyTorch's `reportOutOfMemoryToProfiler`.
+    pub const OUT_OF_MEMORY: u8 = 4;
+    /// The thread has made its first argument its device.
+    pub const DEVICE_SELECTED: u8 = 5;
+    /// The thread's next allocation is on the device in its first argument.
+    pub const DEVICE_NAMED: u8 = 6;
 }
 
 /// The bits of [`Header::flags`].
@@ -59,6 +77,10 @@ pub mod flag {
     pub const LAST_PIECE: u16 = 1 << 4;
     /// On a mapping: an exec has made it, and may have mapped more of the file than we are told.
     pub const BY_EXEC: u16 = 1 << 5;
+    /// On a failure: CUDA has said that it is out of memory.
+    pub const OUT_OF_MEMORY: u16 = 1 << 6;
+    /// On an allocation, a failure or a free: the bits from here up are a [`domain`](crate::maps::domain).
+    pub const DOMAIN_SHIFT: u16 = 8;
 }
 
 /// What every record starts with.
@@ -75,6 +97,30 @@ pub struct Header {
     pub kind: u16,
     /// Bits from [`flag`].
     pub flags: u16,
+}
+
+impl Header {
+    /// See [`flag::DOMAIN_SHIFT`].
+    pub fn domain(&self) -> u8 {
+        (self.flags >> flag::DOMAIN_SHIFT) as u8
+    }
+}
+
+/// The [`Report::stack`] of a report that needs none. The ids of stacks are odd.
+pub const NO_STACK: u64 = 2;
+
+/// A call whose arguments the daemon makes sense of.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Report {
+    /// When and where.
+    pub header: Header,
+    /// One of [`report`].
+    pub what: u64,
+    /// As in [`Block::stack`], or [`NO_STACK`].
+    pub stack: u64,
+    /// The registers that hold them.
+    pub arguments: [u64; 6],
 }
 
 /// The [`Block::stack`] that means "the copy that this thread has just sent".

@@ -3,6 +3,7 @@
 //! They are read and not mapped, because a mapped file that shrinks kills its reader with SIGBUS.
 
 use std::{
+    ffi::CStr,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
     ops::Range,
@@ -160,12 +161,25 @@ impl<'a> Symbols<'a> {
         Self { symbols, names: names.unwrap_or_default() }
     }
 
-    /// The addresses of what the file defines under `name`.
+    /// How many [`Self::all`] would have.
+    pub fn count(elf: &Elf) -> usize {
+        elf.elf_symbol_table().len()
+    }
+
+    /// The addresses of what the file defines under `name`. A `*` in it stands for any part of a mangled name, but
+    /// not for the suffix of a compiler's clone, whose arguments can differ.
     pub fn find(&self, name: &str) -> Option<Range<u64>> {
+        let (start, pattern) = name.split_once('*').map_or((name, None), |(start, rest)| (start, Some(rest)));
         let is_named = |symbol: &Sym64<LittleEndian>| {
-            let rest = self.names.get(symbol.st_name(LittleEndian) as usize..);
-            rest.and_then(|rest| rest.strip_prefix(name.as_bytes()))
-                .is_some_and(|rest| rest.first() == Some(&0))
+            let rest = self
+                .names
+                .get(symbol.st_name(LittleEndian) as usize..)
+                .and_then(|it| it.strip_prefix(start.as_bytes()));
+            let rest = rest.and_then(|rest| CStr::from_bytes_until_nul(rest).ok()?.to_str().ok());
+            rest.is_some_and(|rest| match pattern {
+                None => rest.is_empty(),
+                Some(pattern) => !rest.contains('.') && pattern.split('*').all(|part| rest.contains(part)),
+            })
         };
         let symbol =
             self.symbols.iter().find(|symbol| !symbol.is_undefined(LittleEndian) && is_named(symbol))?;

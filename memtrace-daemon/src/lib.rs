@@ -13,6 +13,7 @@ mod elf;
 mod engine;
 mod kernel;
 mod ledger;
+mod memory;
 mod output;
 mod probe;
 mod process;

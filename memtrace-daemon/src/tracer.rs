@@ -1,7 +1,7 @@
 //! The whole tracer behind one handle: it starts the threads, and joins them up.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -13,7 +13,7 @@ use crate::{
     VERSION, clock,
     engine::{Engine, EngineHandle},
     kernel::{self, Drain, Kernel},
-    probe::{FollowError, Follower, Prober},
+    probe::{FollowError, Follower, Options, Prober, expected},
     process::gap::Gap,
     snapshot::Session,
     stack::Symbols,
@@ -64,26 +64,28 @@ impl Tracer {
             kernel::load(settings.ring_size, settings.heap == HeapMode::Floor)
                 .context("can't load the eBPF programs")?;
         let (maps, ring_bytes) = (Arc::new(maps), rings.len() as u64 * u64::from(settings.ring_size));
-        let prober = (settings.heap != HeapMode::Off)
-            .then(|| Prober::new(programs, maps.clone(), settings.safe_returns));
-        let prober = prober.transpose().context("can't use tracefs, in which the probes are defined")?;
+        let options = Options { skip_heap: settings.heap == HeapMode::Off, by_ret: settings.safe_returns };
+        let prober = Prober::new(programs, maps.clone(), options)
+            .context("can't use tracefs, in which the probes are defined")?;
+        let traces_heap = settings.heap == HeapMode::Exact;
         let session = Arc::new(Session {
             started: clock::now(),
             started_unix: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
-            traces_heap: settings.heap == HeapMode::Exact,
-            gaps: match &prober {
-                Some(prober) if settings.heap == HeapMode::Exact => {
-                    (!prober.is_reliable()).then_some(Gap::UnreliableKernel).into_iter().collect()
-                }
-                _ => vec![Gap::HeapOff],
-            },
+            traces_heap,
+            gaps: [
+                (!prober.is_reliable()).then_some(Gap::UnreliableKernel),
+                (!traces_heap).then_some(Gap::HeapOff),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
         });
 
         let (drain, deliveries) = Drain::start(rings)?;
         let (engine, (follower, follower_inbox)) = (EngineHandle(drain), Worker::<Follower>::new());
         let asked = follower.clone();
         let ask = move |tree, need| asked.post(Box::new(move |follower| follower.meet(tree, need)));
-        Engine::new(maps.clone(), prober.is_some(), settings.keep_exited, ask)
+        Engine::new(maps.clone(), traces_heap, settings.keep_exited, ask)
             .start(deliveries, move || log.flush())?;
         let handle = engine.clone();
         follower_inbox.start("follow", move || Follower::new(maps, handle, prober))?;
@@ -102,8 +104,9 @@ impl Tracer {
     }
 
     /// See [`Follower::expect`].
-    pub fn expect(&self, program: PathBuf) -> Result<(), Stopped> {
-        self.follower.call(|follower| follower.expect(program))?
+    pub fn expect(&self, program: &Path) -> Result<(), Stopped> {
+        let paths = expected::files(program);
+        self.follower.call(|follower| follower.expect(paths))?
     }
 
     pub fn unfollow(&self, pid: u32) -> Result<u32, FollowError> {

@@ -1,20 +1,21 @@
 //! memtrace's eBPF programs. The daemon's build script compiles this crate and embeds the result; for any
 //! other target it is empty.
 //!
-//! The probes are in `lifecycle`, `mapping` and `heap`. The other modules serve them.
+//! The probes are in `lifecycle`, `mapping`, `allocator` and `report`. The other modules serve them.
 #![cfg_attr(target_arch = "bpf", no_std)]
 #![cfg(target_arch = "bpf")]
 // This target has no stable atomics.
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "see above")]
 
+mod allocator;
 mod copy;
-mod heap;
 mod kernel;
 mod lifecycle;
 mod mapping;
 mod maps;
 mod python;
+mod report;
 mod ring;
 mod sent;
 mod thread;

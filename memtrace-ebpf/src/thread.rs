@@ -12,7 +12,7 @@ use aya_ebpf::{
 use memtrace_common::{
     MAX_FRAMES, PAGE_SIZE,
     calls::Calls,
-    maps::{FileStamp, MAX_THREADS},
+    maps::{FileStamp, MAX_THREADS, domain},
     record::Walk,
     x86_64::Memory,
 };
@@ -28,7 +28,7 @@ static BLANK_THREAD: Array<Thread> = Array::with_max_entries(1, 0);
 
 #[repr(C)]
 pub struct Thread {
-    pub calls: Calls,
+    pub calls: [Calls; domain::LAYERS],
     /// The present call's arguments, and zeros.
     pub arguments: [u64; 8],
     /// The hash of the process's `space`, during a walk.

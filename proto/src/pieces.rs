@@ -24,12 +24,14 @@ impl Snapshot {
         let mut info = self.info;
         let (mut processes, mut frames) = (self.processes.into_iter(), self.frames.into_iter());
         let (mut stacks, mut usages) = (self.stacks.into_iter(), self.usages.into_iter());
+        let mut details = self.details.into_iter();
         iter::from_fn(move || {
             let (mut piece, mut size) = (Self { info: info.take(), ..Self::default() }, 0);
             fill(&mut piece.processes, &mut processes, &mut size);
             fill(&mut piece.frames, &mut frames, &mut size);
             fill(&mut piece.stacks, &mut stacks, &mut size);
             fill(&mut piece.usages, &mut usages, &mut size);
+            fill(&mut piece.details, &mut details, &mut size);
             (size > 0 || piece.info.is_some()).then_some(piece)
         })
     }
@@ -41,6 +43,7 @@ impl Snapshot {
         self.frames.append(&mut piece.frames);
         self.stacks.append(&mut piece.stacks);
         self.usages.append(&mut piece.usages);
+        self.details.append(&mut piece.details);
     }
 }
 

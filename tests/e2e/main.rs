@@ -6,6 +6,7 @@ mod support;
 
 mod attach;
 mod command;
+mod cuda;
 mod errors;
 mod files;
 mod grpc;

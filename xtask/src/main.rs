@@ -17,7 +17,7 @@ Usage: cargo xtask TASK
 
   setup                     Install what building needs: LLVM, bpf-linker and rust-src
   run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
-  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds every Python
+  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons and PyTorches
   bench [NAME]              Measure what tracing costs";
 
 fn run(command: &[OsString]) -> anyhow::Result<()> {

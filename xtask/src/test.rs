@@ -15,6 +15,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     setup::build_tools()?;
     let python_tools = tools::for_tests()?;
     let pythons = std::env::join_paths(tools::pythons(!matrix.is_empty())?)?;
+    let torches = std::env::join_paths(tools::torches(!matrix.is_empty())?)?;
     if filter.is_empty() {
         lint_rust()?;
         lint_python(&python_tools)?;
@@ -25,7 +26,8 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         test.args(targets)
             .args(&filter)
             .env("MEMTRACE_TEST_TOOLS", tools::folder())
-            .env("MEMTRACE_TEST_PYTHONS", &pythons);
+            .env("MEMTRACE_TEST_PYTHONS", &pythons)
+            .env("MEMTRACE_TEST_TORCHES", &torches);
         test
     };
     say("unit tests");

@@ -108,3 +108,37 @@ pub fn pythons(matrix: bool) -> anyhow::Result<Vec<PathBuf>> {
     }
     Ok(pythons)
 }
+
+/// Each version of PyTorch, and the wheels with the CUDA headers that it was built against.
+const TORCHES: [[&str; 3]; 4] = [
+    ["torch==2.16.0", "nvidia-cuda-runtime==13.2.86", "nvidia-cuda-crt==13.2.86"],
+    ["torch==2.1.2", "nvidia-cuda-runtime-cu12==12.1.105", "nvidia-cuda-nvcc-cu12==12.1.105"],
+    ["torch==2.4.1", "nvidia-cuda-runtime-cu12==12.1.105", "nvidia-cuda-nvcc-cu12==12.1.105"],
+    ["torch==2.10.0", "nvidia-cuda-runtime-cu12==12.8.90", "nvidia-cuda-nvcc-cu12==12.8.93"],
+];
+
+/// Virtual environments with the CUDA build of PyTorch and stand-ins for NVIDIA's libraries, newest first.
+pub fn torches(matrix: bool) -> anyhow::Result<Vec<PathBuf>> {
+    let sources = crate::shell::workspace().join("tests/cuda");
+    let recipe = ["standin.py", "driver.c", "runtime.c"]
+        .map(|name| fs::read_to_string(sources.join(name)).unwrap_or_default());
+    let install = |wheels: &[&str; 3]| {
+        let name = wheels[0].replace("==", "-");
+        let prefix =
+            venv(&name, &["filelock", "fsspec", "jinja2", "networkx", "sympy", "typing_extensions"])?;
+        // The rest of NVIDIA's wheels take gigabytes.
+        once(&format!("{name}/wheels"), wheels, |receipts| {
+            say(&format!("installing from PyPI into {}: {}", prefix.display(), wheels.join(" ")));
+            Command::new(prefix.join("bin/pip"))
+                .args(["install", "--quiet", "--no-deps", "--no-compile"])
+                .args(wheels)
+                .run()?;
+            Ok(fs::create_dir(receipts)?)
+        })?;
+        once(&format!("{name}/standin"), &recipe.each_ref().map(String::as_str), |_| {
+            Command::new(prefix.join("bin/python")).arg(sources.join("standin.py")).run()
+        })?;
+        Ok(prefix)
+    };
+    TORCHES.iter().take(if matrix { TORCHES.len() } else { 1 }).map(install).collect()
+}

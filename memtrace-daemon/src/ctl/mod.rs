@@ -94,16 +94,16 @@ fn write_report(report: &Report, fetch: impl FnOnce() -> anyhow::Result<Snapshot
         (Some(format), _) => format,
         (None, None) => Format::Text,
         (None, Some(path)) => Format::from_extension(path).with_context(|| {
-            format!("can't tell the format from the name {}. Add --format, or use .txt, .json, .folded or .memtrace", path.display())
+            format!("can't tell the format from the name {}. Add --format, or use .txt, .json, .folded, .pickle or .memtrace", path.display())
         })?,
     };
-    if format == Format::Snapshot && path.is_none() && io::stdout().is_terminal() {
-        bail!("a snapshot file is not text. Add -o FILE");
+    if matches!(format, Format::Snapshot | Format::Torch) && path.is_none() && io::stdout().is_terminal() {
+        bail!("this format is not text. Add -o FILE");
     }
     let output = path.map(Output::check).transpose()?;
     let mut snapshot = fetch()?;
     report.selection.apply(&mut snapshot, format)?;
-    if format == Format::Folded {
+    if matches!(format, Format::Folded | Format::Torch | Format::Chrome) {
         warn_of_gaps(&snapshot);
     }
     let write = |out: &mut dyn Write| report::write(snapshot, format, &report.selection, out);

@@ -6,7 +6,6 @@
 use std::{
     env,
     ffi::{CString, OsStr, OsString},
-    fs,
     io::{self, Read, Write},
     os::unix::{net::UnixStream, process::CommandExt},
     path::PathBuf,
@@ -36,9 +35,9 @@ static REMEMBER_SIGPIPE: extern "C" fn() = {
 /// The file that a command's first word stands for.
 pub fn locate(word: &OsStr) -> Option<PathBuf> {
     if word.as_encoded_bytes().contains(&b'/') {
-        return fs::canonicalize(word).ok();
+        return std::path::absolute(word).ok();
     }
-    env::split_paths(&env::var_os("PATH")?).find_map(|folder| fs::canonicalize(folder.join(word)).ok())
+    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(word)).find(|path| path.is_file())
 }
 
 /// Who the command runs as.

@@ -109,7 +109,7 @@ fn trace(
     args.command
         .first()
         .and_then(|word| launch::locate(word))
-        .map(|program| tracer.expect(program))
+        .map(|program| tracer.expect(&program))
         .transpose()?;
     let launched = launcher.as_ref().map(|launcher| launcher.pid.as_raw() as u32);
     launched.map(|pid| tracer.follow(pid, true)).transpose()?;

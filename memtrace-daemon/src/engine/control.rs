@@ -121,7 +121,7 @@ impl Engine {
             lost_events: self.lost_events(),
             copied_stacks: self.copied_stacks,
             stacks: self.unwinder.stack_count() as u64,
-            live_blocks: self.running.values().map(|image| image.heap.total().live.count).sum(),
+            live_blocks: self.running.values().map(|image| image.memory.live_blocks()).sum(),
             ..Status::default()
         }
     }

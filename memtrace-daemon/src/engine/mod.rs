@@ -1,5 +1,6 @@
 //! The thread that owns the books. It takes the kernel's records in order, and jobs in between them.
 
+mod calls;
 mod control;
 mod python;
 mod records;
@@ -34,8 +35,9 @@ pub enum Need {
 
 pub struct Engine {
     maps: Arc<Maps>,
-    /// Whether processes are meant to have probes.
-    probing: bool,
+    traces_heap: bool,
+    /// The trees that have probes.
+    pub scoped: HashSet<TreeId>,
     ask: Box<dyn Fn(TreeId, Need) + Send>,
     running: HashMap<ImageId, Image>,
     /// How many running images each tree has.
@@ -75,14 +77,15 @@ impl EngineHandle {
 impl Engine {
     pub fn new(
         maps: Arc<Maps>,
-        probing: bool,
+        traces_heap: bool,
         keep_ended: usize,
         ask: impl Fn(TreeId, Need) + Send + 'static,
     ) -> Self {
         Self {
             unwinder: Unwinder::new(maps.clone()),
             maps,
-            probing,
+            traces_heap,
+            scoped: HashSet::new(),
             ask: Box::new(ask),
             running: HashMap::new(),
             tree_sizes: HashMap::new(),
@@ -150,6 +153,7 @@ impl Engine {
             (self.ask)(tree, Need::Close(holder));
         }
         if count_down(&mut self.tree_sizes, tree) {
+            self.scoped.remove(&tree);
             (self.ask)(tree, Need::Release);
         }
         Some(image)
@@ -172,7 +176,7 @@ impl Engine {
             self.maps.forget_losses(id.0);
         }
         if !image.stand_in {
-            self.ended.add(image.close(end, time, lost), self.probing);
+            self.ended.add(image.close(end, time, lost), self.traces_heap);
         }
     }
 
@@ -181,9 +185,7 @@ impl Engine {
         self.look_for_python(id, &mapping);
         let Some(image) = self.running.get_mut(&id) else { return };
         let tree = image.identity.tree;
-        if let Some((file, _)) =
-            mapping.file.as_ref().filter(|(file, _)| self.probing && file.awaits_probes(tree))
-        {
+        if let Some((file, _)) = mapping.file.as_ref().filter(|(file, _)| file.awaits_probes(tree)) {
             (self.ask)(tree, Need::Probes(file.clone()));
         }
         image.map(mapping, time);

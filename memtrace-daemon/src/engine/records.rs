@@ -7,11 +7,11 @@ use std::{
 };
 
 use memtrace_common::{
-    maps::FileStamp,
+    maps::{FileStamp, domain},
     record::{self, Exec, Fork, flag},
 };
 
-use super::{Engine, Need};
+use super::{Engine, Need, calls};
 use crate::{
     kernel::{Event, Record},
     ledger::At,
@@ -32,25 +32,13 @@ impl Engine {
         let at = At { time: header.time, thread: header.tid };
         match event {
             Event::Allocate(block) | Event::Fail(block) => {
-                let unknown;
-                let stack = match image.stacks.get(header.tid, block.stack) {
-                    Some(stack) => stack,
-                    None => {
-                        unknown = self.unwinder.unknown_stack();
-                        &unknown
-                    }
-                };
-                if header.flags & flag::ENDS_RESIZE != 0 {
-                    image.heap.end_resize(at, block.address != 0);
-                }
-                match block.address {
-                    0 => image.heap.fail(stack),
-                    address => image.heap.allocate(at, stack, address, block.size),
-                }
+                calls::outcome(image, &mut self.unwinder, at, block)
             }
-            Event::Free(address) => image.heap.free(at, address),
-            Event::Resize(address) => return image.heap.begin_resize(at, address),
-            Event::ResizeFreed => image.heap.end_resize(at, true),
+            Event::Free(address) if header.domain() == domain::HEAP => image.memory.heap.free(at, address),
+            Event::Free(address) => image.memory.free(at, header.domain(), address),
+            Event::Resize(address) => return image.memory.heap.begin_resize(at, address),
+            Event::ResizeFreed => image.memory.heap.end_resize(at, true),
+            Event::Report(report) => calls::report(image, &mut self.unwinder, at, report),
             Event::Stack(walk, addresses) => {
                 return self.unwinder.define(image, walk, addresses);
             }
@@ -62,7 +50,7 @@ impl Engine {
                 return self.unwinder.finish(image, walk, addresses);
             }
             Event::ThreadExit => {
-                image.heap.end_thread(at);
+                image.memory.end_thread(at);
                 image.stacks.end_thread(header.tid);
             }
             Event::Fork(fork) => {
@@ -88,7 +76,7 @@ impl Engine {
     }
 
     fn start_image(&mut self, mut image: Image, flags: u16, if_out_of_scope: Gap) {
-        if self.probing && flags & flag::OUT_OF_SCOPE != 0 {
+        if self.scoped.contains(&image.identity.tree) && flags & flag::OUT_OF_SCOPE != 0 {
             image.note(if_out_of_scope);
             image.identity.holder = Some(image.identity.id);
             (self.ask)(image.identity.tree, Need::Scope(image.identity.pid, image.identity.id));

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use memtrace_common::record::{
-    Block, CodePiece, Exec, Exit, Fork, Header, Mapping, PythonFrame, Release, StackPage, Walk, kind,
+    Block, CodePiece, Exec, Exit, Fork, Header, Mapping, PythonFrame, Release, Report, StackPage, Walk, kind,
 };
 
 pub struct Record<'a> {
@@ -26,6 +26,7 @@ pub enum Event<'a> {
     ThreadExit,
     Mapping(&'a Mapping),
     MappingMissed,
+    Report(&'a Report),
     PythonStack(&'a [PythonFrame]),
     CodePiece(&'a CodePiece, &'a [u8]),
 }
@@ -85,6 +86,7 @@ impl<'a> Record<'a> {
                 Event::PythonStack(bytemuck::try_cast_slice(split::<Header>(bytes)?.1).ok()?)
             }
             kind::CODE_PIECE => split(bytes).map(|(piece, bytes)| Event::CodePiece(piece, bytes))?,
+            kind::REPORT => Event::Report(whole(bytes)?),
             _ => return None,
         };
         Some(Self { header, event })

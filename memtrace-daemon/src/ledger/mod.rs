@@ -3,6 +3,7 @@
 //! Pure accounting: events go in, in order, and figures come out. Every event takes constant time.
 
 mod counters;
+mod pool;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -11,7 +12,11 @@ use std::hash::Hash;
 
 use hashbrown::HashMap;
 
-pub use self::{counters::Counters, timeline::Timeline};
+pub use self::{
+    counters::{Amount, Counters},
+    pool::{Action, Event, Extent, Pool},
+    timeline::Timeline,
+};
 
 const DOMAIN_TIMELINE_POINTS: usize = 512;
 const STACK_TIMELINE_POINTS: usize = 32;
@@ -102,10 +107,38 @@ impl<S: Clone + Eq + Hash> Books<S> {
             counters.live.add(size);
             counters.allocated.add(size);
         });
+        self.note_growth(at.time);
+    }
+
+    fn note_growth(&mut self, time: u64) {
         let total = &mut self.figures.total;
         if total.live.bytes >= total.peak.bytes {
-            (total.peak, self.figures.peak_time, self.at_peak) = (total.live, at.time, true);
+            (total.peak, self.figures.peak_time, self.at_peak) = (total.live, time, true);
         }
+    }
+
+    fn note_shrinking(&mut self) {
+        if self.at_peak {
+            (self.epoch, self.at_peak) = (self.epoch + 1, false);
+        }
+    }
+
+    /// Makes the live bytes what the allocator says they are, by charging the difference to the stack `unseen`.
+    pub fn reconcile(&mut self, time: u64, unseen: &S, true_total: u64) {
+        let live = self.figures.total.live.bytes;
+        if true_total > live {
+            let account = self.account(unseen);
+            self.change(time, account, |counters| counters.live.bytes += true_total - live);
+            self.note_growth(time);
+        } else if let Some(&account) = self.account_of.get(unseen).filter(|_| true_total < live) {
+            let less = (live - true_total).min(self.figures.accounts[account as usize].counters.live.bytes);
+            self.note_shrinking();
+            self.change(time, account, |counters| counters.live.bytes -= less);
+        }
+    }
+
+    pub fn size_at(&self, address: u64) -> Option<u64> {
+        self.blocks.get(&address).map(|block| block.size)
     }
 
     pub fn free(&mut self, at: At, address: u64) {
@@ -187,9 +220,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
     }
 
     fn subtract(&mut self, time: u64, block: Block, temporary: bool) {
-        if self.at_peak {
-            (self.epoch, self.at_peak) = (self.epoch + 1, false);
-        }
+        self.note_shrinking();
         self.change(time, block.account, |counters| {
             counters.live.remove(block.size);
             if temporary {

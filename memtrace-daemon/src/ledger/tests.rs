@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
-use super::{counters::Amount, *};
+use super::*;
 
 #[derive(Clone, Copy, Debug)]
 enum Event {

@@ -46,33 +46,34 @@ pub enum FollowError {
 pub struct Follower {
     maps: Arc<Maps>,
     engine: EngineHandle,
-    /// `None` if the heap is not traced.
+    /// `None` once it is closed.
     prober: Option<Arc<Prober>>,
     /// Probed before anyone maps them: our own libraries, since nearly every process uses the same libc, and the
-    /// program that we launch.
+    /// program that we launch, with its libraries.
     early_files: Vec<Arc<MappedFile>>,
     trees: Vec<Tree>,
     last_id: u64,
 }
 
 impl Follower {
-    pub fn new(maps: Arc<Maps>, engine: EngineHandle, prober: Option<Prober>) -> Self {
+    pub fn new(maps: Arc<Maps>, engine: EngineHandle, prober: Prober) -> Self {
         let ours = running::executable_mappings(std::process::id()).into_iter().map(|mapping| mapping.source);
         let early_files = engine.call(|engine| engine.adopt_files(ours)).unwrap_or_default();
         Self {
             maps,
             engine,
-            prober: prober.map(Arc::new),
+            prober: Some(Arc::new(prober)),
             early_files,
             trees: Vec::new(),
             last_id: DAEMON_ID_BIT,
         }
     }
 
-    /// Has a program that is about to be launched inspected, and probed if need be, before it runs.
-    pub fn expect(&mut self, program: PathBuf) -> Result<(), Stopped> {
-        let source = open_regular(&program).map(|handle| running::Source::File(program, handle));
-        self.early_files.extend(self.engine.call(|engine| engine.adopt_files(source))?);
+    /// Has files that are about to be mapped inspected, and probed if need be, before that.
+    pub fn expect(&mut self, paths: Vec<PathBuf>) -> Result<(), Stopped> {
+        let open = |path: PathBuf| open_regular(&path).map(|handle| running::Source::File(path, handle));
+        let sources: Vec<_> = paths.into_iter().filter_map(open).collect();
+        self.early_files.extend(self.engine.call(|engine| engine.adopt_files(sources))?);
         Ok(())
     }
 
@@ -101,6 +102,9 @@ impl Follower {
             if let Some(set) = self.probes_for(&file).map_err(|error| FollowError::Refused(pid, error))? {
                 tree.add_scope(Scope::new(set, file), 0);
             }
+        }
+        if !tree.scopes.is_empty() {
+            self.note_scoped(tree.id);
         }
         let followed = self.adopt_all(&mut tree, launcher);
         if followed.is_err() {
@@ -255,7 +259,12 @@ impl Follower {
 
     /// Takes every probe off.
     pub fn close(&mut self) {
-        self.trees.clear();
+        // Each set waits for the kernel as it goes, so they go together.
+        std::thread::scope(|threads| {
+            for scope in self.trees.drain(..).flat_map(|tree| tree.scopes) {
+                let _ = std::thread::Builder::new().spawn_scoped(threads, || drop(scope));
+            }
+        });
         self.prober = None;
     }
 
@@ -323,7 +332,10 @@ impl Follower {
             Ok(Some(scope))
         });
         match scope {
-            Ok(Some(scope)) => self.trees[tree].add_scope(scope, clock::now()),
+            Ok(Some(scope)) => {
+                self.trees[tree].add_scope(scope, clock::now());
+                self.note_scoped(id);
+            }
             Ok(None) => {}
             Err(error) => {
                 *file.probing() = Probing::Impossible(format!("its probes could not be set: {error}"))
@@ -343,16 +355,22 @@ impl Follower {
         {
             return Ok(Some(scope.set.clone()));
         }
-        *file.probing() = match file.contents().map(|contents| (contents, inspect(contents, prober.by_ret))) {
-            Some((contents, Finding::Allocator(sites))) => {
-                return Ok(Some(Arc::new(ProbeSet::new(prober, contents, &sites)?)));
-            }
-            Some((_, Finding::UnknownAllocator)) => {
-                Probing::Impossible("only glibc's malloc can be traced".into())
-            }
-            Some((_, Finding::NoAllocator)) | None => Probing::Needless,
+        let Some(contents) = file.contents() else {
+            *file.probing() = Probing::Needless;
+            return Ok(None);
+        };
+        let Finding { holds, sites, refusal } = inspect(contents, prober.options);
+        let _ = file.holds.set(holds);
+        *file.probing() = match refusal {
+            Some(why) => Probing::Impossible(why.into()),
+            None if sites.is_empty() => Probing::Needless,
+            None => return Ok(Some(Arc::new(ProbeSet::new(prober, contents, &sites)?))),
         };
         Ok(None)
+    }
+
+    fn note_scoped(&self, tree: TreeId) {
+        self.engine.post(move |engine| engine.scoped.extend([tree]));
     }
 
     fn new_id(&mut self) -> u64 {

@@ -1,6 +1,7 @@
 //! Uprobes: what to probe, where exactly, and in which processes.
 
 mod catalogue;
+pub mod expected;
 mod follow;
 mod inspect;
 mod perf;
@@ -11,5 +12,6 @@ mod x86_64;
 
 pub use self::{
     follow::{FollowError, Follower},
+    inspect::Options,
     set::Prober,
 };

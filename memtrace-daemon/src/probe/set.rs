@@ -12,7 +12,11 @@ use std::{
 
 use memtrace_common::maps::{role, site_key};
 
-use super::{inspect::ProbeSite, perf, tracefs::Tracefs};
+use super::{
+    inspect::{Options, ProbeSite},
+    perf,
+    tracefs::Tracefs,
+};
 use crate::kernel::{Maps, ProbePrograms};
 
 /// What it takes to make probes.
@@ -21,15 +25,14 @@ pub struct Prober {
     programs: ProbePrograms,
     maps: Arc<Maps>,
     unswappable: bool,
-    /// See [`super::inspect::inspect`].
-    pub(super) by_ret: bool,
+    pub(super) options: Options,
     last_cookie: AtomicU64,
 }
 
 impl Prober {
-    pub fn new(programs: ProbePrograms, maps: Arc<Maps>, by_ret: bool) -> io::Result<Self> {
+    pub fn new(programs: ProbePrograms, maps: Arc<Maps>, options: Options) -> io::Result<Self> {
         let (tracefs, unswappable) = (Tracefs::open()?, perf::has_unswappable_scopes());
-        Ok(Self { tracefs, programs, maps, unswappable, by_ret, last_cookie: AtomicU64::new(0) })
+        Ok(Self { tracefs, programs, maps, unswappable, options, last_cookie: AtomicU64::new(0) })
     }
 
     /// Whether a process that is in scope is sure to stay there.

@@ -50,7 +50,11 @@ pub fn cheap_site(code: &[u8], site: Site) -> Option<u64> {
     let arguments =
         [site.size, site.count, site.block, site.out].map(|index| ARGUMENTS.get(usize::from(index)));
     // A return probe, and the test for a nested call, need the return address on top of the stack.
-    let needed = |register: Register| register == Register::RSP || arguments.contains(&Some(&register));
+    let needed = |register: Register| {
+        register == Register::RSP || arguments.contains(&Some(&register))
+        // A report is read whole, and its stack is walked from the site.
+        || (site.role == role::REPORT && (ARGUMENTS.contains(&register) || matches!(register, Register::RBP | Register::RBX)))
+    };
     let (mut factory, mut best) = (InstructionInfoFactory::new(), None);
     for (index, instruction) in instructions.iter().enumerate() {
         let here = instruction.ip();

@@ -9,7 +9,7 @@ use super::{
     ImageId, Summary,
     gap::{self, Gap},
 };
-use crate::ledger::Counters;
+use crate::{ledger::Counters, memory::Domain};
 
 /// The most stacks that the kept images may have between them.
 const MAX_ACCOUNTS: usize = 500_000;
@@ -18,10 +18,15 @@ const MAX_ACCOUNTS: usize = 500_000;
 #[derive(Clone, Debug, Default)]
 pub struct Folded {
     pub images: u64,
-    pub heap: Counters,
-    pub unknown_frees: u64,
+    /// With the unknown frees of each.
+    pub domains: BTreeMap<Domain, (Counters, u64)>,
     /// How many of them had a gap of each kind.
     pub gaps: BTreeMap<&'static str, u64>,
+}
+
+/// What an image takes to keep, in stacks. One of PyTorch's events takes much less than a stack.
+fn weight(summary: &Summary) -> usize {
+    summary.domains.iter().map(|domain| domain.statement.accounts.len() + domain.pool.events.len() / 8).sum()
 }
 
 pub struct Ended {
@@ -39,19 +44,23 @@ impl Ended {
 
     /// `probing` says whether the heap is traced.
     pub fn add(&mut self, summary: Summary, probing: bool) {
-        self.accounts += summary.heap.accounts.len();
+        self.accounts += weight(&summary);
         let order = self.folded.images + self.kept.len() as u64;
-        self.kept.insert((summary.heap.total.peak.bytes, order), Arc::new(summary));
+        let peak = summary.domains.iter().map(|domain| domain.statement.total.peak.bytes).max().unwrap_or(0);
+        self.kept.insert((peak, order), Arc::new(summary));
         while (self.kept.len() > self.limit || (self.accounts > MAX_ACCOUNTS && self.kept.len() > 1))
             && let Some((_, smallest)) = self.kept.pop_first()
         {
-            self.accounts -= smallest.heap.accounts.len();
+            self.accounts -= weight(&smallest);
             self.folded.images += 1;
             for kind in gap::all(&smallest, probing).iter().map(Gap::kind).collect::<BTreeSet<_>>() {
                 *self.folded.gaps.entry(kind).or_default() += 1;
             }
-            self.folded.heap.fold(&smallest.heap.total);
-            self.folded.unknown_frees += smallest.heap.unknown_frees;
+            for summary in &smallest.domains {
+                let (counters, unknown_frees) = self.folded.domains.entry(summary.domain).or_default();
+                counters.fold(&summary.statement.total);
+                *unknown_frees += summary.statement.unknown_frees;
+            }
         }
     }
 

@@ -44,6 +44,14 @@ pub enum Probing {
     Since(HashMap<TreeId, u64>),
 }
 
+/// Which allocators a file has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Holds {
+    pub heap: bool,
+    /// PyTorch's for CUDA, with no trace of its own.
+    pub torch_without_trace: bool,
+}
+
 #[derive(Debug)]
 pub struct MappedFile {
     pub id: FileId,
@@ -54,6 +62,8 @@ pub struct MappedFile {
     build_id: Option<Vec<u8>>,
     probing: Mutex<Probing>,
     python: OnceLock<python::Finding>,
+    /// Set when it is inspected.
+    pub holds: OnceLock<Holds>,
 }
 
 impl MappedFile {
@@ -188,6 +198,7 @@ impl Files {
             build_id,
             probing: Mutex::default(),
             python: OnceLock::new(),
+            holds: OnceLock::new(),
         });
         self.by_stamp.insert(stamp.lasting(), Arc::downgrade(&file));
         file

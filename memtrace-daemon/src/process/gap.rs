@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Probing, Summary, text};
-use crate::{report::units::count, stack::Cut};
+use super::{Holds, Probing, Summary, text};
+use crate::{memory::Domain, report::units::count, stack::Cut};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gap {
@@ -23,6 +23,10 @@ pub enum Gap {
     ProbedLate(String),
     AllocatorNotProbed(String, String),
     NoAllocator,
+    /// PyTorch's totals have had blocks that we did not see allocated.
+    Unseen,
+    TorchWithoutTrace,
+    TorchBypassed,
     UnreadableFile(String),
     /// The interpreter's path, and the reason.
     PythonUnreadable(String, String),
@@ -36,6 +40,8 @@ impl Gap {
             Self::UnreliableKernel => "unreliable_kernel",
             Self::Unfollowed => "unfollowed",
             Self::HeapOff => "heap_off",
+            Self::Unseen => "unseen_blocks",
+            Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
             Self::LostEvents(_) | Self::LostLifecycle => "lost_events",
             Self::TruncatedStacks(..) => "truncated_stacks",
             Self::ProbesRefused(_) | Self::AllocatorNotProbed(..) | Self::NoAllocator => {
@@ -59,6 +65,15 @@ impl Gap {
                 "before Linux 6.12 a process can drop out of the trace, unnoticed, when one of its children exits".into()
             }
             Self::Unfollowed => "it is no longer followed; its figures are from the moment that tracing stopped".into(),
+            Self::Unseen => "some of PyTorch's blocks are older than the trace; they are in its totals, with no stacks".into(),
+            Self::TorchWithoutTrace => {
+                "this PyTorch has no allocator trace (it came in 2.2), so segments are taken from cudaMalloc, \
+                 expandable ones are missing, and blocks that wait for a stream count as free".into()
+            }
+            Self::TorchBypassed => {
+                "PyTorch is not using its caching allocator, as with backend:cudaMallocAsync, \
+                 so its tensors show only in the cuda domain".into()
+            }
             Self::HeapOff => "the heap is not traced (--heap off)".into(),
             Self::LostEvents(lost) => format!(
                 "{} lost because the daemon fell behind, so its figures may be too high or too low; \
@@ -70,7 +85,7 @@ impl Gap {
                 format!("the stack of {} is incomplete: {}", count(*calls, "call", "calls"), cut.reason())
             }
             Self::ProbedLate(path) => {
-                format!("the allocator in {path} was probed a moment after it was loaded; its first calls are not counted")
+                format!("the allocator in {path} was probed a moment after it was loaded; any calls before that are not counted")
             }
             Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
             Self::NoAllocator => "it has not loaded a 64-bit glibc with symbols, so its heap is not counted".into(),
@@ -84,11 +99,11 @@ impl Gap {
 
 /// Every gap of a process that is known before its frames are named. `probing` says whether the heap is traced.
 pub fn all(summary: &Summary, probing: bool) -> Vec<Gap> {
-    [summary.gaps.clone(), in_books(summary), if probing { in_probing(summary) } else { Vec::new() }].concat()
+    [summary.gaps.clone(), in_books(summary), in_probing(summary, probing)].concat()
 }
 
-/// What the state of the probes on a process's files means for its heap.
-fn in_probing(summary: &Summary) -> Vec<Gap> {
+/// What the state of the probes on a process's files means for its figures.
+fn in_probing(summary: &Summary, traces_heap: bool) -> Vec<Gap> {
     let (mut gaps, mut has_allocator) = (Vec::new(), false);
     let attached_late = summary.gaps.contains(&Gap::AttachedLate);
     for (file, mapped) in &summary.files {
@@ -105,20 +120,29 @@ fn in_probing(summary: &Summary) -> Vec<Gap> {
                 }
             }
         }
-        has_allocator = true;
+        let holds = file.holds.get().copied().unwrap_or(Holds { heap: true, ..Holds::default() });
+        has_allocator |= holds.heap;
+        if holds.torch_without_trace && summary.domains.iter().any(|it| matches!(it.domain, Domain::Torch(_)))
+        {
+            gaps.push(Gap::TorchWithoutTrace);
+        }
     }
-    gaps.extend((!has_allocator).then_some(Gap::NoAllocator));
+    gaps.extend((traces_heap && !has_allocator).then_some(Gap::NoAllocator));
     gaps
 }
 
 /// What is missing from a process's records and stacks.
 fn in_books(summary: &Summary) -> Vec<Gap> {
     let mut cuts = BTreeMap::new();
-    for account in &summary.heap.accounts {
+    for account in summary.accounts() {
         if let Some(cut) = account.stack.cut {
             *cuts.entry(cut).or_default() += account.counters.allocated.count + account.counters.failed;
         }
     }
     let lost = (summary.lost_events > 0).then_some(Gap::LostEvents(summary.lost_events));
-    lost.into_iter().chain(cuts.into_iter().map(|(cut, calls)| Gap::TruncatedStacks(cut, calls))).collect()
+    lost.into_iter()
+        .chain(cuts.into_iter().map(|(cut, calls)| {
+            if cut == Cut::Unseen { Gap::Unseen } else { Gap::TruncatedStacks(cut, calls) }
+        }))
+        .collect()
 }

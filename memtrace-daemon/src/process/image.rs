@@ -8,7 +8,8 @@ use memtrace_common::python::Loaded;
 use super::{FileId, MappedFile, Mapping, Mappings, Probing, gap::Gap, python::ObjectAllocator, running};
 use crate::{
     clock,
-    ledger::{Books, Statement},
+    ledger::Account,
+    memory::{DomainSummary, Memory},
     stack::{ImageStacks, Place, StackRef},
 };
 
@@ -83,7 +84,7 @@ pub struct Image {
     /// How and when it ended, while it has sharers.
     pub ended: Option<(End, u64)>,
     pub gaps: Vec<Gap>,
-    pub heap: Books<StackRef>,
+    pub memory: Memory,
     pub stacks: ImageStacks,
     pub mappings: Mappings,
     pub python: Option<(Arc<MappedFile>, Loaded)>,
@@ -100,7 +101,8 @@ pub struct Summary {
     pub lost_events: u64,
     pub is_python: bool,
     pub gaps: Vec<Gap>,
-    pub heap: Statement<StackRef>,
+    /// The heap comes first.
+    pub domains: Vec<DomainSummary>,
     pub files: Vec<(Arc<MappedFile>, u64)>,
 }
 
@@ -114,7 +116,7 @@ impl Image {
             sharers: 0,
             ended: None,
             gaps: Vec::new(),
-            heap: Books::default(),
+            memory: Memory::default(),
             stacks: ImageStacks::default(),
             mappings,
             python: None,
@@ -134,6 +136,12 @@ impl Image {
         self.mappings.insert(mapping);
     }
 
+    /// The file whose code made the innermost call of a stack.
+    pub fn calling_file(&self, stack: &StackRef) -> Option<&MappedFile> {
+        let Place::File(id, _) = stack.frames.first()?.place() else { return None };
+        self.files.get(&id).map(|(file, _)| &**file)
+    }
+
     pub fn note(&mut self, gap: Gap) {
         if !self.gaps.contains(&gap) {
             self.gaps.push(gap);
@@ -146,8 +154,13 @@ impl Image {
             end: self.ended,
             lost_events,
             is_python: self.python.is_some(),
-            gaps: self.gaps.clone(),
-            heap: self.heap.statement(),
+            gaps: self
+                .gaps
+                .iter()
+                .cloned()
+                .chain(self.memory.torch_bypasses_its_cache().then_some(Gap::TorchBypassed))
+                .collect(),
+            domains: self.memory.summaries(),
             files: self.files.values().cloned().collect(),
         }
     }
@@ -164,8 +177,18 @@ impl Image {
 }
 
 impl Summary {
+    pub fn accounts(&self) -> impl Iterator<Item = &Account<StackRef>> + Clone {
+        self.domains.iter().flat_map(|domain| &domain.statement.accounts)
+    }
+
     pub fn files_in_stacks(&self) -> HashSet<FileId> {
-        let frames = self.heap.accounts.iter().flat_map(|account| &account.stack.frames);
+        let frames = self
+            .domains
+            .iter()
+            .flat_map(DomainSummary::stacks)
+            .collect::<HashSet<_>>()
+            .into_iter()
+            .flat_map(|stack| &stack.frames);
         frames
             .filter_map(|frame| if let Place::File(file, _) = frame.place() { Some(file) } else { None })
             .collect()

@@ -11,7 +11,7 @@ pub mod text;
 
 pub use self::{
     ended::{Ended, Folded},
-    file::{FileId, Files, MappedFile, Probing, open_regular, stamp},
+    file::{FileId, Files, Holds, MappedFile, Probing, open_regular, stamp},
     image::{End, Identity, Image, ImageId, Summary, TreeId},
     mappings::{Mapping, Mappings},
 };

@@ -86,10 +86,13 @@ fn worker_function(frames: &[PythonFrame]) -> Option<&Function> {
 }
 
 /// A name for one of multiprocessing's processes, whose command lines all look alike.
-pub fn label(identity: &Identity, accounts: &[Account<StackRef>]) -> Option<String> {
+pub fn label<'a>(
+    identity: &Identity,
+    accounts: impl Iterator<Item = &'a Account<StackRef>> + Clone,
+) -> Option<String> {
     let program = base_name(identity.command.first()?);
     let works = accounts
-        .iter()
+        .clone()
         .filter_map(|it| Some((worker_function(&it.stack.python)?, it.counters.allocated.bytes)));
     if let Some((function, _)) = works.max_by_key(|&(_, bytes)| bytes) {
         return Some(format!("{program} worker: {} ({})", function.name, base_name(&function.file)));
@@ -101,7 +104,7 @@ pub fn label(identity: &Identity, accounts: &[Account<StackRef>]) -> Option<Stri
         () if imports("resource_tracker") => "resource tracker",
         () if imports("forkserver") && !identity.forked => "fork server",
         () if imports("forkserver") || imports("spawn") => "worker",
-        () if accounts.iter().flat_map(|it| &it.stack.python).any(starts_worker) => "worker",
+        () if accounts.clone().flat_map(|it| &it.stack.python).any(starts_worker) => "worker",
         () => return None,
     };
     Some(format!("{program} {role}"))

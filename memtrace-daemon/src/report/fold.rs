@@ -46,7 +46,7 @@ fn visible(stack: &Stack, all: &[Frame], choice: Frames) -> Vec<u32> {
     if shown.is_empty() { python() } else { shown }
 }
 
-fn add(sum: &mut Counters, more: Counters) {
+pub fn add(sum: &mut Counters, more: Counters) {
     for (sum, more) in [
         (&mut sum.live_bytes, more.live_bytes),
         (&mut sum.live_count, more.live_count),

@@ -63,6 +63,35 @@ struct Domain<'a> {
     peak_ns: u64,
     timeline: Option<Timeline<'a>>,
     stacks: Vec<Stack<'a>>,
+    #[serde(flatten)]
+    pool: Option<Pool>,
+    out_of_memory: Vec<OutOfMemory<'a>>,
+}
+
+#[derive(Serialize)]
+struct Pool {
+    unseen_bytes: u64,
+    free_bytes: u64,
+    largest_free_bytes: Option<u64>,
+    outside_bytes: Option<u64>,
+    dropped_events: u64,
+}
+
+#[derive(Serialize)]
+struct OutOfMemory<'a> {
+    time_ns: u64,
+    requested_bytes: u64,
+    live_bytes: u64,
+    reserved_bytes: u64,
+    frames: Frames<'a>,
+    stacks: Vec<LiveStack<'a>>,
+}
+
+#[derive(Serialize)]
+struct LiveStack<'a> {
+    live_bytes: u64,
+    live_count: u64,
+    frames: Frames<'a>,
 }
 
 #[derive(Serialize)]
@@ -151,6 +180,12 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
         peak_ns: domain.peak_ns,
         timeline: timeline(domain.timeline.as_ref()),
         stacks: Vec::new(),
+        pool: domain.pool.map(
+            |proto::Pool { unseen_bytes, free_bytes, largest_free_bytes, outside_bytes, dropped_events }| {
+                Pool { unseen_bytes, free_bytes, largest_free_bytes, outside_bytes, dropped_events }
+            },
+        ),
+        out_of_memory: Vec::new(),
     }
 }
 
@@ -215,6 +250,22 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
     let mut processes: Vec<_> = snapshot.processes.iter().map(process).collect();
     for usage in &snapshot.usages {
         processes[usage.process as usize].domains[usage.domain as usize].stacks.push(stack(snapshot, usage));
+    }
+    let frames = |it: &proto::Detail| {
+        Frames(&snapshot.frames, it.stack.map_or(&[], |at| &snapshot.stacks[at as usize].frames))
+    };
+    for (error, live) in super::devices::errors(snapshot) {
+        processes[error.process as usize].domains[error.domain as usize].out_of_memory.push(OutOfMemory {
+            time_ns: error.time_ns,
+            requested_bytes: error.size,
+            live_bytes: error.total_allocated,
+            reserved_bytes: error.total_reserved,
+            frames: frames(error),
+            stacks: live
+                .iter()
+                .map(|it| LiveStack { live_bytes: it.size, live_count: it.count, frames: frames(it) })
+                .collect(),
+        });
     }
     let info = snapshot.info.clone().unwrap_or_default();
     let report = Report {

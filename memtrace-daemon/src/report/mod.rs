@@ -1,15 +1,19 @@
 //! A snapshot goes in, and one format comes out. Nothing here knows more than the snapshot's messages.
 
+mod chrome;
+mod devices;
 pub mod file;
 mod fold;
 mod folded;
 mod frames;
 mod json;
+mod pickle;
 #[cfg(test)]
 mod sample;
 mod select;
 pub mod table;
 mod text;
+mod torch;
 mod tree;
 pub mod units;
 mod validate;
@@ -33,6 +37,10 @@ pub enum Format {
     Json,
     /// One line for each stack, for flame graph tools
     Folded,
+    /// The pickle that PyTorch's memory visualizer reads
+    Torch,
+    /// A trace for Perfetto
+    Chrome,
     /// A file that `memtracectl report` reads
     Snapshot,
 }
@@ -43,6 +51,7 @@ impl Format {
             "txt" | "text" => Some(Self::Text),
             "json" => Some(Self::Json),
             "folded" | "collapsed" => Some(Self::Folded),
+            "pickle" | "pkl" => Some(Self::Torch),
             "memtrace" => Some(Self::Snapshot),
             _ => None,
         }
@@ -60,6 +69,8 @@ pub fn write(
         Format::Text => text::write(&snapshot, selection, out),
         Format::Json => json::write(&snapshot, out),
         Format::Folded => folded::write(&snapshot, selection.view, out),
+        Format::Torch => torch::write(&snapshot, out),
+        Format::Chrome => chrome::write(&snapshot, out),
         Format::Snapshot => file::write(snapshot, out),
     }
 }

@@ -75,6 +75,7 @@ pub fn sample() -> Snapshot {
             Stack { frames: vec![3], truncation: "no unwind information".into(), python_whole: false },
             Stack { frames: vec![0, 1, 2], ..Stack::default() },
         ],
+        details: Vec::new(),
         usages: vec![usage(0, 0, 1024), usage(1, 1, 1 << 20), usage(1, 2, 2 << 20)],
     }
 }

@@ -44,11 +44,11 @@ pub struct Selection {
     #[arg(long, value_name = "PID")]
     pub pid: Vec<u32>,
 
-    /// Only this domain, such as heap
+    /// Only this domain: heap, cuda, pinned or torch
     #[arg(long, value_name = "DOMAIN")]
     pub domain: Option<String>,
 
-    /// Only memory on this device
+    /// Only memory on this device, such as cuda:0 or cpu
     #[arg(long, value_name = "DEVICE")]
     pub device: Option<String>,
 
@@ -74,6 +74,13 @@ pub fn domain_key(domain: &Domain) -> (&str, Option<&str>) {
     (&domain.name, domain.device.as_deref())
 }
 
+/// The domain that stands for the others where there is room for only one.
+pub fn leading_domain<'a>(names: impl Iterator<Item = &'a String>) -> Option<String> {
+    names
+        .min_by_key(|name| ["heap", "torch", "cuda"].iter().position(|it| it == name).unwrap_or(usize::MAX))
+        .cloned()
+}
+
 pub fn domain_of<'a>(snapshot: &'a Snapshot, usage: &Usage) -> &'a Domain {
     &snapshot.processes[usage.process as usize].domains[usage.domain as usize]
 }
@@ -93,8 +100,17 @@ impl Selection {
     /// Drops what was not asked for, and puts the usages in order, largest first. Totals stay as they are.
     pub fn apply(&self, snapshot: &mut Snapshot, format: Format) -> anyhow::Result<()> {
         self.check(snapshot)?;
+        // A flame graph adds up all that it is given, and domains are layers over the same bytes.
+        let on_device = |domain: &&Domain| self.device.is_none() || self.device == domain.device;
+        let names = snapshot
+            .processes
+            .iter()
+            .flat_map(|process| &process.domains)
+            .filter(on_device)
+            .map(|it| &it.name);
+        let name = self.domain.clone().or_else(|| leading_domain(names).filter(|_| format == Format::Folded));
         let wanted = |domain: &Domain| {
-            self.domain.as_ref().is_none_or(|name| *name == domain.name)
+            name.as_ref().is_none_or(|name| *name == domain.name)
                 && (self.device.is_none() || self.device == domain.device)
         };
         let domains: Vec<_> = snapshot
@@ -105,11 +121,12 @@ impl Selection {
         let processes = retain(&mut snapshot.processes, |_, process| {
             self.pid.is_empty() || self.pid.contains(&process.pid)
         });
-        snapshot.usages.retain_mut(|usage| {
-            let moved =
-                processes[usage.process as usize].zip(domains[usage.process as usize][usage.domain as usize]);
-            moved.inspect(|&indexes| (usage.process, usage.domain) = indexes).is_some()
-        });
+        let follow = |process: &mut u32, domain: &mut u32| {
+            let moved = processes[*process as usize].zip(domains[*process as usize][*domain as usize]);
+            moved.inspect(|&indexes| (*process, *domain) = indexes).is_some()
+        };
+        snapshot.usages.retain_mut(|it| follow(&mut it.process, &mut it.domain));
+        snapshot.details.retain_mut(|it| follow(&mut it.process, &mut it.domain));
         if let Some(info) = &mut snapshot.info {
             info.folded_domains.retain(|domain| self.pid.is_empty() && wanted(domain));
             info.folded_gaps.retain(|_| self.pid.is_empty());
@@ -132,6 +149,9 @@ impl Selection {
             snapshot.usages = usages;
         }
         drop_unused_stacks(snapshot);
+        if format == Format::Torch {
+            super::torch::check(snapshot)?;
+        }
         Ok(())
     }
 
@@ -158,12 +178,12 @@ impl Selection {
 /// A file that is made for one process should not tell what the others ran.
 fn drop_unused_stacks(snapshot: &mut Snapshot) {
     let mut used = vec![false; snapshot.stacks.len()];
-    snapshot.usages.iter().for_each(|usage| used[usage.stack as usize] = true);
+    let of_details = snapshot.details.iter_mut().filter_map(|detail| detail.stack.as_mut());
+    let references: Vec<_> =
+        snapshot.usages.iter_mut().map(|usage| &mut usage.stack).chain(of_details).collect();
+    references.iter().for_each(|stack| used[**stack as usize] = true);
     let stacks = retain(&mut snapshot.stacks, |index, _| used[index]);
-    snapshot
-        .usages
-        .iter_mut()
-        .for_each(|usage| usage.stack = stacks[usage.stack as usize].unwrap_or_default());
+    references.into_iter().for_each(|stack| *stack = stacks[*stack as usize].unwrap_or_default());
 
     let mut used = vec![false; snapshot.frames.len()];
     snapshot.stacks.iter().flat_map(|stack| &stack.frames).for_each(|&frame| used[frame as usize] = true);

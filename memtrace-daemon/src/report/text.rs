@@ -7,13 +7,13 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use memtrace_proto::{Counters, Process, Snapshot, Usage, process::State};
+use memtrace_proto::{Counters, Domain, Process, Snapshot, Usage, frame::Kind, process::State};
 
 use super::{
-    Selection, View,
-    fold::{Frames, fold},
+    Selection, View, devices,
+    fold::{Frames, add, fold},
     frames, printable,
-    select::{domain_key, domain_of},
+    select::{domain_key, domain_of, leading_domain},
     table::{self, shorten},
     tree,
     units::{bytes, count, duration, number},
@@ -57,15 +57,23 @@ pub fn summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
 /// Every process, and the gaps.
 pub fn processes(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
     process_table(snapshot, View::Live, usize::MAX, out)?;
+    devices::write_table(snapshot, out)?;
     gaps(snapshot, usize::MAX, out)
 }
 
 fn report(snapshot: &Snapshot, view: View, limits: Limits, out: &mut dyn Write) -> io::Result<()> {
     process_table(snapshot, view, limits.processes, out)?;
+    devices::write_table(snapshot, out)?;
     gaps(snapshot, limits.gaps, out)?;
     notes(snapshot, out)?;
-    let domains: BTreeSet<_> =
-        snapshot.processes.iter().flat_map(|process| &process.domains).map(domain_key).collect();
+    devices::write_errors(snapshot, limits.stacks.min(3), limits.frames, out)?;
+    let domains: BTreeSet<_> = snapshot
+        .processes
+        .iter()
+        .flat_map(|process| &process.domains)
+        .filter(|it| it.name == "heap" || view.of(it.counters) > (0, 0))
+        .map(domain_key)
+        .collect();
     domains
         .into_iter()
         .filter(|_| limits.stacks > 0)
@@ -95,6 +103,20 @@ fn process_table(snapshot: &Snapshot, view: View, limit: usize, out: &mut dyn Wr
     if all.is_empty() && info.folded_processes == 0 {
         return writeln!(out, "No process is followed. Start with `memtracectl follow PID`.");
     }
+    // The columns are of one domain, on all its devices.
+    let leading =
+        leading_domain(all.iter().flat_map(|it| &it.domains).chain(&info.folded_domains).map(|it| &it.name));
+    let total = |domains: &[Domain]| {
+        let counters =
+            domains.iter().filter(|it| Some(&it.name) == leading.as_ref()).filter_map(|it| it.counters);
+        counters.reduce(|mut sum, more| {
+            add(&mut sum, more);
+            sum
+        })
+    };
+    if let Some(name) = leading.as_ref().filter(|name| *name != "heap") {
+        writeln!(out, "Processes ({}, on all devices together)", printable(name))?;
+    }
     let size = |process: &Process, view: View| {
         process.domains.iter().map(|it| view.of(it.counters).0).max().unwrap_or(0)
     };
@@ -108,7 +130,7 @@ fn process_table(snapshot: &Snapshot, view: View, limit: usize, out: &mut dyn Wr
         let process = &all[row.index];
         let name = shorten(&printable(&frames::command_line(process)), 70);
         let name = format!("{}{name}{}", row.branches, if process.gaps.is_empty() { "" } else { " !" });
-        let figures = figures(process.domains.first().and_then(|domain| domain.counters));
+        let figures = figures(total(&process.domains));
         rows.push(
             [process.pid.to_string(), state(process)].into_iter().chain(figures).chain([name]).collect(),
         );
@@ -118,7 +140,7 @@ fn process_table(snapshot: &Snapshot, view: View, limit: usize, out: &mut dyn Wr
             "{} not kept (see --keep-exited)",
             count(info.folded_processes, "small process", "small processes")
         );
-        let figures = figures(info.folded_domains.first().and_then(|domain| domain.counters));
+        let figures = figures(total(&info.folded_domains));
         rows.push([String::new(), "exited".into()].into_iter().chain(figures).chain([name]).collect());
     }
     table::write(out, 0, "><>>>><", &rows)?;
@@ -213,7 +235,7 @@ fn stacks(
     writeln!(out, "\nLargest stacks by {measure} ({name}: {} in {blocks}{failed})", bytes(total))?;
 
     let in_view =
-        |usage: &&Usage| domain_key(domain_of(snapshot, usage)) == key && view.of(usage.counters).1 > 0;
+        |usage: &&Usage| domain_key(domain_of(snapshot, usage)) == key && view.of(usage.counters) > (0, 0);
     let mut usages: Vec<_> = snapshot.usages.iter().filter(in_view).collect();
     usages.sort_by_key(|usage| Reverse(view.of(usage.counters)));
     for (rank, usage) in usages.iter().take(limits.stacks).enumerate() {
@@ -228,16 +250,23 @@ fn stacks(
             bytes(size),
             process.pid
         )?;
-        stack(snapshot, usage, limits.frames, out)?;
+        write_stack(snapshot, usage.stack, limits.frames, out)?;
     }
     Ok(())
 }
 
-fn stack(snapshot: &Snapshot, usage: &Usage, limit: usize, out: &mut dyn Write) -> io::Result<()> {
-    let stack = &snapshot.stacks[usage.stack as usize];
+pub fn write_stack(snapshot: &Snapshot, stack: u32, limit: usize, out: &mut dyn Write) -> io::Result<()> {
+    let stack = &snapshot.stacks[stack as usize];
     // Recursion is shown once, with its depth.
     let runs: Vec<_> = stack.frames.chunk_by(|a, b| a == b).collect();
     let mut rows: Vec<Vec<String>> = Vec::new();
+    // A library can have dozens of frames inside the Python line, which must stay in sight.
+    let python = runs.iter().position(|run| snapshot.frames[run[0] as usize].kind() == Kind::Python);
+    let skipped = python.filter(|&at| at > limit / 2).map_or(0, |at| at - limit / 4);
+    if skipped > 0 {
+        rows.push(vec![format!("… {}", count(skipped as u64, "native frame", "native frames"))]);
+    }
+    let runs = &runs[skipped..];
     for run in runs.iter().take(limit) {
         let frame = &snapshot.frames[run[0] as usize];
         let mut function =
@@ -258,7 +287,7 @@ fn stack(snapshot: &Snapshot, usage: &Usage, limit: usize, out: &mut dyn Write) 
     if let hidden @ 1.. = runs.iter().skip(limit).map(|run| run.len() as u64).sum() {
         rows.push(vec![format!("… {}", count(hidden, "more frame", "more frames"))]);
     }
-    if runs.is_empty() {
+    if runs.is_empty() && stack.truncation.is_empty() {
         rows.push(vec!["(no frames of this kind)".into()]);
     }
     if !stack.truncation.is_empty() {

@@ -9,15 +9,18 @@ fn is_even(timeline: Option<&Timeline>) -> bool {
 
 /// The error says what is wrong.
 pub fn validate(snapshot: &Snapshot) -> Result<(), &'static str> {
-    let Snapshot { info, processes, frames, stacks, usages } = snapshot;
+    let Snapshot { info, processes, frames, stacks, usages, details } = snapshot;
     let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
     require(info.is_some(), "it has no header")?;
     let mut all_frames = stacks.iter().flat_map(|stack| &stack.frames);
     require(all_frames.all(|&frame| (frame as usize) < frames.len()), "a stack has a frame that is missing")?;
-    for usage in usages {
-        let domains = processes.get(usage.process as usize).map_or(0, |process| process.domains.len());
-        require((usage.domain as usize) < domains, "a stack belongs to a process that is missing")?;
-        require((usage.stack as usize) < stacks.len(), "a stack is missing")?;
+    let of_usages = usages.iter().map(|it| (it.process, it.domain, Some(it.stack)));
+    for (process, domain, stack) in
+        of_usages.chain(details.iter().map(|it| (it.process, it.domain, it.stack)))
+    {
+        let domains = processes.get(process as usize).map_or(0, |process| process.domains.len());
+        require((domain as usize) < domains, "something belongs to a process that is missing")?;
+        require(stack.is_none_or(|stack| (stack as usize) < stacks.len()), "a stack is missing")?;
     }
     let of_domains =
         processes.iter().flat_map(|process| &process.domains).map(|domain| domain.timeline.as_ref());

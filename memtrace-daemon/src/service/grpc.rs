@@ -2,9 +2,11 @@
 
 use std::{pin::Pin, sync::Arc};
 
+use clap::ValueEnum;
 use memtrace_proto::{
-    DiagnoseRequest, Diagnosis, FollowRequest, FollowResponse, GetSnapshotRequest, GetStatusRequest,
-    ListProcessesRequest, Snapshot, UnfollowRequest, UnfollowResponse, memtrace_server::Memtrace,
+    DiagnoseRequest, Diagnosis, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
+    GetSnapshotRequest, GetStatusRequest, ListProcessesRequest, Snapshot, UnfollowRequest, UnfollowResponse,
+    memtrace_server::Memtrace,
 };
 use tokio_stream::Stream;
 use tonic::{Code, Request, Response, Status};
@@ -12,6 +14,7 @@ use tonic::{Code, Request, Response, Status};
 use crate::{
     kernel::support,
     probe::FollowError,
+    report::{self, Format, Selection},
     tracer::{SnapshotError, Tracer},
     worker::Stopped,
 };
@@ -42,6 +45,7 @@ impl Service {
 impl Memtrace for Service {
     type GetSnapshotStream = Pieces;
     type ListProcessesStream = Pieces;
+    type ExportStream = tokio_stream::Iter<std::vec::IntoIter<Result<ExportResponse, Status>>>;
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces> {
         self.snapshot(request.into_inner().pids, true).await
@@ -49,6 +53,25 @@ impl Memtrace for Service {
 
     async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces> {
         self.snapshot(request.into_inner().pids, false).await
+    }
+
+    async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
+        let ExportRequest { format, pids } = request.into_inner();
+        let unknown = |_| {
+            Status::invalid_argument(format!("there is no format {format:?}; try \"torch\" or \"chrome\""))
+        };
+        let format = Format::from_str(&format, true).map_err(unknown)?;
+        self.run(move |tracer| {
+            let (mut snapshot, selection, mut bytes) =
+                (tracer.snapshot(pids, true)?, Selection::default(), Vec::new());
+            selection
+                .apply(&mut snapshot, format)
+                .map_err(|error| Status::failed_precondition(error.to_string()))?;
+            report::write(snapshot, format, &selection, &mut bytes)?;
+            let pieces = bytes.chunks(1 << 20).map(|data| Ok(ExportResponse { data: data.into() }));
+            Ok::<_, Status>(tokio_stream::iter(pieces.collect::<Vec<_>>()))
+        })
+        .await
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<memtrace_proto::Status> {

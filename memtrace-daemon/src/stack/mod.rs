@@ -72,6 +72,8 @@ pub enum Cut {
     PythonTooDeep,
     PythonUnreadable,
     PythonUnknown,
+    /// It stands for the blocks that PyTorch counts and we never saw.
+    Unseen,
 }
 
 impl Cut {
@@ -96,6 +98,7 @@ impl Cut {
             Self::NoUnwindInfo => "the last native frame's code has no unwind information",
             Self::Unreadable => "the stack's memory could not be read",
             Self::Behind => "the daemon was too far behind to take in new code",
+            Self::Unseen => "these blocks were allocated before tracing began",
             Self::PythonTooDeep => "it has more than 256 Python frames",
             Self::PythonUnreadable => "some of its Python frames could not be read",
             Self::PythonUnknown => {

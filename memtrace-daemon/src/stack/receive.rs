@@ -189,9 +189,9 @@ impl Unwinder {
         self.stacks.intern(Stack::new(frames.into(), located, python_cut.or(native_cut)))
     }
 
-    /// What an allocation is charged to if the record of its stack never came.
-    pub fn unknown_stack(&mut self) -> StackRef {
-        self.stacks.intern(Stack::new(Box::default(), Box::default(), Some(Cut::Behind)))
+    /// What memory is charged to when there is no stack for it.
+    pub fn empty_stack(&mut self, why: Cut) -> StackRef {
+        self.stacks.intern(Stack::new(Box::default(), Box::default(), Some(why)))
     }
 
     pub fn stack_count(&self) -> usize {

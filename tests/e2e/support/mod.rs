@@ -15,7 +15,7 @@ use std::{
 
 pub use self::{
     daemon::{Daemon, Server},
-    report::{Report, Stack},
+    report::{Frame, Report, Stack},
     sandbox::Sandbox,
 };
 

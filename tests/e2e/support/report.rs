@@ -65,6 +65,23 @@ pub struct Domain {
     pub unknown_frees: u64,
     pub timeline: Option<Timeline>,
     pub stacks: Vec<Stack>,
+    pub device: Option<String>,
+    pub reserved_bytes: Option<u64>,
+    pub unseen_bytes: Option<u64>,
+    pub largest_free_bytes: Option<u64>,
+    pub out_of_memory: Vec<OutOfMemory>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct OutOfMemory {
+    pub requested_bytes: u64,
+    pub frames: Vec<Frame>,
+    pub stacks: Vec<LiveStack>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct LiveStack {
+    pub live_bytes: u64,
 }
 
 #[derive(Debug, Deserialize)]
@@ -134,7 +151,12 @@ impl Report {
 
 impl Process {
     pub fn heap(&self) -> &Domain {
-        self.domains.iter().find(|domain| domain.domain == "heap").unwrap()
+        self.domain("heap", None)
+    }
+
+    pub fn domain(&self, name: &str, device: Option<&str>) -> &Domain {
+        let found = self.domains.iter().find(|it| it.domain == name && it.device.as_deref() == device);
+        found.unwrap_or_else(|| panic!("no domain {name} on {device:?}; the gaps are {:?}", self.gaps))
     }
 
     pub fn stacks(&self, function: &str) -> Vec<&Stack> {

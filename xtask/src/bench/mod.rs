@@ -2,6 +2,7 @@
 
 mod pairs;
 mod python;
+mod torch;
 
 use std::{ffi::OsString, path::PathBuf, process::Command};
 
@@ -18,7 +19,8 @@ const ROUNDS: usize = 7;
 
 type Benchmark = fn(&Bench) -> anyhow::Result<()>;
 
-const BENCHMARKS: &[(&str, Benchmark)] = &[("pairs", pairs::run), ("python", python::run)];
+const BENCHMARKS: &[(&str, Benchmark)] =
+    &[("pairs", pairs::run), ("python", python::run), ("torch", torch::run)];
 
 pub fn run(names: &[OsString]) -> anyhow::Result<()> {
     let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();

@@ -1,23 +1,25 @@
 //! Turning the engine's books into the messages that clients and files get.
 
-use std::sync::Arc;
+mod devices;
+mod tables;
 
-use hashbrown::{HashMap, HashSet};
 use memtrace_common::maps::DAEMON_ID_BIT;
-use memtrace_proto::{self as proto, Snapshot, frame::Kind, process::State};
+use memtrace_proto::{self as proto, Snapshot, process::State};
 
+use self::tables::Tables;
 use crate::{
     VERSION,
     engine::Capture,
     ledger::{Counters, Timeline},
+    memory::{Domain, DomainSummary},
     process::{
-        End, FileId, ImageId, MappedFile, Summary,
+        End, ImageId, Summary,
         gap::{self, Gap},
         python::{self, ObjectAllocator},
         text,
     },
     report::units::number,
-    stack::{Cut, Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
+    stack::Symbols,
 };
 
 /// What holds for every snapshot of one run of the daemon.
@@ -38,14 +40,17 @@ impl Session {
         for (index, image) in capture.images.iter().enumerate() {
             let mut gaps = [gap::all(image, self.traces_heap), self.gaps.clone()].concat();
             if let Some(tables) = &mut tables {
-                for account in &image.heap.accounts {
-                    snapshot.usages.push(proto::Usage {
-                        process: index as u32,
-                        domain: 0,
+                for (domain, summary) in (0..).zip(self.domains(image)) {
+                    let process = index as u32;
+                    snapshot.usages.extend(summary.statement.accounts.iter().map(|account| proto::Usage {
+                        process,
+                        domain,
                         stack: tables.stack(&account.stack),
                         counters: Some(counters(&account.counters)),
                         timeline: Some(self.timeline(&account.timeline)),
-                    });
+                    }));
+                    let base = proto::Detail { process, domain, ..Default::default() };
+                    devices::details(self, tables, summary, base, &mut snapshot.details);
                 }
                 gaps.extend(tables.unreadable_files(image));
             }
@@ -57,13 +62,21 @@ impl Session {
         snapshot
     }
 
+    fn shows(&self, domain: Domain) -> bool {
+        domain != Domain::Heap || self.traces_heap
+    }
+
+    fn domains<'a>(&self, image: &'a Summary) -> impl Iterator<Item = &'a DomainSummary> {
+        image.domains.iter().filter(|summary| self.shows(summary.domain))
+    }
+
     fn since_start(&self, time: u64) -> u64 {
         time.saturating_sub(self.started)
     }
 
     fn info(&self, capture: &Capture) -> proto::Info {
         let folded = &capture.folded;
-        let heap = heap_domain(&folded.heap, folded.unknown_frees);
+        let domains = folded.domains.iter().filter(|(domain, _)| self.shows(**domain));
         proto::Info {
             version: VERSION.into(),
             host: text::from_bytes(nix::unistd::gethostname().unwrap_or_default().as_encoded_bytes()),
@@ -80,7 +93,9 @@ impl Session {
                     ),
                 })
                 .collect(),
-            folded_domains: (folded.images > 0 && self.traces_heap).then_some(heap).into_iter().collect(),
+            folded_domains: domains
+                .map(|(&domain, (total, unknown_frees))| totals(domain, total, *unknown_frees))
+                .collect(),
         }
     }
 
@@ -91,10 +106,12 @@ impl Session {
             Some((End::Exec, _)) => (State::Execed, None),
             Some((End::Unfollow, _)) => (State::Unfollowed, None),
         };
-        let heap = proto::Domain {
-            peak_ns: self.since_start(image.heap.peak_time),
-            timeline: Some(self.timeline(&image.heap.timeline)),
-            ..heap_domain(&image.heap.total, image.heap.unknown_frees)
+        let domain = |summary: &DomainSummary| proto::Domain {
+            peak_ns: self.since_start(summary.statement.peak_time),
+            timeline: Some(self.timeline(&summary.statement.timeline)),
+            reserved_bytes: matches!(summary.domain, Domain::Torch(_)).then_some(summary.pool.reserved),
+            pool: devices::pool(summary, &image.domains),
+            ..totals(summary.domain, &summary.statement.total, summary.statement.unknown_frees)
         };
         let identity = &image.identity;
         let note =
@@ -106,7 +123,7 @@ impl Session {
             parent_pid: identity.parent_pid,
             command: identity.command.to_vec(),
             label: match &*identity.label {
-                "" if image.is_python => python::label(identity, &image.heap.accounts).unwrap_or_default(),
+                "" if image.is_python => python::label(identity, image.accounts()).unwrap_or_default(),
                 title => title.into(),
             },
             notes: note
@@ -123,7 +140,7 @@ impl Session {
                 .iter()
                 .map(|gap| proto::Gap { kind: gap.kind().into(), detail: gap.detail() })
                 .collect(),
-            domains: self.traces_heap.then_some(heap).into_iter().collect(),
+            domains: self.domains(image).map(domain).collect(),
         }
     }
 
@@ -143,9 +160,10 @@ fn public_id(id: ImageId) -> u64 {
     (id.0 & !DAEMON_ID_BIT) * 2 - u64::from(id.0 & DAEMON_ID_BIT != 0)
 }
 
-fn heap_domain(total: &Counters, unknown_frees: u64) -> proto::Domain {
+fn totals(domain: Domain, total: &Counters, unknown_frees: u64) -> proto::Domain {
     proto::Domain {
-        name: "heap".into(),
+        name: domain.name().into(),
+        device: domain.device(),
         counters: Some(counters(total)),
         unknown_frees,
         ..proto::Domain::default()
@@ -163,109 +181,5 @@ fn counters(counters: &Counters) -> proto::Counters {
         temporary_bytes: counters.temporary.bytes,
         temporary_count: counters.temporary.count,
         failed_count: counters.failed,
-    }
-}
-
-/// The lists of frames and stacks, each entered once.
-struct Tables<'a> {
-    symbols: &'a mut Symbols,
-    files: HashMap<FileId, &'a Arc<MappedFile>>,
-    unreadable: HashSet<FileId>,
-    frames: Vec<proto::Frame>,
-    /// With inlining, one address is several frames.
-    frame_indexes: HashMap<Frame, std::ops::Range<u32>>,
-    python_indexes: HashMap<(Interned<Function>, Option<u32>), u32>,
-    stacks: Vec<proto::Stack>,
-    stack_indexes: HashMap<StackRef, u32>,
-}
-
-impl<'a> Tables<'a> {
-    fn new(symbols: &'a mut Symbols, images: &'a [Arc<Summary>]) -> Self {
-        symbols.sweep();
-        Self {
-            symbols,
-            files: images.iter().flat_map(|image| &image.files).map(|(file, _)| (file.id, file)).collect(),
-            unreadable: HashSet::new(),
-            frames: Vec::new(),
-            frame_indexes: HashMap::new(),
-            python_indexes: HashMap::new(),
-            stacks: Vec::new(),
-            stack_indexes: HashMap::new(),
-        }
-    }
-
-    fn stack(&mut self, stack: &StackRef) -> u32 {
-        if let Some(&index) = self.stack_indexes.get(stack) {
-            return index;
-        }
-        let index = self.stacks.len() as u32;
-        let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
-        for (at, &native) in stack.frames.iter().enumerate() {
-            // What is inlined into the evaluator works for the Python frames, so it is further in.
-            let mut inlined = self.frame(native);
-            let outermost = inlined.next_back();
-            frames.extend(inlined);
-            while let Some(frame) = python.next_if(|frame| usize::from(frame.inside) <= at) {
-                frames.push(self.python_frame(frame));
-            }
-            frames.extend(outermost);
-        }
-        frames.extend(python.map(|frame| self.python_frame(frame)));
-        self.stacks.push(proto::Stack {
-            frames,
-            truncation: stack.cut.map_or("", |cut| cut.reason()).into(),
-            python_whole: !stack.python.is_empty() && stack.cut.is_none_or(Cut::is_native),
-        });
-        self.stack_indexes.insert(stack.clone(), index);
-        index
-    }
-
-    fn python_frame(&mut self, PythonFrame { function, line, .. }: &PythonFrame) -> u32 {
-        *self.python_indexes.entry((function.clone(), *line)).or_insert_with(|| {
-            self.frames.push(proto::Frame {
-                kind: Kind::Python.into(),
-                function: Some(function.name.clone()),
-                file: Some(function.file.clone()),
-                line: *line,
-                internal: function.is_import_machinery(),
-                ..Default::default()
-            });
-            self.frames.len() as u32 - 1
-        })
-    }
-
-    fn frame(&mut self, frame: Frame) -> std::ops::Range<u32> {
-        if let Some(indexes) = self.frame_indexes.get(&frame) {
-            return indexes.clone();
-        }
-        let first = self.frames.len() as u32;
-        match frame.place() {
-            Place::File(id, offset) if let Some(file) = self.files.get(&id) => {
-                let (frames, readable) = self.symbols.name(file, offset);
-                self.frames.extend(frames);
-                if !readable {
-                    self.unreadable.insert(id);
-                }
-            }
-            Place::File(_, offset) | Place::Anonymous(offset) => {
-                self.frames.push(proto::Frame {
-                    kind: Kind::Native.into(),
-                    offset: Some(offset),
-                    ..Default::default()
-                });
-            }
-        }
-        self.frame_indexes.entry(frame).or_insert(first..self.frames.len() as u32).clone()
-    }
-
-    fn unreadable_files(&self, image: &Summary) -> Vec<Gap> {
-        if self.unreadable.is_empty() {
-            return Vec::new();
-        }
-        let used = image.files_in_stacks();
-        self.unreadable
-            .intersection(&used)
-            .map(|id| Gap::UnreadableFile(text::path(&self.files[id].path)))
-            .collect()
     }
 }

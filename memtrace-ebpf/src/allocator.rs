@@ -9,13 +9,18 @@ use aya_ebpf::{
     programs::{ProbeContext, RetProbeContext},
 };
 use memtrace_common::{
-    calls::Call,
-    maps::{NO_ARGUMENT, Process, Site, role, site_key},
-    record::{Block, Header, Release, flag, kind},
+    calls::{Call, Calls},
+    maps::{NO_ARGUMENT, Process, Site, domain, role, shape, site_key},
+    record::{
+        Block, Header, NO_STACK, Release, flag, kind,
+        report::{DEVICE_NAMED, DEVICE_SELECTED},
+    },
 };
 
 use crate::{
+    kernel::opaque,
     maps::{count_loss, current_ids, followed},
+    report,
     ring::{Share, Wake, emit, header},
     thread::{self, Thread, user_word},
     walk,
@@ -57,13 +62,17 @@ fn enter(probed: Probed, cookie: u64) -> Option<()> {
     let slot = probed.return_slot();
     probed.save_arguments(&mut thread.arguments);
     let argument = |thread: &Thread, index: u8| thread.arguments[usize::from(index) % 8];
+    if site.role == role::REPORT {
+        report::entered(thread, process, tid, probed, site.shape);
+        return None;
+    }
     if site.role == role::RETURN {
-        let call = thread.calls.leave(slot)?;
+        let call = calls(thread, site.domain).leave(slot)?;
         let result = if site.block == NO_ARGUMENT { probed.result() } else { argument(thread, site.block) };
         thread.stack.walk.registers = probed.caller(slot, user_word(slot)?);
         return finish(thread, process, tid, &call, result);
     }
-    if let Some(outer) = thread.calls.enclosing(slot)
+    if let Some(outer) = calls(thread, site.domain).enclosing(slot)
         && user_word(outer.slot)
             == Some(if outer.return_address == 0 { walk::trampoline() } else { outer.return_address })
     {
@@ -79,22 +88,47 @@ fn enter(probed: Probed, cookie: u64) -> Option<()> {
     if block != 0 {
         let kind = if site.role == role::FREE { kind::FREE } else { kind::RESIZE };
         emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
-            *record = Release { header: header(kind, 0, process.books, tid), address: block };
+            *record = Release {
+                header: header(kind, u16::from(site.domain) << flag::DOMAIN_SHIFT, process.books, tid),
+                address: block,
+            };
         });
     }
-    if site.role != role::FREE {
-        let count = if site.count == NO_ARGUMENT { 1 } else { argument(thread, site.count) };
-        let size = multiply(argument(thread, site.size), count);
-        let return_address = if site.by_ret == 0 { 0 } else { user_word(slot)? };
-        thread.calls.enter(Call {
-            slot,
-            size,
-            resized: block,
-            out: argument(thread, site.out),
-            return_address,
-        });
+    if site.role == role::FREE {
+        return None;
     }
+    let count = if site.count == NO_ARGUMENT { 1 } else { argument(thread, site.count) };
+    let mut call = Call {
+        slot,
+        size: argument(thread, site.size),
+        resized: block,
+        out: argument(thread, site.out),
+        return_address: if site.by_ret == 0 { 0 } else { user_word(slot)? },
+        rows: count,
+        domain: site.domain.into(),
+        shape: site.shape.into(),
+    };
+    match site.shape {
+        shape::PLAIN => call.size = multiply(call.size, count),
+        shape::VOLUME => {
+            (call.size, call.rows) = (call.size + 8, multiply(user_word(slot + 16)?, user_word(slot + 24)?))
+        }
+        shape::HANDLE => {
+            // Its location is a kind and an index, and only kind 1 is a device.
+            if let Some(location) = user_word(count + 8).filter(|&location| location as u32 == 1) {
+                thread.arguments[0] = location >> 32;
+                report::send(thread, process, tid, DEVICE_NAMED, NO_STACK);
+            }
+        }
+        _ => {}
+    }
+    calls(thread, site.domain).enter(call);
     Some(())
+}
+
+#[inline(always)]
+fn calls(thread: &mut Thread, domain: u8) -> &mut Calls {
+    &mut thread.calls[(opaque(domain::layer(domain) as u64) as usize).min(domain::LAYERS - 1)]
 }
 
 /// A product that overflows makes the call fail, so its value doesn't matter; but it must not look like the
@@ -111,22 +145,46 @@ fn multiply(size: u64, count: u64) -> u64 {
 fn leave(probed: Probed) -> Option<()> {
     let (pid, tid) = current_ids();
     let thread = thread::existing(tid)?;
-    let call = thread.calls.leave(probed.returned_slot())?;
+    let slot = probed.returned_slot();
+    let call =
+        calls(thread, domain::HEAP).leave(slot).or_else(|| calls(thread, domain::RUNTIME).leave(slot))?;
     // The walk starts here and not at the entry, because by now the true return address is back.
     thread.stack.walk.registers = probed.caller(call.slot, probed.address());
     finish(thread, followed(pid)?, tid, &call, probed.result())
 }
 
+/// The runtime and the driver have the same number for it.
+const CUDA_OUT_OF_MEMORY: u32 = 2;
+
+/// The address of the block that a call has given, or 0, and its size.
+#[inline(always)]
+fn block_of(call: &Call, result: u64) -> Option<(u64, u64)> {
+    let has_rows = matches!(call.shape as u8, shape::PITCHED | shape::VOLUME);
+    Some(match call.out {
+        0 if call.domain <= domain::TENSOR.into() => (result, call.size),
+        _ if result as u32 != 0 => (0, if has_rows { 0 } else { call.size }),
+        block if call.shape == shape::REGISTERED.into() => (block, call.size),
+        out if has_rows => (user_word(out)?, multiply(user_word(call.size)?, call.rows)),
+        out => (user_word(out)?, call.size),
+    })
+}
+
 /// Reports a call that has its result. The walk's registers must be its caller's.
 #[inline(always)]
 fn finish(thread: &mut Thread, process: &Process, tid: u32, call: &Call, result: u64) -> Option<()> {
-    let mut address = result;
-    if call.out != 0 {
-        let Some(stored) = (if address as u32 == 0 { user_word(call.out) } else { Some(0) }) else {
-            count_loss(process.books);
-            return None;
-        };
-        address = stored;
+    let status = result as u32;
+    if call.shape == shape::SELECTS_DEVICE.into() {
+        thread.arguments[0] = call.size;
+        return (status == 0).then(|| report::send(thread, process, tid, DEVICE_SELECTED, NO_STACK));
+    }
+    let Some((address, size)) = block_of(call, result) else {
+        count_loss(process.books);
+        return None;
+    };
+    let is_heap = call.domain == domain::HEAP.into();
+    // Unlike malloc, the others answer a request for nothing with nothing.
+    if !is_heap && address == 0 && size == 0 && status == 0 {
+        return None;
     }
     if address == 0 && call.size == 0 && call.resized != 0 {
         emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Header| {
@@ -139,10 +197,12 @@ fn finish(thread: &mut Thread, process: &Process, tid: u32, call: &Call, result:
         return None;
     };
     let kind = if address == 0 { kind::FAIL } else { kind::ALLOCATE };
-    let flags = if call.resized == 0 { 0 } else { flag::ENDS_RESIZE };
+    let flags = (call.domain as u16) << flag::DOMAIN_SHIFT
+        | if call.resized == 0 { 0 } else { flag::ENDS_RESIZE }
+        | if !is_heap && address == 0 && status == CUDA_OUT_OF_MEMORY { flag::OUT_OF_MEMORY } else { 0 };
     // Stamped after the walk, so that it is later than the record of its stack, whichever thread sent that.
     emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
-        *record = Block { header: header(kind, flags, process.books, tid), address, size: call.size, stack };
+        *record = Block { header: header(kind, flags, process.books, tid), address, size, stack };
     });
     Some(())
 }

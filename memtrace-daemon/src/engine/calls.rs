@@ -1,0 +1,64 @@
+//! What the records of allocator calls do to an image's books.
+
+use memtrace_common::{
+    maps::domain,
+    record::{Block, NO_STACK, Report, flag, report},
+};
+
+use crate::{
+    ledger::At,
+    memory::Outcome,
+    process::{Image, gap::Gap},
+    stack::{Cut, StackRef, Unwinder},
+};
+
+fn stack_of(image: &Image, unwinder: &mut Unwinder, at: At, id: u64) -> StackRef {
+    image.stacks.get(at.thread, id).cloned().unwrap_or_else(|| unwinder.empty_stack(Cut::Behind))
+}
+
+pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block) {
+    let (header, address) = (&block.header, block.address);
+    if header.domain() == domain::HEAP {
+        let unknown;
+        let stack = match image.stacks.get(at.thread, block.stack) {
+            Some(stack) => stack,
+            None => {
+                unknown = unwinder.empty_stack(Cut::Behind);
+                &unknown
+            }
+        };
+        let heap = &mut image.memory.heap;
+        if header.flags & flag::ENDS_RESIZE != 0 {
+            heap.end_resize(at, address != 0);
+        }
+        return if address == 0 { heap.fail(stack) } else { heap.allocate(at, stack, address, block.size) };
+    }
+    let stack = stack_of(image, unwinder, at, block.stack);
+    let call = Outcome {
+        domain: header.domain(),
+        address,
+        size: block.size,
+        out_of_memory: header.flags & flag::OUT_OF_MEMORY != 0,
+        by_torch: image.calling_file(&stack).is_some_and(|file| file.path.ends_with("libc10_cuda.so")),
+        seen_from_start: !image.gaps.contains(&Gap::AttachedLate),
+        stack: &stack,
+    };
+    image.memory.allocate(at, &call);
+}
+
+pub fn report(image: &mut Image, unwinder: &mut Unwinder, at: At, record: &Report) {
+    let stack = (record.stack != NO_STACK).then(|| stack_of(image, unwinder, at, record.stack));
+    let (memory, arguments, unseen) =
+        (&mut image.memory, record.arguments, unwinder.empty_stack(Cut::Unseen));
+    match record.what as u8 {
+        report::USAGE => memory.report_usage(at, arguments, stack.as_ref(), &unseen),
+        report::TRACE => memory.report_trace(at, arguments, stack.as_ref()),
+        report::REQUEST => memory.report_request(at, arguments),
+        report::OUT_OF_MEMORY => {
+            memory.report_out_of_memory(at, arguments, stack.as_ref().unwrap_or(&unseen), &unseen)
+        }
+        report::DEVICE_SELECTED => memory.select_device(at, arguments[0] as u32),
+        report::DEVICE_NAMED => memory.name_device(at, arguments[0] as u32),
+        _ => {}
+    }
+}

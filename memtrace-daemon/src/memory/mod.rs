@@ -1,0 +1,182 @@
+//! All the domains of one image, and which of them each call belongs to.
+
+mod cuda;
+mod torch;
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+
+pub use self::cuda::Outcome;
+use crate::{
+    ledger::{Amount, At, Books, Pool, Statement},
+    stack::StackRef,
+};
+
+/// The first and the latest are kept, since a program can catch any number.
+const MAX_OUT_OF_MEMORY: usize = 8;
+
+/// How many of the stacks that were live are kept with each.
+const MAX_LIVE_STACKS: usize = 1000;
+
+/// A domain on one device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Domain {
+    Heap,
+    Torch(u32),
+    TorchCpu,
+    Cuda(Option<u32>),
+    Pinned,
+}
+
+impl Domain {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Heap => "heap",
+            Self::Torch(_) | Self::TorchCpu => "torch",
+            Self::Cuda(_) => "cuda",
+            Self::Pinned => "pinned",
+        }
+    }
+
+    pub fn device(self) -> Option<String> {
+        match self {
+            Self::Torch(index) | Self::Cuda(Some(index)) => Some(format!("cuda:{index}")),
+            Self::TorchCpu => Some("cpu".into()),
+            Self::Heap | Self::Cuda(None) | Self::Pinned => None,
+        }
+    }
+}
+
+/// A request that a device had no room for.
+#[derive(Clone)]
+pub struct OutOfMemory {
+    pub at: At,
+    pub requested: u64,
+    pub stack: StackRef,
+    pub allocated: u64,
+    pub reserved: u64,
+    /// The largest of the stacks that were live.
+    pub live: Vec<(StackRef, Amount)>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    books: Books<StackRef>,
+    pool: Pool<StackRef>,
+    out_of_memory: Vec<OutOfMemory>,
+}
+
+impl Ledger {
+    fn run_out(&mut self, at: At, requested: u64, stack: &StackRef) {
+        let accounts = self.books.statement().accounts.into_iter();
+        let mut live: Vec<_> =
+            accounts.map(|it| (it.stack, it.counters.live)).filter(|(_, live)| live.bytes > 0).collect();
+        live.sort_by_key(|(_, live)| std::cmp::Reverse(live.bytes));
+        live.truncate(MAX_LIVE_STACKS);
+        if self.out_of_memory.len() == MAX_OUT_OF_MEMORY {
+            self.out_of_memory.remove(1);
+        }
+        let (allocated, reserved) = (self.books.total().live.bytes, self.pool.reserved);
+        self.out_of_memory.push(OutOfMemory {
+            at,
+            requested,
+            stack: stack.clone(),
+            allocated,
+            reserved,
+            live,
+        });
+    }
+}
+
+/// What a snapshot needs of one domain.
+#[derive(Clone)]
+pub struct DomainSummary {
+    pub domain: Domain,
+    pub statement: Statement<StackRef>,
+    pub pool: Pool<StackRef>,
+    pub out_of_memory: Vec<OutOfMemory>,
+}
+
+impl DomainSummary {
+    /// Every stack that it refers to.
+    pub fn stacks(&self) -> impl Iterator<Item = &StackRef> {
+        let pool = &self.pool;
+        let extents = pool.segments.values().chain(pool.events.iter().map(|event| &event.extent));
+        self.statement
+            .accounts
+            .iter()
+            .map(|account| &account.stack)
+            .chain(extents.flat_map(|extent| &extent.stack))
+    }
+}
+
+/// What one of a thread's calls has told us about the next.
+#[derive(Default)]
+struct Thread {
+    /// What it has passed to cudaSetDevice.
+    device: Option<u32>,
+    /// The device that its present driver call names.
+    named_device: Option<u32>,
+    /// The block that it last freed, which the runtime then passes on to the driver.
+    freed: u64,
+    /// The size and stream of its present request to PyTorch.
+    request: Option<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    /// Apart from the others, since nearly every event is the heap's.
+    pub heap: Books<StackRef>,
+    others: BTreeMap<Domain, Ledger>,
+    threads: HashMap<u32, Thread>,
+    /// Whether PyTorch tells us of its segments, or we have to take them from its calls to CUDA.
+    segments_are_inferred: bool,
+    /// Whether PyTorch has allocated from CUDA.
+    torch_uses_cuda: bool,
+}
+
+impl Memory {
+    fn ledger(&mut self, domain: Domain) -> &mut Ledger {
+        self.others.entry(domain).or_default()
+    }
+
+    fn thread(&mut self, at: At) -> &mut Thread {
+        self.threads.entry(at.thread).or_default()
+    }
+
+    pub fn end_thread(&mut self, at: At) {
+        self.heap.end_thread(at);
+        self.others.values_mut().for_each(|ledger| ledger.books.end_thread(at));
+        self.threads.remove(&at.thread);
+    }
+
+    pub fn live_blocks(&self) -> u64 {
+        self.others
+            .values()
+            .map(|ledger| &ledger.books)
+            .chain([&self.heap])
+            .map(|books| books.total().live.count)
+            .sum()
+    }
+
+    /// Whether PyTorch gets memory from CUDA and its caching allocator has said nothing of it.
+    pub fn torch_bypasses_its_cache(&self) -> bool {
+        self.torch_uses_cuda && !self.others.keys().any(|domain| matches!(domain, Domain::Torch(_)))
+    }
+
+    /// The heap comes first.
+    pub fn summaries(&self) -> Vec<DomainSummary> {
+        let (statement, pool) = (self.heap.statement(), Pool::default());
+        let others = self.others.iter().map(|(&domain, ledger)| DomainSummary {
+            domain,
+            statement: ledger.books.statement(),
+            pool: ledger.pool.clone(),
+            out_of_memory: ledger.out_of_memory.clone(),
+        });
+        [DomainSummary { domain: Domain::Heap, statement, pool, out_of_memory: Vec::new() }]
+            .into_iter()
+            .chain(others)
+            .collect()
+    }
+}

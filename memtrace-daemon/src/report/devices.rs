@@ -1,0 +1,90 @@
+//! What the formats share about GPUs, and the text report's part on them.
+
+use std::io::{self, Write};
+
+use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
+
+use super::{
+    printable, table, text,
+    units::{bytes, duration},
+};
+
+pub fn gpu_index(domain: &Domain) -> Option<u8> {
+    domain.device.as_deref()?.strip_prefix("cuda:")?.parse().ok()
+}
+
+/// PyTorch's name for an event; `None` if the detail is not one.
+pub fn action(detail: &Detail) -> Option<&'static str> {
+    Some(match detail.kind() {
+        Kind::Alloc => "alloc",
+        Kind::FreeRequested => "free_requested",
+        Kind::FreeCompleted => "free_completed",
+        Kind::SegmentAlloc => "segment_alloc",
+        Kind::SegmentFree => "segment_free",
+        Kind::SegmentMap => "segment_map",
+        Kind::SegmentUnmap => "segment_unmap",
+        Kind::Oom => "oom",
+        _ => return None,
+    })
+}
+
+/// Each out-of-memory error, and the stacks that were live at it, largest first.
+pub fn errors(snapshot: &Snapshot) -> impl Iterator<Item = (&Detail, &[Detail])> {
+    let runs = snapshot.details.chunk_by(|_, next| next.kind() == Kind::LiveAtError);
+    runs.filter_map(<[Detail]>::split_first).filter(|(first, _)| first.kind() == Kind::Error)
+}
+
+/// One row for each device of each process that uses PyTorch.
+pub fn write_table(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    let header =
+        ["PID", "DEVICE", "ALLOCATED", "PEAK", "RESERVED", "FREE IN IT", "LARGEST FREE", "OUTSIDE", "UNSEEN"];
+    let mut rows = vec![header.map(String::from).to_vec()];
+    for process in &snapshot.processes {
+        for (domain, pool) in process.domains.iter().filter_map(|domain| Some((domain, domain.pool?))) {
+            let it = domain.counters.unwrap_or_default();
+            let figures = [
+                Some(it.live_bytes),
+                Some(it.peak_bytes),
+                domain.reserved_bytes,
+                Some(pool.free_bytes),
+                pool.largest_free_bytes,
+                pool.outside_bytes,
+                Some(pool.unseen_bytes),
+            ];
+            let names =
+                [process.pid.to_string(), printable(domain.device.as_deref().unwrap_or("?")).into_owned()];
+            rows.push(
+                names.into_iter().chain(figures.map(|it| it.map_or("unknown".into(), bytes))).collect(),
+            );
+        }
+    }
+    if rows.len() == 1 {
+        return Ok(());
+    }
+    writeln!(out, "\nPyTorch's GPU memory")?;
+    table::write(out, 0, "><>>>>>>>", &rows)
+}
+
+/// The `limit` latest errors, with `frames` frames of each stack.
+pub fn write_errors(snapshot: &Snapshot, limit: usize, frames: usize, out: &mut dyn Write) -> io::Result<()> {
+    let mut errors: Vec<_> = errors(snapshot).collect();
+    errors.sort_by_key(|(error, _)| std::cmp::Reverse(error.time_ns));
+    for (error, live) in errors.into_iter().take(limit) {
+        let process = &snapshot.processes[error.process as usize];
+        let device = printable(
+            process.domains[error.domain as usize].device.as_deref().unwrap_or("an unknown device"),
+        );
+        let (after, asked, held) = (duration(error.time_ns), bytes(error.size), bytes(error.total_allocated));
+        writeln!(
+            out,
+            "\nOut of memory on {device} after {after}: pid {} asked for {asked} with {held} allocated",
+            process.pid
+        )?;
+        error.stack.map_or(Ok(()), |stack| text::write_stack(snapshot, stack, frames, out))?;
+        for holder in live.iter().take(limit) {
+            writeln!(out, "  {} was held by", bytes(holder.size))?;
+            holder.stack.map_or(Ok(()), |stack| text::write_stack(snapshot, stack, frames.min(5), out))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! The part of a snapshot that describes a GPU's memory.
+
+use memtrace_proto::{self as proto, Detail, detail::Kind};
+
+use super::{Session, tables::Tables};
+use crate::{
+    ledger::{Action, Extent},
+    memory::{Domain, DomainSummary},
+    stack::{Cut, StackRef},
+};
+
+/// `all` are the domains of the same process.
+pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Pool> {
+    let Domain::Torch(device) = summary.domain else { return None };
+    let (pool, live) = (&summary.pool, summary.statement.total.live.bytes);
+    let unseen = summary.statement.accounts.iter().find(|account| account.stack.cut == Some(Cut::Unseen));
+    let unseen_bytes = unseen.map_or(0, |account| account.counters.live.bytes);
+    let of_cuda = |device| {
+        all.iter().find(|it| it.domain == Domain::Cuda(device)).map(|it| it.statement.total.live.bytes)
+    };
+    Some(proto::Pool {
+        unseen_bytes,
+        free_bytes: pool.reserved.saturating_sub(live).saturating_sub(pool.pending_bytes()),
+        largest_free_bytes: (unseen_bytes == 0 && pool.segment_bytes() == pool.reserved)
+            .then(|| pool.largest_free()),
+        outside_bytes: of_cuda(Some(device)).unwrap_or(0).checked_sub(pool.segment_bytes()),
+        dropped_events: pool.dropped_events,
+    })
+}
+
+fn kind(action: Action) -> Kind {
+    match action {
+        Action::Alloc => Kind::Alloc,
+        Action::FreeRequested => Kind::FreeRequested,
+        Action::FreeCompleted => Kind::FreeCompleted,
+        Action::SegmentAlloc => Kind::SegmentAlloc,
+        Action::SegmentFree => Kind::SegmentFree,
+        Action::SegmentMap => Kind::SegmentMap,
+        Action::SegmentUnmap => Kind::SegmentUnmap,
+        Action::OutOfMemory => Kind::Oom,
+    }
+}
+
+/// `base` has the indexes of the process and the domain.
+pub fn details(
+    session: &Session,
+    tables: &mut Tables,
+    summary: &DomainSummary,
+    base: Detail,
+    out: &mut Vec<Detail>,
+) {
+    let mut detail = |kind: Kind, address, extent: &Extent<StackRef>| Detail {
+        kind: kind.into(),
+        stack: extent.stack.as_ref().map(|stack| tables.stack(stack)),
+        address,
+        size: extent.size,
+        requested_size: extent.requested,
+        stream: extent.stream,
+        ..base
+    };
+    for (extents, plain, special) in [
+        (&summary.pool.segments, Kind::Segment, Kind::ExpandableSegment),
+        (&summary.pool.blocks, Kind::Block, Kind::PendingBlock),
+    ] {
+        out.extend(extents.iter().map(|(&at, it)| detail(if it.special { special } else { plain }, at, it)));
+    }
+    out.extend(summary.pool.events.iter().map(|event| Detail {
+        time_ns: session.since_start(event.time),
+        thread: event.thread,
+        total_allocated: event.allocated,
+        total_reserved: event.reserved,
+        ..detail(kind(event.action), event.address, &event.extent)
+    }));
+    for error in &summary.out_of_memory {
+        let base = Detail { time_ns: session.since_start(error.at.time), thread: error.at.thread, ..base };
+        out.push(Detail {
+            kind: Kind::Error.into(),
+            stack: Some(tables.stack(&error.stack)),
+            size: error.requested,
+            requested_size: error.requested,
+            total_allocated: error.allocated,
+            total_reserved: error.reserved,
+            ..base
+        });
+        out.extend(error.live.iter().map(|(stack, live)| Detail {
+            kind: Kind::LiveAtError.into(),
+            stack: Some(tables.stack(stack)),
+            size: live.bytes,
+            count: live.count,
+            ..base
+        }));
+    }
+}

@@ -1,0 +1,115 @@
+//! Naming a snapshot's stacks and frames.
+
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+use memtrace_proto::{self as proto, frame::Kind};
+
+use crate::{
+    process::{FileId, MappedFile, Summary, gap::Gap, text},
+    stack::{Cut, Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
+};
+
+/// The lists of frames and stacks, each entered once.
+pub struct Tables<'a> {
+    symbols: &'a mut Symbols,
+    files: HashMap<FileId, &'a Arc<MappedFile>>,
+    unreadable: HashSet<FileId>,
+    pub frames: Vec<proto::Frame>,
+    /// With inlining, one address is several frames.
+    frame_indexes: HashMap<Frame, std::ops::Range<u32>>,
+    python_indexes: HashMap<(Interned<Function>, Option<u32>), u32>,
+    pub stacks: Vec<proto::Stack>,
+    stack_indexes: HashMap<StackRef, u32>,
+}
+
+impl<'a> Tables<'a> {
+    pub fn new(symbols: &'a mut Symbols, images: &'a [Arc<Summary>]) -> Self {
+        symbols.sweep();
+        Self {
+            symbols,
+            files: images.iter().flat_map(|image| &image.files).map(|(file, _)| (file.id, file)).collect(),
+            unreadable: HashSet::new(),
+            frames: Vec::new(),
+            frame_indexes: HashMap::new(),
+            python_indexes: HashMap::new(),
+            stacks: Vec::new(),
+            stack_indexes: HashMap::new(),
+        }
+    }
+
+    pub fn stack(&mut self, stack: &StackRef) -> u32 {
+        if let Some(&index) = self.stack_indexes.get(stack) {
+            return index;
+        }
+        let index = self.stacks.len() as u32;
+        let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
+        for (at, &native) in stack.frames.iter().enumerate() {
+            // What is inlined into the evaluator works for the Python frames, so it is further in.
+            let mut inlined = self.frame(native);
+            let outermost = inlined.next_back();
+            frames.extend(inlined);
+            while let Some(frame) = python.next_if(|frame| usize::from(frame.inside) <= at) {
+                frames.push(self.python_frame(frame));
+            }
+            frames.extend(outermost);
+        }
+        frames.extend(python.map(|frame| self.python_frame(frame)));
+        self.stacks.push(proto::Stack {
+            frames,
+            truncation: stack.cut.map_or("", |cut| cut.reason()).into(),
+            python_whole: !stack.python.is_empty() && stack.cut.is_none_or(Cut::is_native),
+        });
+        self.stack_indexes.insert(stack.clone(), index);
+        index
+    }
+
+    fn python_frame(&mut self, PythonFrame { function, line, .. }: &PythonFrame) -> u32 {
+        *self.python_indexes.entry((function.clone(), *line)).or_insert_with(|| {
+            self.frames.push(proto::Frame {
+                kind: Kind::Python.into(),
+                function: Some(function.name.clone()),
+                file: Some(function.file.clone()),
+                line: *line,
+                internal: function.is_import_machinery(),
+                ..Default::default()
+            });
+            self.frames.len() as u32 - 1
+        })
+    }
+
+    fn frame(&mut self, frame: Frame) -> std::ops::Range<u32> {
+        if let Some(indexes) = self.frame_indexes.get(&frame) {
+            return indexes.clone();
+        }
+        let first = self.frames.len() as u32;
+        match frame.place() {
+            Place::File(id, offset) if let Some(file) = self.files.get(&id) => {
+                let (frames, readable) = self.symbols.name(file, offset);
+                self.frames.extend(frames);
+                if !readable {
+                    self.unreadable.insert(id);
+                }
+            }
+            Place::File(_, offset) | Place::Anonymous(offset) => {
+                self.frames.push(proto::Frame {
+                    kind: Kind::Native.into(),
+                    offset: Some(offset),
+                    ..Default::default()
+                });
+            }
+        }
+        self.frame_indexes.entry(frame).or_insert(first..self.frames.len() as u32).clone()
+    }
+
+    pub fn unreadable_files(&self, image: &Summary) -> Vec<Gap> {
+        if self.unreadable.is_empty() {
+            return Vec::new();
+        }
+        let used = image.files_in_stacks();
+        self.unreadable
+            .intersection(&used)
+            .map(|id| Gap::UnreadableFile(text::path(&self.files[id].path)))
+            .collect()
+    }
+}

@@ -1,0 +1,47 @@
+//! Probes on the functions through which PyTorch reports to itself. They are only entered, since an exception
+//! can't pass a return probe, and their arguments go to the daemon as they are.
+
+use memtrace_common::{
+    maps::Process,
+    record::{NO_STACK, Report, kind, report},
+};
+
+use crate::{
+    maps::count_loss,
+    ring::{Share, Wake, emit, header},
+    thread::{Thread, user_word},
+    walk,
+    x86_64::Probed,
+};
+
+/// The thread must have the call's arguments.
+#[inline(always)]
+pub fn entered(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, what: u8) {
+    let wants_stack = match what {
+        // A block is allocated on a GPU.
+        report::USAGE => thread.arguments[1] as i64 > 0 && thread.arguments[4] as u8 == 1,
+        // A segment is allocated or mapped, or memory has run out.
+        report::TRACE => matches!(thread.arguments[1] as u32, 3 | 5 | 8),
+        _ => what == report::OUT_OF_MEMORY,
+    };
+    let mut stack = NO_STACK;
+    if wants_stack {
+        let slot = probed.return_slot();
+        thread.stack.walk.registers = probed.caller(slot, user_word(slot).unwrap_or(0));
+        let Some(id) = walk::capture(thread, process, tid) else { return count_loss(process.books) };
+        stack = id;
+    }
+    send(thread, process, tid, what, stack);
+}
+
+/// Sends the thread's arguments.
+#[inline(never)]
+pub fn send(thread: &Thread, process: &Process, tid: u32, what: u8, stack: u64) {
+    emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Report| {
+        (record.header, record.what, record.stack) =
+            (header(kind::REPORT, 0, process.books, tid), what.into(), stack);
+        for index in 0..record.arguments.len() {
+            record.arguments[index] = thread.arguments[index];
+        }
+    });
+}
