@@ -14,7 +14,9 @@ use object::{
 
 use crate::{elf, process::open_regular};
 
-const LIBRARIES: [&str; 4] = ["libcudart.so.", "libcuda.so.1", "libc10.so", "libc10_cuda.so"];
+/// The last has a runtime of its own linked in.
+const LIBRARIES: [&str; 5] =
+    ["libcudart.so.", "libcuda.so.1", "libc10.so", "libc10_cuda.so", "libtorch_nvshmem.so"];
 
 /// The driver's usual homes.
 const SYSTEM_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];

@@ -76,9 +76,12 @@ pub fn domain_key(domain: &Domain) -> (&str, Option<&str>) {
 
 /// The domain that stands for the others where there is room for only one.
 pub fn leading_domain<'a>(names: impl Iterator<Item = &'a String>) -> Option<String> {
-    names
-        .min_by_key(|name| ["heap", "torch", "cuda"].iter().position(|it| it == name).unwrap_or(usize::MAX))
-        .cloned()
+    names.min_by_key(|name| domain_rank(name)).cloned()
+}
+
+/// The order in which reports show the domains.
+pub fn domain_rank(name: &str) -> usize {
+    ["heap", "torch", "cuda"].iter().position(|it| *it == name).unwrap_or(usize::MAX)
 }
 
 pub fn domain_of<'a>(snapshot: &'a Snapshot, usage: &Usage) -> &'a Domain {

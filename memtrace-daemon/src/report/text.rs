@@ -13,7 +13,7 @@ use super::{
     Selection, View, devices,
     fold::{Frames, add, fold},
     frames, printable,
-    select::{domain_key, domain_of, leading_domain},
+    select::{domain_key, domain_of, domain_rank, leading_domain},
     table::{self, shorten},
     tree,
     units::{bytes, count, duration, number},
@@ -74,6 +74,8 @@ fn report(snapshot: &Snapshot, view: View, limits: Limits, out: &mut dyn Write) 
         .filter(|it| it.name == "heap" || view.of(it.counters) > (0, 0))
         .map(domain_key)
         .collect();
+    let mut domains = Vec::from_iter(domains);
+    domains.sort_by_key(|&(name, device)| (domain_rank(name), device == Some("cpu")));
     domains
         .into_iter()
         .filter(|_| limits.stacks > 0)
@@ -262,7 +264,7 @@ pub fn write_stack(snapshot: &Snapshot, stack: u32, limit: usize, out: &mut dyn 
     let mut rows: Vec<Vec<String>> = Vec::new();
     // A library can have dozens of frames inside the Python line, which must stay in sight.
     let python = runs.iter().position(|run| snapshot.frames[run[0] as usize].kind() == Kind::Python);
-    let skipped = python.filter(|&at| at > limit / 2).map_or(0, |at| at - limit / 4);
+    let skipped = python.filter(|&at| at > limit / 2).map_or(0, |at| at - 1);
     if skipped > 0 {
         rows.push(vec![format!("… {}", count(skipped as u64, "native frame", "native frames"))]);
     }
