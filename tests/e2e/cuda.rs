@@ -127,14 +127,20 @@ fn after_a_late_attach_the_totals_are_right_and_the_unseen_part_is_shown() {
             torch.over_stand_in(sandbox.command(torch.path("bin/python"))).arg(file("holder.py")),
         );
         let daemon = Daemon::start(&sandbox, &["--heap=off", "--follow-pid", &holder.pid]);
+        let mut last = String::new();
         for round in 1..=2 {
-            let theirs: [u64; 2] = serde_json::from_str(&holder.order("")).unwrap();
+            last = holder.order("");
+            let theirs: [u64; 2] = serde_json::from_str(&last).unwrap();
             let report = daemon.snapshot();
             let gpu = report.processes[0].domain("torch", Some("cuda:0"));
             assert_eq!([gpu.counters.live_bytes, gpu.reserved_bytes.unwrap()], theirs);
             assert_eq!((gpu.unseen_bytes, gpu.largest_free_bytes), (Some(theirs[0] - round * 4096), None));
             assert!(report.gap_kinds().contains(&"unseen_blocks"));
         }
+        succeed(&mut sandbox.ctl(&["snapshot", "-o", "late.pickle"]));
+        let sums = "import pickle; all = pickle.load(open('late.pickle', 'rb'))['segments']; \
+                    print([sum(it[key] for it in all) for key in ['allocated_size', 'total_size']])";
+        assert_eq!(stdout(sandbox.command(torch.path("bin/python")).args(["-c", sums])).trim(), last);
         // How a pickle and the trace start, in base64.
         for (format, start) in [("torch", "\"gAJ9"), ("chrome", "\"eyJiYXNlVGltZU5h")] {
             let (request, socket) = (
@@ -173,11 +179,13 @@ fn a_library_that_nobody_foresaw_is_probed_once_it_is_mapped() {
 #[test]
 fn a_back_end_with_no_cache_says_so_and_shows_in_the_cuda_domain() {
     let (sandbox, torch) = (need!(Sandbox::new()), need!(versions()).remove(0));
-    let script = "import os, torch; kept = torch.empty(1000, device='cuda'); os._exit(0)";
+    let script = "import os, torch\ntry: torch.empty(1 << 30, device='cuda')\nexcept RuntimeError: pass\n\
+                  kept = torch.empty(1000, device='cuda'); os._exit(0)";
     let traced = sandbox.traced(&["--heap=off"], &[&torch.path("bin/python"), "-c", script]);
     succeed(torch.over_stand_in(traced).env("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"));
     let report = sandbox.report();
     assert_eq!(report.processes[0].domain("cuda", Some("cuda:0")).counters.live_bytes, 4000);
+    assert_eq!(report.processes[0].domain("cuda", Some("cuda:0")).out_of_memory.len(), 1);
     assert!(report.gap_kinds().contains(&"torch_degraded"));
     refused(&mut sandbox.ctl(&["report", "out.memtrace", "-o", "x.pickle"]), 1, &["no process has used"]);
 }

@@ -45,6 +45,8 @@ pub struct Event<S> {
 
 #[derive(Clone)]
 pub struct Pool<S> {
+    /// As PyTorch last reported it. After a lost free, the books have more.
+    pub allocated: u64,
     pub reserved: u64,
     pub blocks: BTreeMap<u64, Extent<S>>,
     pub segments: BTreeMap<u64, Extent<S>>,
@@ -55,6 +57,7 @@ pub struct Pool<S> {
 impl<S> Default for Pool<S> {
     fn default() -> Self {
         Self {
+            allocated: 0,
             reserved: 0,
             blocks: BTreeMap::new(),
             segments: BTreeMap::new(),

@@ -42,18 +42,18 @@ impl Memory {
             // The driver goes by its own contexts, which we don't follow.
             (_, named) => Domain::Cuda(named),
         };
+        self.torch_uses_cuda |= call.by_torch && domain != Domain::Pinned;
         let ledger = self.ledger(domain);
         if call.address == 0 {
             ledger.books.fail(call.stack);
-            // PyTorch empties its cache and tries again, and says so itself if that fails too.
             if call.out_of_memory && (!call.by_torch || self.torch_bypasses_its_cache()) {
-                self.ledger(domain).run_out(at, call.size, call.stack);
+                self.ledger(domain).run_out(at, call.size, call.stack, call.by_torch);
             }
             return;
         }
         ledger.books.allocate(at, call.stack, call.address, call.size);
         if let (Domain::Cuda(device), true) = (domain, call.by_torch) {
-            self.torch_uses_cuda = true;
+            ledger.held_by_torch.insert(call.address, call.size);
             if let Some(device) =
                 device.filter(|_| self.segments_are_inferred && call.domain == domain::RUNTIME)
             {
@@ -73,7 +73,9 @@ impl Memory {
         let unknown = if kind == domain::PINNED { Domain::Pinned } else { Domain::Cuda(None) };
         let owner =
             self.owner(address).filter(|owner| (*owner == Domain::Pinned) == (kind == domain::PINNED));
-        self.ledger(owner.unwrap_or(unknown)).books.free(at, address);
+        let ledger = self.ledger(owner.unwrap_or(unknown));
+        ledger.books.free(at, address);
+        ledger.held_by_torch.remove(&address);
         if self.segments_are_inferred {
             self.infer_segment_free(at, address);
         }

@@ -58,6 +58,8 @@ pub struct OutOfMemory {
     pub reserved: u64,
     /// The largest of the stacks that were live.
     pub live: Vec<(StackRef, Amount)>,
+    /// Whether it is a call to CUDA that PyTorch made.
+    by_torch: bool,
 }
 
 #[derive(Default)]
@@ -65,10 +67,21 @@ struct Ledger {
     books: Books<StackRef>,
     pool: Pool<StackRef>,
     out_of_memory: Vec<OutOfMemory>,
+    /// The sizes of the blocks that PyTorch has taken from CUDA.
+    held_by_torch: HashMap<u64, u64>,
 }
 
 impl Ledger {
-    fn run_out(&mut self, at: At, requested: u64, stack: &StackRef) {
+    fn run_out(&mut self, at: At, requested: u64, stack: &StackRef, by_torch: bool) {
+        // PyTorch tries twice.
+        let is_first_try = |last: &OutOfMemory| {
+            (last.at.thread, last.requested) == (at.thread, requested)
+                && last.stack.python == stack.python
+                && last.stack != *stack
+        };
+        if by_torch && self.out_of_memory.last().is_some_and(is_first_try) {
+            return;
+        }
         let accounts = self.books.statement().accounts.into_iter();
         let mut live: Vec<_> =
             accounts.map(|it| (it.stack, it.counters.live)).filter(|(_, live)| live.bytes > 0).collect();
@@ -85,6 +98,7 @@ impl Ledger {
             allocated,
             reserved,
             live,
+            by_torch,
         });
     }
 }
@@ -96,6 +110,8 @@ pub struct DomainSummary {
     pub statement: Statement<StackRef>,
     pub pool: Pool<StackRef>,
     pub out_of_memory: Vec<OutOfMemory>,
+    /// The live bytes that are not PyTorch's.
+    pub outside_torch: u64,
 }
 
 impl DomainSummary {
@@ -172,9 +188,19 @@ impl Memory {
             domain,
             statement: ledger.books.statement(),
             pool: ledger.pool.clone(),
-            out_of_memory: ledger.out_of_memory.clone(),
+            // The caching allocator empties its cache and tries again, and says so itself if that fails too.
+            out_of_memory: ledger
+                .out_of_memory
+                .iter()
+                .filter(|it| !it.by_torch || self.torch_bypasses_its_cache())
+                .cloned()
+                .collect(),
+            outside_torch: ledger
+                .held_by_torch
+                .values()
+                .fold(ledger.books.total().live.bytes, |rest, &size| rest.saturating_sub(size)),
         });
-        [DomainSummary { domain: Domain::Heap, statement, pool, out_of_memory: Vec::new() }]
+        [DomainSummary { domain: Domain::Heap, statement, pool, out_of_memory: Vec::new(), outside_torch: 0 }]
             .into_iter()
             .chain(others)
             .collect()

@@ -66,7 +66,7 @@ impl Memory {
         let Some(domain) = gpu(device) else { return };
         let (request, size) = (self.thread(at).request.take(), (change as i64).unsigned_abs());
         let ledger = self.ledger(domain);
-        ledger.pool.reserved = reserved;
+        (ledger.pool.allocated, ledger.pool.reserved) = (allocated, reserved);
         if change as i64 > 0 {
             let ((requested, stream), stack) = (request.unwrap_or((size, 0)), stack.unwrap_or(unseen));
             ledger.books.reconcile(at.time, unseen, allocated.saturating_sub(size));
@@ -76,6 +76,7 @@ impl Memory {
         ledger.books.free(at, address);
         ledger.books.reconcile(at.time, unseen, allocated);
         // The trace, if there was one, came before we knew the size and the totals.
+        ledger.pool.blocks.entry(address).and_modify(|pending| pending.size = size);
         let mut traced = ledger.pool.events.iter_mut().rev().take(2).filter(|event| {
             event.address == address && matches!(event.action, Action::FreeRequested | Action::FreeCompleted)
         });
@@ -97,11 +98,10 @@ impl Memory {
             (self.ledger(Domain::Torch((device as u8).into())), extent(size, size, stream, stack));
         match action as u32 {
             1 => {
-                let block = ledger.pool.blocks.get_mut(&address).map(|block| {
-                    block.special = true;
-                    block.clone()
-                });
-                ledger.record(at, Action::FreeRequested, address, block.unwrap_or(traced));
+                let block = ledger.pool.blocks.entry(address).or_insert(traced);
+                block.special = true;
+                let block = block.clone();
+                ledger.record(at, Action::FreeRequested, address, block);
             }
             2 => {
                 let block = ledger.pool.blocks.remove(&address);
@@ -130,7 +130,7 @@ impl Memory {
         let Some(domain) = gpu(device) else { return };
         let (requested, stream) = self.thread(at).request.take().unwrap_or((size, 0));
         let ledger = self.ledger(domain);
-        ledger.pool.reserved = reserved;
+        (ledger.pool.allocated, ledger.pool.reserved) = (allocated, reserved);
         ledger.books.reconcile(at.time, unseen, allocated);
         ledger.books.fail(stack);
         match ledger
@@ -144,7 +144,7 @@ impl Memory {
             }
             _ => ledger.record(at, Action::OutOfMemory, 0, extent(requested, requested, stream, Some(stack))),
         }
-        ledger.run_out(at, requested, stack);
+        ledger.run_out(at, requested, stack, false);
     }
 
     pub(super) fn infer_segment(&mut self, at: At, device: u32, call: &Outcome) {

@@ -42,16 +42,15 @@ fn run_paths(program: &Path) -> Option<Vec<PathBuf>> {
     })
 }
 
-/// Where pip and conda put PyTorch and CUDA for this interpreter. A venv is found by the link's own place.
+/// Where pip and conda put PyTorch and CUDA in the program's environment, or else in the active one.
 fn python_folders(program: &Path) -> Vec<PathBuf> {
-    let Some(prefix) =
-        program.ancestors().nth(2).filter(|_| is_named(program, "python") || is_named(program, "torchrun"))
-    else {
-        return Vec::new();
-    };
+    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let prefixes = program.ancestors().nth(2).map(PathBuf::from).into_iter().chain(active);
     let mut folders = Vec::new();
-    for packages in
-        entries(&prefix.join("lib")).filter(|it| is_named(it, "python3")).map(|it| it.join("site-packages"))
+    for packages in prefixes
+        .flat_map(|prefix| entries(&prefix.join("lib")))
+        .filter(|it| is_named(it, "python3"))
+        .map(|it| it.join("site-packages"))
     {
         folders.push(packages.join("torch/lib"));
         folders.extend(entries(&packages.join("nvidia")).map(|package| package.join("lib")));

@@ -36,14 +36,23 @@ pub fn errors(snapshot: &Snapshot) -> impl Iterator<Item = (&Detail, &[Detail])>
 
 /// One row for each device of each process that uses PyTorch.
 pub fn write_table(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
-    let header =
-        ["PID", "DEVICE", "ALLOCATED", "PEAK", "RESERVED", "FREE IN IT", "LARGEST FREE", "OUTSIDE", "UNSEEN"];
+    let header = [
+        "PID",
+        "DEVICE",
+        "ALLOCATED NOW",
+        "PEAK",
+        "RESERVED",
+        "FREE IN IT",
+        "LARGEST FREE",
+        "OUTSIDE",
+        "UNSEEN",
+    ];
     let mut rows = vec![header.map(String::from).to_vec()];
     for process in &snapshot.processes {
         for (domain, pool) in process.domains.iter().filter_map(|domain| Some((domain, domain.pool?))) {
             let it = domain.counters.unwrap_or_default();
             let figures = [
-                Some(it.live_bytes),
+                Some(pool.reported_bytes),
                 Some(it.peak_bytes),
                 domain.reserved_bytes,
                 Some(pool.free_bytes),
@@ -74,10 +83,15 @@ pub fn write_errors(snapshot: &Snapshot, limit: usize, frames: usize, out: &mut 
         let device = printable(
             process.domains[error.domain as usize].device.as_deref().unwrap_or("an unknown device"),
         );
+        let reserved = if error.total_reserved == 0 {
+            String::new()
+        } else {
+            format!(" of {} reserved", bytes(error.total_reserved))
+        };
         let (after, asked, held) = (duration(error.time_ns), bytes(error.size), bytes(error.total_allocated));
         writeln!(
             out,
-            "\nOut of memory on {device} after {after}: pid {} asked for {asked} with {held} allocated",
+            "\nOut of memory on {device} after {after}: pid {} asked for {asked} with {held} allocated{reserved}",
             process.pid
         )?;
         error.stack.map_or(Ok(()), |stack| text::write_stack(snapshot, stack, frames, out))?;

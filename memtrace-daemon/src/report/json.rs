@@ -70,6 +70,7 @@ struct Domain<'a> {
 
 #[derive(Serialize)]
 struct Pool {
+    reported_bytes: u64,
     unseen_bytes: u64,
     free_bytes: u64,
     largest_free_bytes: Option<u64>,
@@ -180,11 +181,14 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
         peak_ns: domain.peak_ns,
         timeline: timeline(domain.timeline.as_ref()),
         stacks: Vec::new(),
-        pool: domain.pool.map(
-            |proto::Pool { unseen_bytes, free_bytes, largest_free_bytes, outside_bytes, dropped_events }| {
-                Pool { unseen_bytes, free_bytes, largest_free_bytes, outside_bytes, dropped_events }
-            },
-        ),
+        pool: domain.pool.map(|pool| Pool {
+            reported_bytes: pool.reported_bytes,
+            unseen_bytes: pool.unseen_bytes,
+            free_bytes: pool.free_bytes,
+            largest_free_bytes: pool.largest_free_bytes,
+            outside_bytes: pool.outside_bytes,
+            dropped_events: pool.dropped_events,
+        }),
         out_of_memory: Vec::new(),
     }
 }

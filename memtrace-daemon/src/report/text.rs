@@ -71,7 +71,11 @@ fn report(snapshot: &Snapshot, view: View, limits: Limits, out: &mut dyn Write) 
         .processes
         .iter()
         .flat_map(|process| &process.domains)
-        .filter(|it| it.name == "heap" || view.of(it.counters) > (0, 0))
+        .filter(|it| {
+            it.name == "heap"
+                || view.of(it.counters) > (0, 0)
+                || it.counters.is_some_and(|it| it.failed_count > 0)
+        })
         .map(domain_key)
         .collect();
     let mut domains = Vec::from_iter(domains);
@@ -117,7 +121,7 @@ fn process_table(snapshot: &Snapshot, view: View, limit: usize, out: &mut dyn Wr
         })
     };
     if let Some(name) = leading.as_ref().filter(|name| *name != "heap") {
-        writeln!(out, "Processes ({}, on all devices together)", printable(name))?;
+        writeln!(out, "Processes ({}, summed over devices, whose peaks need not coincide)", printable(name))?;
     }
     let size = |process: &Process, view: View| {
         process.domains.iter().map(|it| view.of(it.counters).0).max().unwrap_or(0)
@@ -243,7 +247,10 @@ fn stacks(
     for (rank, usage) in usages.iter().take(limits.stacks).enumerate() {
         let ((size, blocks), process) =
             (view.of(usage.counters), &snapshot.processes[usage.process as usize]);
-        let (share, blocks) = (100.0 * size as f64 / total.max(1) as f64, count(blocks, "block", "blocks"));
+        let (share, blocks) = (
+            100.0 * size as f64 / total.max(1) as f64,
+            if blocks == 0 { "unseen blocks".into() } else { count(blocks, "block", "blocks") },
+        );
         let name = shorten(&printable(&frames::command_line(process)), 50);
         writeln!(
             out,

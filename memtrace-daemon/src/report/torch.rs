@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::bail;
-use memtrace_proto::{Detail, Snapshot, detail::Kind};
+use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
 
 use super::{devices, frames, pickle::Pickler};
 
@@ -44,6 +44,18 @@ fn fill_segments<'a>(details: &[&'a Detail]) -> Vec<Filled<'a>> {
         }
     }
     segments.into_values().collect()
+}
+
+/// A segment and a block that stand for what is older than the trace, so that the totals are PyTorch's.
+fn unseen(domain: &Domain, known: &[Filled]) -> Option<(Detail, Detail)> {
+    let allocated = domain.pool?.unseen_bytes;
+    let size = known
+        .iter()
+        .fold(domain.reserved_bytes?, |rest, (segment, _)| rest.saturating_sub(segment.size))
+        .max(allocated);
+    let detail =
+        |kind: Kind, size| Detail { kind: kind.into(), size, requested_size: size, ..Detail::default() };
+    (size > 0).then(|| (detail(Kind::Segment, size), detail(Kind::Block, allocated)))
 }
 
 fn end(detail: &Detail) -> u64 {
@@ -143,9 +155,18 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
             write_frames(out, snapshot, event.stack)
         })
     };
-    let segments = (0..)
-        .zip(&by_device)
-        .flat_map(|(device, all)| fill_segments(all).into_iter().map(move |it| (device, it)));
+    let mut filled: Vec<_> = by_device.iter().map(|all| fill_segments(all)).collect();
+    let domains = process.iter().flat_map(|&index| &snapshot.processes[index].domains);
+    let older: Vec<_> = domains
+        .filter_map(|domain| {
+            let device = usize::from(devices::gpu_index(domain)?);
+            Some((device, unseen(domain, filled.get(device)?)?))
+        })
+        .collect();
+    for (device, (segment, block)) in &older {
+        filled[*device].insert(0, (*segment, Vec::from_iter((block.size > 0).then_some(block))));
+    }
+    let segments = (0..).zip(filled).flat_map(|(device, all)| all.into_iter().map(move |it| (device, it)));
     Pickler::write(out, |out| {
         out.dict(|out| {
             out.text("segments")?;

@@ -15,15 +15,17 @@ pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Poo
     let (pool, live) = (&summary.pool, summary.statement.total.live.bytes);
     let unseen = summary.statement.accounts.iter().find(|account| account.stack.cut == Some(Cut::Unseen));
     let unseen_bytes = unseen.map_or(0, |account| account.counters.live.bytes);
-    let of_cuda = |device| {
-        all.iter().find(|it| it.domain == Domain::Cuda(device)).map(|it| it.statement.total.live.bytes)
-    };
+    let of_cuda =
+        |device| all.iter().find(|it| it.domain == Domain::Cuda(device)).map_or(0, |it| it.outside_torch);
     Some(proto::Pool {
+        reported_bytes: pool.allocated,
         unseen_bytes,
-        free_bytes: pool.reserved.saturating_sub(live).saturating_sub(pool.pending_bytes()),
-        largest_free_bytes: (unseen_bytes == 0 && pool.segment_bytes() == pool.reserved)
+        free_bytes: pool.reserved.saturating_sub(pool.allocated).saturating_sub(pool.pending_bytes()),
+        largest_free_bytes: (unseen_bytes == 0
+            && live == pool.allocated
+            && pool.segment_bytes() == pool.reserved)
             .then(|| pool.largest_free()),
-        outside_bytes: of_cuda(Some(device)).unwrap_or(0).checked_sub(pool.segment_bytes()),
+        outside_bytes: (of_cuda(None) == 0).then(|| of_cuda(Some(device))),
         dropped_events: pool.dropped_events,
     })
 }
