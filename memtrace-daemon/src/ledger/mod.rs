@@ -137,8 +137,8 @@ impl<S: Clone + Eq + Hash> Books<S> {
         }
     }
 
-    pub fn size_at(&self, address: u64) -> Option<u64> {
-        self.blocks.get(&address).map(|block| block.size)
+    pub fn holds(&self, address: u64) -> bool {
+        self.blocks.contains_key(&address)
     }
 
     pub fn free(&mut self, at: At, address: u64) {

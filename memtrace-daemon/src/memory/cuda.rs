@@ -66,13 +66,13 @@ impl Memory {
         if kind == domain::TENSOR {
             return self.free_tensor(at, address);
         }
-        if std::mem::replace(&mut self.thread(at).freed, address) == address && !self.holds(address) {
+        let owner = self.owner(address);
+        if std::mem::replace(&mut self.thread(at).freed, address) == address && owner.is_none() {
             return;
         }
         // Any thread can free a block of any device.
         let unknown = if kind == domain::PINNED { Domain::Pinned } else { Domain::Cuda(None) };
-        let owner =
-            self.owner(address).filter(|owner| (*owner == Domain::Pinned) == (kind == domain::PINNED));
+        let owner = owner.filter(|owner| (*owner == Domain::Pinned) == (kind == domain::PINNED));
         let ledger = self.ledger(owner.unwrap_or(unknown));
         ledger.books.free(at, address);
         ledger.held_by_torch.remove(&address);
@@ -81,13 +81,9 @@ impl Memory {
         }
     }
 
-    fn holds(&self, address: u64) -> bool {
-        self.owner(address).is_some()
-    }
-
     fn owner(&self, address: u64) -> Option<Domain> {
         let mut of_cuda =
             self.others.iter().filter(|(domain, _)| matches!(domain, Domain::Cuda(_) | Domain::Pinned));
-        of_cuda.find(|(_, ledger)| ledger.books.size_at(address).is_some()).map(|(&domain, _)| domain)
+        of_cuda.find(|(_, ledger)| ledger.books.holds(address)).map(|(&domain, _)| domain)
     }
 }

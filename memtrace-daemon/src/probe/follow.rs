@@ -347,12 +347,7 @@ impl Follower {
     /// The probes on a file: those of another tree, or new ones. If it gets none, the file is marked with the reason.
     fn probes_for(&self, file: &MappedFile) -> io::Result<Option<Arc<ProbeSet>>> {
         let Some(prober) = &self.prober else { return Ok(None) };
-        if let Some(scope) = self
-            .trees
-            .iter()
-            .flat_map(|tree| &tree.scopes)
-            .find(|scope| scope.file.shares_inode(file) && scope.file.contents().is_some())
-        {
+        if let Some(scope) = self.trees.iter().flat_map(|tree| &tree.scopes).find(|scope| scope.is_on(file)) {
             return Ok(Some(scope.set.clone()));
         }
         let Some(contents) = file.contents() else {

@@ -25,6 +25,11 @@ impl Scope {
         Self { events: Vec::new(), set, file, since: 0 }
     }
 
+    /// Whether these probes are on `file`, and still fit its contents.
+    pub fn is_on(&self, file: &MappedFile) -> bool {
+        self.file.shares_inode(file) && self.file.contents().is_some()
+    }
+
     /// Brings every thread of `pid` into scope. With a `holder`, the events can be closed before the tree ends.
     pub fn add(&mut self, pid: u32, holder: Option<ImageId>) -> io::Result<()> {
         for step in 0..self.set.steps() {
@@ -82,8 +87,7 @@ impl Tree {
 
     /// Whether the tree has probes on this file already, under another stamp. If so, the file is marked.
     pub fn covers(&self, file: &MappedFile) -> bool {
-        let scope =
-            self.scopes.iter().find(|scope| scope.file.shares_inode(file) && scope.file.contents().is_some());
+        let scope = self.scopes.iter().find(|scope| scope.is_on(file));
         scope.inspect(|scope| self.mark(file, scope.since)).is_some()
     }
 

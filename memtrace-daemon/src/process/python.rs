@@ -2,6 +2,7 @@
 
 use crate::{
     ledger::Account,
+    report::base_name,
     stack::{Function, PythonFrame, StackRef},
 };
 
@@ -61,10 +62,6 @@ impl ObjectAllocator {
             )),
         }
     }
-}
-
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 fn starts_worker(frame: &PythonFrame) -> bool {

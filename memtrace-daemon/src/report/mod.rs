@@ -23,6 +23,7 @@ use std::{borrow::Cow, io, path::Path};
 use memtrace_proto::Snapshot;
 
 pub use self::{
+    frames::base_name,
     json::write_value as write_json,
     select::{Selection, View},
     text::{processes, summary},
