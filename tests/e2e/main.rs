@@ -4,13 +4,18 @@
 #[macro_use]
 mod support;
 
+mod allocators;
 mod attach;
 mod command;
 mod cuda;
 mod errors;
+mod faults;
 mod files;
 mod grpc;
 mod heap;
+mod page;
+mod paging;
 mod python;
+mod reports;
 mod stacks;
 mod tree;

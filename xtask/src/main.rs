@@ -7,6 +7,7 @@ mod setup;
 mod shell;
 mod test;
 mod tools;
+mod web;
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 

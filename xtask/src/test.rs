@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use crate::{
     ebpf, setup,
     shell::{Run, cargo, root_prefix, say, target_dir, workspace},
-    tools,
+    tools, web,
 };
 
 pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
@@ -16,7 +16,9 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     let python_tools = tools::for_tests()?;
     let pythons = std::env::join_paths(tools::pythons(!matrix.is_empty())?)?;
     let torches = std::env::join_paths(tools::torches(!matrix.is_empty())?)?;
+    web::install()?;
     if filter.is_empty() {
+        web::lint()?;
         lint_rust()?;
         lint_python(&python_tools)?;
     }

@@ -16,6 +16,10 @@ const DEBIAN: &[&str] = &[
     "binutils",
     "g++",
     "libc6-dbg",
+    "libjemalloc-dev",
+    "libmimalloc-dev",
+    "libgoogle-perftools-dev",
+    "musl-tools",
     "perl",
     "python3",
     "python3-dev",
@@ -62,7 +66,7 @@ pub fn venv(name: &str, packages: &[&str]) -> anyhow::Result<PathBuf> {
 }
 
 /// A conda environment. With no micromamba there is none, and the tests that need it say so.
-fn conda(name: &str, packages: &[&str]) -> anyhow::Result<Option<PathBuf>> {
+pub fn conda(name: &str, packages: &[&str]) -> anyhow::Result<Option<PathBuf>> {
     if find_program("micromamba").is_none() {
         let missing = format!("there is no micromamba to install {} with", packages.join(" "));
         anyhow::ensure!(env::var_os("CI").is_none(), missing);
@@ -82,6 +86,8 @@ pub fn for_tests() -> anyhow::Result<PathBuf> {
         apt_install(DEBIAN)?;
     }
     conda("grpcurl", &["grpcurl"])?;
+    // For pprof, and for a program with an allocator of its own.
+    conda("go", &["go-nocgo"])?;
     memray()?;
     Ok(venv("python-tools", PYPI)?.join("bin"))
 }

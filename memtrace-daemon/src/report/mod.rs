@@ -6,6 +6,7 @@ pub mod file;
 mod fold;
 mod folded;
 mod frames;
+mod html;
 mod json;
 mod pickle;
 #[cfg(test)]

@@ -72,7 +72,7 @@ pub fn sample() -> Snapshot {
         ],
         stacks: vec![
             Stack { frames: vec![2], ..Stack::default() },
-            Stack { frames: vec![3], truncation: "no unwind information".into(), python_whole: false },
+            Stack { frames: vec![3], truncation: "no unwind information".into(), ..Stack::default() },
             Stack { frames: vec![0, 1, 2], ..Stack::default() },
         ],
         details: Vec::new(),

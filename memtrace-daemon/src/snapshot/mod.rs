@@ -48,6 +48,7 @@ impl Session {
                         stack: tables.stack(&account.stack),
                         counters: Some(counters(&account.counters)),
                         timeline: Some(self.timeline(&account.timeline)),
+                        ..Default::default()
                     }));
                     let base = proto::Detail { process, domain, ..Default::default() };
                     devices::details(self, tables, summary, base, &mut snapshot.details);
@@ -141,6 +142,7 @@ impl Session {
                 .map(|gap| proto::Gap { kind: gap.kind().into(), detail: gap.detail() })
                 .collect(),
             domains: self.domains(image).map(domain).collect(),
+            ..Default::default()
         }
     }
 

@@ -59,6 +59,7 @@ impl<'a> Tables<'a> {
             frames,
             truncation: stack.cut.map_or("", |cut| cut.reason()).into(),
             python_whole: !stack.python.is_empty() && stack.cut.is_none_or(Cut::is_native),
+            by_frame_pointers: false,
         });
         self.stack_indexes.insert(stack.clone(), index);
         index

@@ -2,6 +2,7 @@
 
 mod pairs;
 mod python;
+mod soak;
 mod torch;
 
 use std::{ffi::OsString, path::PathBuf, process::Command};
@@ -20,7 +21,7 @@ const ROUNDS: usize = 7;
 type Benchmark = fn(&Bench) -> anyhow::Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] =
-    &[("pairs", pairs::run), ("python", python::run), ("torch", torch::run)];
+    &[("pairs", pairs::run), ("python", python::run), ("torch", torch::run), ("soak", soak::run)];
 
 pub fn run(names: &[OsString]) -> anyhow::Result<()> {
     let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
@@ -31,8 +32,9 @@ pub fn run(names: &[OsString]) -> anyhow::Result<()> {
     );
     setup::build_tools()?;
     let bench = Bench { programs: build_release()?, scratch: tempfile::tempdir()? };
-    let mut chosen =
-        BENCHMARKS.iter().filter(|(name, _)| names.is_empty() || names.iter().any(|it| it == name));
+    // The soak takes ten minutes, and has to be asked for.
+    let is_chosen = |name: &str| names.iter().any(|it| it == name) || (names.is_empty() && name != "soak");
+    let mut chosen = BENCHMARKS.iter().filter(|(name, _)| is_chosen(name));
     chosen.try_for_each(|(_, benchmark)| benchmark(&bench))
 }
 
