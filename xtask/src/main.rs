@@ -7,6 +7,7 @@ mod setup;
 mod shell;
 mod test;
 mod tools;
+mod vm;
 mod web;
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
@@ -19,6 +20,10 @@ Usage: cargo xtask TASK
   setup                     Install what building needs: LLVM, bpf-linker and rust-src
   run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
   test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons and PyTorches
+  vm [--kernel 6.1|6.12] [--cpus N] [--core] [FILTER]…
+                            Run the end-to-end tests under QEMU, on one or both of Debian's kernels; --core is what CI runs
+  vm [--kernel 6.1|6.12] [--cpus N] -- COMMAND [ARG]…
+                            Run a command there, as root
   bench [NAME]              Measure what tracing costs";
 
 fn run(command: &[OsString]) -> anyhow::Result<()> {
@@ -42,6 +47,10 @@ fn main() -> ExitCode {
         Some("setup") => setup::build_tools(),
         Some("run") => run(rest),
         Some("test") => test::run(rest),
+        Some("vm") => match vm::run(rest) {
+            Ok(status) => return ExitCode::from(status),
+            Err(error) => Err(error),
+        },
         Some("bench") => bench::run(rest),
         task => {
             eprintln!("{USAGE}");

@@ -14,6 +14,12 @@ const BPF_LINKER: &str = "0.13.0";
 /// The major version of the LLVM in our Rust. bpf-linker has to read its bitcode.
 const LLVM: u32 = 22;
 
+pub fn apt_update() -> anyhow::Result<()> {
+    // One source that can't be reached fails the update, although the others may have all that we need.
+    let _ = as_root("apt-get")?.args(["update", "-qq"]).run();
+    Ok(())
+}
+
 /// Installs those of Debian's `packages` that are missing.
 pub fn apt_install(packages: &[&str]) -> anyhow::Result<()> {
     let is_installed = |package: &str| {
@@ -31,8 +37,7 @@ pub fn apt_install(packages: &[&str]) -> anyhow::Result<()> {
         "there is no apt-get. Install your system's equivalents of: {names}"
     );
     say(&format!("installing with apt-get: {names}"));
-    // One source that can't be reached fails the update, although the others may have all that we need.
-    let _ = as_root("apt-get")?.args(["update", "-qq"]).run();
+    apt_update()?;
     as_root("env")?
         .args([
             "DEBIAN_FRONTEND=noninteractive",
@@ -40,6 +45,8 @@ pub fn apt_install(packages: &[&str]) -> anyhow::Result<()> {
             "install",
             "-y",
             "-qq",
+            "-oDPkg::Lock::Timeout=300",
+            "--no-remove",
             "--no-install-recommends",
         ])
         .args(missing)

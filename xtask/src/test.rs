@@ -1,35 +1,42 @@
 //! Every lint and every test.
 
-use std::{ffi::OsString, path::Path, process::Command};
+use std::{env, ffi::OsString, path::Path, process::Command};
 
 use anyhow::anyhow;
 
 use crate::{
     ebpf, setup,
     shell::{Run, cargo, root_prefix, say, target_dir, workspace},
-    tools, web,
+    tools, vm, web,
 };
+
+/// The variables that tell tests where their tools are.
+pub type Environment = [(&'static str, OsString); 3];
+
+/// Installs the tools.
+pub fn environment(matrix: bool) -> anyhow::Result<Environment> {
+    tools::for_tests()?;
+    Ok([
+        ("MEMTRACE_TEST_TOOLS", tools::folder().into()),
+        ("MEMTRACE_TEST_PYTHONS", env::join_paths(tools::pythons(matrix)?)?),
+        ("MEMTRACE_TEST_TORCHES", env::join_paths(tools::torches(matrix)?)?),
+    ])
+}
 
 pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     let (matrix, filter): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| *argument == "--matrix");
     setup::build_tools()?;
-    let python_tools = tools::for_tests()?;
-    let pythons = std::env::join_paths(tools::pythons(!matrix.is_empty())?)?;
-    let torches = std::env::join_paths(tools::torches(!matrix.is_empty())?)?;
+    let environment = environment(!matrix.is_empty())?;
     web::install()?;
     if filter.is_empty() {
         web::lint()?;
         lint_rust()?;
-        lint_python(&python_tools)?;
+        lint_python(&tools::for_tests()?)?;
     }
     // Optimized, since the end-to-end tests are about the programs that users run.
     let test = |targets: &[&str]| {
         let mut test = cargo(&["test", "--release", "--locked"]);
-        test.args(targets)
-            .args(&filter)
-            .env("MEMTRACE_TEST_TOOLS", tools::folder())
-            .env("MEMTRACE_TEST_PYTHONS", &pythons)
-            .env("MEMTRACE_TEST_TORCHES", &torches);
+        test.args(targets).args(&filter).envs(environment.clone());
         test
     };
     say("unit tests");
@@ -39,7 +46,8 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     if let runner @ [_, ..] = &root_prefix()?[..] {
         end_to_end.arg(format!("--config=target.x86_64-unknown-linux-gnu.runner={runner:?}"));
     }
-    end_to_end.run()
+    end_to_end.run()?;
+    if filter.is_empty() { vm::core(&environment) } else { Ok(()) }
 }
 
 fn lint_rust() -> anyhow::Result<()> {

@@ -40,6 +40,11 @@ pub fn skip<T>(why: &str) -> Option<T> {
     None
 }
 
+/// Whether `cargo xtask vm` has booted this machine.
+pub fn is_guest() -> bool {
+    env::var_os("MEMTRACE_TEST_GUEST").is_some()
+}
+
 /// A program on `PATH`, or a path among the tools that `cargo xtask test` installs.
 pub fn tool(name: &str) -> Option<PathBuf> {
     let base = name.rsplit('/').next().filter(|base| *base != "python").unwrap_or(name);
@@ -82,9 +87,9 @@ pub fn refused(command: &mut Command, status: i32, words: &[&str]) {
 
 /// The limit is only there so that a failure ends.
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
+    let (start, limit) = (Instant::now(), Duration::from_secs(if is_guest() { 300 } else { 60 }));
     while !holds() {
-        assert!(start.elapsed() < Duration::from_secs(60), "waited in vain until {what}");
+        assert!(start.elapsed() < limit, "waited in vain until {what}");
         thread::sleep(Duration::from_millis(10));
     }
 }

@@ -3,21 +3,46 @@
 use std::{
     ffi::OsStr,
     fs::{self, Permissions},
+    hash::{DefaultHasher, Hash, Hasher},
     os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
 };
 
 use tempfile::TempDir;
 
-use super::{NOBODY, Report, repository, skip, stdout, succeed};
+use super::{NOBODY, Report, is_guest, repository, skip, stdout, succeed};
 
 pub struct Sandbox(TempDir);
+
+/// Compiling is slow in a guest, so a guest uses what the host or an earlier guest has built from the same input.
+fn place_to_keep(source: &Path, name: &str, flags: &[&str]) -> PathBuf {
+    let beside = fs::read_dir(source.parent().unwrap()).unwrap().map(|entry| entry.unwrap().path());
+    let mut inputs: Vec<_> = beside.filter(|path| path.extension().is_some_and(|it| it == "h")).collect();
+    inputs.sort();
+    inputs.push(source.into());
+    let mut hasher = DefaultHasher::new();
+    (name, flags).hash(&mut hasher);
+    inputs.iter().for_each(|input| fs::read(input).unwrap().hash(&mut hasher));
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("program-{:016x}", hasher.finish()))
+}
+
+fn keep(program: &Path, place: &Path) -> std::io::Result<()> {
+    let copy = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?;
+    fs::copy(program, &copy)?;
+    Ok(copy.into_temp_path().persist(place)?)
+}
 
 impl Sandbox {
     /// For a test that traces.
     pub fn new() -> Option<Self> {
         if nix::unistd::geteuid().is_root() { Some(Self::without_root()) } else { skip("it needs root") }
+    }
+
+    /// For a test that acts on the whole machine. Put it in a module named `guest`, which CI runs on each kernel,
+    /// and mark it `#[ignore = "needs a guest: cargo xtask vm"]`.
+    pub fn in_guest() -> Option<Self> {
+        if is_guest() { Self::new() } else { skip("it needs a guest: cargo xtask vm") }
     }
 
     pub fn without_root() -> Self {
@@ -62,9 +87,19 @@ impl Sandbox {
     /// Builds a file of tests/programs as distributions do: optimized, with no frame pointers.
     pub fn build(&self, source: &str, name: &str, flags: &[&str]) -> String {
         let mut compiler = self.command(if source.ends_with(".cpp") { "c++" } else { "cc" });
-        compiler.args(["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-o", name]);
-        succeed(compiler.arg(repository().join("tests/programs").join(source)).args(flags));
-        self.path(name).to_str().unwrap().into()
+        let (source, program) = (repository().join("tests/programs").join(source), self.path(name));
+        let is_reusable = !flags.iter().any(|flag| flag.contains(self.0.path().to_str().unwrap()));
+        let kept = is_reusable.then(|| place_to_keep(&source, name, flags));
+        if let Some(kept) = kept.as_ref().filter(|kept| is_guest() && kept.exists()) {
+            // By another process, as in `as_nobody`.
+            succeed(Command::new("cp").arg("--remove-destination").arg(kept).arg(&program));
+        } else {
+            compiler.args(["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-o", name]);
+            succeed(compiler.arg(source).args(flags));
+            // This only saves time, and fails if the folder is another user's.
+            let _ = kept.map(|kept| keep(&program, &kept));
+        }
+        program.to_str().unwrap().into()
     }
 
     /// Builds NAME.c.

@@ -1,0 +1,163 @@
+//! Booting a kernel under QEMU to run one command.
+
+use std::{
+    env,
+    ffi::OsStr,
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+
+use super::{debian, share::Share};
+use crate::{
+    shell::{Run, say, target_dir, workspace},
+    tools,
+};
+
+const MEMORY: &str = "4G";
+
+/// What virtiofs needs, each after its own needs. A kernel that lacks one has it built in.
+const MODULES: &[&str] = &[
+    "drivers/virtio/virtio_ring",
+    "drivers/virtio/virtio",
+    "drivers/virtio/virtio_pci_modern_dev",
+    "drivers/virtio/virtio_pci_legacy_dev",
+    "drivers/virtio/virtio_pci",
+    "fs/fuse/fuse",
+    "fs/fuse/virtiofs",
+];
+
+const KERNEL_OPTIONS: &str =
+    "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off transparent_hugepage=madvise";
+
+#[derive(Clone, Copy)]
+pub struct Guest<'a> {
+    pub series: &'a str,
+    pub cpus: u32,
+    /// After this long it is taken to have hung.
+    pub limit: Duration,
+}
+
+/// One word, for a shell.
+fn quote(word: impl AsRef<OsStr>) -> anyhow::Result<String> {
+    let word = word.as_ref();
+    let text = word.to_str().with_context(|| format!("{} is not UTF-8", word.display()))?;
+    Ok(format!("'{}'", text.replace('\'', r"'\''")))
+}
+
+fn quote_all(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> anyhow::Result<String> {
+    Ok(words.into_iter().map(quote).collect::<anyhow::Result<Vec<_>>>()?.join(" "))
+}
+
+/// The script that runs `command`, leaves its output and status in `exchange`, and stops the guest.
+fn script(command: &Command, folder: &Path, exchange: &Path) -> anyhow::Result<String> {
+    let inherited = ["PATH", "HOME", "CI", "RUST_BACKTRACE"].map(|name| (name.into(), env::var_os(name)));
+    let own = command.get_envs().map(|(name, value)| (name.to_owned(), value.map(OsStr::to_owned)));
+    let variables =
+        inherited.into_iter().chain(own).filter_map(|(mut name, value): (std::ffi::OsString, _)| {
+            name.extend([OsStr::new("="), &value?]);
+            Some(name)
+        });
+    let (variables, folder, exchange) = (quote_all(variables)?, quote(folder)?, quote(exchange)?);
+    let words = quote_all([command.get_program()].into_iter().chain(command.get_args()))?;
+    Ok(format!(
+        "(cd {folder} && exec env -i MEMTRACE_TEST_GUEST=1 {variables} {words}) \
+         </dev/null >>{exchange}/stdout 2>>{exchange}/stderr\n\
+         echo $? >{exchange}/status\n\
+         exec /run/busybox reboot -f\n"
+    ))
+}
+
+fn initramfs(scratch: &Path, busybox: &Path, modules: &Path, settings: &str) -> anyhow::Result<PathBuf> {
+    let (root, archive) = (scratch.join("initramfs"), scratch.join("initramfs.cpio"));
+    fs::create_dir_all(root.join("modules"))?;
+    for (order, name) in MODULES.iter().enumerate() {
+        for extension in ["ko", "ko.xz"] {
+            let module = modules.join(name).with_extension(extension);
+            if module.exists() {
+                fs::copy(module, root.join(format!("modules/{order}.{extension}")))?;
+            }
+        }
+    }
+    fs::copy(busybox, root.join("busybox"))?;
+    fs::write(root.join("settings"), settings)?;
+    fs::write(root.join("init"), include_str!("init.sh"))?;
+    fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
+    let pack = "./busybox find . | ./busybox cpio -o -H newc -R 0:0 > ../initramfs.cpio";
+    Command::new("sh").current_dir(root).args(["-c", pack]).read()?;
+    Ok(archive)
+}
+
+impl Guest<'_> {
+    /// Runs `command` as root, passes on its output, and returns its exit status.
+    pub fn run(self, command: &Command) -> anyhow::Result<u8> {
+        let (emulator, kernel) = (debian::emulator()?, debian::kernel(self.series)?);
+        let name = kernel.image.file_name().unwrap_or_default().to_string_lossy().replace("vmlinuz-", "");
+        say(&format!("booting Linux {name} on {} CPU{}", self.cpus, if self.cpus == 1 { "" } else { "s" }));
+
+        // Cargo gives this folder to tests, which keep the programs that they have built in it.
+        let writable = target_dir().join("tmp");
+        fs::create_dir_all(&writable)?;
+        let (scratch, exchange) = (tempfile::tempdir()?, tempfile::tempdir_in(&writable)?);
+        let (scratch, exchange) = (scratch.path(), exchange.path());
+        let folder = command.get_current_dir().map_or_else(env::current_dir, |it| Ok(it.into()))?;
+        let folders = [workspace().into(), target_dir(), tools::folder(), folder.clone()];
+
+        fs::write(exchange.join("script"), script(command, &folder, exchange)?)?;
+        let settings =
+            format!("script={}\nset -- {}\n", quote(exchange.join("script"))?, quote_all(&folders)?);
+        let initramfs = initramfs(scratch, &emulator.join("bin/busybox"), &kernel.modules, &settings)?;
+        let follow = |name| File::create(exchange.join(name)).and_then(|_| File::open(exchange.join(name)));
+        let (mut stdout, mut stderr) = (follow("stdout")?, follow("stderr")?);
+
+        let share = Share::start(&emulator, scratch, &folders, &writable)?;
+        let console = target_dir().join("guest-console.log");
+        let mut qemu = self.qemu(&emulator, &share.socket);
+        qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
+        let mut qemu = qemu.stdin(Stdio::null()).stdout(File::create(&console)?).spawn()?;
+        let ended = loop {
+            let ended = qemu.try_wait()?;
+            // A reader that has gone is no reason to leave QEMU running unattended.
+            let _ = io::copy(&mut stdout, &mut io::stdout());
+            let _ = io::copy(&mut stderr, &mut io::stderr());
+            match ended {
+                Some(ended) => break ended,
+                None => thread::sleep(Duration::from_millis(100)),
+            }
+        };
+        ensure!(ended.code() != Some(124), "the guest was still running after {:?}", self.limit);
+        ensure!(ended.success(), "QEMU failed");
+        match fs::read_to_string(exchange.join("status")) {
+            Ok(status) => Ok(status.trim().parse()?),
+            Err(_) => bail!(
+                "the guest stopped before its command had ended. Its console said:\n{}",
+                String::from_utf8_lossy(&fs::read(console)?)
+            ),
+        }
+    }
+
+    /// Emulated in software and with no network, so that it needs no privilege and behaves the same everywhere.
+    fn qemu(self, emulator: &Path, socket: &Path) -> Command {
+        let mut qemu = Command::new("timeout");
+        qemu.args(["--foreground", &self.limit.as_secs().to_string()])
+            .arg(emulator.join("usr/bin/qemu-system-x86_64"))
+            .env("QEMU_MODULE_DIR", emulator.join("usr/lib/x86_64-linux-gnu/qemu"))
+            .arg("-L")
+            .arg(emulator.join("usr/share/qemu"))
+            .arg("-L")
+            .arg(emulator.join("usr/share/seabios"))
+            .args(["-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"])
+            .args(["-accel", "tcg", "-cpu", "max,la57=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
+            .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
+            .args(["-machine", "q35,memory-backend=memory", "-serial", "stdio", "-append", KERNEL_OPTIONS])
+            .args(["-chardev", &format!("socket,id=files,path={}", socket.display())])
+            .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"]);
+        qemu
+    }
+}
