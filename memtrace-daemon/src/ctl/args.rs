@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::{
     DEFAULT_SOCKET,
-    report::{Format, Selection},
+    report::{Format, Selection, diff::DiffFormat},
 };
 
 /// Shows which code, in which process, holds memory: from a running memtraced, or from its snapshot files.
@@ -25,13 +25,16 @@ pub struct Args {
 pub enum Command {
     /// Report on what the daemon is tracing
     Snapshot(Report),
-    /// Report on a snapshot file; needs no root, daemon or original binaries
+    /// Report on snapshot files, merged if there are several; needs no root, daemon or original binaries
     Report {
-        /// A file from `memtraced --output` or `memtracectl snapshot -o FILE.memtrace`
-        file: PathBuf,
+        /// Files from `memtraced --output` or `memtracectl snapshot -o FILE.memtrace`
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
         #[command(flatten)]
         report: Report,
     },
+    /// Show what grew and what shrank between two snapshots, of one run or of two
+    Diff(Diff),
     /// List the followed processes and their totals
     Ps {
         /// Only this process (repeatable)
@@ -63,6 +66,20 @@ pub enum Command {
         #[arg(long, default_value = "text")]
         format: Listing,
     },
+    /// Print a script that completes the arguments of both programs in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+        /// Only for this program, as a folder of completions needs
+        #[arg(value_parser = ["memtracectl", "memtraced"])]
+        program: Option<String>,
+    },
+    /// Write the man pages of both programs
+    Man {
+        /// Where to, such as /usr/local/share/man/man1; it is made if it is missing
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]
@@ -70,6 +87,30 @@ pub struct Report {
     /// The output's format [default: from the extension of -o, otherwise text]
     #[arg(long)]
     pub format: Option<Format>,
+
+    /// Write to this file, atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Diff {
+    /// The earlier snapshot file
+    pub before: PathBuf,
+
+    /// The later one [default: the daemon's books as they are now]
+    pub after: Option<PathBuf>,
+
+    /// Match frames without their line numbers, to compare two versions of a program
+    #[arg(long)]
+    pub ignore_lines: bool,
+
+    /// The output's format [default: from the extension of -o, otherwise text]
+    #[arg(long)]
+    pub format: Option<DiffFormat>,
 
     /// Write to this file, atomically
     #[arg(long, short, value_name = "FILE")]

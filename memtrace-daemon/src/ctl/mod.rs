@@ -2,25 +2,27 @@
 
 mod args;
 mod client;
+mod manuals;
+mod progress;
+mod reports;
 mod status;
 
 use std::{
-    io::{self, BufWriter, IsTerminal, Write},
+    io::{self, BufWriter, Write},
     process::ExitCode,
 };
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::Parser;
-use memtrace_proto::{Snapshot, check};
+use memtrace_proto::check;
 
 use self::{
-    args::{Args, Command, Listing, Report},
+    args::{Args, Command, Listing},
     client::Client,
 };
 use crate::{
     kernel::support,
-    output::Output,
-    report::{self, Format, Selection, printable, units::count},
+    report::{self, Format, Paint, Selection, printable, units::count},
 };
 
 /// Runs memtracectl with this process's arguments.
@@ -49,12 +51,17 @@ fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result
 fn run(Args { socket, command }: Args) -> anyhow::Result<ExitCode> {
     let daemon = || Client::connect(&socket);
     match command {
-        Command::Snapshot(report) => write_report(&report, || daemon()?.snapshot(&report.selection.pid))?,
-        Command::Report { file, report } => write_report(&report, || Ok(report::file::read(&file)?))?,
+        Command::Snapshot(report) => reports::report(&socket, &[], report)?,
+        Command::Report { files, report } => reports::report(&socket, &files, report)?,
+        Command::Diff(diff) => reports::diff(&socket, diff)?,
+        Command::Completions { shell, program } => {
+            print(|out| manuals::completions(shell, program.as_deref(), out))?
+        }
+        Command::Man { folder } => manuals::man_pages(&folder)?,
         Command::Ps { pid, format } => {
             let snapshot = daemon()?.processes(&pid)?;
             print(|out| match format {
-                Listing::Text => report::processes(&snapshot, out),
+                Listing::Text => report::text::listing(&snapshot, Paint::for_stream(&io::stdout()), out),
                 Listing::Json => report::write(snapshot, Format::Json, &Selection::default(), out),
             })?;
         }
@@ -86,49 +93,4 @@ fn run(Args { socket, command }: Args) -> anyhow::Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn write_report(report: &Report, fetch: impl FnOnce() -> anyhow::Result<Snapshot>) -> anyhow::Result<()> {
-    let path = report.output.as_deref().filter(|path| path.as_os_str() != "-");
-    let format = match (report.format, path) {
-        (Some(format), _) => format,
-        (None, None) => Format::Text,
-        (None, Some(path)) => Format::from_extension(path).with_context(|| {
-            format!("can't tell the format from the name {}. Add --format, or use .txt, .json, .folded, .pickle or .memtrace", path.display())
-        })?,
-    };
-    if matches!(format, Format::Snapshot | Format::Torch) && path.is_none() && io::stdout().is_terminal() {
-        bail!("this format is not text. Add -o FILE");
-    }
-    let output = path.map(Output::check).transpose()?;
-    let mut snapshot = fetch()?;
-    report.selection.apply(&mut snapshot, format)?;
-    if matches!(format, Format::Folded | Format::Torch | Format::Chrome) {
-        warn_of_gaps(&snapshot);
-    }
-    let write = |out: &mut dyn Write| report::write(snapshot, format, &report.selection, out);
-    match output {
-        Some(output) => Ok(output.write(write)?),
-        None => print(write),
-    }
-}
-
-/// For a format that has no place for them.
-fn warn_of_gaps(snapshot: &Snapshot) {
-    let kinds = snapshot
-        .processes
-        .iter()
-        .flat_map(|process| &process.gaps)
-        .chain(snapshot.info.iter().flat_map(|info| &info.folded_gaps))
-        .map(|gap| &*gap.kind);
-    let lost = snapshot.info.as_ref().filter(|info| info.lost_events > 0).map(|_| "lost_events");
-    let kinds = Vec::from_iter(kinds.chain(lost).collect::<std::collections::BTreeSet<_>>());
-    if !kinds.is_empty() {
-        let kinds = kinds.join(", ");
-        let _ = writeln!(
-            io::stderr(),
-            "memtracectl: warning: the trace has gaps ({}); the text report explains them",
-            printable(&kinds)
-        );
-    }
 }

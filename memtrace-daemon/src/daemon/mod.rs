@@ -1,6 +1,6 @@
 //! memtraced, from start to exit.
 
-mod args;
+pub(crate) mod args;
 mod launch;
 mod log;
 mod signals;

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
 
 use super::{
-    printable, table, text,
+    Paint, frames, printable, table,
+    text::{self, Layout},
     units::{bytes, duration},
 };
 
@@ -35,7 +36,7 @@ pub fn errors(snapshot: &Snapshot) -> impl Iterator<Item = (&Detail, &[Detail])>
 }
 
 /// One row for each device of each process that uses PyTorch.
-pub fn write_table(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+pub fn write_table(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io::Result<()> {
     let header = [
         "PID",
         "DEVICE",
@@ -47,7 +48,7 @@ pub fn write_table(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
         "OUTSIDE",
         "UNSEEN",
     ];
-    let mut rows = vec![header.map(String::from).to_vec()];
+    let mut rows = vec![paint.header(&header)];
     for process in &snapshot.processes {
         for (domain, pool) in process.domains.iter().filter_map(|domain| Some((domain, domain.pool?))) {
             let it = domain.counters.unwrap_or_default();
@@ -60,8 +61,8 @@ pub fn write_table(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
                 pool.outside_bytes,
                 Some(pool.unseen_bytes),
             ];
-            let names =
-                [process.pid.to_string(), printable(domain.device.as_deref().unwrap_or("?")).into_owned()];
+            let names = [&*frames::pid(process), domain.device.as_deref().unwrap_or("?")]
+                .map(|it| printable(it).into_owned());
             rows.push(
                 names.into_iter().chain(figures.map(|it| it.map_or("unknown".into(), bytes))).collect(),
             );
@@ -70,12 +71,13 @@ pub fn write_table(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
     if rows.len() == 1 {
         return Ok(());
     }
-    writeln!(out, "\nPyTorch's GPU memory")?;
+    writeln!(out, "\n{}", paint.bold("PyTorch's GPU memory"))?;
     table::write(out, 0, "><>>>>>>>", &rows)
 }
 
-/// The `limit` latest errors, with `frames` frames of each stack.
-pub fn write_errors(snapshot: &Snapshot, limit: usize, frames: usize, out: &mut dyn Write) -> io::Result<()> {
+/// The latest errors.
+pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -> io::Result<()> {
+    let limit = layout.stacks.min(3);
     let mut errors: Vec<_> = errors(snapshot).collect();
     errors.sort_by_key(|(error, _)| std::cmp::Reverse(error.time_ns));
     for (error, live) in errors.into_iter().take(limit) {
@@ -92,12 +94,14 @@ pub fn write_errors(snapshot: &Snapshot, limit: usize, frames: usize, out: &mut 
         writeln!(
             out,
             "\nOut of memory on {device} after {after}: pid {} asked for {asked} with {held} allocated{reserved}",
-            process.pid
+            printable(&frames::pid(process))
         )?;
-        error.stack.map_or(Ok(()), |stack| text::write_stack(snapshot, stack, frames, out))?;
+        error.stack.map_or(Ok(()), |stack| text::write_stack(snapshot, stack, layout, out))?;
         for holder in live.iter().take(limit) {
             writeln!(out, "  {} was held by", bytes(holder.size))?;
-            holder.stack.map_or(Ok(()), |stack| text::write_stack(snapshot, stack, frames.min(5), out))?;
+            holder
+                .stack
+                .map_or(Ok(()), |stack| text::write_stack(snapshot, stack, &layout.with_frames(5), out))?;
         }
     }
     Ok(())

@@ -3,7 +3,10 @@
 use hashbrown::HashMap;
 use memtrace_proto::{Counters, Frame, Snapshot, Stack, Usage, frame::Kind};
 
-use super::frames::base_name;
+use super::{frames::base_name, timeline};
+
+/// Twice as many as the daemon keeps for a stack.
+const POINTS: usize = 64;
 
 /// Which frames are shown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -62,31 +65,78 @@ pub fn add(sum: &mut Counters, more: Counters) {
     }
 }
 
-/// One Python line reaches malloc by many paths through the interpreter, which must count as one. Usages that are
-/// joined lose their timelines.
+/// One Python line reaches malloc by many paths through the interpreter, which must count as one.
 pub fn fold(snapshot: &mut Snapshot, choice: Frames) {
-    let mut first_with = HashMap::new();
-    let mut stand_ins = Vec::new();
-    for (index, stack) in snapshot.stacks.iter_mut().enumerate() {
+    for stack in &mut snapshot.stacks {
         stack.frames = visible(stack, &snapshot.frames, choice);
         if choice == Frames::Python && stack.python_whole {
-            stack.truncation.clear();
-        }
-        stand_ins.push(*first_with.entry((&stack.frames, &stack.truncation)).or_insert(index as u32));
-    }
-    let (mut joined, mut place_of) = (Vec::<Usage>::new(), HashMap::new());
-    for mut usage in snapshot.usages.drain(..) {
-        usage.stack = stand_ins[usage.stack as usize];
-        let place = *place_of.entry((usage.process, usage.domain, usage.stack)).or_insert(joined.len());
-        match joined.get_mut(place) {
-            Some(first) => {
-                add(first.counters.get_or_insert_default(), usage.counters.unwrap_or_default());
-                first.timeline = None;
-            }
-            None => joined.push(usage),
+            (stack.truncation, stack.by_frame_pointers) = (String::new(), false);
         }
     }
-    snapshot.usages = joined;
+    join_stacks(snapshot);
+}
+
+/// Lets the last of the frames with one `identity` stand for all.
+pub fn share_frames(snapshot: &mut Snapshot, identity: impl Fn(&Frame) -> Frame) {
+    let mut last_with = HashMap::new();
+    let backwards = snapshot.frames.iter().enumerate().rev();
+    let mut stand_ins: Vec<_> =
+        backwards.map(|(index, frame)| *last_with.entry(identity(frame)).or_insert(index as u32)).collect();
+    stand_ins.reverse();
+    snapshot.stacks.iter_mut().flat_map(|it| &mut it.frames).for_each(|it| *it = stand_ins[*it as usize]);
+    join_stacks(snapshot);
+}
+
+fn join_stacks(snapshot: &mut Snapshot) {
+    let mut first_with = HashMap::new();
+    let stand_ins: Vec<_> = (snapshot.stacks.iter().enumerate())
+        .map(|(index, it)| *first_with.entry((&it.frames, &it.truncation)).or_insert(index))
+        .collect();
+    drop(first_with);
+    for (index, &stand_in) in stand_ins.iter().enumerate() {
+        snapshot.stacks[stand_in].by_frame_pointers |= snapshot.stacks[index].by_frame_pointers;
+    }
+    snapshot.usages.iter_mut().for_each(|usage| usage.stack = stand_ins[usage.stack as usize] as u32);
+    join_usages(snapshot);
+}
+
+/// The mean age of all their live bytes, if that of each is known.
+pub fn mean_age(usages: &[&Usage]) -> Option<u64> {
+    let (mut bytes, mut weighted) = (0.0, 0.0);
+    for usage in usages {
+        if let live @ 1.. = usage.counters.unwrap_or_default().live_bytes {
+            bytes += live as f64;
+            weighted += live as f64 * usage.live_age_ns? as f64;
+        }
+    }
+    (bytes > 0.0).then(|| (weighted / bytes) as u64)
+}
+
+/// The first usage, with the figures of all.
+pub fn sum(usages: &[&Usage]) -> Usage {
+    let mut counters = Counters::default();
+    usages.iter().for_each(|usage| add(&mut counters, usage.counters.unwrap_or_default()));
+    let timelines: Option<Vec<_>> = usages.iter().map(|usage| usage.timeline.as_ref()).collect();
+    Usage {
+        counters: Some(counters),
+        timeline: timelines.and_then(|all| timeline::sum(&all, POINTS)),
+        live_age_ns: mean_age(usages),
+        ..usages.first().map(|&first| first.clone()).unwrap_or_default()
+    }
+}
+
+/// Leaves one usage for each process, domain, stack and kind.
+pub fn join_usages(snapshot: &mut Snapshot) {
+    fn key(usage: &Usage) -> (u32, u32, u32, &str) {
+        (usage.process, usage.domain, usage.stack, &usage.kind)
+    }
+    let mut usages = std::mem::take(&mut snapshot.usages);
+    usages.sort_by(|a, b| key(a).cmp(&key(b)));
+    let join = |same: &mut [Usage]| match same {
+        [only] => std::mem::take(only),
+        _ => sum(&Vec::from_iter(&*same)),
+    };
+    snapshot.usages = usages.chunk_by_mut(|a, b| key(a) == key(b)).map(join).collect();
 }
 
 #[cfg(test)]
@@ -138,5 +188,27 @@ mod tests {
         assert_eq!(folded(Frames::Python), owned(&[("train.py", 3), ("importlib", 4), ("", 8)]));
         assert_eq!(folded(Frames::Native)[0], ("alloc numpy eval eval libc".into(), 1));
         assert_eq!(folded(Frames::All)[1], ("realloc numpy train.py eval importlib eval libc".into(), 2));
+    }
+
+    #[test]
+    fn joining_sums_timelines_weighs_ages_and_keeps_kinds_apart() {
+        let usage = |kind: &str, live_bytes, age, start| Usage {
+            kind: kind.into(),
+            counters: Some(Counters { live_bytes, ..Counters::default() }),
+            live_age_ns: Some(age),
+            timeline: Some(memtrace_proto::Timeline {
+                interval_ns: 1,
+                start_ns: vec![start],
+                max_bytes: vec![live_bytes],
+                end_bytes: vec![live_bytes],
+            }),
+            ..Usage::default()
+        };
+        let usages = vec![usage("file", 30, 10, 1), usage("shared", 7, 7, 7), usage("file", 10, 50, 4)];
+        let mut snapshot = Snapshot { usages, ..Snapshot::default() };
+        join_usages(&mut snapshot);
+        let [file, shared] = &snapshot.usages[..] else { panic!() };
+        assert_eq!((file.live_age_ns, &file.timeline.as_ref().unwrap().end_bytes), (Some(20), &vec![30, 40]));
+        assert_eq!(*shared, usage("shared", 7, 7, 7));
     }
 }

@@ -1,6 +1,8 @@
 //! What frames and processes are called. The results are still untrusted text.
 
-use memtrace_proto::{Frame, Process};
+use memtrace_proto::{Frame, Process, Snapshot};
+
+use super::select::DomainKey;
 
 pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
@@ -48,4 +50,22 @@ pub fn program(process: &Process) -> &str {
 pub fn command_line(process: &Process) -> String {
     let arguments = process.command.iter().skip(1).filter(|_| process.label.is_empty());
     arguments.fold(program(process).to_owned(), |line, argument| line + " " + argument)
+}
+
+/// The pid: after its host where snapshots were merged, and before the number of workers that it stands for.
+pub fn pid(process: &Process) -> String {
+    let pid = if process.host.is_empty() {
+        process.pid.to_string()
+    } else {
+        format!("{}:{}", process.host, process.pid)
+    };
+    if process.copies > 0 { format!("{pid} ×{}", process.copies) } else { pid }
+}
+
+pub fn host<'a>(snapshot: &'a Snapshot, process: &'a Process) -> &'a str {
+    snapshot.info.as_ref().filter(|_| process.host.is_empty()).map_or(&process.host, |info| &info.host)
+}
+
+pub fn domain_title((name, device): DomainKey) -> String {
+    device.map_or(name.into(), |device| format!("{name} on {device}"))
 }

@@ -1,6 +1,9 @@
 //! The JSON report. Its keys are a promise to users: add to them, and never change one.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
 
 use memtrace_proto::{self as proto, Snapshot, Usage, frame::Kind, process::State};
 use serde::{Serialize, Serializer};
@@ -8,7 +11,7 @@ use serde::{Serialize, Serializer};
 use super::is_control;
 
 #[derive(Serialize)]
-struct Report<'a> {
+pub struct Report<'a> {
     version: &'a str,
     host: &'a str,
     started_unix_ms: u64,
@@ -42,7 +45,34 @@ struct Process<'a> {
     lost_events: u64,
     gaps: Vec<Remark<'a>>,
     notes: Vec<Remark<'a>>,
+    host: Option<&'a str>,
+    copies: Option<u32>,
+    uid: Option<u32>,
+    cgroup: Option<&'a str>,
+    container_id: Option<&'a str>,
+    unit: Option<&'a str>,
+    oom_killed: bool,
+    rss: Option<Timeline<'a>>,
+    footprint: Option<Reconciled>,
     domains: Vec<Domain<'a>>,
+}
+
+#[derive(Serialize)]
+struct Reconciled(#[serde(with = "Footprint")] proto::Footprint);
+
+#[derive(Serialize)]
+#[serde(remote = "proto::Footprint")]
+struct Footprint {
+    rss_bytes: u64,
+    pss_bytes: Option<u64>,
+    heap_live_bytes: Option<u64>,
+    heap_untouched_bytes: u64,
+    allocator_unused_bytes: u64,
+    other_private_bytes: u64,
+    shared_bytes: u64,
+    file_bytes: u64,
+    unexplained_bytes: i64,
+    swapped_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -61,6 +91,7 @@ struct Domain<'a> {
     reserved_bytes: Option<u64>,
     unknown_frees: u64,
     peak_ns: u64,
+    kinds: BTreeMap<&'a str, u64>,
     timeline: Option<Timeline<'a>>,
     stacks: Vec<Stack<'a>>,
     #[serde(flatten)]
@@ -97,7 +128,7 @@ struct LiveStack<'a> {
 
 #[derive(Serialize)]
 #[serde(remote = "proto::Counters")]
-struct Counters {
+pub struct Counters {
     live_bytes: u64,
     live_count: u64,
     peak_bytes: u64,
@@ -110,7 +141,7 @@ struct Counters {
 }
 
 #[derive(Serialize)]
-struct Timeline<'a> {
+pub struct Timeline<'a> {
     interval_ns: u64,
     start_ns: &'a [u64],
     max_bytes: &'a [u64],
@@ -122,9 +153,32 @@ struct Stack<'a> {
     #[serde(flatten, with = "Counters")]
     counters: proto::Counters,
     timeline: Option<Timeline<'a>>,
+    live_age_ns: Option<u64>,
+    #[serde(flatten)]
+    calls: Calls<'a>,
+}
+
+/// What a stack is, apart from its figures.
+#[derive(Serialize)]
+pub struct Calls<'a> {
+    kind: Option<&'a str>,
     truncated: bool,
     truncation: Option<&'a str>,
+    by_frame_pointers: bool,
     frames: Frames<'a>,
+}
+
+impl<'a> Calls<'a> {
+    pub fn new(snapshot: &'a Snapshot, stack: u32, kind: &'a str) -> Self {
+        let stack = &snapshot.stacks[stack as usize];
+        Self {
+            kind: unless_empty(kind),
+            truncated: !stack.truncation.is_empty(),
+            truncation: unless_empty(&stack.truncation),
+            by_frame_pointers: stack.by_frame_pointers,
+            frames: Frames(&snapshot.frames, &stack.frames),
+        }
+    }
 }
 
 /// Written straight from the snapshot's list, since there can be millions.
@@ -165,7 +219,7 @@ fn gaps(gaps: &[proto::Gap]) -> Vec<Remark<'_>> {
     gaps.iter().map(|gap| Remark { kind: &gap.kind, detail: &gap.detail }).collect()
 }
 
-fn timeline(timeline: Option<&proto::Timeline>) -> Option<Timeline<'_>> {
+pub fn timeline(timeline: Option<&proto::Timeline>) -> Option<Timeline<'_>> {
     let proto::Timeline { interval_ns, start_ns, max_bytes, end_bytes } = timeline?;
     Some(Timeline { interval_ns: *interval_ns, start_ns, max_bytes, end_bytes })
 }
@@ -179,6 +233,7 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
         reserved_bytes: domain.reserved_bytes,
         unknown_frees: domain.unknown_frees,
         peak_ns: domain.peak_ns,
+        kinds: domain.kinds.iter().map(|it| (&*it.kind, it.live_bytes)).collect(),
         timeline: timeline(domain.timeline.as_ref()),
         stacks: Vec::new(),
         pool: domain.pool.map(|pool| Pool {
@@ -193,7 +248,7 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
     }
 }
 
-fn process(process: &proto::Process) -> Process<'_> {
+fn process<'a>(info: &'a proto::Info, process: &'a proto::Process) -> Process<'a> {
     Process {
         id: process.id,
         parent_id: Some(process.parent_id).filter(|&id| id != 0),
@@ -215,18 +270,44 @@ fn process(process: &proto::Process) -> Process<'_> {
         lost_events: process.lost_events,
         gaps: gaps(&process.gaps),
         notes: process.notes.iter().map(|note| Remark { kind: &note.kind, detail: &note.detail }).collect(),
+        host: unless_empty(&process.host).or(unless_empty(&info.host)),
+        copies: Some(process.copies).filter(|&copies| copies > 0),
+        uid: process.uid,
+        cgroup: unless_empty(&process.cgroup),
+        container_id: unless_empty(&process.container_id),
+        unit: unless_empty(&process.unit),
+        oom_killed: process.oom_killed,
+        rss: timeline(process.rss.as_ref()),
+        footprint: process.footprint.map(Reconciled),
         domains: process.domains.iter().map(domain).collect(),
     }
 }
 
 fn stack<'a>(snapshot: &'a Snapshot, usage: &'a Usage) -> Stack<'a> {
-    let stack = &snapshot.stacks[usage.stack as usize];
     Stack {
         counters: usage.counters.unwrap_or_default(),
         timeline: timeline(usage.timeline.as_ref()),
-        truncated: !stack.truncation.is_empty(),
-        truncation: unless_empty(&stack.truncation),
-        frames: Frames(&snapshot.frames, &stack.frames),
+        live_age_ns: usage.live_age_ns,
+        calls: Calls::new(snapshot, usage.stack, &usage.kind),
+    }
+}
+
+impl<'a> Report<'a> {
+    /// With no stacks.
+    pub fn new(info: &'a proto::Info, processes: &'a [proto::Process]) -> Self {
+        Self {
+            version: &info.version,
+            host: &info.host,
+            started_unix_ms: info.started_unix_ns / 1_000_000,
+            taken_ns: info.taken_ns,
+            lost_events: info.lost_events,
+            folded: Folded {
+                processes: info.folded_processes,
+                gaps: gaps(&info.folded_gaps),
+                domains: info.folded_domains.iter().map(domain).collect(),
+            },
+            processes: processes.iter().map(|it| process(info, it)).collect(),
+        }
     }
 }
 
@@ -251,7 +332,9 @@ pub fn write_value(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()
 }
 
 pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
-    let mut processes: Vec<_> = snapshot.processes.iter().map(process).collect();
+    let info = snapshot.info.clone().unwrap_or_default();
+    let mut report = Report::new(&info, &snapshot.processes);
+    let processes = &mut report.processes;
     for usage in &snapshot.usages {
         processes[usage.process as usize].domains[usage.domain as usize].stacks.push(stack(snapshot, usage));
     }
@@ -271,19 +354,5 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
                 .collect(),
         });
     }
-    let info = snapshot.info.clone().unwrap_or_default();
-    let report = Report {
-        version: &info.version,
-        host: &info.host,
-        started_unix_ms: info.started_unix_ns / 1_000_000,
-        taken_ns: info.taken_ns,
-        lost_events: info.lost_events,
-        folded: Folded {
-            processes: info.folded_processes,
-            gaps: gaps(&info.folded_gaps),
-            domains: info.folded_domains.iter().map(domain).collect(),
-        },
-        processes,
-    };
     write_value(&report, out)
 }

@@ -2,32 +2,42 @@
 
 mod chrome;
 mod devices;
+pub mod diff;
 pub mod file;
 mod fold;
 mod folded;
-mod frames;
+pub mod frames;
+pub mod group;
 mod html;
 mod json;
+mod merge;
+mod paint;
 mod pickle;
+mod pprof;
 #[cfg(test)]
-mod sample;
-mod select;
+pub mod sample;
+pub mod select;
 pub mod table;
-mod text;
+pub mod text;
+pub mod timeline;
 mod torch;
-mod tree;
+pub mod tree;
 pub mod units;
 mod validate;
+mod workers;
 
-use std::{borrow::Cow, io, path::Path};
+use std::{borrow::Cow, collections::BTreeSet, io, path::Path};
 
-use memtrace_proto::Snapshot;
+use memtrace_proto::{Info, Process, Snapshot};
 
 pub use self::{
     frames::base_name,
+    group::Group,
     json::write_value as write_json,
+    merge::merge,
+    paint::Paint,
     select::{Selection, View},
-    text::{processes, summary},
+    text::summary,
     validate::validate,
 };
 
@@ -39,6 +49,10 @@ pub enum Format {
     Json,
     /// One line for each stack, for flame graph tools
     Folded,
+    /// A gzipped profile for pprof
+    Pprof,
+    /// One page that works offline
+    Html,
     /// The pickle that PyTorch's memory visualizer reads
     Torch,
     /// A trace for Perfetto
@@ -53,6 +67,9 @@ impl Format {
             "txt" | "text" => Some(Self::Text),
             "json" => Some(Self::Json),
             "folded" | "collapsed" => Some(Self::Folded),
+            "pprof" | "prof" => Some(Self::Pprof),
+            "gz" if path.file_stem()?.as_encoded_bytes().ends_with(b".pb") => Some(Self::Pprof),
+            "html" | "htm" => Some(Self::Html),
             "pickle" | "pkl" => Some(Self::Torch),
             "memtrace" => Some(Self::Snapshot),
             _ => None,
@@ -71,10 +88,19 @@ pub fn write(
         Format::Text => text::write(&snapshot, selection, out),
         Format::Json => json::write(&snapshot, out),
         Format::Folded => folded::write(&snapshot, selection.view, out),
+        Format::Pprof => pprof::write(&snapshot, selection.view, out),
+        Format::Html => html::write(&snapshot, selection, out),
         Format::Torch => torch::write(&snapshot, out),
         Format::Chrome => chrome::write(&snapshot, out),
         Format::Snapshot => file::write(snapshot, out),
     }
+}
+
+/// Each kind of gap once, for a format that has no place for more.
+pub fn gap_kinds<'a>(infos: &'a [Info], processes: &'a [Process]) -> Vec<&'a str> {
+    let gaps = processes.iter().flat_map(|it| &it.gaps).chain(infos.iter().flat_map(|it| &it.folded_gaps));
+    let lost = infos.iter().any(|info| info.lost_events > 0).then_some("lost_events");
+    Vec::from_iter(gaps.map(|gap| &*gap.kind).chain(lost).collect::<BTreeSet<_>>())
 }
 
 /// Whether a terminal would act on the character, or it could disguise the text around it.
@@ -130,9 +156,9 @@ mod tests {
         let expected = "\
 box, 2026-01-01T00:01:30Z, after 1m 30s of tracing
 
-PID  STATE         LIVE      PEAK  ALLOCATED  CALLS  PROCESS
- 10  running    1.00 KiB  2.00 KiB   4.00 KiB      4  server --port 80 !
- 11  exited 3  3.00 MiB  6.00 MiB   12.0 MiB      8  └─ server: worker
+PID  STATE     RSS      LIVE      PEAK  ALLOCATED  CALLS  PROCESS
+ 10  running     -  1.00 KiB  2.00 KiB   4.00 KiB      4  server --port 80 !
+ 11  exited 3    -  3.00 MiB  6.00 MiB   12.0 MiB      8  └─ server: worker
 
 Gaps
 ! pid 10: it was already running

@@ -3,11 +3,13 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use anyhow::bail;
-use memtrace_proto::{Counters, Domain, Snapshot, Usage};
+use memtrace_proto::{Counters, Domain, Frame, Process, Snapshot, Usage};
+use regex_lite::Regex;
 
 use super::{
-    Format,
-    fold::{Frames, fold},
+    Format, Group, Paint,
+    fold::{Frames, fold, join_usages},
+    frames, workers,
 };
 
 /// Which of a stack's figures a report is about.
@@ -25,6 +27,24 @@ pub enum View {
 }
 
 impl View {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Live => "live",
+            Self::Peak => "peak",
+            Self::Allocated => "allocated",
+            Self::Temporary => "temporary",
+        }
+    }
+
+    pub fn measure(self) -> &'static str {
+        match self {
+            Self::Live => "live bytes",
+            Self::Peak => "bytes at each process's peak",
+            Self::Allocated => "bytes allocated",
+            Self::Temporary => "temporary bytes",
+        }
+    }
+
     /// Bytes and blocks.
     pub fn of(self, counters: Option<Counters>) -> (u64, u64) {
         let it = counters.unwrap_or_default();
@@ -44,7 +64,11 @@ pub struct Selection {
     #[arg(long, value_name = "PID")]
     pub pid: Vec<u32>,
 
-    /// Only this domain: heap, cuda, pinned or torch
+    /// Only processes of this host, among merged files
+    #[arg(long, value_name = "HOST")]
+    pub host: Option<String>,
+
+    /// Only this domain: heap, torch, cuda, pinned, resident or mapped
     #[arg(long, value_name = "DOMAIN")]
     pub domain: Option<String>,
 
@@ -60,17 +84,38 @@ pub struct Selection {
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
 
-    /// Which frames text and folded stacks show; JSON and snapshot files keep all
+    /// Which frames are shown; JSON and snapshot files keep all
     #[arg(long, value_name = "WHICH", default_value = "merged")]
     pub frames: Frames,
+
+    /// Only stacks with a frame whose function, file:line or module matches this regular expression
+    #[arg(long = "match", value_name = "REGEX", value_parser = Regex::new)]
+    pub matching: Option<Regex>,
+
+    /// Only stacks with no such frame
+    #[arg(long, value_name = "REGEX", value_parser = Regex::new)]
+    pub exclude: Option<Regex>,
+
+    /// Sum the stacks of each line, function or module
+    #[arg(long, value_name = "WHAT", default_value = "stack")]
+    pub group_by: Group,
+
+    /// Show identical workers as one process
+    #[arg(long)]
+    pub merge_workers: bool,
 
     /// In text, don't shorten stacks or names
     #[arg(long)]
     pub whole_stacks: bool,
+
+    #[arg(skip)]
+    pub paint: Paint,
 }
 
 /// What tells a domain from the others in any process.
-pub fn domain_key(domain: &Domain) -> (&str, Option<&str>) {
+pub type DomainKey<'a> = (&'a str, Option<&'a str>);
+
+pub fn domain_key(domain: &Domain) -> DomainKey<'_> {
     (&domain.name, domain.device.as_deref())
 }
 
@@ -81,7 +126,36 @@ pub fn leading_domain<'a>(names: impl Iterator<Item = &'a String>) -> Option<Str
 
 /// The order in which reports show the domains.
 pub fn domain_rank(name: &str) -> usize {
-    ["heap", "torch", "cuda"].iter().position(|it| *it == name).unwrap_or(usize::MAX)
+    ["heap", "torch", "cuda", "pinned", "resident", "mapped"]
+        .iter()
+        .position(|it| *it == name)
+        .unwrap_or(usize::MAX)
+}
+
+/// The same, with GPUs before the CPU.
+pub fn domain_order(key: DomainKey<'_>) -> (usize, bool, DomainKey<'_>) {
+    (domain_rank(key.0), key.1 == Some("cpu"), key)
+}
+
+/// Each domain that any of the processes has, in order.
+pub fn domain_keys(processes: &[Process]) -> Vec<DomainKey<'_>> {
+    let ordered: BTreeSet<_> =
+        processes.iter().flat_map(|it| &it.domains).map(domain_key).map(domain_order).collect();
+    ordered.into_iter().map(|(.., key)| key).collect()
+}
+
+/// Whether the domain is of the kernel's pages, which lie under the blocks of the others.
+pub fn is_of_pages(name: &str) -> bool {
+    matches!(name, "resident" | "mapped")
+}
+
+/// Whether the pattern is found in the frame's function, its file and line, or its module.
+pub fn is_match(pattern: &Regex, frame: &Frame) -> bool {
+    let line = frame.file.as_ref().zip(frame.line).map(|(file, line)| format!("{file}:{line}"));
+    [&frame.function, &frame.file, &line, &frame.module]
+        .into_iter()
+        .flatten()
+        .any(|text| pattern.is_match(text))
 }
 
 pub fn domain_of<'a>(snapshot: &'a Snapshot, usage: &Usage) -> &'a Domain {
@@ -102,47 +176,25 @@ fn retain<T>(items: &mut Vec<T>, mut wanted: impl FnMut(usize, &T) -> bool) -> V
 impl Selection {
     /// Drops what was not asked for, and puts the usages in order, largest first. Totals stay as they are.
     pub fn apply(&self, snapshot: &mut Snapshot, format: Format) -> anyhow::Result<()> {
-        self.check(snapshot)?;
         // A flame graph adds up all that it is given, and domains are layers over the same bytes.
-        let on_device = |domain: &&Domain| self.device.is_none() || self.device == domain.device;
-        let names = snapshot
-            .processes
-            .iter()
-            .flat_map(|process| &process.domains)
-            .filter(on_device)
-            .map(|it| &it.name);
-        let name = self.domain.clone().or_else(|| leading_domain(names).filter(|_| format == Format::Folded));
-        let wanted = |domain: &Domain| {
-            name.as_ref().is_none_or(|name| *name == domain.name)
-                && (self.device.is_none() || self.device == domain.device)
-        };
-        let domains: Vec<_> = snapshot
-            .processes
-            .iter_mut()
-            .map(|it| retain(&mut it.domains, |_, domain| wanted(domain)))
-            .collect();
-        let processes = retain(&mut snapshot.processes, |_, process| {
-            self.pid.is_empty() || self.pid.contains(&process.pid)
-        });
-        let follow = |process: &mut u32, domain: &mut u32| {
-            let moved = processes[*process as usize].zip(domains[*process as usize][*domain as usize]);
-            moved.inspect(|&indexes| (*process, *domain) = indexes).is_some()
-        };
-        snapshot.usages.retain_mut(|it| follow(&mut it.process, &mut it.domain));
-        snapshot.details.retain_mut(|it| follow(&mut it.process, &mut it.domain));
-        if let Some(info) = &mut snapshot.info {
-            info.folded_domains.retain(|domain| self.pid.is_empty() && wanted(domain));
-            info.folded_gaps.retain(|_| self.pid.is_empty());
-            info.folded_processes *= u64::from(self.pid.is_empty());
+        self.narrow(snapshot, matches!(format, Format::Folded | Format::Pprof))?;
+        if self.merge_workers {
+            if matches!(format, Format::Torch | Format::Chrome) {
+                bail!("this format shows each process's own addresses. Leave out --merge-workers");
+            }
+            workers::join(snapshot);
+            join_usages(snapshot);
         }
-
-        if matches!(format, Format::Text | Format::Folded) {
-            fold(snapshot, self.frames);
+        if matches!(format, Format::Text | Format::Folded | Format::Pprof | Format::Html)
+            || self.group_by != Group::Stack
+        {
+            self.simplify(snapshot);
         }
         snapshot
             .usages
             .sort_by_key(|usage| Reverse((self.view.of(usage.counters), View::Allocated.of(usage.counters))));
-        if let Some(top) = self.top {
+        // Text has its own limit, and sums what a filter leaves.
+        if let Some(top) = self.top.filter(|_| format != Format::Text) {
             let (mut usages, mut seen) = (std::mem::take(&mut snapshot.usages), hashbrown::HashMap::new());
             usages.retain(|usage| {
                 *seen.entry(domain_key(domain_of(snapshot, usage))).and_modify(|n| *n += 1).or_insert(1)
@@ -158,6 +210,72 @@ impl Selection {
         Ok(())
     }
 
+    /// Drops the processes, domains and stacks that were not asked for; with `one_domain`, all domains but one.
+    pub fn narrow(&self, snapshot: &mut Snapshot, one_domain: bool) -> anyhow::Result<()> {
+        self.check(snapshot)?;
+        let is_chosen = |process: &Process| {
+            (self.pid.is_empty() || self.pid.contains(&process.pid))
+                && self.host.as_ref().is_none_or(|host| host == frames::host(snapshot, process))
+        };
+        let chosen: Vec<_> = snapshot.processes.iter().map(is_chosen).collect();
+        if !self.pid.is_empty() && !chosen.contains(&true) {
+            bail!("that host has no such process. Leave out --pid to see those that it has");
+        }
+        let on_device = |domain: &&Domain| self.device.is_none() || self.device == domain.device;
+        let names = snapshot
+            .processes
+            .iter()
+            .flat_map(|process| &process.domains)
+            .filter(on_device)
+            .map(|it| &it.name);
+        let name = self.domain.clone().or_else(|| leading_domain(names).filter(|_| one_domain));
+        let wanted = |domain: &Domain| {
+            name.as_ref().is_none_or(|name| *name == domain.name)
+                && (self.device.is_none() || self.device == domain.device)
+        };
+        let domains: Vec<_> = snapshot
+            .processes
+            .iter_mut()
+            .map(|it| retain(&mut it.domains, |_, domain| wanted(domain)))
+            .collect();
+        let processes = retain(&mut snapshot.processes, |index, _| chosen[index]);
+        let follow = |process: &mut u32, domain: &mut u32| {
+            let moved = processes[*process as usize].zip(domains[*process as usize][*domain as usize]);
+            moved.inspect(|&indexes| (*process, *domain) = indexes).is_some()
+        };
+        snapshot.usages.retain_mut(|it| follow(&mut it.process, &mut it.domain));
+        snapshot.details.retain_mut(|it| follow(&mut it.process, &mut it.domain));
+        if let Some(info) = &mut snapshot.info {
+            let everyone = self.pid.is_empty() && self.host.is_none();
+            info.folded_domains.retain(|domain| everyone && wanted(domain));
+            info.folded_gaps.retain(|_| everyone);
+            info.folded_processes *= u64::from(everyone);
+        }
+
+        for (pattern, wanted) in [(&self.matching, true), (&self.exclude, false)] {
+            let Some(pattern) = pattern else { continue };
+            let hits: Vec<_> = snapshot.frames.iter().map(|frame| is_match(pattern, frame)).collect();
+            let has_hit = |usage: &Usage| {
+                snapshot.stacks[usage.stack as usize].frames.iter().any(|&it| hits[it as usize])
+            };
+            snapshot.usages.retain(|usage| has_hit(usage) == wanted);
+            if wanted && snapshot.usages.is_empty() {
+                bail!("no stack has a frame that matches \"{pattern}\"");
+            }
+        }
+        Ok(())
+    }
+
+    /// Chooses the frames, and groups the stacks.
+    pub fn simplify(&self, snapshot: &mut Snapshot) {
+        fold(snapshot, self.frames);
+        self.group_by.apply(snapshot);
+    }
+
+    pub fn is_filtered(&self) -> bool {
+        self.matching.is_some() || self.exclude.is_some()
+    }
+
     /// An empty report for a mistyped name would look like a healthy one.
     fn check(&self, snapshot: &Snapshot) -> anyhow::Result<()> {
         if let Some(pid) =
@@ -168,7 +286,10 @@ impl Selection {
         let domains = || snapshot.processes.iter().flat_map(|process| &process.domains);
         let names: BTreeSet<_> = domains().map(|domain| &*domain.name).collect();
         let devices: BTreeSet<_> = domains().filter_map(|domain| domain.device.as_deref()).collect();
-        for (what, asked, found) in [("domain", &self.domain, names), ("device", &self.device, devices)] {
+        let hosts: BTreeSet<_> = snapshot.processes.iter().map(|it| frames::host(snapshot, it)).collect();
+        for (what, asked, found) in
+            [("host", &self.host, hosts), ("domain", &self.domain, names), ("device", &self.device, devices)]
+        {
             if let Some(asked) = asked.as_deref().filter(|asked| !found.contains(asked)) {
                 let found = if found.is_empty() { "none".into() } else { Vec::from_iter(found).join(", ") };
                 bail!("the snapshot has no {what} \"{asked}\". It has: {found}");

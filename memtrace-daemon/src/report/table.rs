@@ -2,20 +2,29 @@
 
 use std::io::{self, Write};
 
+use unicode_width::UnicodeWidthStr;
+
+/// The columns that a cell takes on a terminal. Its only escapes are colours.
+fn width_of(cell: &str) -> usize {
+    let mut parts = cell.split('\x1b');
+    let first = parts.next().map_or(0, str::width);
+    first + parts.map(|part| part.split_once('m').map_or(0, |(_, text)| text.width())).sum::<usize>()
+}
+
 /// Writes `rows` with each column as wide as its widest cell. `alignments` has a `<` or a `>` for each column.
 pub fn write(out: &mut dyn Write, indent: usize, alignments: &str, rows: &[Vec<String>]) -> io::Result<()> {
     // A row's last cell may run on without widening its column, if it is aligned to the left.
     let width = |column: usize, right: bool| {
         let cells =
             rows.iter().filter(|row| right || column + 1 < row.len()).filter_map(|row| row.get(column));
-        cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
+        cells.map(|cell| width_of(cell)).max().unwrap_or(0)
     };
     let columns: Vec<_> =
         alignments.chars().enumerate().map(|(at, side)| (side == '>', width(at, side == '>'))).collect();
     for row in rows {
-        let pad = |(cell, &(right, width)): (&String, &(bool, usize))| match right {
-            true => format!("{cell:>width$}"),
-            false => format!("{cell:width$}"),
+        let pad = |(cell, &(right, width)): (&String, &(bool, usize))| {
+            let padding = " ".repeat(width.saturating_sub(width_of(cell)));
+            if right { padding + cell } else { format!("{cell}{padding}") }
         };
         let line = row.iter().zip(&columns).map(pad).collect::<Vec<_>>().join("  ");
         writeln!(out, "{:indent$}{}", "", line.trim_end())?;

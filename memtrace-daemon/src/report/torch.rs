@@ -17,7 +17,7 @@ const SMALL_SEGMENT: u64 = 2 << 20;
 pub fn check(snapshot: &Snapshot) -> anyhow::Result<()> {
     let with_gpu =
         snapshot.processes.iter().filter(|process| process.domains.iter().any(|it| it.pool.is_some()));
-    match &Vec::from_iter(with_gpu.map(|process| process.pid.to_string()).collect::<BTreeSet<_>>())[..] {
+    match &Vec::from_iter(with_gpu.map(frames::pid).collect::<BTreeSet<_>>())[..] {
         [] => {
             bail!("no process has used PyTorch's CUDA allocator, so there is nothing to write in its format")
         }

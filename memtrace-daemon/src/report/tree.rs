@@ -5,6 +5,8 @@ use std::cmp::Reverse;
 use hashbrown::HashMap;
 use memtrace_proto::{Process, process::State};
 
+use super::View;
+
 /// Deeper generations are drawn at this depth, so that a long chain stays on the screen.
 const MAX_DEPTH: usize = 12;
 
@@ -14,9 +16,16 @@ pub struct Row {
     pub branches: String,
 }
 
+/// The largest of its domains. Address space that is only mapped says little, unless there is no other.
+pub fn size(process: &Process, view: View) -> u64 {
+    let counted = process.domains.iter().filter(|it| it.name != "mapped" || process.domains.len() == 1);
+    counted.map(|it| view.of(it.counters).0).max().unwrap_or(0)
+}
+
 /// Whether the entry is only the moment between a fork and an exec.
-pub fn is_prelude(process: &Process, size: u64) -> bool {
-    process.state() == State::Execed && process.parent_id != 0 && size < 1 << 20 && process.gaps.is_empty()
+pub fn is_prelude(process: &Process) -> bool {
+    let is_small = size(process, View::Peak) < 1 << 20;
+    process.state() == State::Execed && process.parent_id != 0 && is_small && process.gaps.is_empty()
 }
 
 /// The `limit` largest of the `eligible` processes, each under its nearest ancestor that is shown.

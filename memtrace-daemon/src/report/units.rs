@@ -21,6 +21,15 @@ pub fn bytes(bytes: u64) -> String {
     format!("{value:.2} EiB")
 }
 
+pub fn signed_bytes(change: i64) -> String {
+    format!("{}{}", ["-", "", "+"][(change.signum() + 1) as usize], bytes(change.unsigned_abs()))
+}
+
+/// Marks a figure that is an estimate.
+pub fn about(estimated: bool, figure: String) -> String {
+    if estimated { format!("~{figure}") } else { figure }
+}
+
 /// With commas between thousands.
 pub fn number(number: u64) -> String {
     match number {

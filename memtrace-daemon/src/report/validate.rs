@@ -25,7 +25,10 @@ pub fn validate(snapshot: &Snapshot) -> Result<(), &'static str> {
     let of_domains =
         processes.iter().flat_map(|process| &process.domains).map(|domain| domain.timeline.as_ref());
     require(
-        of_domains.chain(usages.iter().map(|usage| usage.timeline.as_ref())).all(is_even),
+        of_domains
+            .chain(processes.iter().map(|process| process.rss.as_ref()))
+            .chain(usages.iter().map(|usage| usage.timeline.as_ref()))
+            .all(is_even),
         "a timeline is uneven",
     )
 }

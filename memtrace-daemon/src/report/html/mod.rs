@@ -1,5 +1,4 @@
 //! The report as one page that works offline.
-#![expect(dead_code, reason = "not called yet")]
 
 use std::io::{self, Write};
 

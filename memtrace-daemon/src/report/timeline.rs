@@ -1,0 +1,93 @@
+//! Adding timelines up, and reading them.
+
+use std::collections::BTreeMap;
+
+use memtrace_proto::Timeline;
+
+/// The sum, in intervals as wide as the widest part's, or wider if it would have more than `limit` points.
+/// Its maxima are upper bounds, since those of the parts need not coincide.
+pub fn sum(parts: &[&Timeline], limit: usize) -> Option<Timeline> {
+    let widest = parts.iter().max_by_key(|part| part.interval_ns)?;
+    // The first start may have been moved up to the start of the trace.
+    let origin = i128::from(widest.start_ns.last().copied().unwrap_or(0));
+    let mut interval = widest.interval_ns.max(1);
+    loop {
+        let start_of =
+            |time: u64| time.saturating_sub((i128::from(time) - origin).rem_euclid(interval.into()) as u64);
+        // For each interval: the change of the value at its end, and how far the maximum lies above that.
+        let mut changes = BTreeMap::<u64, (i128, i128)>::new();
+        for part in parts {
+            let (mut before, mut at) = (0, 0);
+            for run in part.start_ns.chunk_by(|&a, &b| start_of(a) == start_of(b)) {
+                let max = part.max_bytes[at..at + run.len()].iter().copied().max().unwrap_or(0);
+                at += run.len();
+                let (end, change) = (part.end_bytes[at - 1], changes.entry(start_of(run[0])).or_default());
+                change.0 += i128::from(end) - i128::from(before);
+                change.1 += i128::from(max.saturating_sub(end));
+                before = end;
+            }
+        }
+        if changes.len() > limit && interval <= u64::MAX / 2 {
+            interval *= 2;
+            continue;
+        }
+        let (mut sum, mut end) = (Timeline { interval_ns: interval, ..Timeline::default() }, 0);
+        for (start, (change, above)) in changes {
+            end += change;
+            sum.start_ns.push(start);
+            sum.max_bytes.push((end + above).clamp(0, u64::MAX.into()) as u64);
+            sum.end_bytes.push(end.clamp(0, u64::MAX.into()) as u64);
+        }
+        return Some(sum);
+    }
+}
+
+/// The most that was live in each of `slices` equal parts of the time from `from` to `to`.
+pub fn resample(timeline: &Timeline, from: u64, to: u64, slices: usize) -> Vec<u64> {
+    let edge =
+        |slice: usize| from + (u128::from(to.saturating_sub(from)) * slice as u128 / slices as u128) as u64;
+    let most = |slice: usize| {
+        let first = timeline
+            .start_ns
+            .partition_point(|start| start.saturating_add(timeline.interval_ns) <= edge(slice));
+        let after = timeline.start_ns.partition_point(|&start| start < edge(slice + 1));
+        let within = timeline.max_bytes.get(first..after).and_then(|maxima| maxima.iter().copied().max());
+        within.or(first.checked_sub(1).map(|last| timeline.end_bytes[last])).unwrap_or(0)
+    };
+    (0..slices).map(most).collect()
+}
+
+/// The same as a row of bars.
+pub fn sparkline(timeline: &Timeline, from: u64, to: u64, width: usize) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let values = resample(timeline, from, to, width);
+    let top = values.iter().copied().max().unwrap_or(0).max(1);
+    values.iter().map(|&value| BARS[(value as f64 / top as f64 * 7.0).round() as usize]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn timeline(interval_ns: u64, points: &[(u64, u64, u64)]) -> Timeline {
+        Timeline {
+            interval_ns,
+            start_ns: points.iter().map(|it| it.0).collect(),
+            max_bytes: points.iter().map(|it| it.1).collect(),
+            end_bytes: points.iter().map(|it| it.2).collect(),
+        }
+    }
+
+    #[test]
+    fn a_sum_takes_the_widest_intervals_and_carries_values_on() {
+        let wide = timeline(4, &[(1, 10, 10), (9, 30, 20)]);
+        let narrow = timeline(1, &[(2, 5, 1), (4, 2, 2), (6, 3, 3)]);
+        assert_eq!(sum(&[&narrow, &wide], 9), Some(timeline(4, &[(1, 15, 12), (5, 13, 13), (9, 33, 23)])));
+        assert_eq!(sum(&[&narrow, &wide], 2), Some(timeline(8, &[(1, 15, 13), (9, 33, 23)])));
+    }
+
+    #[test]
+    fn a_value_lasts_until_the_next_change() {
+        assert_eq!(resample(&timeline(10, &[(10, 9, 4), (40, 7, 0)]), 0, 60, 6), [0, 9, 4, 4, 7, 0]);
+    }
+}
