@@ -153,7 +153,9 @@ impl Guest<'_> {
             .arg("-L")
             .arg(emulator.join("usr/share/seabios"))
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"])
-            .args(["-accel", "tcg", "-cpu", "max,la57=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
+            // With a thread for each CPU, one can run stale code while the kernel patches itself, and crash it.
+            .args(["-accel", "tcg,thread=single"])
+            .args(["-cpu", "max,la57=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
             .args(["-machine", "q35,memory-backend=memory", "-serial", "stdio", "-append", KERNEL_OPTIONS])
             .args(["-chardev", &format!("socket,id=files,path={}", socket.display())])
