@@ -1,5 +1,6 @@
 //! The benchmarks. Each alternates its variants within one run, and prints medians with their range.
 
+mod page;
 mod pairs;
 mod python;
 mod soak;
@@ -20,8 +21,13 @@ const ROUNDS: usize = 7;
 
 type Benchmark = fn(&Bench) -> anyhow::Result<()>;
 
-const BENCHMARKS: &[(&str, Benchmark)] =
-    &[("pairs", pairs::run), ("python", python::run), ("torch", torch::run), ("soak", soak::run)];
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("pairs", pairs::run),
+    ("python", python::run),
+    ("torch", torch::run),
+    ("page", page::run),
+    ("soak", soak::run),
+];
 
 pub fn run(names: &[OsString]) -> anyhow::Result<()> {
     let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();

@@ -33,7 +33,7 @@ impl Diff {
             DiffFormat::Text => self.write_text(&Layout::report(selection), out),
             DiffFormat::Json => self.write_json(out),
             DiffFormat::Folded => self.write_folded(out),
-            DiffFormat::Html => Err(io::ErrorKind::Unsupported.into()),
+            DiffFormat::Html => crate::report::html::write_diff(self, selection, out),
         }
     }
 

@@ -1,0 +1,90 @@
+// The heading of the chosen process, and a tile for each of its domains.
+
+import { DOMAIN_HINTS, LIVE, PEAK, VIEWS, comparison, data, stateOf, totalOf } from "./data.js";
+import { fill, html } from "./dom.js";
+import { bytes, count, duration, largest, moment, signed, sum } from "./format.js";
+import { chosenProcesses, chosenTotals, roughly } from "./scope.js";
+import { sample, spanOf, sparkline, tracksOf } from "./series.js";
+import { ALL, state, update } from "./state.js";
+
+/** @param {string} name @param {string} text */
+function chip(name, text) {
+  return html("span.chip", {}, name && html("span.muted", {}, name), text);
+}
+
+/** @param {string} title @param {import("./dom.js").Child[]} chips */
+function headline(title, ...chips) {
+  return html("div.headline", {}, html("h1", { title }, title), ...chips);
+}
+
+export function drawHeading() {
+  if (comparison) {
+    const sides = Object.entries(comparison.sides).map(([name, side]) =>
+      chip(name, `${side.host}, ${moment(side.takenUnixMs)}, ${count(side.processes, "process", "processes")}`),
+    );
+    return fill("heading", headline("What grew and what shrank", ...sides));
+  }
+  if (state.process === ALL) {
+    const running = sum(data.processes, (process) => (process.state === "running" ? process.copies : 0));
+    const ended = sum(data.processes, (process) => process.copies) - running + data.folded.processes;
+    const title = data.processes.length > 0 ? "All processes" : "No process is followed";
+    return fill("heading", headline(title, running > 0 && chip("", `${running} running`), ended > 0 && chip("", `${ended} ended`)));
+  }
+  const process = data.processes[state.process];
+  const { from, to } = spanOf([process]);
+  fill(
+    "heading",
+    headline(
+      process.name,
+      chip("pid", String(process.pid)),
+      chip("", stateOf(process)),
+      chip("traced for", duration(to - from)),
+      process.copies > 1 && chip("sum of", `${process.copies} identical processes`),
+      ...process.labels.map(([name, text]) => chip(name, text)),
+    ),
+    process.command !== process.name && html("p.command", { title: process.command }, process.command),
+  );
+}
+
+/** @param {number} domain */
+function figuresOfTile(domain) {
+  const about = roughly(domain);
+  if (comparison) {
+    const [before, after] = [comparison.sides.before, comparison.sides.after].map((side) => side.totals[domain][state.view]);
+    const change = html(`b.${after > before ? "grew" : after < before ? "shrank" : "same"}`, {}, about + signed(after - before));
+    return [
+      html("span.figure", {}, change, VIEWS[state.view].name.toLowerCase()),
+      html("span.muted", {}, `${bytes(before)} → ${bytes(after)}`),
+    ];
+  }
+  const [totals, processes] = [chosenTotals(domain), chosenProcesses()];
+  const failed = sum(totals, (total) => total.failed);
+  const peak = about + bytes(largest(totals, (total) => total.figures[PEAK]));
+  const tracks = tracksOf(processes, (process) => totalOf(process, domain)?.timeline);
+  const isOver = processes.every((process) => process.state === "exited" || process.state === "execed");
+  return [
+    html("span.figure", {}, html("b", {}, about + bytes(sum(totals, (total) => total.figures[LIVE]))), isOver ? "at the end" : "live"),
+    html("span.muted", {}, `${totals.length > 1 ? "largest peak" : "peak"} ${peak}`, failed > 0 && ` · ${count(failed, "call")} failed`),
+    sparkline(sample(tracks, spanOf(processes), 80)),
+  ];
+}
+
+/** The domains that there is something to say about. */
+export function chosenDomains() {
+  return [...data.domains.keys()].filter((domain) => comparison || chosenTotals(domain).length > 0);
+}
+
+export function drawDomains() {
+  const tiles = chosenDomains().map((domain) => {
+    const { name, device } = data.domains[domain];
+    const attributes = { "aria-pressed": domain === state.domain, "data-key": `domain ${domain}`, title: DOMAIN_HINTS[name] };
+    return html(
+      "button.tile",
+      { ...attributes, onclick: () => update({ domain }) },
+      html("span.name", {}, name, device && html("span.tag", {}, device), roughly(domain) && html("span.tag", {}, "estimated")),
+      ...figuresOfTile(domain),
+    );
+  });
+  const layers = "Domains are layers over the same bytes, so they don't add up.";
+  fill("domains", tiles.length > 0 && html("div.tiles", {}, ...tiles), tiles.length > 1 && html("p.muted", {}, layers));
+}

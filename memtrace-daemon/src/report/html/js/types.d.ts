@@ -1,0 +1,156 @@
+// The data of a page, as the Rust beside this folder writes it. Times are microseconds since tracing began.
+
+/** The bytes of each view (live, peak, allocated, temporary), then its blocks. */
+type Figures = number[];
+
+/** Bytes over time: for each interval in which they changed, its start, their maximum and their last value. */
+interface Series {
+  width: number;
+  start: number[];
+  max: number[];
+  end: number[];
+}
+
+/** A gap or a note. */
+interface Remark {
+  kind: string;
+  detail: string;
+}
+
+/** One domain of one process. */
+interface Total {
+  domain: number;
+  estimated: boolean;
+  figures: Figures;
+  failed: number;
+  reserved: number | null;
+  kinds: [kind: string, live: number][];
+  timeline: Series | null;
+}
+
+interface Footprint {
+  rss: number;
+  pss: number | null;
+  heapLive: number | null;
+  heapUntouched: number;
+  allocatorUnused: number;
+  otherPrivate: number;
+  shared: number;
+  file: number;
+  unexplained: number;
+  swapped: number | null;
+}
+
+interface Process {
+  pid: number;
+  parent: number | null;
+  name: string;
+  command: string;
+  state: "running" | "exited" | "execed" | "unfollowed";
+  exitCode: number | null;
+  exitSignal: number | null;
+  oomKilled: boolean;
+  started: number;
+  ended: number | null;
+  /** Whether it is only the moment between a fork and an exec. */
+  isPrelude: boolean;
+  copies: number;
+  labels: [name: string, text: string][];
+  gaps: Remark[];
+  notes: Remark[];
+  rss: Series | null;
+  footprint: Footprint | null;
+  totals: Total[];
+}
+
+type Block = [offset: number, size: number, stack: number | null, pending: boolean];
+
+interface Segment {
+  address: string;
+  stream: string;
+  size: number;
+  expandable: boolean;
+  blocks: Block[];
+}
+
+/** PyTorch's allocator on one device of one process. */
+interface Pool {
+  process: number;
+  domain: number;
+  allocated: number;
+  reserved: number | null;
+  free: number;
+  largestFree: number | null;
+  outside: number | null;
+  unseen: number;
+  droppedEvents: number;
+  reservedTimeline: Series | null;
+  segments: Segment[];
+}
+
+interface OutOfMemory {
+  process: number;
+  domain: number;
+  time: number;
+  size: number;
+  allocated: number;
+  reserved: number;
+  stack: number | null;
+  holders: { size: number; stack: number | null }[];
+}
+
+/** What each stack did in each domain of each process, column by column. */
+interface Rows {
+  process: number[];
+  domain: number[];
+  stack: number[];
+  kind: string[];
+  /** A column for each of the `Figures`. */
+  figures: number[][];
+  /** The same for the earlier snapshot of a comparison; else the columns are empty. */
+  before: number[][];
+  /** Of the largest rows. A row's live bytes are the sum of its series. */
+  timelines: Record<number, Series[] | undefined>;
+}
+
+/** One of the two snapshots of a comparison. */
+interface Side {
+  host: string;
+  takenUnixMs: number;
+  processes: number;
+  gaps: Remark[];
+  /** For each domain. */
+  totals: Figures[];
+}
+
+type FrameKind = "native" | "inlined" | "python" | "remark";
+
+interface Frame {
+  kind: FrameKind;
+  name: string;
+  location: string;
+  file: string;
+  module: string;
+}
+
+interface Packed {
+  version: string;
+  host: string;
+  startedUnixMs: number;
+  taken: number;
+  lostEvents: number;
+  view: number;
+  domains: { name: string; device: string | null }[];
+  processes: Process[];
+  folded: { processes: number; gaps: Remark[]; totals: Total[] };
+  comparison: { sides: { before: Side; after: Side }; estimated: boolean[] } | null;
+  frames: [kind: FrameKind, name: string, location: string, file: string, module: string][];
+  /** For each: 1 if by frame pointers, the frames shared with the one before, the number of others, and those. */
+  stacks: number[];
+  /** The sum of the stacks' depths. */
+  calls: number;
+  rows: Rows;
+  gpus: Pool[];
+  errors: OutOfMemory[];
+  merged: string[];
+}
