@@ -21,7 +21,10 @@ export default [
       // The page joins its modules by dropping the lines that import.
       "no-restricted-syntax": [
         "error",
-        { selector: "ImportDefaultSpecifier, ImportNamespaceSpecifier[parent.source.value=/^\\./]", message: "Import by name." },
+        {
+          selector: "ImportDefaultSpecifier, ImportNamespaceSpecifier[parent.source.value=/^\\./]",
+          message: "Import by name.",
+        },
       ],
     },
   },

@@ -37,6 +37,6 @@ pub fn install() -> anyhow::Result<()> {
 }
 
 pub fn lint() -> anyhow::Result<()> {
-    say("tsc and eslint");
+    say("tsc, eslint and prettier");
     npm(&["run", "--silent", "lint"]).run()
 }

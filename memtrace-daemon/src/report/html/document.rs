@@ -30,6 +30,7 @@ const SCRIPTS: &[&str] = &[
     include_str!("js/overview.js"),
     include_str!("js/footprint.js"),
     include_str!("js/marks.js"),
+    include_str!("js/plot.js"),
     include_str!("js/timeline.js"),
     include_str!("js/gpu.js"),
     include_str!("js/toolbar.js"),
@@ -53,6 +54,11 @@ impl Packed {
     }
 }
 
+fn after_imports(script: &str) -> &str {
+    let last = script.rsplit_once("\nimport ").and_then(|(_, last)| last.split_once(";\n"));
+    last.map_or(script, |(_, rest)| rest)
+}
+
 pub fn write(data: &Packed, out: &mut dyn Write) -> io::Result<()> {
     for line in MARKUP.lines() {
         match line.trim() {
@@ -61,8 +67,7 @@ pub fn write(data: &Packed, out: &mut dyn Write) -> io::Result<()> {
                 writeln!(out, "<script id=\"data\" type=\"text/plain\">{}</script>", data.text)?
             }
             "<!-- scripts -->" => {
-                let lines = SCRIPTS.iter().flat_map(|script| script.split_inclusive('\n'));
-                let module: String = lines.filter(|line| !line.starts_with("import ")).collect();
+                let module: String = SCRIPTS.iter().map(|script| after_imports(script)).collect();
                 writeln!(out, "<script type=\"module\">\n{module}</script>")?;
             }
             _ => writeln!(out, "{line}")?,

@@ -35,7 +35,8 @@ function remarkItems(list) {
   return [...kinds].map(([kind, details]) => {
     const [first, ...others] = [...details].sort((a, b) => b[1].length - a[1].length);
     const lines = others.map(([detail, processes]) => html("p", {}, detail, pidLinks(processes)));
-    const more = others.length > 0 && html("details", {}, html("summary", {}, `${others.length} more of this kind`), ...lines);
+    const more =
+      others.length > 0 && html("details", {}, html("summary", {}, `${others.length} more of this kind`), ...lines);
     return remarkItem({ kind, detail: first[0] }, pidLinks(first[1]), more);
   });
 }
@@ -63,15 +64,31 @@ function errorItem(error) {
   const device = data.domains[error.domain].device ?? domainName(error.domain);
   const held = `${bytes(error.allocated)} allocated${error.reserved > 0 ? ` of ${bytes(error.reserved)} reserved` : ""}`;
   const summary = `At ${duration(error.time)}, pid ${pid} asked for ${bytes(error.size)} on ${device}, with ${held}.`;
-  const holders = error.holders.flatMap(({ size, stack }) => [html("h3", {}, `${bytes(size)} was held by`), stackView(stack, 4)]);
-  return html("li", {}, html("details", {}, html("summary", {}, summary), html("h3", {}, "The request"), stackView(error.stack), ...holders));
+  const holders = error.holders.flatMap(({ size, stack }) => [
+    html("h3", {}, `${bytes(size)} was held by`),
+    stackView(stack, 4),
+  ]);
+  return html(
+    "li",
+    {},
+    html(
+      "details",
+      {},
+      html("summary", {}, summary),
+      html("h3", {}, "The request"),
+      stackView(error.stack),
+      ...holders,
+    ),
+  );
 }
 
 function errorItems() {
   const killed = chosenProcesses().filter((process) => process.oomKilled);
   const errors = data.errors.filter((error) => inScope(error.process)).sort((a, b) => b.time - a.time);
   const earlier = html("details", {}, html("summary", {}, count(errors.length - 3, "earlier error")));
-  earlier.addEventListener("toggle", () => earlier.append(html("ul", {}, ...errors.slice(3).map(errorItem))), { once: true });
+  earlier.addEventListener("toggle", () => earlier.append(html("ul", {}, ...errors.slice(3).map(errorItem))), {
+    once: true,
+  });
   const kill = `The kernel killed ${state.process === ALL ? count(killed.length, "process", "processes") : "it"} for lack of memory.`;
   return [
     ...(killed.length > 0 ? [html("li", {}, html("div", {}, kill, pidLinks(killed)))] : []),
@@ -82,7 +99,7 @@ function errorItems() {
 
 /** @param {string} name @param {string} title @param {HTMLElement[]} items */
 function alertBox(name, title, items) {
-  return items.length > 0 && html(`div.alert.${name}`, {}, html("h2", {}, title), html("ul", {}, ...items));
+  return items.length > 0 && html(`div.alert.${name}`, {}, title && html("h2", {}, title), html("ul", {}, ...items));
 }
 
 export function drawAlerts() {
@@ -91,7 +108,7 @@ export function drawAlerts() {
     "alerts",
     alertBox("errors", "Out of memory", errorItems()),
     alertBox("gaps", "Gaps: these figures are incomplete", gapItems()),
-    alertBox("notes", "Notes", remarkItems("notes")),
+    alertBox("notes", "", remarkItems("notes")),
     alertBox("merged", "Merged to keep this page small. The snapshot file has everything.", merged),
   );
 }

@@ -19,14 +19,22 @@ export const data = await unpack();
 export const { rows, comparison } = data;
 
 /** @type {Frame[]} */
-export const frames = data.frames.map(([kind, name, location, file, module]) => ({ kind, name, location, file, module }));
+export const frames = data.frames.map(([kind, name, location, file, module]) => ({
+  kind,
+  name,
+  location,
+  file,
+  module,
+}));
+
+export const hasPython = frames.some((frame) => frame.kind === "python");
 
 /** Each stack's frames, outermost first. @type {Uint32Array[]} */
 export const stacks = [];
 /** The stacks that were unwound by frame pointers. @type {Set<number>} */
 export const byFramePointers = new Set();
 
-for (let all = new Uint32Array(data.calls), used = 0, at = 0; at < data.stacks.length; ) {
+for (let all = new Uint32Array(data.calls), used = 0, at = 0; at < data.stacks.length;) {
   const [guessed, common, more] = data.stacks.slice(at, (at += 3));
   const stack = all.subarray(used, (used += common + more));
   if (common > 0) stack.set(stacks[stacks.length - 1].subarray(0, common));

@@ -1,10 +1,10 @@
 // The flame graph. Only the boxes that are wide enough to see are ever worked out.
 
-import { VIEWS, byFramePointers, comparison, data, frames, rows, stacks, unitOf } from "./data.js";
+import { VIEWS, byFramePointers, comparison, data, frames, hasPython, rows, stacks, unitOf } from "./data.js";
 import { byId, choice, facts, fill, hideTip, html, showTip, titled } from "./dom.js";
 import { bytes, count, percent, signed } from "./format.js";
 import { chosenRows, matches, roughly, sums, valueOf, weightOf } from "./scope.js";
-import { hashOf } from "./stack.js";
+import { hashOf, pythonFrames, shortName } from "./stack.js";
 import { redraw, state, update } from "./state.js";
 
 /** @typedef {{frame: number, parent: Box | null, depth: number, rows: number[], weight: number, value: number, left: number}} Box */
@@ -15,16 +15,22 @@ const [LEVEL_HEIGHT, NARROWEST, FIRST_LEVELS] = [21, 3, 18];
 
 let levelsShown = FIRST_LEVELS;
 
+/** @param {number} row */
+function stackOf(row) {
+  return state.onlyPython ? pythonFrames(rows.stack[row]) : stacks[rows.stack[row]];
+}
+
 /** A box's callees or, inverted, its callers; the largest first. @param {Box} parent */
 function childrenOf(parent) {
   /** @type {Map<number, Box>} */
   const children = new Map();
   for (const row of parent.rows) {
-    const stack = stacks[rows.stack[row]];
+    const stack = stackOf(row);
     if (parent.depth >= stack.length) continue;
     const frame = stack[state.inverted ? stack.length - 1 - parent.depth : parent.depth];
     let child = children.get(frame);
-    if (!child) children.set(frame, (child = { frame, parent, depth: parent.depth + 1, rows: [], weight: 0, value: 0, left: 0 }));
+    if (!child)
+      children.set(frame, (child = { frame, parent, depth: parent.depth + 1, rows: [], weight: 0, value: 0, left: 0 }));
     child.rows.push(row);
     child.weight += weightOf(row);
     child.value += valueOf(row);
@@ -64,7 +70,7 @@ function tint(box) {
   if (comparison) return `--hue:${box.value > 0 ? 28 : 245};--strength:${(1.2 * Math.abs(box.value)) / box.weight}`;
   const { kind, name, file, module } = frameOf(box);
   const shade = 0.7 * hashOf(file || module) + 0.3 * hashOf(name);
-  return `--hue:${Math.round(kind === "python" ? 185 + 90 * shade : 25 + 70 * shade)}`;
+  return `--hue:${Math.round(kind === "python" ? 200 + 100 * shade : 30 + 60 * shade)}`;
 }
 
 /** @param {MouseEvent} event @param {Box} box @param {Box} root */
@@ -72,12 +78,14 @@ function describeBox(event, box, root) {
   const { kind, name, location, file, module } = frameOf(box);
   const { value, after, blocks } = sums(box.rows);
   const unit = unitOf(state.domain);
-  const ending = box.rows.filter((row) => stacks[rows.stack[row]].length === box.depth);
+  const ending = box.rows.filter((row) => stackOf(row).length === box.depth);
   const isGuessed = box.frame >= 0 && box.rows.some((row) => byFramePointers.has(rows.stack[row]));
   showTip(
     event,
     html("b.code", {}, name, kind === "inlined" && " (inlined)"),
-    ...[file ? file + (/:\d+$/.exec(location)?.[0] ?? "") : "", module].map((path) => path && html("p.code.muted", {}, path)),
+    ...[file ? file + (/:\d+$/.exec(location)?.[0] ?? "") : "", module].map(
+      (path) => path && html("p.code.muted", {}, path),
+    ),
     facts(
       comparison
         ? [
@@ -87,17 +95,18 @@ function describeBox(event, box, root) {
           ]
         : [
             [VIEWS[state.view].name, `${roughly()}${bytes(value)} (${percent(value, root.value)})`],
-            ["In", `${count(blocks, unit)} from ${count(box.rows.length, "stack")}`],
+            ["In", count(blocks, unit)],
             !state.inverted && ending.length > 0 && ["By this line itself", bytes(sums(ending).value)],
           ],
     ),
-    isGuessed && html("p.caveat", {}, "Some of these stacks were partly unwound by frame pointers, so a caller may be missing."),
+    isGuessed &&
+      html("p.caveat", {}, "Some of these stacks were partly unwound by frame pointers, so a caller may be missing."),
   );
 }
 
 /** @param {Box} box @param {Box} top @param {number} width */
 function boxView(box, top, width) {
-  const { kind, name, location } = frameOf(box);
+  const { kind, location } = frameOf(box);
   const hits = matches();
   const share = Math.min(1, box.weight / top.weight);
   const classes = [
@@ -110,8 +119,10 @@ function boxView(box, top, width) {
   return html(
     ["button.box", ...classes.filter(Boolean)].join("."),
     { style: `${place};${tint(box)}`, tabindex: share < 0.05 ? -1 : 0, "data-key": `box ${box.depth} ${box.frame}` },
-    ...(share * width > 28 && box.frame !== NARROW ? [html("span.label", {}, name, location && html("span.location", {}, location))] : []),
-    share * width > 260 && box.frame !== NARROW && html("span.size", {}, roughly() + (comparison ? signed(box.value) : bytes(box.value))),
+    ...(share * width > (box.frame === NARROW ? 200 : 28)
+      ? [html("span.label", {}, shortName(frameOf(box)), location && html("span.location", {}, location))]
+      : []),
+    share * width > 260 && html("span.size", {}, roughly() + (comparison ? signed(box.value) : bytes(box.value))),
   );
 }
 
@@ -169,8 +180,20 @@ export function drawFlame() {
       "Flame graph",
       comparison ? "Width is the bytes that changed: red grew, and blue shrank" : "Click a frame to zoom",
       state.zoom.length > 0 && html("button.link", { onclick: () => update({ zoom: [] }) }, "Reset zoom"),
+      hasPython &&
+        choice(
+          "Frames",
+          [
+            [false, "All frames"],
+            [true, "Python"],
+          ],
+          state.onlyPython,
+          (onlyPython) => update({ onlyPython }),
+        ),
       choice("Direction", directions, state.inverted, (inverted) => update({ inverted })),
     ),
-    ...(chosen.length > 0 ? graph(root) : [html("p.empty", {}, comparison ? "Nothing changed in this view." : "No stack has bytes in this view.")]),
+    ...(chosen.length > 0
+      ? graph(root)
+      : [html("p.empty", {}, comparison ? "Nothing changed in this view." : "No stack has bytes in this view.")]),
   );
 }

@@ -22,14 +22,31 @@ export function stackedBar(parts) {
 function partsOf(it) {
   /** @type {[string, number | null, string, string][]} */
   const parts = [
-    ["Live heap", it.heapLive === null ? null : it.heapLive - it.heapUntouched, "--series-0", "Live blocks, on pages that were touched"],
+    [
+      "Live heap",
+      it.heapLive === null ? null : it.heapLive - it.heapUntouched,
+      "--series-0",
+      "Live blocks, on pages that were touched",
+    ],
     ["Allocator's spare", it.allocatorUnused || null, "--series-2", "Free chunks, headers and padding"],
-    ["Other private", it.otherPrivate, "--series-1", "Stacks, data, copied pages, and the arenas of pymalloc, Go or a JVM"],
+    [
+      "Other private",
+      it.otherPrivate,
+      "--series-1",
+      "Stacks, data, copied pages, and the arenas of pymalloc, Go or a JVM",
+    ],
     ["Shared", it.shared, "--series-3", "/dev/shm, memfd and shared anonymous mappings"],
     ["Files", it.file, "--series-4", "Pages of programs, libraries and mapped files"],
-    ["Unexplained", it.unexplained, "--series-rest", "Private pages from before the attach or the fork, and the error of sampling"],
+    [
+      "Unexplained",
+      it.unexplained,
+      "--series-rest",
+      "Private pages from before the attach or the fork, and the error of sampling",
+    ],
   ];
-  return parts.flatMap(([name, size, colour, hint]) => (size === null ? [] : { name, size, colour: `var(${colour})`, hint }));
+  return parts.flatMap(([name, size, colour, hint]) =>
+    size === null ? [] : { name, size, colour: `var(${colour})`, hint },
+  );
 }
 
 export function drawFootprint() {
@@ -43,7 +60,9 @@ export function drawFootprint() {
     it.swapped !== null && it.swapped > 0 && `${bytes(it.swapped)} more is in swap.`,
   ];
   const when = process.state === "running" ? "now" : "when it was last seen";
-  const pss = it.pss !== null && html("span.muted", { title: "With each shared page divided among its users" }, `PSS ${bytes(it.pss)}`);
+  const pss =
+    it.pss !== null &&
+    html("span.muted", { title: "With each shared page divided among its users" }, `PSS ${bytes(it.pss)}`);
   fill(
     "footprint",
     titled(`Resident set: ${bytes(it.rss)}`, when, pss),

@@ -1,6 +1,6 @@
 // The table of lines, each of which opens to its largest stacks.
 
-import { ALLOCATED, BLOCKS, LIVE, VIEWS, comparison, data, frames, rows, stacks, unitOf } from "./data.js";
+import { ALLOCATED, BLOCKS, LIVE, VIEWS, comparison, data, frames, hasPython, rows, stacks, unitOf } from "./data.js";
 import { choice, fill, html, meter, titled } from "./dom.js";
 import { bytes, count, largest, number, signed, sum } from "./format.js";
 import { chosenProcesses, chosenRows, matching, roughly, sums, valueOf, weightOf } from "./scope.js";
@@ -40,9 +40,17 @@ function columnsOf() {
     ];
   }
   return [
-    ...VIEWS.map(({ name, hint }, at) => ({ name, hint, value: (/** @type {number} */ row) => valueOf(row, at), format: size, leads: at === view })),
+    ...VIEWS.map(({ name, hint }, at) => ({
+      name,
+      hint,
+      value: (/** @type {number} */ row) => valueOf(row, at),
+      format: size,
+      leads: at === view,
+    })),
     { name: units, hint: "In the chosen view", value: blocks, format: number },
-    ...(view === ALLOCATED ? [] : [{ name: "Calls", value: (/** @type {number} */ row) => valueOf(row, ALLOCATED + BLOCKS), format: number }]),
+    ...(view === ALLOCATED
+      ? []
+      : [{ name: "Calls", value: (/** @type {number} */ row) => valueOf(row, ALLOCATED + BLOCKS), format: number }]),
   ];
 }
 
@@ -68,22 +76,28 @@ function sortedLines(some, column) {
   chargeLines(some, (frame, row) => ((byFrame[frame] ??= { frame, key: 0 }).key += column?.value(row) ?? 0));
   const { compare } = new Intl.Collator("en", { numeric: true });
   const label = (/** @type {Line} */ { frame }) => `${frames[frame].name} ${frames[frame].location}`;
-  const lines = byFrame.filter(Boolean).sort((a, b) => (column ? Math.abs(b.key) - Math.abs(a.key) : compare(label(a), label(b))));
+  const lines = byFrame
+    .filter(Boolean)
+    .sort((a, b) => (column ? Math.abs(b.key) - Math.abs(a.key) : compare(label(a), label(b))));
   return table.reversed ? lines.reverse() : lines;
 }
 
 /** A line's live bytes over time, if the page has the timelines of nearly all of them. @param {number[]} some */
 function trend(some) {
   const known = some.filter((row) => rows.timelines[row]);
-  const isCovered = (/** @type {number} */ view) => sum(known, (row) => valueOf(row, view)) >= 0.95 * sum(some, (row) => valueOf(row, view));
+  const isCovered = (/** @type {number} */ view) =>
+    sum(known, (row) => valueOf(row, view)) >= 0.95 * sum(some, (row) => valueOf(row, view));
   if (known.length === 0 || !isCovered(LIVE) || !isCovered(state.view)) return null;
-  const tracks = known.flatMap((row) => (rows.timelines[row] ?? []).map((series) => ({ series, process: data.processes[rows.process[row]] })));
+  const tracks = known.flatMap((row) =>
+    (rows.timelines[row] ?? []).map((series) => ({ series, process: data.processes[rows.process[row]] })),
+  );
   return sparkline(sample(tracks, spanOf(chosenProcesses()), 40));
 }
 
 /** @param {number[]} some */
 function largestStacks(some) {
-  const sorted = some.toSorted((a, b) => weightOf(b) - weightOf(a));
+  const inView = some.filter((row) => weightOf(row) > 0);
+  const sorted = (inView.length > 0 ? inView : some).toSorted((a, b) => weightOf(b) - weightOf(a));
   const views = sorted.slice(0, 3).flatMap((row) => {
     const { value, blocks } = sums([row]);
     const process = state.process === ALL && !comparison && data.processes[rows.process[row]];
@@ -109,23 +123,41 @@ function tableBody(shown, columns) {
       if (!table.open.delete(frame)) table.open.add(frame);
       changeTable({});
     };
-    const name = html("button.frame", { "aria-expanded": isOpen, "data-key": `line ${frame}`, title: frames[frame].name }, ...frameLabel(frames[frame]));
+    const name = html(
+      "button.frame",
+      { "aria-expanded": isOpen, "data-key": `line ${frame}` },
+      ...frameLabel(frames[frame]),
+    );
     const cells = columns.map(({ value, format, leads }) => {
       const total = sum(some, value);
       const tone = !comparison || total === 0 ? "" : total > 0 ? ".grew" : ".shrank";
-      return leads ? html(`td.leads${tone}`, {}, html("div", {}, meter(total, most), format(total))) : html("td", {}, format(total));
+      return leads
+        ? html(`td.leads${tone}`, {}, html("div", {}, meter(total, most), format(total)))
+        : html("td", {}, format(total));
     });
-    const line = html("tr.line", { onclick }, html("td", {}, name), !comparison && html("td.trend", {}, trend(some)), ...cells);
-    return isOpen ? [line, html("tr.opened", {}, html("td", { colspan: line.children.length }, ...largestStacks(some)))] : [line];
+    const line = html(
+      "tr.line",
+      { onclick },
+      html("td", {}, name),
+      !comparison && html("td.trend", {}, trend(some)),
+      ...cells,
+    );
+    return isOpen
+      ? [line, html("tr.opened", {}, html("td", { colspan: line.children.length }, ...largestStacks(some)))]
+      : [line];
   });
 }
 
 export function drawLines() {
-  const inView = (/** @type {number} */ row) => !comparison || rows.figures[state.view][row] + rows.before[state.view][row] > 0;
+  const inView = (/** @type {number} */ row) =>
+    !comparison || rows.figures[state.view][row] + rows.before[state.view][row] > 0;
   const chosen = matching(chosenRows()).filter(inView);
   if (chosen.length === 0) return fill("lines");
   const columns = columnsOf();
-  const sortedBy = table.sort === "Line" ? undefined : (columns.find((it) => it.name === table.sort) ?? columns.find((it) => it.leads));
+  const sortedBy =
+    table.sort === "Line"
+      ? undefined
+      : (columns.find((it) => it.name === table.sort) ?? columns.find((it) => it.leads));
   const lines = sortedLines(chosen, sortedBy);
   /** @type {Map<number, number[]>} */
   const shown = new Map(lines.slice(0, table.limit).map(({ frame }) => [frame, []]));
@@ -139,11 +171,20 @@ export function drawLines() {
     const button = html("button", { onclick, title: hint, "data-key": `sort ${name}` }, name);
     return html(leads ? "th.leads" : "th", { "aria-sort": isSorted ? order : undefined }, button);
   };
-  const head = html("tr", {}, heading({ name: "Line" }), !comparison && html("th.trend", {}, "Live over time"), ...columns.map(heading));
-  const hasPython = frames.some((frame) => frame.kind === "python");
+  const head = html(
+    "tr",
+    {},
+    heading({ name: "Line" }),
+    !comparison && html("th.trend", {}, "Live over time"),
+    ...columns.map(heading),
+  );
   /** @type {[Charge, string, string][]} */
   const charges = [
-    ["python", hasPython ? "Python line" : "Allocating line", "Charge each stack to its innermost line, in Python if it has any"],
+    [
+      "python",
+      hasPython ? "Python line" : "Allocating line",
+      "Charge each stack to its innermost line, in Python if it has any",
+    ],
     ["innermost", "Allocating line", "Charge each stack to the line that called the allocator"],
     ["every", "With callees", "Charge each stack to every line in it"],
   ];
@@ -152,10 +193,21 @@ export function drawLines() {
     "lines",
     titled(
       count(lines.length, "line"),
-      [state.search.trim() && "In the stacks that match.", roughly() && "Estimated.", "Click one for its stacks"].filter(Boolean).join(" "),
-      choice("Charge", charges.filter(([it]) => hasPython || it !== "innermost"), table.charge, (charge) => changeTable({ charge })),
+      [state.search.trim() && "In the stacks that match.", roughly() && "Estimated.", "Click one for its stacks"]
+        .filter(Boolean)
+        .join(" "),
+      choice(
+        "Charge",
+        charges.filter(([it]) => hasPython || it !== "innermost"),
+        table.charge,
+        (charge) => changeTable({ charge }),
+      ),
     ),
-    html("div.scrolls", {}, html("table", {}, html("thead", {}, head), html("tbody", {}, ...tableBody(shown, columns)))),
+    html(
+      "div.scrolls",
+      {},
+      html("table", {}, html("thead", {}, head), html("tbody", {}, ...tableBody(shown, columns))),
+    ),
     lines.length > table.limit && html("button.more", { onclick: more, "data-key": "more lines" }, "Show more lines"),
   );
 }

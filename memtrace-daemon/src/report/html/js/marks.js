@@ -15,7 +15,8 @@ export function chosenMarks() {
   /** @type {Mark[]} */
   const marks = [];
   for (const { process, time, size } of data.errors) {
-    if (inScope(process)) marks.push({ time, kind: "oom", text: `pid ${data.processes[process].pid} could not get ${bytes(size)}` });
+    if (inScope(process))
+      marks.push({ time, kind: "oom", text: `pid ${data.processes[process].pid} could not get ${bytes(size)}` });
   }
   data.processes.forEach((process, index) => {
     const { pid, parent, started, ended } = process;

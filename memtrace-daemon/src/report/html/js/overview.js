@@ -28,7 +28,10 @@ export function drawHeading() {
     const running = sum(data.processes, (process) => (process.state === "running" ? process.copies : 0));
     const ended = sum(data.processes, (process) => process.copies) - running + data.folded.processes;
     const title = data.processes.length > 0 ? "All processes" : "No process is followed";
-    return fill("heading", headline(title, running > 0 && chip("", `${running} running`), ended > 0 && chip("", `${ended} ended`)));
+    return fill(
+      "heading",
+      headline(title, running > 0 && chip("", `${running} running`), ended > 0 && chip("", `${ended} ended`)),
+    );
   }
   const process = data.processes[state.process];
   const { from, to } = spanOf([process]);
@@ -50,8 +53,14 @@ export function drawHeading() {
 function figuresOfTile(domain) {
   const about = roughly(domain);
   if (comparison) {
-    const [before, after] = [comparison.sides.before, comparison.sides.after].map((side) => side.totals[domain][state.view]);
-    const change = html(`b.${after > before ? "grew" : after < before ? "shrank" : "same"}`, {}, about + signed(after - before));
+    const [before, after] = [comparison.sides.before, comparison.sides.after].map(
+      (side) => side.totals[domain][state.view],
+    );
+    const change = html(
+      `b.${after > before ? "grew" : after < before ? "shrank" : "same"}`,
+      {},
+      about + signed(after - before),
+    );
     return [
       html("span.figure", {}, change, VIEWS[state.view].name.toLowerCase()),
       html("span.muted", {}, `${bytes(before)} → ${bytes(after)}`),
@@ -63,8 +72,18 @@ function figuresOfTile(domain) {
   const tracks = tracksOf(processes, (process) => totalOf(process, domain)?.timeline);
   const isOver = processes.every((process) => process.state === "exited" || process.state === "execed");
   return [
-    html("span.figure", {}, html("b", {}, about + bytes(sum(totals, (total) => total.figures[LIVE]))), isOver ? "at the end" : "live"),
-    html("span.muted", {}, `${totals.length > 1 ? "largest peak" : "peak"} ${peak}`, failed > 0 && ` · ${count(failed, "call")} failed`),
+    html(
+      "span.figure",
+      {},
+      html("b", {}, about + bytes(sum(totals, (total) => total.figures[LIVE]))),
+      isOver ? "not freed" : "live",
+    ),
+    html(
+      "span.muted",
+      {},
+      `${totals.length > 1 ? "largest peak" : "peak"} ${peak}`,
+      failed > 0 && ` · ${count(failed, "call")} failed`,
+    ),
     sparkline(sample(tracks, spanOf(processes), 80)),
   ];
 }
@@ -77,11 +96,21 @@ export function chosenDomains() {
 export function drawDomains() {
   const tiles = chosenDomains().map((domain) => {
     const { name, device } = data.domains[domain];
-    const attributes = { "aria-pressed": domain === state.domain, "data-key": `domain ${domain}`, title: DOMAIN_HINTS[name] };
+    const attributes = {
+      "aria-pressed": domain === state.domain,
+      "data-key": `domain ${domain}`,
+      title: DOMAIN_HINTS[name],
+    };
     return html(
       "button.tile",
       { ...attributes, onclick: () => update({ domain }) },
-      html("span.name", {}, name, device && html("span.tag", {}, device), roughly(domain) && html("span.tag", {}, "estimated")),
+      html(
+        "span.name",
+        {},
+        name,
+        device && html("span.tag", {}, device),
+        roughly(domain) && html("span.tag", {}, "estimated"),
+      ),
       ...figuresOfTile(domain),
     );
   });

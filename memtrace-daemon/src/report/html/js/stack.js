@@ -1,6 +1,6 @@
 // Showing one frame, or one stack.
 
-import { byFramePointers, frames, stacks } from "./data.js";
+import { byFramePointers, frames, hasPython, stacks } from "./data.js";
 import { html } from "./dom.js";
 import { count } from "./format.js";
 
@@ -11,17 +11,40 @@ export function hashOf(text) {
   return Math.imul(hash, 2654435761) / 2 ** 32 + 0.5;
 }
 
+/** A long C++ or Rust name without its template arguments and parameters. @param {Frame} frame */
+export function shortName({ kind, name }) {
+  if (name.length <= 60 || kind === "python" || kind === "remark") return name;
+  let [short, depth] = ["", 0];
+  for (const piece of name.split(/(\(anonymous namespace\)|operator(?:\(\)|[<>=-]+)|->|^<|[<>()])/)) {
+    if (depth > 0 && (piece === ">" || piece === ")")) depth--;
+    if (depth === 0) short += piece;
+    if ((piece === "<" || piece === "(") && short !== piece && depth++ === 0) short += "…";
+  }
+  return short.replaceAll("(anonymous namespace)::", "");
+}
+
 /** The function, and where it is. @param {Frame} frame */
 export function frameLabel(frame) {
   return [
-    html(`span.name.${frame.kind}`, {}, frame.name),
+    html(`span.name.${frame.kind}`, { title: frame.name }, shortName(frame)),
     frame.location && html("span.location", { title: frame.file || frame.module }, frame.location),
   ];
 }
 
+/** @type {Uint32Array[]} */
+const withoutNative = new Array(stacks.length);
+
+/** A stack's Python frames and remarks, or all its frames if none is Python's. @param {number} stack */
+export function pythonFrames(stack) {
+  const all = stacks[stack];
+  return (withoutNative[stack] ??= all.some((frame) => frames[frame].kind === "python")
+    ? all.filter((frame) => frames[frame].kind === "python" || frames[frame].kind === "remark")
+    : all);
+}
+
 /** The innermost Python frame, or else the innermost. @param {Uint32Array} stack */
 export function pythonLine(stack) {
-  return stack.findLast((frame) => frames[frame].kind === "python") ?? stack[stack.length - 1];
+  return (hasPython ? stack.findLast((frame) => frames[frame].kind === "python") : null) ?? stack[stack.length - 1];
 }
 
 /** Innermost first, with recursion shown once. A long stack starts folded. @param {number | null} stack */
@@ -41,7 +64,11 @@ export function stackView(stack, limit = 10) {
   /** @param {HTMLElement[]} hidden @param {string} noun */
   const folded = (hidden, noun) => {
     if (hidden.length < 2) return hidden;
-    const item = html("li", {}, html("button.link", { onclick: () => item.replaceWith(...hidden) }, `… ${count(hidden.length, noun)}`));
+    const item = html(
+      "li",
+      {},
+      html("button.link", { onclick: () => item.replaceWith(...hidden) }, `… ${count(hidden.length, noun)}`),
+    );
     return [item];
   };
   // A library can have dozens of frames inside the Python line, which must stay in sight.
@@ -53,6 +80,7 @@ export function stackView(stack, limit = 10) {
     ...folded(items.slice(0, first), "native frame"),
     ...items.slice(first, first + limit),
     ...folded(items.slice(first + limit), "more frame"),
-    byFramePointers.has(stack) && html("li.caveat", {}, "Partly unwound by frame pointers, so a caller may be missing."),
+    byFramePointers.has(stack) &&
+      html("li.caveat", {}, "Partly unwound by frame pointers, so a caller may be missing."),
   );
 }

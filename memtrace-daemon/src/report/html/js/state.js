@@ -14,6 +14,8 @@ export const state = {
   kind: "",
   search: "",
   inverted: false,
+  /** Whether the flame graph leaves out the native frames of stacks that have Python ones. */
+  onlyPython: false,
   /** The frames that lead to the box that fills the flame graph. @type {number[]} */
   zoom: [],
   /** The window's, which the charts are drawn for. */
@@ -47,7 +49,11 @@ export function redraw(draw) {
 /** @param {Partial<typeof state>} change */
 export function update(change) {
   const moved = "process" in change || "domain" in change;
-  const all = { ...(moved && { kind: "" }), ...((moved || "inverted" in change) && { zoom: [] }), ...change };
+  const all = {
+    ...(moved && { kind: "" }),
+    ...((moved || "inverted" in change || "onlyPython" in change) && { zoom: [] }),
+    ...change,
+  };
   Object.assign(state, all);
   redraw(() => parts.filter(({ keys }) => keys.some((key) => key in all)).forEach(({ draw }) => draw()));
   try {

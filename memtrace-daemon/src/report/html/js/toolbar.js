@@ -7,7 +7,9 @@ import { chosenProcesses, chosenRows, chosenTotals, inScope, matches, matching, 
 import { state, update } from "./state.js";
 
 export function drawViews() {
-  const ofStacks = rows.kind.filter((kind, row) => kind && rows.domain[row] === state.domain && inScope(rows.process[row]));
+  const ofStacks = rows.kind.filter(
+    (kind, row) => kind && rows.domain[row] === state.domain && inScope(rows.process[row]),
+  );
   const live = chosenTotals(state.domain).flatMap((total) => total.kinds);
   /** @type {[string, string, string?][]} */
   const kinds = [...new Set(ofStacks)].sort().map((kind) => {
@@ -16,14 +18,20 @@ export function drawViews() {
   });
   fill(
     "views",
-    choice("View", VIEWS.map(({ name, hint }, view) => [view, name, hint]), state.view, (view) => update({ view })),
+    choice(
+      "View",
+      VIEWS.map(({ name, hint }, view) => [view, name, hint]),
+      state.view,
+      (view) => update({ view }),
+    ),
     kinds.length > 0 && choice("Kind", [["", "All kinds"], ...kinds], state.kind, (kind) => update({ kind })),
   );
 }
 
 function meaning() {
   const processes = chosenProcesses().filter((process) => totalOf(process, state.domain));
-  if (state.view === PEAK) return processes.length > 1 ? "at each process's own peak. The peaks need not coincide." : "at the peak.";
+  if (state.view === PEAK)
+    return processes.length > 1 ? "at each process's own peak. The peaks need not coincide." : "at the peak.";
   if (state.view !== LIVE) return `${VIEWS[state.view].hint.toLowerCase()}.`;
   const ended = processes.filter((process) => process.state === "exited" || process.state === "execed").length;
   if (ended === 0) return "allocated and not yet freed.";
@@ -37,9 +45,15 @@ export function drawSummary() {
   const strong = (/** @type {number} */ size, tone = "") => html("b", { class: tone }, roughly() + bytes(size));
   const name = `${state.kind} ${domainName(state.domain)}`.trim();
   const total = comparison
-    ? [strong((weight + value) / 2, "grew"), " more in the stacks that grew, and ", strong((weight - value) / 2, "shrank"), " less in those that shrank."]
+    ? [
+        strong((weight + value) / 2, "grew"),
+        " more in the stacks that grew, and ",
+        strong((weight - value) / 2, "shrank"),
+        " less in those that shrank.",
+      ]
     : [strong(value), ` of ${name} in ${count(blocks, unitOf(state.domain))}, ${meaning()}`];
-  const elsewhere = comparison || state.kind ? 0 : sum(chosenTotals(state.domain), (it) => it.figures[state.view]) - value;
+  const elsewhere =
+    comparison || state.kind ? 0 : sum(chosenTotals(state.domain), (it) => it.figures[state.view]) - value;
   const found = matches() && sums(matching(chosen)).weight;
   fill(
     "summary",
@@ -50,7 +64,12 @@ export function drawSummary() {
       roughly() && " These are estimates from samples.",
       elsewhere > 0 && ` Another ${bytes(elsewhere)} is in stacks or processes that this report leaves out.`,
     ),
-    found !== null && html("span.found", {}, found > 0 ? `${roughly()}${bytes(found)} matches (${percent(found, weight)})` : "Nothing matches"),
+    found !== null &&
+      html(
+        "span.found",
+        {},
+        found > 0 ? `${roughly()}${bytes(found)} matches (${percent(found, weight)})` : "Nothing matches",
+      ),
   );
 }
 

@@ -21,7 +21,9 @@ function arrange() {
   const passes = (/** @type {Process} */ it) =>
     listing.filter === ""
       ? listing.limit === Infinity || !it.isPrelude
-      : `${it.pid} ${it.name} ${it.command} ${it.labels.map(([, text]) => text)}`.toLowerCase().includes(listing.filter);
+      : `${it.pid} ${it.name} ${it.command} ${it.labels.map(([, text]) => text)}`
+          .toLowerCase()
+          .includes(listing.filter);
   const ranked = processes.filter(passes).sort((a, b) => sizeOf(b) - sizeOf(a));
   const shown = new Set([...ranked.slice(0, listing.limit), processes[state.process]]);
   /** @type {number[][]} */
@@ -35,7 +37,7 @@ function arrange() {
   });
   const order = [];
   const pending = [{ index: processes.length, depth: -1 }];
-  for (let next; (next = pending.pop()); ) {
+  for (let next; (next = pending.pop());) {
     order.push(next);
     for (const index of children[next.index].reverse()) pending.push({ index, depth: next.depth + 1 });
   }
@@ -65,7 +67,9 @@ function drawListing() {
         {},
         ranOut && html("b.badge.errors", { title: "It ran out of memory" }, "OOM"),
         process.gaps.length > 0 && html("b.badge.gaps", { title: "Its figures have gaps" }, "!"),
-        [process.labels.find(([name]) => name === "host")?.[1], process.pid, stateOf(process)].filter(Boolean).join(" · "),
+        [process.labels.find(([name]) => name === "host")?.[1], process.pid, stateOf(process)]
+          .filter(Boolean)
+          .join(" · "),
       ),
       meter(sizeOf(process), most),
     );
@@ -77,11 +81,22 @@ function drawListing() {
   };
   fill(
     "listing",
-    treeButton(ALL, {}, html("span.name", {}, "All processes"), html("span.size.muted", {}, String(data.processes.length))),
+    treeButton(
+      ALL,
+      {},
+      html("span.name", {}, "All processes"),
+      html("span.size.muted", {}, String(data.processes.length)),
+    ),
     html("div", {}, ...items),
-    hidden > 0 && listing.filter === "" && html("button.link", { onclick: showAll }, `Show ${count(hidden, "small one")}`),
+    hidden > 0 &&
+      listing.filter === "" &&
+      html("button.link", { onclick: showAll }, `Show ${count(hidden, "small one")}`),
     data.folded.processes > 0 &&
-      html("p.muted", {}, `${count(data.folded.processes, "small process", "small processes")} ended and left only totals. See --keep-exited.`),
+      html(
+        "p.muted",
+        {},
+        `${count(data.folded.processes, "small process", "small processes")} ended and left only totals. See --keep-exited.`,
+      ),
   );
 }
 
@@ -91,7 +106,12 @@ export function drawTree() {
     listing.filter = event.target.value.trim().toLowerCase();
     drawListing();
   };
-  const filter = { type: "search", placeholder: "Filter processes", "aria-label": "Filter processes", value: listing.filter };
+  const filter = {
+    type: "search",
+    placeholder: "Filter processes",
+    "aria-label": "Filter processes",
+    value: listing.filter,
+  };
   const measure = data.domains.length > 0 && `${VIEWS[state.view].name.toLowerCase()} · ${domainName(state.domain)}`;
   const { scrollTop } = byId("processes");
   fill(
