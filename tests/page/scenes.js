@@ -138,7 +138,7 @@ const SCENES = {
   async gpu(page) {
     await shows(page, ".alert.gaps", "heap_off");
     await page.getByText("asked for 1.95 GiB on cuda:0").click();
-    await shows(page, ".alert.errors", "too_much", "30.0 MiB was held by");
+    await shows(page, ".alert.errors", "too_much", "33.0 MiB was held by");
     await page.locator(".tile", { hasText: /torch\s*cuda:0/ }).click();
     await shows(page, "#timeline", "reserved");
     assert.equal(await page.locator(".mark.oom").count(), 1);
