@@ -16,6 +16,9 @@ pub type Environment = [(&'static str, OsString); 3];
 /// Installs the tools.
 pub fn environment(matrix: bool) -> anyhow::Result<Environment> {
     tools::for_tests()?;
+    if ebpf::find_program("gdb").is_none() {
+        setup::apt_install(&["gdb"])?;
+    }
     Ok([
         ("MEMTRACE_TEST_TOOLS", tools::folder().into()),
         ("MEMTRACE_TEST_PYTHONS", env::join_paths(tools::pythons(matrix)?)?),

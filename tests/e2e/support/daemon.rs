@@ -1,6 +1,7 @@
 //! Processes that run while a test talks to them. Each is ended when its handle is dropped.
 
 use std::{
+    fs,
     io::{BufRead, BufReader, Write},
     process::{Child, ChildStdout, Command, ExitStatus, Stdio},
 };
@@ -42,6 +43,13 @@ impl<'a> Daemon<'a> {
 
     pub fn wait(mut self) -> ExitStatus {
         self.child.wait().unwrap()
+    }
+
+    /// How many descriptors it has open whose target contains `kind`.
+    pub fn descriptors(&self, kind: &str) -> usize {
+        let open = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        let targets = open.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        targets.filter(|target| target.to_string_lossy().contains(kind)).count()
     }
 
     pub fn snapshot(&self) -> Report {

@@ -15,7 +15,7 @@ use std::{
 
 pub use self::{
     daemon::{Daemon, Server},
-    report::{Frame, Report, Stack},
+    report::{Frame, Process, Report, Stack},
     sandbox::Sandbox,
 };
 

@@ -33,8 +33,7 @@ const MODULES: &[&str] = &[
     "fs/fuse/virtiofs",
 ];
 
-const KERNEL_OPTIONS: &str =
-    "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off transparent_hugepage=madvise";
+const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off init_on_alloc=0 transparent_hugepage=madvise";
 
 #[derive(Clone, Copy)]
 pub struct Guest<'a> {
@@ -155,7 +154,8 @@ impl Guest<'_> {
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"])
             // With a thread for each CPU, one can run stale code while the kernel patches itself, and crash it.
             .args(["-accel", "tcg,thread=single"])
-            .args(["-cpu", "max,la57=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
+            // Emulating five levels of page tables is slow, and so is copying memory a byte at a time.
+            .args(["-cpu", "max,la57=off,erms=off,fsrm=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
             .args(["-machine", "q35,memory-backend=memory", "-serial", "stdio", "-append", KERNEL_OPTIONS])
             .args(["-chardev", &format!("socket,id=files,path={}", socket.display())])
