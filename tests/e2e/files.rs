@@ -71,10 +71,29 @@ fn a_bad_file_is_named_with_its_fault() {
 #[test]
 fn a_closed_pipe_ends_quietly() {
     let sandbox = with_version_1();
-    for format in ["--format=text", "--format=json"] {
+    let file = "out.memtrace";
+    for arguments in [
+        &["report", file][..],
+        &["report", file, "--format=json"],
+        &["report", file, "--format=pprof"],
+        &["report", file, "--format=folded", "-o", "/dev/stdout"],
+        &["diff", file, file],
+        &["leaks", file],
+        &["completions", "fish"],
+    ] {
         let (_, writer) = std::io::pipe().unwrap();
-        let output =
-            sandbox.ctl(&["report", "out.memtrace", format]).stdout(Stdio::from(writer)).output().unwrap();
-        assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), String::new()));
+        let output = sandbox.ctl(arguments).stdout(Stdio::from(writer)).output().unwrap();
+        assert_eq!((output.status.code(), text(&output.stderr)), (Some(0), String::new()), "{arguments:?}");
     }
+}
+
+#[test]
+fn patterns_choose_stacks_and_leave_the_totals() {
+    let sandbox = with_version_1();
+    let report = |options: &[&str]| stdout(sandbox.ctl(&["report", "out.memtrace"]).args(options));
+    let text = report(&["--match=open_sess", r"--exclude=workers\.c:18$", "--top=1"]);
+    assert!(text.contains("(heap: 9.43 MiB") && text.contains("leaves 22.8 KiB in 3 stacks"), "{text}");
+    assert_eq!(report(&["--match=^open_session$", "--group-by=line", "--format=folded"]).lines().count(), 3);
+    refused(&mut sandbox.ctl(&["report", "out.memtrace", "--match=nothing"]), 1, &["no stack", "nothing"]);
+    refused(&mut sandbox.ctl(&["report", "out.memtrace", "--host=other"]), 1, &["It has: example"]);
 }

@@ -1,6 +1,6 @@
 //! memtracectl's command line.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Parser, Subcommand, ValueEnum};
 
@@ -34,7 +34,14 @@ pub enum Command {
         report: Report,
     },
     /// Show what grew and what shrank between two snapshots, of one run or of two
+    #[command(mut_arg("merge_workers", |it| it.hide(true)))]
     Diff(Diff),
+    /// Rank the stacks that keep growing
+    #[command(mut_arg("view", |it| it.hide(true)), mut_arg("merge_workers", |it| it.hide(true)))]
+    Leaks(Leaks),
+    /// Watch processes and their largest and fastest-growing lines
+    #[command(mut_arg("group_by", |it| it.default_value("line")), mut_arg("whole_stacks", |it| it.hide(true)))]
+    Top(Top),
     /// List the followed processes and their totals
     Ps {
         /// Only this process (repeatable)
@@ -118,6 +125,43 @@ pub struct Diff {
 
     #[command(flatten)]
     pub selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Leaks {
+    /// Snapshot files, merged if there are several [default: the daemon's books]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    /// The output's format [default: from the extension of -o, otherwise text]
+    #[arg(long)]
+    pub format: Option<Listing>,
+
+    /// Write to this file, atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Top {
+    /// Snapshot files, merged if there are several [default: the daemon's books, as they change]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    /// The time between snapshots; longer if they are large
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = interval)]
+    pub interval: Duration,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
+    parsed.ok().filter(|it| it.as_millis() >= 100).ok_or("give a duration of at least 100ms, such as 2s")
 }
 
 #[derive(Clone, Copy, ValueEnum)]

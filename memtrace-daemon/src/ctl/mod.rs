@@ -6,6 +6,7 @@ mod manuals;
 mod progress;
 mod reports;
 mod status;
+mod top;
 
 use std::{
     io::{self, BufWriter, Write},
@@ -54,6 +55,8 @@ fn run(Args { socket, command }: Args) -> anyhow::Result<ExitCode> {
         Command::Snapshot(report) => reports::report(&socket, &[], report)?,
         Command::Report { files, report } => reports::report(&socket, &files, report)?,
         Command::Diff(diff) => reports::diff(&socket, diff)?,
+        Command::Leaks(leaks) => reports::leaks(&socket, leaks)?,
+        Command::Top(top) => top::run(&socket, top)?,
         Command::Completions { shell, program } => {
             print(|out| manuals::completions(shell, program.as_deref(), out))?
         }

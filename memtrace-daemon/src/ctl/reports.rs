@@ -8,12 +8,18 @@ use std::{
 use anyhow::{Context, bail};
 use memtrace_proto::Snapshot;
 
-use super::{args, client::Client, print, progress::Progress};
+use super::{
+    args::{self, Listing},
+    client::Client,
+    print,
+    progress::Progress,
+};
 use crate::{
     output::Output,
     report::{
-        self, Format, Paint,
+        self, Format, Paint, View,
         diff::{Diff, DiffFormat},
+        leaks::Leaks,
         printable,
     },
 };
@@ -141,4 +147,29 @@ pub fn diff(socket: &Path, args: args::Diff) -> anyhow::Result<()> {
         warn_of_gaps(&report::gap_kinds(&[diff.before, diff.after], &diff.snapshot.processes).join(", "));
     }
     Ok(())
+}
+
+pub fn leaks(socket: &Path, args: args::Leaks) -> anyhow::Result<()> {
+    let args::Leaks { files, format, output, mut selection } = args;
+    if selection.view != View::Live {
+        bail!("leaks are judged by their live bytes. Leave out --view");
+    }
+    let destination = Destination::new(output.as_deref())?;
+    let able = |format| match format {
+        Format::Text => Some(Listing::Text),
+        Format::Json => Some(Listing::Json),
+        _ => None,
+    };
+    let format = format.map_or_else(|| destination.format(".txt or .json", able), Ok)?;
+    selection.paint = destination.paint();
+    let progress = Progress::start();
+    let mut snapshot = load(socket, &files, &selection.pid, &progress)?;
+    progress.stage("Looking for growth");
+    selection.narrow(&mut snapshot, false)?;
+    selection.simplify(&mut snapshot);
+    let leaks = Leaks::find(&snapshot);
+    destination.write(progress, |out| match format {
+        Listing::Text => leaks.write_text(&selection, out),
+        Listing::Json => leaks.write_json(&selection, out),
+    })
 }

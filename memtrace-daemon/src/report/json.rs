@@ -141,7 +141,7 @@ pub struct Counters {
 }
 
 #[derive(Serialize)]
-pub struct Timeline<'a> {
+struct Timeline<'a> {
     interval_ns: u64,
     start_ns: &'a [u64],
     max_bytes: &'a [u64],
@@ -149,13 +149,27 @@ pub struct Timeline<'a> {
 }
 
 #[derive(Serialize)]
-struct Stack<'a> {
+pub struct Stack<'a> {
     #[serde(flatten, with = "Counters")]
     counters: proto::Counters,
     timeline: Option<Timeline<'a>>,
     live_age_ns: Option<u64>,
     #[serde(flatten)]
     calls: Calls<'a>,
+}
+
+/// Names a process that is described elsewhere in the report.
+#[derive(Serialize)]
+pub struct Owner<'a> {
+    id: u64,
+    pid: u32,
+    program: &'a str,
+}
+
+impl<'a> Owner<'a> {
+    pub fn new(process: &'a proto::Process) -> Self {
+        Self { id: process.id, pid: process.pid, program: super::frames::program(process) }
+    }
 }
 
 /// What a stack is, apart from its figures.
@@ -219,7 +233,7 @@ fn gaps(gaps: &[proto::Gap]) -> Vec<Remark<'_>> {
     gaps.iter().map(|gap| Remark { kind: &gap.kind, detail: &gap.detail }).collect()
 }
 
-pub fn timeline(timeline: Option<&proto::Timeline>) -> Option<Timeline<'_>> {
+fn timeline(timeline: Option<&proto::Timeline>) -> Option<Timeline<'_>> {
     let proto::Timeline { interval_ns, start_ns, max_bytes, end_bytes } = timeline?;
     Some(Timeline { interval_ns: *interval_ns, start_ns, max_bytes, end_bytes })
 }
@@ -283,7 +297,7 @@ fn process<'a>(info: &'a proto::Info, process: &'a proto::Process) -> Process<'a
     }
 }
 
-fn stack<'a>(snapshot: &'a Snapshot, usage: &'a Usage) -> Stack<'a> {
+pub fn stack<'a>(snapshot: &'a Snapshot, usage: &'a Usage) -> Stack<'a> {
     Stack {
         counters: usage.counters.unwrap_or_default(),
         timeline: timeline(usage.timeline.as_ref()),

@@ -10,6 +10,7 @@ pub mod frames;
 pub mod group;
 mod html;
 mod json;
+pub mod leaks;
 mod merge;
 mod paint;
 mod pickle;
@@ -130,24 +131,13 @@ mod tests {
 
     #[test]
     fn hostile_names_stay_text_in_every_format() {
-        let hostile = "a\x1b[2J\nb;c\u{9b}\u{202e}";
-        let mut snapshot = sample();
-        snapshot.info.as_mut().unwrap().host = hostile.into();
-        for frame in &mut snapshot.frames {
-            (frame.function, frame.file, frame.module) =
-                (Some(hostile.into()), Some(hostile.into()), Some(hostile.into()));
-        }
-        for process in &mut snapshot.processes {
-            process.command = vec![hostile.into()];
-            process.gaps.iter_mut().for_each(|gap| gap.detail = hostile.into());
-            process.domains.iter_mut().for_each(|domain| domain.name = hostile.into());
-        }
-        for format in [Format::Text, Format::Folded, Format::Json] {
+        let snapshot = hostile();
+        for format in [Format::Text, Format::Folded, Format::Json, Format::Chrome] {
             let output = render(snapshot.clone(), format);
             assert!(!output.contains(|c| is_control(c) && c != '\n') && !output.contains("\nb"), "{output}");
         }
         let json: serde_json::Value = serde_json::from_str(&render(snapshot.clone(), Format::Json)).unwrap();
-        assert_eq!(json["processes"][0]["command"][0], hostile);
+        assert_eq!(json["processes"][0]["command"][0], HOSTILE);
         assert!(!render(snapshot, Format::Folded).contains("b;c"));
     }
 
@@ -185,6 +175,71 @@ Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
                 .join(" ")
         };
         assert_eq!(squeeze(&render(sample(), Format::Text)), squeeze(expected));
+    }
+
+    /// The second process gets a resident set of 9 MiB, of which the heap explains 3 and `resident` so many.
+    fn with_pages(resident: u64) -> Snapshot {
+        use memtrace_proto::{Counters, Domain, Footprint, KindTotal, Usage};
+        let mut snapshot = sample();
+        snapshot.processes[1].footprint = Some(Footprint {
+            rss_bytes: 9 << 20,
+            heap_live_bytes: Some(3 << 20),
+            heap_untouched_bytes: 1 << 20,
+            file_bytes: 8 << 20,
+            unexplained_bytes: -(1 << 20),
+            ..Footprint::default()
+        });
+        let counters = |bytes| {
+            Some(Counters { live_bytes: bytes, peak_bytes: bytes, live_count: 1, ..Counters::default() })
+        };
+        for (domain, name) in [(1, "mapped"), (2, "resident")] {
+            snapshot.processes[1].domains.push(Domain {
+                name: name.into(),
+                estimated: name == "resident",
+                counters: counters(resident << 20),
+                kinds: vec![KindTotal { kind: "shared".into(), live_bytes: resident << 18 }],
+                ..Domain::default()
+            });
+            for (stack, kind) in [(1, "shared"), (1, "anonymous"), (2, "anonymous"), (0, "anonymous")] {
+                let (kind, counters) = (kind.into(), counters(resident << 18));
+                snapshot.usages.push(Usage { process: 1, domain, stack, kind, counters, ..Usage::default() });
+            }
+        }
+        snapshot
+    }
+
+    #[test]
+    fn pages_follow_the_heap_and_are_marked_as_estimates() {
+        let text = render(with_pages(4), Format::Text).split_whitespace().collect::<Vec<_>>().join(" ");
+        let parts = [
+            "11 9.00 MiB - 3.00 MiB ~-1.00 MiB 0 B 0 B 0 B 8.00 MiB ~-1.00 MiB",
+            "(heap: 3.00 MiB",
+            "(resident, estimated: ~4.00 MiB in 1 page; 1.00 MiB shared)",
+            "~1.00 MiB shared (25%)",
+            "(mapped: 4.00 MiB in 1 range",
+        ];
+        let places = parts.map(|part| text.find(part));
+        assert!(places[0].is_some() && places.is_sorted() && !text.contains(" 4. "), "{text}");
+
+        let (mut snapshot, mut out) = (with_pages(4), Vec::new());
+        let selection = Selection { domain: Some("resident".into()), ..Selection::default() };
+        selection.apply(&mut snapshot, Format::Folded).unwrap();
+        write(snapshot, Format::Folded, &selection, &mut out).unwrap();
+        assert!(
+            String::from_utf8(out)
+                .unwrap()
+                .contains("(11) [estimated];[truncated];libz.so+0x1234;[shared] 1048576")
+        );
+    }
+
+    #[test]
+    fn the_summary_shows_pages_only_if_the_heap_explains_little() {
+        let shown = [4, 400].map(|resident| {
+            let mut out = Vec::new();
+            summary(&with_pages(resident), &mut out).unwrap();
+            ["(resident", "(mapped"].map(|domain| String::from_utf8_lossy(&out).contains(domain))
+        });
+        assert_eq!(shown, [[false, false], [true, false]]);
     }
 
     #[test]

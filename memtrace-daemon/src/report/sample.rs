@@ -79,3 +79,26 @@ pub fn sample() -> Snapshot {
         usages: vec![usage(0, 0, 1024), usage(1, 1, 1 << 20), usage(1, 2, 2 << 20)],
     }
 }
+
+pub const HOSTILE: &str = "a\x1b[2J\nb;c\u{9b}\u{202e}<i>\"' 7";
+
+/// The same, with every name replaced.
+pub fn hostile() -> Snapshot {
+    let (mut snapshot, name) = (sample(), || HOSTILE.to_owned());
+    snapshot.info.as_mut().unwrap().host = name();
+    for frame in &mut snapshot.frames {
+        (frame.function, frame.file, frame.module) = (Some(name()), Some(name()), Some(name()));
+    }
+    snapshot.stacks[1].truncation = name();
+    snapshot.usages.iter_mut().for_each(|usage| usage.kind = name());
+    for process in &mut snapshot.processes {
+        (process.command, process.host, process.unit) = (vec![name()], name(), name());
+        process.footprint = Some(Footprint::default());
+        process.gaps.iter_mut().for_each(|gap| (gap.kind, gap.detail) = (name(), name()));
+        for domain in &mut process.domains {
+            (domain.name, domain.device) = (name(), Some(name()));
+            domain.kinds = vec![KindTotal { kind: name(), live_bytes: 1 }];
+        }
+    }
+    snapshot
+}

@@ -57,10 +57,9 @@ pub fn resample(timeline: &Timeline, from: u64, to: u64, slices: usize) -> Vec<u
     (0..slices).map(most).collect()
 }
 
-/// The same as a row of bars.
-pub fn sparkline(timeline: &Timeline, from: u64, to: u64, width: usize) -> String {
+/// The values as a row of bars.
+pub fn bars(values: &[u64]) -> String {
     const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-    let values = resample(timeline, from, to, width);
     let top = values.iter().copied().max().unwrap_or(0).max(1);
     values.iter().map(|&value| BARS[(value as f64 / top as f64 * 7.0).round() as usize]).collect()
 }

@@ -157,11 +157,7 @@ impl Diff {
                 .filter(|change| change.figures.growth(self.view) != (0, 0))
                 .map(|change| Stack {
                     figures: figures(&change.figures),
-                    processes: self
-                        .owners(change)
-                        .into_iter()
-                        .map(|it| Owner { pid: it.pid, program: frames::program(it) })
-                        .collect(),
+                    processes: self.owners(change).into_iter().map(json::Owner::new).collect(),
                     calls: json::Calls::new(&self.snapshot, change.stack, &change.kind),
                 })
                 .collect(),
@@ -206,16 +202,10 @@ struct Domain<'a> {
 }
 
 #[derive(Serialize)]
-struct Owner<'a> {
-    pid: u32,
-    program: &'a str,
-}
-
-#[derive(Serialize)]
 struct Stack<'a> {
     #[serde(flatten)]
     figures: Figures,
-    processes: Vec<Owner<'a>>,
+    processes: Vec<json::Owner<'a>>,
     #[serde(flatten)]
     calls: json::Calls<'a>,
 }

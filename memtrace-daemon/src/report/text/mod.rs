@@ -12,7 +12,7 @@ use std::{
 
 use memtrace_proto::{Info, Process, Snapshot};
 
-pub use self::stacks::{kind, owners, pieces, write_stack};
+pub use self::stacks::{frame_rows, kind, owners, pieces, write_stack};
 use super::{
     Group, Paint, Selection, View, devices,
     fold::{Frames, fold},

@@ -117,8 +117,8 @@ pub fn write(
     table::write(out, 2, ">>><<<", &rows)
 }
 
-/// There is at least one.
-fn frame_rows(snapshot: &Snapshot, stack: u32, layout: &Layout) -> Vec<Vec<String>> {
+/// Each frame's function and location, and remarks on the stack. There is at least one row.
+pub fn frame_rows(snapshot: &Snapshot, stack: u32, layout: &Layout) -> Vec<Vec<String>> {
     let (stack, limit) = (&snapshot.stacks[stack as usize], layout.frames);
     let remark = |text: &str| vec![layout.paint.dim(&format!("… {text}"))];
     // Recursion is shown once, with its depth.
