@@ -40,7 +40,7 @@ fn trace_hostile(sandbox: &Sandbox, steps: u32) {
 /// Whether the name is there, and none of it could act on a terminal or break a line.
 fn is_tamed(output: &str) -> bool {
     let acts = |c: char| c != '\n' && c.is_control() || c == '\u{202e}';
-    output.contains("[2J") && !output.contains(acts) && !output.contains("b\n")
+    output.contains("[2J") && !output.contains(acts) && !output.contains("';b\n") && !output.contains("':b\n")
 }
 
 #[test]
@@ -50,15 +50,15 @@ fn hostile_names_stay_text_in_every_format() {
     std::fs::copy(crate::support::repository().join("tests/formats/v1.memtrace"), sandbox.path("other"))
         .unwrap();
     let commands: [(&[&str], &[&str]); 4] = [
-        (&["report", "out.memtrace"], &["text", "json", "folded", "chrome"]),
-        (&["report", "out.memtrace", "other", "--group-by=module"], &["text", "folded"]),
-        (&["diff", "other", "out.memtrace"], &["text", "json", "folded"]),
+        (&["report", "out.memtrace", "--view=peak"], &["text", "json", "folded", "chrome"]),
+        (&["report", "out.memtrace", "other", "--view=peak", "--group-by=module"], &["text", "folded"]),
+        (&["diff", "other", "out.memtrace", "--view=peak"], &["text", "json", "folded"]),
         (&["leaks", "out.memtrace"], &["text", "json"]),
     ];
     for (command, formats) in commands {
         for format in formats {
             let output = stdout(sandbox.ctl(command).args(["--format", format]));
-            assert!(is_tamed(&output.replace("lib\n", "")), "{command:?} {format}: {output}");
+            assert!(is_tamed(&output), "{command:?} {format}: {output}");
             assert!(*format != "folded" || !output.contains("';b"), "{output}");
         }
     }

@@ -108,10 +108,13 @@ fn top_follows_a_daemon_and_leaves_the_terminal_as_it_was() {
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
     let mut top = Terminal::run(sandbox.ctl(&["top", "--interval=0.1"]));
     top.wait_for("attached_late");
-    server.order("thread");
+    // Only changed cells are drawn, so the name must land on an empty row.
+    top.keyboard.write_all(b"/in_thr\r").unwrap();
+    top.wait_for("filter.");
+    server.order("a");
     top.wait_for("in_thread");
     drop(daemon);
-    top.wait_for("stale");
+    top.wait_for("listening");
     kill(Pid::from_raw(top.child.id() as i32), Signal::SIGTERM).unwrap();
     let (screen, status) = top.finish("");
     assert!(status.signal() == Some(libc::SIGTERM) && screen.contains("\x1b[?1049l"), "{status}: {screen:?}");

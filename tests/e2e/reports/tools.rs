@@ -32,10 +32,7 @@ fn pprof_finds_the_totals_of_the_json() {
         assert!(top.contains(&total), "{total}: {top}");
     }
     let lines = pprof(&["-top", "-lines", "-cum", "-unit=B", "-focus=2J"]);
-    assert!(
-        is_tamed(&lines.replace("lib\n", "")) && lines.contains(" 7:10") && lines.contains("300003B"),
-        "{lines}"
-    );
+    assert!(is_tamed(&lines) && lines.contains(" 7:10") && lines.contains("300003B"), "{lines}");
     let tags = pprof(&["-tags"]);
     assert!(
         tags.contains(&format!("): {}\n", report["processes"][0]["pid"])) && tags.contains("python3"),
