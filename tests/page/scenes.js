@@ -123,6 +123,7 @@ const SCENES = {
   },
 
   async diff(page) {
+    await shows(page, "#heading", /before.*3 processes.*after/);
     await shows(page, "#summary", /^20\.0 MiB more .* 10\.0 MiB less/);
     await shows(page, "tr.line >> nth=0", HOSTILE, "+20.0 MiB 20.0 MiB 40.0 MiB");
     await shows(page, "tr.line >> nth=1", "fill_cache", "−10.0 MiB 20.0 MiB 10.0 MiB");

@@ -23,8 +23,9 @@ pub fn domains(diff: &Diff) -> Domains<'_> {
 
 /// The stacks are summed over all processes, so the page lists none.
 pub fn about(diff: &Diff, domains: &Domains, selection: &Selection) -> Value {
-    let side = |info: &Info, processes: &[Process], pick: fn(&Pair) -> Counters| {
+    let side = |name: &str, info: &Info, processes: &[Process], pick: fn(&Pair) -> Counters| {
         json!({
+            "name": name,
             "host": shown(&info.host),
             "takenUnixMs": info.started_unix_ns.saturating_add(info.taken_ns) / 1_000_000,
             "processes": processes.len(),
@@ -35,10 +36,10 @@ pub fn about(diff: &Diff, domains: &Domains, selection: &Selection) -> Value {
     let (before, after) = diff.processes();
     let mut about = describe(&Snapshot::default(), domains, selection, &mut Vec::new());
     about["comparison"] = json!({
-        "sides": {
-            "before": side(&diff.before, before, |pair| pair.before),
-            "after": side(&diff.after, after, |pair| pair.after),
-        },
+        "sides": [
+            side("before", &diff.before, before, |pair| pair.before),
+            side("after", &diff.after, after, |pair| pair.after),
+        ],
         "estimated": Value::from_iter(diff.domains.iter().map(|it| it.estimated)),
     });
     about

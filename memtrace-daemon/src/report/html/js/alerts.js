@@ -48,9 +48,7 @@ function remarkItem({ kind, detail }, ...more) {
 
 function gapItems() {
   if (comparison) {
-    return Object.entries(comparison.sides).flatMap(([name, side]) =>
-      side.gaps.map((gap) => remarkItem(gap, html("span.pids", {}, name))),
-    );
+    return comparison.sides.flatMap((side) => side.gaps.map((gap) => remarkItem(gap, html("span.tag", {}, side.name))));
   }
   const items = remarkItems("gaps");
   if (state.process !== ALL) return items;

@@ -19,8 +19,8 @@ function headline(title, ...chips) {
 
 export function drawHeading() {
   if (comparison) {
-    const sides = Object.entries(comparison.sides).map(([name, side]) =>
-      chip(name, `${side.host}, ${moment(side.takenUnixMs)}, ${count(side.processes, "process", "processes")}`),
+    const sides = comparison.sides.map((side) =>
+      chip(side.name, `${side.host}, ${moment(side.takenUnixMs)}, ${count(side.processes, "process", "processes")}`),
     );
     return fill("heading", headline("What grew and what shrank", ...sides));
   }
@@ -53,9 +53,7 @@ export function drawHeading() {
 function figuresOfTile(domain) {
   const about = roughly(domain);
   if (comparison) {
-    const [before, after] = [comparison.sides.before, comparison.sides.after].map(
-      (side) => side.totals[domain][state.view],
-    );
+    const [before, after] = comparison.sides.map((side) => side.totals[domain][state.view]);
     const change = html(
       `b.${after > before ? "grew" : after < before ? "shrank" : "same"}`,
       {},

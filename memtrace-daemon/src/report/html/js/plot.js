@@ -15,8 +15,8 @@ export const PLOT = { height: 150, left: 62, right: 14, top: 28, bottom: 24 };
 
 /** Round sizes from 0 to `most` or just above. @param {number} most */
 function sizeTicks(most) {
-  const unit = 1024 ** Math.max(0, Math.floor(Math.log2(most / 4) / 10));
-  const step = unit * ([1, 2, 5, 10, 20, 50, 100, 200, 256, 512].find((it) => it * unit * 4 >= most) ?? 1024);
+  const unit = 1024 ** Math.max(0, Math.floor(Math.log2(most / 5) / 10));
+  const step = unit * ([1, 2, 5, 10, 20, 50, 100, 200, 256, 512].find((it) => it * unit * 5 >= most) ?? 1024);
   return Array.from({ length: Math.ceil(most / step) + 1 }, (_, at) => at * step);
 }
 

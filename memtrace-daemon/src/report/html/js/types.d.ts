@@ -115,6 +115,7 @@ interface Rows {
 
 /** One of the two snapshots of a comparison. */
 interface Side {
+  name: string;
   host: string;
   takenUnixMs: number;
   processes: number;
@@ -143,7 +144,7 @@ interface Packed {
   domains: { name: string; device: string | null }[];
   processes: Process[];
   folded: { processes: number; gaps: Remark[]; totals: Total[] };
-  comparison: { sides: { before: Side; after: Side }; estimated: boolean[] } | null;
+  comparison: { sides: [before: Side, after: Side]; estimated: boolean[] } | null;
   frames: [kind: FrameKind, name: string, location: string, file: string, module: string][];
   /** For each: 1 if by frame pointers, the frames shared with the one before, the number of others, and those. */
   stacks: number[];
