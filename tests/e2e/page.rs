@@ -66,6 +66,7 @@ fn a_gpu_has_its_segments_and_its_error() {
     let mut traced = sandbox.traced(&["--heap=off"], &[python.to_str().unwrap(), &file("cuda/allocator.py")]);
     succeed(traced.env("LD_LIBRARY_PATH", torch.join("standin")));
     play(&sandbox, "gpu", &["report", "out.memtrace"]);
+    play(&sandbox, "gpuUnchanged", &["diff", "out.memtrace", "out.memtrace"]);
 }
 
 #[test]

@@ -35,7 +35,7 @@ export async function withReport(file, use) {
       await drawn(page);
       await use(page, await page.evaluate(() => performance.now()));
     } finally {
-      assert.deepEqual(faults, []);
+      assert.deepEqual([...new Set(faults)], []);
     }
   } finally {
     await browser.close();

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { drawn, withReport } from "./browser.js";
+import { wander } from "./wander.js";
 
 /** @typedef {import("./browser.js").Page} Page */
 
@@ -148,6 +149,11 @@ const SCENES = {
     await shows(page, ".chosen", "Block of 30.0 MiB", "weights");
   },
 
+  async gpuUnchanged(page) {
+    await page.locator(".tile", { hasText: /torch\s*cuda:0/ }).click();
+    await shows(page, "main", "40.0 MiB → 40.0 MiB", "Nothing changed in this view");
+  },
+
   async everyField(page) {
     await shows(page, "#alerts", "5 events lost", "killed 1 process for lack of memory", HOSTILE);
     await shows(page, "#timeline", "RSS");
@@ -192,4 +198,7 @@ const SCENES = {
   },
 };
 
-await withReport(file, SCENES[scene]);
+await withReport(file, async (page) => {
+  await SCENES[scene](page);
+  await wander(page, scene === "manyStacks" ? 5 : 120);
+});

@@ -61,7 +61,10 @@ pub fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Write) ->
 pub fn write_diff(diff: &Diff, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
     let domains = comparison::domains(diff);
     let about = comparison::about(diff, &domains, selection);
-    document::write(&pack(&diff.snapshot, &domains, &about, &comparison::rows(diff), &[], BUDGET)?, out)
+    // The page lists no processes, and so none of their GPUs.
+    let Snapshot { frames, stacks, .. } = &diff.snapshot;
+    let only_stacks = Snapshot { frames: frames.clone(), stacks: stacks.clone(), ..Snapshot::default() };
+    document::write(&pack(&only_stacks, &domains, &about, &comparison::rows(diff), &[], BUDGET)?, out)
 }
 
 fn pack_snapshot(snapshot: &Snapshot, selection: &Selection, budget: Budget) -> io::Result<Packed> {

@@ -90,7 +90,7 @@ pub fn what_is_merged(rows: &[Row], table: &Table, level: Level) -> Option<Strin
     };
     let (merged, all) = ((merged > 0).then(|| number(merged as u64))?, number(rows.len() as u64));
     Some(format!(
-        "The smallest {merged} of {all} stacks are merged. {kept}. All their bytes are still counted."
+        "The smallest {merged} of {all} stacks are merged. {kept}. All their bytes are counted, but a search and the totals with callees miss their other frames."
     ))
 }
 

@@ -107,6 +107,6 @@ export function drawAlerts() {
     alertBox("errors", "Out of memory", errorItems()),
     alertBox("gaps", "Gaps: these figures are incomplete", gapItems()),
     alertBox("notes", "", remarkItems("notes")),
-    alertBox("merged", "Merged to keep this page small. The snapshot file has everything.", merged),
+    alertBox("merged", "Merged to keep this page small. JSON and snapshot files keep everything.", merged),
   );
 }

@@ -68,6 +68,7 @@ function figuresOfTile(domain) {
   const failed = sum(totals, (total) => total.failed);
   const peak = about + bytes(largest(totals, (total) => total.figures[PEAK]));
   const tracks = tracksOf(processes, (process) => totalOf(process, domain)?.timeline);
+  const areSummed = processes.some((process) => process.copies > 1 && totalOf(process, domain));
   const isOver = processes.every((process) => process.state === "exited" || process.state === "execed");
   return [
     html(
@@ -79,7 +80,7 @@ function figuresOfTile(domain) {
     html(
       "span.muted",
       {},
-      `${totals.length > 1 ? "largest peak" : "peak"} ${peak}`,
+      `${totals.length > 1 ? "largest " : ""}${areSummed ? "sum of peaks" : "peak"} ${peak}`,
       failed > 0 && ` · ${count(failed, "call")} failed`,
     ),
     sparkline(sample(tracks, spanOf(processes), 80)),

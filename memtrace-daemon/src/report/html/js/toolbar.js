@@ -31,7 +31,9 @@ export function drawViews() {
 function meaning() {
   const processes = chosenProcesses().filter((process) => totalOf(process, state.domain));
   if (state.view === PEAK)
-    return processes.length > 1 ? "at each process's own peak. The peaks need not coincide." : "at the peak.";
+    return sum(processes, (process) => process.copies) > 1
+      ? "at each process's own peak. The peaks need not coincide."
+      : "at the peak.";
   if (state.view !== LIVE) return `${VIEWS[state.view].hint.toLowerCase()}.`;
   const ended = processes.filter((process) => process.state === "exited" || process.state === "execed").length;
   if (ended === 0) return "allocated and not yet freed.";
