@@ -2,20 +2,30 @@
 
 use std::{
     ffi::OsStr,
-    fs::File,
+    fs::{self, File},
     io::{BufRead, BufReader},
-    os::unix::ffi::OsStrExt,
+    os::{fd::AsRawFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
 };
 
-use object::Object;
+use object::{Object, ObjectSection};
 
 use crate::{
-    elf,
+    elf::{self, Elf},
     process::{MappedFile, open_regular},
 };
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+
+/// The most that a file may hold in compressed sections, which are unpacked in memory.
+const MAX_UNPACKED: u64 = 2 << 30;
+
+/// The longest file that is read from end to end for its checksum. A file of holes can have any length.
+const MAX_CHECKSUMMED: u64 = 1 << 30;
+
+/// The sections that name another file: where the name starts, and how long that file may be.
+const LINKS: [(&str, usize, u64); 3] =
+    [(".gnu_debuglink", 0, MAX_CHECKSUMMED), (".gnu_debugaltlink", 0, u64::MAX), (".debug_sup", 3, u64::MAX)];
 
 /// Only a file that provably belongs to the binary is returned: a stale one would give wrong lines.
 pub fn find(binary: &MappedFile, contents: &File, extra_folders: &[PathBuf]) -> Option<File> {
@@ -39,10 +49,53 @@ pub fn find(binary: &MappedFile, contents: &File, extra_folders: &[PathBuf]) -> 
         Some(id) => elf::with(candidate, elf::build_id).as_deref() == Some(id),
         None => link.as_ref().is_some_and(|(_, expected)| checksum(candidate) == Some(*expected)),
     };
-    places.iter().filter(|place| **place != binary.path).filter_map(|place| open_regular(place)).find(belongs)
+    let candidates =
+        places.iter().filter(|place| **place != binary.path).filter_map(|place| open_regular(place));
+    candidates.filter(belongs).find(is_safe)
+}
+
+/// Whether blazesym can be trusted with the file's DWARF. It allocates whatever a compressed section claims to
+/// need, and opens whatever the file links to, which could be a FIFO or a device.
+pub fn is_safe(file: &File) -> bool {
+    let is_safe_link = |place: &Path, max_len| {
+        let is_modest = |linked: File| {
+            linked.metadata().is_ok_and(|it| it.len() <= max_len)
+                && elf::with(&linked, |elf| Some(unpacks_modestly(elf))) == Some(true)
+        };
+        !place.exists() || open_regular(place).is_some_and(is_modest)
+    };
+    let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).unwrap_or_default();
+    let checked = elf::with(file, |elf| {
+        for (section, start, max_len) in LINKS {
+            let Some(section) = elf.section_by_name(section) else { continue };
+            let name = section.data().ok()?.get(start..)?.split(|&byte| byte == 0).next()?;
+            let mut places = link_folders(&path).map(|folder| folder.join(OsStr::from_bytes(name)));
+            places.all(|place| name.is_empty() || is_safe_link(&place, max_len)).then_some(())?;
+        }
+        unpacks_modestly(elf).then_some(())
+    });
+    checked.is_some()
+}
+
+/// Where blazesym looks for what the file at `path` links to.
+fn link_folders(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let mirrored = path.ancestors().skip(1).filter_map(|folder| folder.strip_prefix("/").ok());
+    let mirrored =
+        mirrored.flat_map(|folder| [SYSTEM_FOLDER, "/lib/debug"].map(|root| Path::new(root).join(folder)));
+    mirrored.chain(path.parent().map(PathBuf::from))
+}
+
+fn unpacks_modestly(elf: &Elf) -> bool {
+    let ranges = elf.sections().map(|section| section.compressed_file_range().ok());
+    let unpacked = ranges.map(|range| match range {
+        Some(range) if range.format == object::CompressionFormat::None => 0,
+        range => range.map_or(u64::MAX, |range| range.uncompressed_size),
+    });
+    unpacked.fold(0, u64::saturating_add) <= MAX_UNPACKED
 }
 
 fn checksum(file: &File) -> Option<u32> {
+    file.metadata().ok().filter(|metadata| metadata.len() <= MAX_CHECKSUMMED)?;
     let (mut reader, mut hasher) = (BufReader::new(elf::Cursor::new(file)), crc32fast::Hasher::new());
     loop {
         let bytes = reader.fill_buf().ok()?;
