@@ -57,15 +57,17 @@ pub fn resample(timeline: &Timeline, from: u64, to: u64, slices: usize) -> Vec<u
     (0..slices).map(most).collect()
 }
 
-/// The values as a row of bars.
+/// The values as a row of bars, low enough not to touch those of the line above.
 pub fn bars(values: &[u64]) -> String {
-    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    const BARS: [char; 7] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇'];
     let top = values.iter().copied().max().unwrap_or(0).max(1);
-    values.iter().map(|&value| BARS[(value as f64 / top as f64 * 7.0).round() as usize]).collect()
+    values.iter().map(|&value| BARS[(value as f64 / top as f64 * 6.0).round() as usize]).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     fn timeline(interval_ns: u64, points: &[(u64, u64, u64)]) -> Timeline {
@@ -88,5 +90,31 @@ mod tests {
     #[test]
     fn a_value_lasts_until_the_next_change() {
         assert_eq!(resample(&timeline(10, &[(10, 9, 4), (40, 7, 0)]), 0, 60, 6), [0, 9, 4, 4, 7, 0]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn each_interval_of_a_sum_ends_at_the_sum_of_its_parts(
+            parts in vec((0..6u32, vec((1..9u64, 0..1000u64), 1..20)), 1..6),
+            limit in 2..40usize,
+        ) {
+            let build = |(doublings, steps): &(u32, Vec<(u64, u64)>)| {
+                let starts = steps.iter().scan(0, |start, &(wait, end)| {
+                    *start += wait << doublings;
+                    Some((*start, end, end))
+                });
+                timeline(1 << doublings, &Vec::from_iter(starts))
+            };
+            let parts: Vec<_> = parts.iter().map(build).collect();
+            let sum = sum(&Vec::from_iter(&parts), limit).unwrap();
+            prop_assert!(sum.start_ns.len() <= limit);
+            // The first start may have been moved up to 0.
+            for (start, end) in sum.start_ns.iter().zip(&sum.end_bytes).filter(|(start, _)| **start > 0) {
+                let last = |part: &Timeline| part.start_ns.iter().rposition(|&it| it < start + sum.interval_ns);
+                prop_assert_eq!(*end, parts.iter().filter_map(|part| Some(part.end_bytes[last(part)?])).sum::<u64>());
+            }
+        }
     }
 }

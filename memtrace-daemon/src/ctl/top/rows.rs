@@ -9,7 +9,7 @@ use memtrace_proto::{Process, Timeline};
 use ratatui::{
     Frame,
     layout::{Constraint, Rect},
-    style::{Style, Stylize},
+    style::{Color, Stylize},
     text::{Line, Span},
     widgets::{Block, Paragraph, Row as TableRow, Table},
 };
@@ -20,7 +20,7 @@ use super::{
     state::{Row, State, VIEWS},
 };
 use crate::report::{
-    Selection, frames, leaks,
+    Selection, frames, leaks, printable,
     select::domain_keys,
     table::shorten,
     text::{self, Layout},
@@ -125,9 +125,10 @@ fn owners<'a>(state: &'a State, usages: &[usize]) -> Vec<&'a Process> {
     indexes.into_iter().map(|at| &snapshot.processes[at as usize]).collect()
 }
 
-fn place(row: &Row) -> Line<'static> {
+/// Its function is padded to `width`.
+fn place(row: &Row, width: usize) -> Line<'static> {
     let Some(frame) = &row.key.frame else { return "(no frames)".dim().into() };
-    let function = shorten(&frames::function(frame), 60);
+    let function = format!("{:width$}", shorten(&printable(&frames::function(frame)), 60));
     let location = frames::location(frame).map(|it| format!("  {it}")).unwrap_or_default();
     Line::from(vec![
         untrusted(&function),
@@ -152,51 +153,50 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State) {
     let total = domains.iter().map(|it| state.view.of(it.counters).0).fold(0, u64::saturating_add);
     let estimated = domains.iter().any(|it| it.estimated);
     // A narrow terminal keeps its room for the names.
-    let wanted =
-        [true, area.width >= 70, area.width >= 100, true, area.width >= 80, true, true, area.width >= 120];
-    fn keep<T>(cells: [T; 8], wanted: [bool; 8]) -> impl Iterator<Item = T> {
+    let wanted = [0, 0, 70, 100, 0, 85, 0, 0, 125].map(|least| area.width >= least);
+    fn keep<T>(cells: [T; 9], wanted: [bool; 9]) -> impl Iterator<Item = T> {
         cells.into_iter().zip(wanted).filter_map(|(cell, wanted)| wanted.then_some(cell))
     }
     let (height, cursor) = (usize::from(area.height.saturating_sub(3)).max(1), state.cursor());
     let shown = state.rows.iter().enumerate().skip(cursor / height * height).take(height);
+    let functions =
+        shown.clone().filter_map(|(_, row)| row.key.frame.as_ref()).map(|it| frames::function(it).len());
+    let function_width = functions.filter(|&it| it <= usize::from(area.width) / 6).max().unwrap_or(0);
     let rows = shown.map(|(at, row)| {
         let timelines = row.usages.iter().filter_map(|&at| usages[at].timeline.as_ref());
         let cells = [
-            figure(about(estimated, bytes(row.bytes)).bold()),
+            if at == cursor { "›" } else { "" }.cyan().into(),
+            figure(about(estimated, bytes(row.bytes))),
             figure(format!("{:.0}%", 100.0 * row.bytes as f64 / total.max(1) as f64)),
             figure(number(row.count)),
             growth(row.growth, estimated),
-            bars(&history(timelines, span, TREND_WIDTH)).blue().into(),
+            format!(" {}", bars(&history(timelines, span, TREND_WIDTH)))
+                .fg(if row.growth > 0.0 { Color::Blue } else { Color::DarkGray })
+                .into(),
             if row.steady { "▲" } else { "" }.red().into(),
-            place(row),
+            place(row, function_width),
             match owners(state, &row.usages)[..] {
                 [only] => figure(untrusted(&frames::pid(only)).dim()),
                 ref many => figure(format!("{} processes", many.len()).dim()),
             },
         ];
-        let plain = |mut line: Line<'static>| {
-            line.spans.iter_mut().filter(|_| at == cursor).for_each(|span| span.style.fg = None);
-            line
-        };
-        TableRow::new(keep(cells.map(plain), wanted)).style(if at == cursor {
-            Style::new().reversed()
-        } else {
-            Style::new()
-        })
+        let row = TableRow::new(keep(cells, wanted));
+        if at == cursor { row.bold().underlined() } else { row }
     });
     let pieces = text::pieces(state.domain().0, 0)[2..].to_uppercase();
     let [view, group] = [state.view.name(), state.group.name()].map(str::to_uppercase);
     let titles = [
+        "".into(),
         figure(view),
         figure("SHARE"),
         figure(pieces),
         figure("GROWTH/MIN"),
-        "HISTORY".into(),
+        " HISTORY".into(),
         "".into(),
         group.into(),
         figure("PID"),
     ];
-    let widths = [10, 5, 11, 11, TREND_WIDTH as u16, 1, 0, 14]
+    let widths = [1, 10, 6, 11, 12, TREND_WIDTH as u16 + 1, 1, 0, 14]
         .map(|it| if it == 0 { Constraint::Fill(1) } else { Constraint::Length(it) });
     let table = Table::new(rows, keep(widths, wanted)).header(TableRow::new(keep(titles, wanted)).dim());
     frame.render_widget(table.block(block), area);
@@ -242,7 +242,7 @@ pub fn draw_stacks(frame: &mut Frame, area: Rect, state: &State, scroll: usize) 
     let shown =
         if stacks.len() > MAX_STACKS { format!("the largest {MAX_STACKS} of ") } else { String::new() };
     let caption = format!(" {shown}{} by {} ", layout.entries(stacks.len()), state.view.measure());
-    let block = pane(place(row).bold()).title_bottom(Line::from(caption.dim()).right_aligned());
+    let block = pane(place(row, 0).bold()).title_bottom(Line::from(caption.dim()).right_aligned());
     frame.render_widget(Paragraph::new(lines.split_off(scroll)).block(block), area);
     scroll
 }

@@ -187,7 +187,8 @@ mod tests {
 
     #[test]
     fn a_leak_is_steady_and_has_its_rate() {
-        let leaks: [(&str, bool, fn(f64) -> f64); 8] = [
+        type Live = fn(f64) -> f64;
+        let leaks: [(&str, bool, Live); 8] = [
             ("smooth", false, |t| 6e6 * t),
             ("in ten steps", false, |t| 6e5 * (t * 10.0 + 0.5).floor()),
             ("after a cache on its stack", false, |t| 1e9 * (t * 50.0).min(1.0) + 6e6 * t),
