@@ -214,7 +214,7 @@ Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
         let parts = [
             "11 9.00 MiB - 3.00 MiB ~-1.00 MiB 0 B 0 B 0 B 8.00 MiB ~-1.00 MiB",
             "(heap: 3.00 MiB",
-            "(resident, estimated: ~4.00 MiB in 1 page; 1.00 MiB shared)",
+            "(resident, estimated: ~4.00 MiB in 1 page; ~1.00 MiB shared)",
             "~1.00 MiB shared (25%)",
             "(mapped: 4.00 MiB in 1 range",
         ];

@@ -131,7 +131,7 @@ fn place(row: &Row, width: usize) -> Line<'static> {
     let function = format!("{:width$}", shorten(&printable(&frames::function(frame)), 60));
     let location = frames::location(frame).map(|it| format!("  {it}")).unwrap_or_default();
     Line::from(vec![
-        untrusted(&function),
+        function.into(),
         untrusted(&location).cyan(),
         Span::from(text::kind(&row.key.kind)).dim(),
     ])

@@ -73,7 +73,10 @@ impl Leaks<'_> {
         out: &mut dyn Write,
     ) -> io::Result<()> {
         let Suspect { usage, trend, processes, estimated, .. } = suspect;
-        let rate = about(*estimated, format!("+{} a minute", bytes(trend.bytes_per_minute.round() as u64)));
+        let rate = about(
+            *estimated,
+            format!("+{}{} a minute", bytes(trend.bytes_per_minute.round() as u64), text::kind(&usage.kind)),
+        );
         let span = duration(trend.to_ns.saturating_sub(trend.from_ns));
         let (rate, shape) = match trend.shape {
             Shape::Steady => (layout.paint.bad(&rate), format!("steadily for {span}")),
@@ -81,7 +84,7 @@ impl Leaks<'_> {
             Shape::Slowing => (layout.paint.bold(&rate), "and slowing".into()),
             Shape::Idle => (layout.paint.bold(&rate), format!("for {span}, until the process fell idle")),
         };
-        writeln!(out, "\n{rank}. {rate}{}, {shape}, {}", text::kind(&usage.kind), text::owners(processes))?;
+        writeln!(out, "\n{rank}. {rate}, {shape}, {}", text::owners(processes))?;
         let spans = || processes.iter().map(|process| watched(self.snapshot, process));
         let (from, to) =
             (spans().map(|it| it.0).min().unwrap_or(0), spans().map(|it| it.1).max().unwrap_or(0));

@@ -71,7 +71,8 @@ pub fn write(
     if !kinds.is_empty() {
         totals += &format!(
             "; {}",
-            Vec::from_iter(kinds.iter().map(|(name, &size)| bytes(size) + &kind(name))).join(", ")
+            Vec::from_iter(kinds.iter().map(|(name, &size)| about(estimated, bytes(size)) + &kind(name)))
+                .join(", ")
         );
     }
     if sum.failed_count > 0 {
