@@ -1,5 +1,7 @@
 //! The JSON report. Its keys are a promise to users: add to them, and never change one.
 
+mod escape;
+
 use std::{
     collections::BTreeMap,
     io::{self, Write},
@@ -8,7 +10,7 @@ use std::{
 use memtrace_proto::{self as proto, Snapshot, Usage, frame::Kind, process::State};
 use serde::{Serialize, Serializer};
 
-use super::is_control;
+pub use self::escape::write_value;
 
 #[derive(Serialize)]
 pub struct Report<'a> {
@@ -323,26 +325,6 @@ impl<'a> Report<'a> {
             processes: processes.iter().map(|it| process(info, it)).collect(),
         }
     }
-}
-
-/// JSON lets some characters through that a terminal acts on.
-struct EscapeControls;
-
-impl serde_json::ser::Formatter for EscapeControls {
-    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
-        if fragment.bytes().all(|byte| byte < 0x7f) {
-            return out.write_all(fragment.as_bytes());
-        }
-        fragment.chars().try_for_each(|c| {
-            if is_control(c) { write!(out, "\\u{:04x}", c as u32) } else { write!(out, "{c}") }
-        })
-    }
-}
-
-/// Writes any value as one line of JSON.
-pub fn write_value(value: &impl Serialize, out: &mut dyn Write) -> io::Result<()> {
-    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, EscapeControls))?;
-    writeln!(out)
 }
 
 pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {

@@ -26,7 +26,8 @@ pub fn parts(process: &Process, it: &Footprint) -> [Option<String>; 7] {
         0 => bytes(0),
         _ => about(true, format!("{}{}", if negative { "-" } else { "" }, bytes(size))),
     };
-    let sampled = process.domains.iter().any(|domain| domain.name == "heap" && domain.estimated);
+    // If --domain has left the heap out, it is not known to be exact.
+    let sampled = !process.domains.iter().any(|domain| domain.name == "heap" && !domain.estimated);
     let with_heap = |figure: String| it.heap_live_bytes.map(|_| figure);
     [
         it.heap_live_bytes.map(|live| about(sampled, bytes(live))),
