@@ -1,4 +1,4 @@
-"""Leaks from a function and a file that have the name in the second argument. The first is the number of steps."""
+"""Usage: hostile_leak.py STEPS NAME. Leaks from a function and a file that are called NAME."""
 
 import sys
 import time
