@@ -1,8 +1,10 @@
 //! The benchmarks. Each alternates its variants within one run, and prints medians with their range.
 
+mod attached;
 mod page;
 mod pairs;
 mod python;
+mod shutdown;
 mod soak;
 mod torch;
 
@@ -26,6 +28,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("python", python::run),
     ("torch", torch::run),
     ("page", page::run),
+    ("shutdown", shutdown::run),
     ("soak", soak::run),
 ];
 
