@@ -1,4 +1,4 @@
-"""Prints the three stacks that hold the most memory, through memtraced's gRPC service.
+"""Prints the three stacks that hold the most of the heap, through memtraced's gRPC service.
 
 Usage: client.py [SOCKET]. docs/grpc.md says how to generate the modules that it imports.
 """
@@ -21,7 +21,9 @@ def fetch_snapshot(socket: str) -> snapshot_pb2.Snapshot:
 
 def main() -> None:
     snapshot = fetch_snapshot(sys.argv[1] if len(sys.argv) > 1 else "/run/memtrace/memtraced.sock")
-    for usage in sorted(snapshot.usages, key=lambda usage: -usage.counters.live_bytes)[:3]:
+    # Domains are layers over the same bytes, so they are ranked one at a time.
+    heap = [it for it in snapshot.usages if snapshot.processes[it.process].domains[it.domain].name == "heap"]
+    for usage in sorted(heap, key=lambda usage: -usage.counters.live_bytes)[:3]:
         frames = [snapshot.frames[index] for index in snapshot.stacks[usage.stack].frames]
         # The names come from the traced process, so they are printed with their escapes.
         functions = [frame.function or "?" for frame in frames[:4]]

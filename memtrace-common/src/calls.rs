@@ -5,7 +5,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::maps::domain;
+use crate::site::{domain, manner};
 
 const CAPACITY: usize = 4;
 
@@ -32,10 +32,18 @@ pub struct Call {
     pub return_address: u64,
     /// What the size is to be multiplied by, if it is only known on return.
     pub rows: u64,
+    /// The block that a call inside it has given, and has been counted for.
+    pub inner: u64,
     /// Its site's domain.
-    pub domain: u32,
+    pub domain: u8,
     /// Its site's shape.
-    pub shape: u32,
+    pub shape: u8,
+    /// Its site's manner.
+    pub manner: u8,
+    /// Not 0 if the daemon has been told that the resize has begun.
+    pub announced: u8,
+    /// One of [`heap`](crate::maps::heap): how it is traced.
+    pub mode: u32,
 }
 
 /// The open calls, latest first.
@@ -49,38 +57,43 @@ impl Calls {
     #[inline(always)]
     pub fn enclosing(&self, slot: u64) -> Option<&Call> {
         let outer = &self.0[0];
-        let distance = match outer.domain as u8 {
+        let distance = match outer.domain {
+            _ if outer.manner & manner::THROWS != 0 => 0,
             domain::HEAP => NESTING_DISTANCE,
-            // It never calls itself. An open call is one that an exception has left.
-            domain::TENSOR => 0,
             _ => CUDA_NESTING_DISTANCE,
         };
         (outer.slot.wrapping_sub(slot) < distance).then_some(outer)
     }
 
+    /// The call that was opened last.
+    #[inline(always)]
+    pub fn latest(&mut self) -> &mut Call {
+        &mut self.0[0]
+    }
+
     /// Opens a call. With no room left, the oldest is forgotten: only abandoned calls pile up that high.
     #[inline(always)]
-    pub fn enter(&mut self, call: Call) {
+    pub fn enter(&mut self, call: &Call) {
         if self.0[0].slot != 0 && self.0[0].slot != call.slot {
             for index in (1..CAPACITY).rev() {
                 self.0[index] = self.0[index - 1];
             }
         }
-        self.0[0] = call;
+        self.0[0] = *call;
     }
 
-    /// Closes the call at `slot`; `None` if it was never opened. Later calls stay open, since they may be those
-    /// of another green thread.
+    /// Closes the call at `slot`, if it `is_it`, and moves it to `closed`. False if there is none. Later
+    /// calls stay open, since they may be those of another green thread.
     #[inline(always)]
-    pub fn leave(&mut self, slot: u64) -> Option<Call> {
-        let mut found = None;
+    pub fn leave(&mut self, slot: u64, is_it: impl Fn(&Call) -> bool, closed: &mut Call) -> bool {
+        let mut found = false;
         for index in 0..CAPACITY {
-            if found.is_none() && self.0[index].slot == slot {
-                found = Some(self.0[index]);
+            if !found && self.0[index].slot == slot && is_it(&self.0[index]) {
+                (*closed, found) = (self.0[index], true);
             }
-            if found.is_some() {
+            if found {
                 match self.0.get(index + 1) {
-                    Some(&older) if older.slot != 0 => self.0[index] = older,
+                    Some(older) if older.slot != 0 => self.0[index] = *older,
                     _ => {
                         self.0[index].slot = 0;
                         break;
@@ -102,17 +115,31 @@ mod tests {
         Call { slot, size, ..Call::default() }
     }
 
+    fn leave(calls: &mut Calls, slot: u64) -> Option<Call> {
+        let mut closed = Call::default();
+        calls.leave(slot, |call| call.return_address == 0, &mut closed).then_some(closed)
+    }
+
+    #[test]
+    fn a_call_that_can_throw_hides_no_other_and_is_closed_only_by_its_own_return() {
+        let mut calls = Calls::zeroed();
+        calls.enter(&Call { manner: manner::THROWS, return_address: 7, ..call(SLOT, 1) });
+        assert_eq!([calls.enclosing(SLOT), calls.enclosing(SLOT - 96)], [None; 2]);
+        assert_eq!(leave(&mut calls, SLOT), None);
+        assert!(calls.leave(SLOT, |call| call.return_address == 7, &mut Call::default()));
+    }
+
     fn inside(slot: u64) -> Calls {
         let mut calls = Calls::zeroed();
-        calls.enter(call(slot, 1));
+        calls.enter(&call(slot, 1));
         calls
     }
 
     #[test]
     fn a_call_returns_once() {
         let mut calls = inside(SLOT);
-        assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
-        assert_eq!(calls.leave(SLOT), None);
+        assert_eq!(leave(&mut calls, SLOT), Some(call(SLOT, 1)));
+        assert_eq!(leave(&mut calls, SLOT), None);
         assert_eq!(calls.enclosing(SLOT), None);
     }
 
@@ -121,8 +148,8 @@ mod tests {
         let mut calls = inside(SLOT);
         assert_eq!(calls.enclosing(SLOT), Some(&call(SLOT, 1)));
         assert_eq!(calls.enclosing(SLOT - 96), Some(&call(SLOT, 1)));
-        assert_eq!(calls.leave(SLOT - 96), None);
-        assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
+        assert_eq!(leave(&mut calls, SLOT - 96), None);
+        assert_eq!(leave(&mut calls, SLOT), Some(call(SLOT, 1)));
     }
 
     #[test]
@@ -130,9 +157,9 @@ mod tests {
         for handler in [SLOT - 3000, SLOT + 0x10_0000] {
             let mut calls = inside(SLOT);
             assert_eq!(calls.enclosing(handler), None);
-            calls.enter(call(handler, 2));
-            assert_eq!(calls.leave(handler), Some(call(handler, 2)));
-            assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
+            calls.enter(&call(handler, 2));
+            assert_eq!(leave(&mut calls, handler), Some(call(handler, 2)));
+            assert_eq!(leave(&mut calls, SLOT), Some(call(SLOT, 1)));
         }
     }
 
@@ -140,11 +167,11 @@ mod tests {
     fn abandoned_calls_never_crowd_out_live_ones() {
         let mut calls = Calls::zeroed();
         for abandoned in 1..20 {
-            calls.enter(call(SLOT - abandoned * 4096, 9));
+            calls.enter(&call(SLOT - abandoned * 4096, 9));
         }
-        calls.enter(call(SLOT, 1));
-        calls.enter(call(SLOT - 3000, 2));
-        assert_eq!(calls.leave(SLOT), Some(call(SLOT, 1)));
-        assert_eq!(calls.leave(SLOT - 3000), Some(call(SLOT - 3000, 2)));
+        calls.enter(&call(SLOT, 1));
+        calls.enter(&call(SLOT - 3000, 2));
+        assert_eq!(leave(&mut calls, SLOT), Some(call(SLOT, 1)));
+        assert_eq!(leave(&mut calls, SLOT - 3000), Some(call(SLOT - 3000, 2)));
     }
 }

@@ -7,8 +7,11 @@
 pub mod calls;
 pub mod hash;
 pub mod maps;
+pub mod offsets;
+pub mod paging;
 pub mod python;
 pub mod record;
+pub mod site;
 pub mod x86_64;
 
 /// The most native frames, and the most Python frames, that one stack holds.

@@ -45,6 +45,48 @@ pub mod kind {
     pub const CODE_PIECE: u16 = 16;
     /// A [`Report`](super::Report).
     pub const REPORT: u16 = 17;
+    /// A [`Paging`](super::Paging).
+    pub const PAGING: u16 = 18;
+    /// A bare header: the kernel is killing the process for lack of memory.
+    pub const OOM_KILL: u16 = 19;
+    /// A bare header with no image: this thread's process is not followed, and has changed its program or its cgroup.
+    pub const CANDIDATE: u16 = 20;
+}
+
+/// The values of [`Paging::action`].
+pub mod action {
+    /// Nothing: the record is sent for its counts of pages.
+    pub const COUNT: u16 = 0;
+    /// The range has been mapped.
+    pub const MAP: u16 = 1;
+    /// The same, and all its pages have been made.
+    pub const MAP_POPULATED: u16 = 2;
+    /// The range has been unmapped. With no length, the range that starts there.
+    pub const UNMAP: u16 = 3;
+    /// The range's pages have been given back.
+    pub const DISCARD: u16 = 4;
+    /// A fault has made the range's pages.
+    pub const TOUCH: u16 = 5;
+    /// mremap is about to move or resize the range.
+    pub const BEGIN_MOVE: u16 = 6;
+    /// It has done so, and this is the new range.
+    pub const MOVE: u16 = 7;
+    /// The same, but the old range stays mapped.
+    pub const MOVE_PAGES: u16 = 8;
+    /// A call that would have mapped something has failed.
+    pub const FAIL: u16 = 9;
+}
+
+/// What is behind a range or a page. The values of [`Paging::backing`].
+pub mod backing {
+    /// Memory of the process's own.
+    pub const ANONYMOUS: u16 = 0;
+    /// Shared memory.
+    pub const SHARED: u16 = 1;
+    /// A file.
+    pub const FILE: u16 = 2;
+    /// A private copy, made on a write.
+    pub const COPIED: u16 = 3;
 }
 
 /// The values of [`Report::what`].
@@ -79,7 +121,9 @@ pub mod flag {
     pub const BY_EXEC: u16 = 1 << 5;
     /// On a failure: CUDA has said that it is out of memory.
     pub const OUT_OF_MEMORY: u16 = 1 << 6;
-    /// On an allocation, a failure or a free: the bits from here up are a [`domain`](crate::maps::domain).
+    /// On an allocation: it stands for others that were not traced.
+    pub const SAMPLED: u16 = 1 << 7;
+    /// On an allocation, a failure or a free: the bits from here up are a [`domain`](crate::site::domain).
     pub const DOMAIN_SHIFT: u16 = 8;
 }
 
@@ -148,6 +192,52 @@ pub struct Release {
     pub header: Header,
     /// The block.
     pub address: u64,
+}
+
+/// Something has happened to a range of addresses, or to its pages.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Paging {
+    /// When and where.
+    pub header: Header,
+    /// Where the range starts.
+    pub address: u64,
+    /// Its length, in whole pages' bytes.
+    pub len: u64,
+    /// As in [`Block::stack`], or [`NO_STACK`].
+    pub stack: u64,
+    /// When the system call began. What another thread has mapped or touched since is not what it released.
+    pub began: u64,
+    /// The process's private, shared and file pages, as far as the CPUs have added them up; all 0 if not known.
+    pub resident: [u32; 3],
+    /// One of [`action`].
+    pub action: u16,
+    /// One of [`backing`].
+    pub backing: u16,
+}
+
+/// A task of a followed process has begun or ended. These have a ring of their own, on kernels that need them.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Task {
+    /// When; the task's image; and its id. The kind is [`kind::FORK`], [`kind::EXEC`] or [`kind::EXIT`].
+    pub header: Header,
+    /// Its tree.
+    pub tree: u64,
+    /// Its process.
+    pub pid: u32,
+    /// The task that made it or, for an exec, the id that it had before.
+    pub origin: u32,
+}
+
+/// Where a new image belongs, and how it is traced: the fields of those names in its
+/// [`Process`](crate::maps::Process).
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[expect(missing_docs, reason = "see above")]
+pub struct Standing {
+    pub tree: u64,
+    pub heap: u64,
 }
 
 /// Why a walk stopped. The values of [`Walk::end`].
@@ -244,6 +334,8 @@ pub struct Fork {
     pub child: u64,
     /// The child's pid.
     pub pid: u64,
+    /// The child's.
+    pub standing: Standing,
 }
 
 /// A process has replaced its program. The header's image is the one that ends.
@@ -254,6 +346,12 @@ pub struct Exec {
     pub header: Header,
     /// The image that begins.
     pub next: u64,
+    /// That image's.
+    pub standing: Standing,
+    /// Its real user id.
+    pub uid: u32,
+    /// Not 0 if it has rights that this user lacks, as a set-uid program has.
+    pub privileged: u32,
     /// How many of the bytes that follow hold the arguments, each ended by a NUL.
     pub arguments_len: u64,
 }

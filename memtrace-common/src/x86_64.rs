@@ -21,6 +21,8 @@ pub struct Registers {
     pub bp: u64,
     /// rbx, on which the dynamic linker's resolver bases its frame.
     pub bx: u64,
+    /// How many frames have been passed by their frame pointers, for want of unwind information.
+    pub guesses: u64,
 }
 
 /// How the canonical frame address (the caller's rsp) is found. The values of [`Rule::base`].
@@ -41,6 +43,8 @@ pub mod base {
     pub const AT_SP: u8 = 6;
     /// This is the frame that a signal handler returns to: a `ucontext_t` is at rsp.
     pub const SIGNAL: u8 = 7;
+    /// The code has no unwind information, so we have to hope that it keeps a frame pointer.
+    pub const FRAME_POINTER: u8 = 8;
 }
 
 /// How to get from a frame, at one instruction, to its caller.
@@ -101,6 +105,9 @@ pub mod ucontext {
     pub(super) const IP: u64 = 168;
 }
 
+/// An rbp that is further above rsp than this is not taken for a frame pointer.
+const MAX_FRAME: u64 = 1 << 17;
+
 /// The most pending return probes that a walk can pass.
 pub const MAX_HIJACKS: usize = 4;
 
@@ -115,8 +122,9 @@ pub struct Hijacks {
 }
 
 impl Hijacks {
+    /// The return address that belongs in `slot`, which holds `found`.
     #[inline(always)]
-    fn undo(&self, slot: u64, found: u64) -> u64 {
+    pub fn undo(&self, slot: u64, found: u64) -> u64 {
         if found == self.trampoline {
             for [hijacked, real] in &self.slots {
                 if *hijacked == slot {
@@ -133,6 +141,21 @@ impl Hijacks {
 pub fn step(registers: &mut Registers, rule: Rule, hijacks: &Hijacks, memory: &mut impl Memory) -> u32 {
     use crate::record::end;
 
+    let mut rule = rule;
+    if rule.base == base::FRAME_POINTER {
+        // Along a chain anything goes, since Go's leads from one stack to another, and ends with 0.
+        let in_chain = registers.guesses != 0;
+        if in_chain && registers.bp == 0 {
+            return end::WHOLE;
+        }
+        if !registers.bp.is_multiple_of(8)
+            || !(in_chain || registers.bp.wrapping_sub(registers.sp) < MAX_FRAME)
+        {
+            return end::NO_UNWIND_INFO;
+        }
+        registers.guesses += 1;
+        rule = Rule { bp_slot: 2, ..Rule::new(base::BP, 16) };
+    }
     let moved = match rule.base {
         base::OUTERMOST => return end::WHOLE,
         base::SP..=base::AT_SP => leave_function(registers, rule, hijacks, memory),
@@ -201,7 +224,7 @@ mod tests {
         }
     }
 
-    const START: Registers = Registers { pc: 1, sp: 1000, bp: 2000, bx: 3000 };
+    const START: Registers = Registers { pc: 1, sp: 1000, bp: 2000, bx: 3000, guesses: 0 };
 
     fn after(rule: Rule, mut stack: &[(u64, u64)]) -> Result<Registers, u32> {
         let hijacks = Hijacks { trampoline: 0xeeee, slots: [[0, 0], [1008, 0x777], [0, 0], [0, 0]] };
@@ -216,7 +239,7 @@ mod tests {
     fn restores_saved_registers() {
         let rule = Rule { bp_slot: 2, bx_slot: 3, ..Rule::new(base::SP, 32) };
         let caller = after(rule, &[(1008, 11), (1016, 22), (1024, 0x501)]);
-        assert_eq!(caller, Ok(Registers { pc: 0x500, sp: 1032, bp: 22, bx: 11 }));
+        assert_eq!(caller, Ok(Registers { pc: 0x500, sp: 1032, bp: 22, bx: 11, guesses: 0 }));
     }
 
     #[test]
@@ -230,13 +253,13 @@ mod tests {
     #[test]
     fn leaves_a_realigned_frame() {
         let caller = after(Rule::new(base::AT_BP, -8), &[(1992, 5000), (2000, 22), (4992, 0x501)]);
-        assert_eq!(caller, Ok(Registers { pc: 0x500, sp: 5000, bp: 22, bx: 3000 }));
+        assert_eq!(caller, Ok(Registers { pc: 0x500, sp: 5000, bp: 22, bx: 3000, guesses: 0 }));
     }
 
     #[test]
     fn resumes_at_the_exact_interrupted_address() {
         let caller = after(Rule::new(base::SIGNAL, 0), &[(1120, 22), (1128, 11), (1160, 400), (1168, 0x500)]);
-        assert_eq!(caller, Ok(Registers { pc: 0x500, sp: 400, bp: 22, bx: 11 }));
+        assert_eq!(caller, Ok(Registers { pc: 0x500, sp: 400, bp: 22, bx: 11, guesses: 0 }));
     }
 
     #[test]
@@ -249,6 +272,18 @@ mod tests {
     fn a_rule_survives_the_maps() {
         let rule = Rule { bp_slot: 255, bx_slot: 3, runs_python: true, ..Rule::new(base::AT_BP, -24) };
         assert_eq!(Rule::from_bits(rule.to_bits()), rule);
+    }
+
+    #[test]
+    fn a_frame_pointer_is_followed_only_if_it_could_be_one() {
+        let (rule, mut stack) = (Rule::new(base::FRAME_POINTER, 0), &[(2000, 0), (2008, 0x501)][..]);
+        let mut caller = after(rule, stack).unwrap();
+        assert_eq!(caller, Registers { pc: 0x500, sp: 2016, bp: 0, bx: 3000, guesses: 1 });
+        assert_eq!(step(&mut caller, rule, &Hijacks::default(), &mut stack), end::WHOLE);
+        for bp in [0, 992, 2001, 1 << 30] {
+            let end = step(&mut Registers { bp, ..START }, rule, &Hijacks::default(), &mut stack);
+            assert_eq!(end, end::NO_UNWIND_INFO);
+        }
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+pub const SECOND: u64 = 1_000_000_000;
+
 /// `CLOCK_MONOTONIC`, in nanoseconds.
 pub fn now() -> u64 {
     Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has this clock")).as_nanos() as u64

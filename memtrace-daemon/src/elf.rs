@@ -10,14 +10,37 @@ use std::{
     os::unix::fs::FileExt,
 };
 
+use hashbrown::HashMap;
 use object::{
-    Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, SectionIndex,
-    elf::{DF_1_PIE, DT_FLAGS_1, PT_INTERP, Sym64},
+    Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, RelocationTarget, SectionIndex,
+    elf::{DF_1_PIE, DT_FLAGS_1, PT_INTERP, STT_FUNC, Sym64},
     read::elf::{Dyn, ElfFile64, ProgramHeader, SectionHeader, Sym},
 };
 
+/// No allocator's function has a longer name.
+const MAX_NAME: usize = 256;
+
 /// A parsed file.
-pub type Elf<'a, 'file> = ElfFile64<'a, LittleEndian, &'a ReadCache<Cursor<'file>>>;
+pub type Elf<'a, 'file> = ElfFile64<'a, LittleEndian, Bounded<'a, 'file>>;
+
+/// A file's bytes, without any table that is too long to be real. In a file of holes, one can have any length.
+#[derive(Clone, Copy)]
+pub struct Bounded<'a, 'file>(&'a ReadCache<Cursor<'file>>);
+
+impl<'a> object::ReadRef<'a> for Bounded<'a, '_> {
+    fn len(self) -> Result<u64, ()> {
+        self.0.len()
+    }
+
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        const MAX_TABLE_LEN: u64 = 256 << 20;
+        if size > MAX_TABLE_LEN { Err(()) } else { self.0.read_bytes_at(offset, size) }
+    }
+
+    fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        self.0.read_bytes_at_until(range, delimiter)
+    }
+}
 
 /// A position of our own in a file, since several threads read through one descriptor.
 pub struct Cursor<'file> {
@@ -53,7 +76,12 @@ impl Seek for Cursor<'_> {
 /// Calls `read` on the file, if it is a well-formed ELF file for this machine.
 pub fn with<R>(file: &File, read: impl FnOnce(&Elf) -> Option<R>) -> Option<R> {
     let cache = ReadCache::new(Cursor::new(file));
-    read(&Elf::parse(&cache).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?)
+    read(&Elf::parse(Bounded(&cache)).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?)
+}
+
+pub fn is_32_bit(file: &File) -> bool {
+    let mut start = [0; 5];
+    file.read_exact_at(&mut start, 0).is_ok() && start == *b"\x7fELF\x01"
 }
 
 /// The identity that the linker gave the file.
@@ -134,6 +162,18 @@ pub fn is_program(elf: &Elf) -> bool {
             .any(|entry| entry.d_tag(endian) == DT_FLAGS_1 && entry.d_val(endian) & u64::from(DF_1_PIE) != 0)
 }
 
+/// The name of the symbol whose address the dynamic linker stores at `slot`, and its addresses if the file defines it.
+pub fn import_at<'a>(elf: &Elf<'a, '_>, slot: u64) -> Option<(&'a [u8], Option<Range<u64>>)> {
+    let (_, relocation) = elf.dynamic_relocations()?.find(|&(address, _)| address == slot)?;
+    let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+    let (table, endian) = (elf.elf_dynamic_symbol_table(), elf.endian());
+    let symbol = table.symbol(index).ok()?;
+    let (start, is_own) =
+        (symbol.st_value(endian), !symbol.is_undefined(endian) && symbol.st_type() == STT_FUNC);
+    let addresses = is_own.then(|| start..start.saturating_add(symbol.st_size(endian)));
+    Some((table.symbol_name(endian, symbol).ok()?, addresses))
+}
+
 /// One of a file's symbol tables.
 pub struct Symbols<'a> {
     symbols: &'a [Sym64<LittleEndian>],
@@ -164,6 +204,29 @@ impl<'a> Symbols<'a> {
     /// How many [`Self::all`] would have.
     pub fn count(elf: &Elf) -> usize {
         elf.elf_symbol_table().len()
+    }
+
+    /// The name and the addresses of each function.
+    fn functions(&self) -> impl Iterator<Item = (&'a [u8], Range<u64>)> {
+        let defined =
+            self.symbols.iter().filter(|it| !it.is_undefined(LittleEndian) && it.st_type() == STT_FUNC);
+        defined.filter_map(|symbol| {
+            let name = self.names.get(symbol.st_name(LittleEndian) as usize..)?;
+            let start = symbol.st_value(LittleEndian);
+            let name = &name[..memchr::memchr(0, &name[..name.len().min(MAX_NAME)])?];
+            Some((name, start..start.checked_add(symbol.st_size(LittleEndian))?))
+        })
+    }
+
+    /// The functions by name, for when many are looked up. The earlier table counts.
+    pub fn index(tables: &[Self]) -> HashMap<&'a [u8], Range<u64>> {
+        tables.iter().rev().flat_map(Self::functions).collect()
+    }
+
+    /// What comes before `suffix` in the names of the functions that end with it.
+    pub fn prefixes(&self, suffix: &str) -> impl Iterator<Item = &'a str> {
+        self.functions()
+            .filter_map(move |(name, _)| str::from_utf8(name.strip_suffix(suffix.as_bytes())?).ok())
     }
 
     /// The addresses of what the file defines under `name`. A `*` in it stands for any part of a mangled name, but

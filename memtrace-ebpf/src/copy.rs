@@ -61,8 +61,8 @@ extern "C" fn stop_at_end_of_mapping(_task: u64, vma: u64, thread: &mut &mut Thr
     0
 }
 
-#[inline(never)]
-extern "C" fn send_page(_: u64, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn send_page(_: u64, thread: &mut &mut Thread) -> i64 {
     let address = thread.span.next;
     thread.span.next = address + PAGE;
     let Some(ring) = Ring::with_room(size_of::<StackPage>() as u64, Share::Allocation, Wake::WhenFilling)
@@ -80,8 +80,8 @@ extern "C" fn send_page(_: u64, thread: &mut &mut Thread) -> i64 {
 
 /// Looks at one place for the `ucontext_t` of the signal that switched stacks. The kernel records the
 /// alternate stack in it, which makes it easy to recognize.
-#[inline(never)]
-extern "C" fn seek_signal_context(_: u64, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn seek_signal_context(_: u64, thread: &mut &mut Thread) -> i64 {
     let Thread { span, window, .. } = &mut **thread;
     let context = span.next;
     span.next = context + 16;

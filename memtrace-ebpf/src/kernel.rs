@@ -1,9 +1,9 @@
 //! Reading the kernel's structures, at the offsets that the daemon found in its BTF.
 
-use core::ffi::c_void;
+use core::{ffi::c_void, mem::MaybeUninit};
 
-use aya_ebpf::helpers::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop, bpf_probe_read_kernel};
-use memtrace_common::maps::{FileStamp, KernelOffsets};
+use aya_ebpf::helpers::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop, generated::bpf_probe_read_kernel};
+use memtrace_common::{maps::FileStamp, offsets::KernelOffsets};
 
 #[unsafe(no_mangle)]
 pub static OFFSETS: KernelOffsets = KernelOffsets::UNSET;
@@ -30,8 +30,13 @@ pub(crate) use field;
 
 #[inline(always)]
 pub fn read<T: Default>(address: u64) -> T {
-    // SAFETY: the helper checks the address, and `T` is an integer.
-    unsafe { bpf_probe_read_kernel(address as *const T) }.unwrap_or_default()
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper checks the address, and writes zeros if it fails. `T` is an integer. A test of the result
+    // would double the paths that the verifier follows.
+    unsafe {
+        bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as *const c_void);
+        value.assume_init()
+    }
 }
 
 /// The address of the running thread's `task_struct`.
@@ -61,6 +66,20 @@ pub fn stamp_file(file: u64, stamp: &mut FileStamp) {
     stamp.inode = field!(inode, inode_number as u32);
 }
 
+/// The `struct file` that the running process has open as `descriptor`.
+#[inline(always)]
+pub fn open_file(descriptor: u64) -> u64 {
+    let table = field!(field!(field!(current_task(), task_files), files_table), table_files);
+    read(table + 8 * u64::from(descriptor as u32))
+}
+
+/// `CLOCK_MONOTONIC`, in nanoseconds.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no conditions.
+    unsafe { aya_ebpf::helpers::bpf_ktime_get_ns() }
+}
+
 /// The error from [`find_vma`] when nothing is mapped at the address.
 pub const NOT_MAPPED: i64 = -2;
 
@@ -81,9 +100,17 @@ pub const STOP: i64 = 1;
 
 /// A loop whose body the verifier checks once. `context` must be on the stack.
 #[inline(always)]
-pub fn repeat<C>(times: u32, body: extern "C" fn(u64, &mut C) -> i64, context: &mut C) {
+pub fn repeat<C, F: Fn(u64, &mut C) -> i64>(times: u32, _body: F, context: &mut C) {
+    /// The compiler may return any register that it knows to hold 1, and verifiers up to 6.12 can't always tell.
+    #[inline(never)]
+    extern "C" fn round<C, F: Fn(u64, &mut C) -> i64>(index: u64, context: &mut C) -> u64 {
+        const { assert!(size_of::<F>() == 0) };
+        // SAFETY: it has no bytes, and the caller had one.
+        let body: F = unsafe { core::mem::zeroed() };
+        opaque(body(index, context) as u64) & 1
+    }
     // SAFETY: the callback has the signature that the helper calls, and takes this context.
-    unsafe { bpf_loop(times, body as *mut c_void, (&raw mut *context).cast(), 0) };
+    unsafe { bpf_loop(times, round::<C, F> as *mut c_void, (&raw mut *context).cast(), 0) };
 }
 
 /// Hides from the compiler what it knows of `value`, so that it keeps a bounds check that the verifier needs.

@@ -1,7 +1,7 @@
 //! memtrace's eBPF programs. The daemon's build script compiles this crate and embeds the result; for any
 //! other target it is empty.
 //!
-//! The probes are in `lifecycle`, `mapping`, `allocator` and `report`. The other modules serve them.
+//! The probes are in `lifecycle`, `tasks`, `syscalls`, `faults`, `allocator` and `report`. The other modules serve them.
 #![cfg_attr(target_arch = "bpf", no_std)]
 #![cfg(target_arch = "bpf")]
 // This target has no stable atomics.
@@ -10,14 +10,21 @@
 
 mod allocator;
 mod copy;
+mod faults;
 mod kernel;
 mod lifecycle;
 mod mapping;
 mod maps;
+mod meter;
+mod outcome;
+mod paging;
 mod python;
 mod report;
 mod ring;
+mod samples;
 mod sent;
+mod syscalls;
+mod tasks;
 mod thread;
 mod walk;
 mod x86_64;

@@ -1,29 +1,24 @@
-//! Probes on new executable mappings. A process can be gone before the daemon could read its `/proc` entry, so
-//! everything needed to find the file is sent from here.
-//!
-//! They sit on the tracepoint that every system call passes. fentry would spare other calls that cost, but not
-//! every kernel permits it; and the tracepoints of single calls are skipped while a CPU is in the bpf call.
+//! Telling the daemon of new executable mappings. A process can be gone before the daemon could read its `/proc`
+//! entry, so everything needed to find the file is sent from here.
 
-use aya_ebpf::{
-    helpers::bpf_probe_read_kernel_str_bytes, macros::raw_tracepoint, programs::RawTracePointContext,
-};
+use aya_ebpf::helpers::bpf_probe_read_kernel_str_bytes;
 use memtrace_common::{
-    maps::FileStamp,
+    maps::{FileStamp, Process},
     record::{Header, Mapping, NAME_CAPACITY, PATH_CAPACITY, flag, kind},
 };
 
 use crate::{
     kernel::{
-        CONTINUE, STOP, current_task, field, find_vma, offset, opaque, read, repeat, stamp_file, untyped,
+        CONTINUE, STOP, current_task, field, find_vma, offset, opaque, open_file, repeat, stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
     python,
     ring::{Share, Wake, emit, header},
+    syscalls::MAP_ANONYMOUS,
     x86_64::{Syscall, syscall},
 };
 
-const PROT_EXEC: u64 = 4;
-const MAP_ANONYMOUS: u64 = 0x20;
+pub const PROT_EXEC: u64 = 4;
 
 /// A range of addresses, and what is mapped there.
 #[derive(Default)]
@@ -38,15 +33,9 @@ struct Code {
     flags: u16,
 }
 
-#[raw_tracepoint(tracepoint = "sys_exit")]
-fn syscall_returned(context: RawTracePointContext) -> u32 {
-    let (call, result): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
-    // This runs for every system call on the machine. Ours return 0 or a page's address when they succeed.
-    if result % 4096 != 0 {
-        return 0;
-    }
-    let Some(process) = followed(current_ids().0) else { return 0 };
-    let number = call.number();
+/// Sends the code, if any, that a system call has just mapped.
+#[inline(never)]
+pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64) {
     let mut code = Code { image: process.books, ..Code::default() };
     if number == syscall::MREMAP && find_vma(result, note_mapping, &mut code) == 0 && code.executable {
         process.space = new_id();
@@ -54,18 +43,15 @@ fn syscall_returned(context: RawTracePointContext) -> u32 {
     }
     if !matches!(number, syscall::MMAP | syscall::MPROTECT | syscall::PKEY_MPROTECT)
         || call.argument(2) & PROT_EXEC == 0
-        || !call.is_64_bit()
     {
-        return 0;
+        return;
     }
     process.space = new_id();
     if number == syscall::MMAP {
         (code.start, code.end) = (result, result + call.argument(1).next_multiple_of(4096));
         if call.argument(3) & MAP_ANONYMOUS == 0 {
             // By its descriptor, since looking up the mapping fails while another thread is making one.
-            let table = field!(field!(field!(current_task(), task_files), files_table), table_files);
-            (code.file, code.file_offset) =
-                (read(table + 8 * u64::from(call.argument(4) as u32)), call.argument(5));
+            (code.file, code.file_offset) = (open_file(call.argument(4)), call.argument(5));
         }
         send(&code);
     } else {
@@ -74,7 +60,6 @@ fn syscall_returned(context: RawTracePointContext) -> u32 {
             send_missed(code.image);
         }
     }
-    0
 }
 
 /// Sends what an exec has mapped: the program, its interpreter and the vDSO.
@@ -145,8 +130,8 @@ struct Path<'a> {
     mount: u64,
 }
 
-#[inline(never)]
-extern "C" fn add_name(_: u64, path: &mut Path) -> i64 {
+#[inline(always)]
+fn add_name(_: u64, path: &mut Path) -> i64 {
     let parent = field!(path.dentry, dentry_parent);
     if path.dentry == field!(path.mount, mount_root) {
         let outer = field!(path.mount, mount_parent);
@@ -157,12 +142,13 @@ extern "C" fn add_name(_: u64, path: &mut Path) -> i64 {
         (path.dentry, path.mount) = (field!(path.mount, mount_point), outer);
         return CONTINUE;
     }
+    // Before the bound is checked: 6.1's verifier forgets a bound if the value has been spilled.
+    let name = field!(path.dentry, dentry_name) as *const u8;
     let used = opaque(path.record.path_len) as usize;
     if used >= PATH_CAPACITY {
         return STOP;
     }
     let room = &mut path.record.path[used..used + NAME_CAPACITY];
-    let name = field!(path.dentry, dentry_name) as *const u8;
     // SAFETY: the helper checks the address.
     let Ok(name) = (unsafe { bpf_probe_read_kernel_str_bytes(name, room) }) else { return STOP };
     path.record.path_len = (used + name.len() + 1) as u64;

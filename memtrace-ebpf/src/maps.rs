@@ -34,10 +34,24 @@ pub fn followed(pid: u32) -> Option<&'static mut Process> {
     PROCESSES.get_ptr_mut(pid).map(|process| unsafe { &mut *process })
 }
 
+/// Adds to a word that other CPUs add to as well, and returns what it held.
+#[inline(always)]
+pub fn add_to(word: &mut u64, more: u64) -> u64 {
+    // SAFETY: it is a reference.
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(word, more) }
+}
+
+/// One of [`counter`].
+#[inline(always)]
+pub fn shared_counter(index: u32) -> Option<&'static mut u64> {
+    // SAFETY: it points into the map.
+    COUNTERS.get_ptr_mut(index).map(|counter| unsafe { &mut *counter })
+}
+
 #[inline(always)]
 fn increment(counter: Option<*mut u64>) -> u64 {
     // SAFETY: the pointer is to a map's value.
-    counter.map_or(0, |counter| unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(counter, 1u64) } + 1)
+    counter.map_or(0, |counter| add_to(unsafe { &mut *counter }, 1) + 1)
 }
 
 /// An id that no image or space has had.

@@ -7,14 +7,14 @@ use aya_ebpf::{
     bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     btf_maps::{ArrayOfMaps, RingBuf},
     helpers::{
-        bpf_get_smp_processor_id, bpf_ktime_get_ns, bpf_ringbuf_discard, bpf_ringbuf_output,
-        bpf_ringbuf_query, bpf_ringbuf_reserve, bpf_ringbuf_submit,
+        bpf_get_smp_processor_id, bpf_ringbuf_discard, bpf_ringbuf_output, bpf_ringbuf_query,
+        bpf_ringbuf_reserve, bpf_ringbuf_submit,
     },
     macros::btf_map,
 };
 use memtrace_common::{maps::MAX_CPUS, record::Header};
 
-use crate::maps::count_loss;
+use crate::{kernel::now, maps::count_loss};
 
 /// The daemon makes the rings, at [`RING_SIZE`]; the size here is only the template's.
 #[btf_map]
@@ -42,8 +42,7 @@ pub enum Wake {
 /// A header stamped with the present time.
 #[inline(always)]
 pub fn header(kind: u16, flags: u16, image: u64, tid: u32) -> Header {
-    // SAFETY: the helper has no conditions.
-    Header { time: unsafe { bpf_ktime_get_ns() }, image, tid, kind, flags }
+    Header { time: now(), image, tid, kind, flags }
 }
 
 /// This CPU's ring, known to have had room a moment ago.
@@ -66,8 +65,8 @@ impl Ring {
         if filled > sixteenth * share as u64 {
             return None;
         }
-        let now = matches!(wake, Wake::Now) || (used < sixteenth && filled >= sixteenth);
-        Some(Self { map, wake: if now { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into() })
+        let at_once = matches!(wake, Wake::Now) || (used < sixteenth && filled >= sixteenth);
+        Some(Self { map, wake: if at_once { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into() })
     }
 
     /// Sends the first `len` bytes of `record`.
@@ -99,9 +98,9 @@ impl Ring {
     }
 }
 
-/// Sends a record that `fill` writes in place, or counts it as lost by `image`.
+/// Sends a record that `fill` writes in place, or counts it as lost by `image`. Says whether it was sent.
 #[inline(always)]
-pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) {
+pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) -> bool {
     let sent = Ring::with_room(size_of::<T>() as u64, share, wake).is_some_and(|ring| {
         ring.build(|record| {
             fill(record);
@@ -111,4 +110,5 @@ pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) 
     if !sent {
         count_loss(image);
     }
+    sent
 }

@@ -5,19 +5,20 @@
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
-    helpers::bpf_probe_read_user,
+    helpers::{bpf_probe_read_user, bpf_probe_read_user_str_bytes},
     macros::map,
     maps::{Array, HashMap},
 };
 use memtrace_common::{
     MAX_FRAMES, PAGE_SIZE,
-    calls::Calls,
-    maps::{FileStamp, MAX_THREADS, domain},
+    calls::{Call, Calls},
+    maps::{FileStamp, MAX_THREADS},
     record::Walk,
+    site::domain,
     x86_64::Memory,
 };
 
-use crate::{copy::Span, kernel::opaque, python};
+use crate::{copy::Span, kernel::opaque, meter::Meter, python};
 
 #[map]
 static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(MAX_THREADS, BPF_F_NO_PREALLOC);
@@ -28,6 +29,9 @@ static BLANK_THREAD: Array<Thread> = Array::with_max_entries(1, 0);
 
 #[repr(C)]
 pub struct Thread {
+    pub meter: Meter,
+    /// The call that is being opened or closed.
+    pub call: Call,
     pub calls: [Calls; domain::LAYERS],
     /// The present call's arguments, and zeros.
     pub arguments: [u64; 8],
@@ -45,6 +49,8 @@ pub struct Thread {
 pub struct Place {
     pub stamp: FileStamp,
     pub file_offset: u64,
+    /// Not 0 if the mapping is executable.
+    pub is_code: u64,
 }
 
 /// A walk and its frames, laid out as they are sent.
@@ -100,7 +106,24 @@ pub fn read_user(address: u64, bytes: &mut [u8]) -> bool {
     unsafe { aya_ebpf::helpers::bpf_probe_read_user_buf(address as *const u8, bytes) }.is_ok()
 }
 
+impl Thread {
+    /// The open calls in the layer of `domain`.
+    #[inline(always)]
+    pub fn calls(calls: &mut [Calls; domain::LAYERS], domain: u8) -> &mut Calls {
+        &mut calls[(opaque(domain::layer(domain) as u64) as usize).min(domain::LAYERS - 1)]
+    }
+}
+
 impl Window {
+    /// The length of the string at `address`, or a page less one if it is longer. This spoils the window.
+    #[inline(always)]
+    pub fn string_len(&mut self, address: u64) -> u64 {
+        // SAFETY: the helper checks the address.
+        let string =
+            unsafe { bpf_probe_read_user_str_bytes(address as *const u8, &mut self.bytes[..PAGE_SIZE]) };
+        string.map_or(0, |string| string.len() as u64)
+    }
+
     /// Must be called whenever the thread has run since the last read.
     #[inline(always)]
     pub fn invalidate(&mut self) {

@@ -14,7 +14,7 @@ use memtrace_common::{
     hash::{SEED, frame_key, mix},
     maps::{FileStamp, Process},
     record::{COPIED_STACK, Walk, end, kind},
-    x86_64::{Hijacks, Rule, base, step},
+    x86_64::{Hijacks, Registers, Rule, base, step},
 };
 
 use crate::{
@@ -22,6 +22,7 @@ use crate::{
     kernel::{
         CONTINUE, NOT_MAPPED, STOP, current_task, field, find_vma, opaque, repeat, stamp_file, untyped,
     },
+    mapping::PROT_EXEC,
     python,
     ring::{Ring, Share, Wake, header},
     sent::Sent,
@@ -84,6 +85,9 @@ pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> 
         (SEED, 0, end::WALKING, end::WALKING, 0);
     (walk.header.image, walk.header.tid) = (process.books, tid);
     find_hijacks(&mut walk.hijacks);
+    // Another tracer may have a return probe on the function whose `ret` we are at.
+    let Registers { pc, sp, .. } = walk.registers;
+    walk.registers.pc = walk.hijacks.undo(sp.wrapping_sub(8), pc.wrapping_add(1)).wrapping_sub(1);
     repeat(MAX_FRAMES as u32, visit_frame, &mut &mut *thread);
 
     // Looking for a thread that runs no Python would mean searching all of the interpreter's.
@@ -140,8 +144,8 @@ fn find_hijacks(hijacks: &mut Hijacks) {
     }
 }
 
-#[inline(never)]
-extern "C" fn visit_frame(_: u64, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn visit_frame(_: u64, thread: &mut &mut Thread) -> i64 {
     let thread = &mut **thread;
     let pc = thread.stack.walk.registers.pc;
     let depth = thread.stack.walk.depth;
@@ -198,13 +202,15 @@ fn find_cold_rule(thread: &mut Thread, pc: u64, key: u64) -> Option<CachedRule> 
 #[inline(always)]
 fn find_rule_by_file(thread: &mut Thread, pc: u64) -> Option<(u64, u64)> {
     thread.stack.walk.file_key = 0;
+    thread.place.is_code = 0;
     let status = find_vma(pc, note_place, &mut &mut *thread);
     if status != 0 && status != NOT_MAPPED {
         return None;
     }
     let file_key = thread.stack.walk.file_key;
     if file_key == 0 {
-        return Some((Rule::new(base::UNKNOWN, 0).to_bits(), mix(SEED, pc)));
+        let base = if thread.place.is_code == 0 { base::UNKNOWN } else { base::FRAME_POINTER };
+        return Some((Rule::new(base, 0).to_bits(), mix(SEED, pc)));
     }
     let frame = frame_key(file_key, thread.place.file_offset);
     // SAFETY: the value is copied at once.
@@ -216,7 +222,8 @@ extern "C" fn note_place(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 
     let (vma, walk, place) = (untyped(vma), &mut thread.stack.walk, &mut thread.place);
     let (start, file) = (field!(vma, vma_start), field!(vma, vma_file));
     place.file_offset = walk.registers.pc - start;
-    if file != 0 {
+    place.is_code = field!(vma, vma_flags) & PROT_EXEC;
+    if file != 0 && place.is_code != 0 {
         place.file_offset += field!(vma, vma_page_offset) << 12;
         stamp_file(file, &mut place.stamp);
         walk.file_key = place.stamp.key();

@@ -64,19 +64,37 @@ impl Probed {
             sp: slot.wrapping_add(8),
             bp: register!(self, rbp),
             bx: register!(self, rbx),
+            guesses: 0,
         }
     }
 }
 
 /// The numbers of system calls.
 pub mod syscall {
+    /// The thread has entered the kernel by a fault or an interrupt.
+    pub const NONE: u64 = u64::MAX;
     pub const MMAP: u64 = 9;
     pub const MPROTECT: u64 = 10;
+    pub const MUNMAP: u64 = 11;
+    pub const BRK: u64 = 12;
     pub const MREMAP: u64 = 25;
+    pub const MADVISE: u64 = 28;
+    pub const SHMAT: u64 = 30;
+    pub const EXECVE: u64 = 59;
+    pub const SHMDT: u64 = 67;
+    pub const EXIT_GROUP: u64 = 231;
+    pub const EXECVEAT: u64 = 322;
     pub const PKEY_MPROTECT: u64 = 329;
 }
 
-/// The address of the registers that the kernel saved when a system call began.
+/// The bits of a page fault's error code.
+pub mod fault {
+    pub const PRESENT: u32 = 1;
+    pub const WRITE: u32 = 2;
+    pub const USER: u32 = 4;
+}
+
+/// The address of the registers that the kernel saved when a system call or a fault began.
 #[derive(Clone, Copy)]
 pub struct Syscall(pub u64);
 
@@ -109,6 +127,16 @@ impl Syscall {
     #[inline(always)]
     pub fn is_64_bit(self) -> bool {
         read::<u16>(self.0 + offset_of!(pt_regs, cs) as u64) == 0x33
+    }
+
+    /// The frame that has entered the kernel. A system call has run its instruction, and a fault has not.
+    #[inline(never)]
+    pub fn save_frame(self, registers: &mut Registers) {
+        let register = |offset: usize| read::<u64>(self.0 + offset as u64);
+        registers.pc = self.resume_address() - u64::from(self.number() != syscall::NONE);
+        registers.sp = register(offset_of!(pt_regs, rsp));
+        registers.bp = register(offset_of!(pt_regs, rbp));
+        (registers.bx, registers.guesses) = (register(offset_of!(pt_regs, rbx)), 0);
     }
 
     /// Where the thread will go on.

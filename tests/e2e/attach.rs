@@ -31,7 +31,7 @@ fn covers_existing_threads_and_descendants_of_each_pid() {
             assert_eq!(kinds, if process.exited { vec![] } else { vec!["attached_late"] });
         }
     }
-    let text = stdout(&mut sandbox.ctl(&["snapshot", "--top=1"]));
+    let text = stdout(&mut sandbox.ctl(&["snapshot", "--top=1", "--domain=heap"]));
     let places = ["└─ server", "already running", "11.7 KiB", "in_main"].map(|words| text.rfind(words));
     assert!(places[0].is_some() && places.is_sorted() && !text.contains("in_thread"), "{text}");
     assert_eq!(stdout(&mut sandbox.ctl(&["ps"])).matches("exited 0").count(), 3);

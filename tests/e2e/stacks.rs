@@ -65,10 +65,15 @@ fn hard_stacks_are_whole(flags: &[&str]) {
         (256, Some("it has more than 256 native frames"))
     );
     let bare = only(&report, "bare_leaf");
-    assert_eq!((bare.functions(), bare.truncated), (vec!["bare_leaf", "without_unwind_info"], true));
-    let gaps: Vec<_> =
-        report.processes[0].gaps.iter().map(|gap| (&*gap.kind, gap.detail.contains("2 calls"))).collect();
-    assert_eq!(gaps, [("truncated_stacks", true); 2]);
+    let keeps_frame_pointers = flags.contains(&"-fno-omit-frame-pointer");
+    let expected = ["bare_leaf", "without_unwind_info", "main"];
+    assert_eq!(
+        own(bare)[..2 + usize::from(keeps_frame_pointers)],
+        expected[..2 + usize::from(keeps_frame_pointers)]
+    );
+    assert!(bare.truncated != keeps_frame_pointers && (bare.truncated || bare.by_frame_pointers), "{bare:?}");
+    let gaps: Vec<_> = report.processes[0].gaps.iter().map(|gap| &*gap.kind).collect();
+    assert_eq!(gaps, vec!["truncated_stacks"; 1 + usize::from(bare.truncated)]);
 }
 
 #[test]

@@ -93,7 +93,7 @@ impl Client {
     pub fn follow(&mut self, pid: u32) -> anyhow::Result<u32> {
         Ok(self
             .runtime
-            .block_on(self.service.follow(FollowRequest { pid }))
+            .block_on(self.service.follow(FollowRequest { pid, ..FollowRequest::default() }))
             .map_err(explain)?
             .into_inner()
             .processes)

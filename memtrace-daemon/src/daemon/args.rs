@@ -5,7 +5,11 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::Parser;
 use nix::unistd::{Gid, Group, Uid, User};
 
-use crate::{DEFAULT_SOCKET, tracer::HeapMode};
+use crate::{
+    DEFAULT_SOCKET,
+    probe::{Selector, cgroup_path},
+    process::HeapMode,
+};
 
 /// Traces which code, in which process, holds memory.
 ///
@@ -17,6 +21,22 @@ pub struct Args {
     /// Follow a running process, its descendants and all that they start (repeatable)
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(u32).range(1..))]
     pub follow_pid: Vec<u32>,
+
+    /// Follow the processes of a cgroup, such as a container's or a systemd unit's, now and later (repeatable)
+    #[arg(long, value_name = "PATH", value_parser = cgroup_path, group = "choice")]
+    pub follow_cgroup: Vec<String>,
+
+    /// Follow every process on the machine
+    #[arg(long, group = "choice")]
+    pub all: bool,
+
+    /// With --all or --follow-cgroup: only programs of this name, and all that they start. * stands for anything (repeatable)
+    #[arg(long, value_name = "NAME", requires = "choice")]
+    pub only_name: Vec<String>,
+
+    /// With --all or --follow-cgroup: only this user's processes, and all that they start (repeatable)
+    #[arg(long, value_name = "USER", value_parser = uid, requires = "choice")]
+    pub only_user: Vec<u32>,
 
     /// Write a snapshot file on exit
     #[arg(long, short, value_name = "FILE")]
@@ -30,9 +50,25 @@ pub struct Args {
     #[arg(long, value_name = "GROUP", value_parser = group)]
     pub socket_group: Option<Gid>,
 
-    /// How the heap is traced
-    #[arg(long, value_name = "MODE", default_value = "exact")]
-    pub heap: HeapMode,
+    /// How the heap is traced [default: exact; with --all, off]
+    #[arg(long, value_name = "MODE")]
+    pub heap: Option<HeapMode>,
+
+    /// The mean bytes between sampled allocations
+    #[arg(long, value_name = "SIZE", default_value = "512KiB", value_parser = sample_interval)]
+    pub sample_interval: u64,
+
+    /// Step a tree's heap down to sampled, and then off, if tracing slows it by more than this
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    pub max_overhead: Option<f64>,
+
+    /// The most memory that the daemon may take besides its rings. Near it, detail is given up
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = max_memory)]
+    pub max_memory: u64,
+
+    /// Treat a resident set of this size like running out of memory: announce it, and save a snapshot
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub snapshot_at_rss: Option<u64>,
 
     /// Never change a return address on the target's stack. Slower; for programs that switch or unwind stacks
     /// from signal handlers
@@ -68,6 +104,40 @@ pub struct Args {
     pub command: Vec<OsString>,
 }
 
+impl Args {
+    pub fn selector(&self) -> Option<Selector> {
+        let (cgroups, names, users) =
+            (self.follow_cgroup.clone(), self.only_name.clone(), self.only_user.clone());
+        (self.all || !cgroups.is_empty()).then_some(Selector { cgroups, names, users })
+    }
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    parse_size::parse_size(text).map_err(|_| "give a size such as 512k, 16MiB or 0.5 GB".into())
+}
+
+fn sample_interval(text: &str) -> Result<u64, String> {
+    Some(size(text)?)
+        .filter(|size| (1..=1 << 30).contains(size))
+        .ok_or("it must be from 1 byte to 1 GiB".into())
+}
+
+fn max_memory(text: &str) -> Result<u64, String> {
+    Some(size(text)?).filter(|&size| size >= 64_000_000).ok_or("it must be at least 64 MB".into())
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let number = text.trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|&it: &f64| it > 0.0 && it.is_finite())
+        .ok_or("give a percentage above 0, such as 5 or 2.5%".into())
+}
+
+/// A container's users need not be known here.
+fn uid(name: &str) -> Result<u32, String> {
+    name.parse().or_else(|_| user(name).map(|user| user.uid.as_raw()))
+}
+
 fn group(name: &str) -> Result<Gid, String> {
     let named = Group::from_name(name).ok().flatten().map(|group| group.gid);
     named
@@ -92,8 +162,7 @@ fn linger(text: &str) -> Result<Duration, String> {
 }
 
 fn ring_size(text: &str) -> Result<u32, String> {
-    let size = parse_size::parse_size(text).map_err(|_| "give a size such as 512k, 16MiB or 0.5 GB")?;
-    match size.checked_next_power_of_two() {
+    match size(text)?.checked_next_power_of_two() {
         // The largest record, and the largest copy of a stack, must fit.
         Some(size @ 0x4_0000..=0x4000_0000) => Ok(size as u32),
         _ => Err("it must be from 256 KiB to 1 GiB".into()),

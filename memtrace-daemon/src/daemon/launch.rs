@@ -4,11 +4,9 @@
 //! descriptors that it would have had without us. It then waits until the probes are on it.
 
 use std::{
-    env,
-    ffi::{CString, OsStr, OsString},
+    ffi::{CString, OsString},
     io::{self, Read, Write},
     os::unix::{net::UnixStream, process::CommandExt},
-    path::PathBuf,
     process::Command,
     sync::atomic::{AtomicBool, Ordering},
 };
@@ -31,14 +29,6 @@ static REMEMBER_SIGPIPE: extern "C" fn() = {
     }
     remember
 };
-
-/// The file that a command's first word stands for.
-pub fn locate(word: &OsStr) -> Option<PathBuf> {
-    if word.as_encoded_bytes().contains(&b'/') {
-        return std::path::absolute(word).ok();
-    }
-    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(word)).find(|path| path.is_file())
-}
 
 /// Who the command runs as.
 pub struct Account {

@@ -29,10 +29,11 @@ use self::{
 use crate::{
     kernel::{self, support},
     output::Output,
-    process::running,
+    probe::Order,
+    process::{HeapMode, running},
     report::{self, units::count},
     service::{self, Socket},
-    tracer::{Settings, Tracer},
+    tracer::{Query, Settings, Tracer},
 };
 
 /// Runs memtraced with this process's arguments.
@@ -73,7 +74,13 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     let tracer = Arc::new(Tracer::start(Settings {
-        heap: args.heap,
+        heap: args.heap.unwrap_or(if args.all { HeapMode::Off } else { HeapMode::Exact }),
+        sample_interval: args.sample_interval,
+        max_overhead: args.max_overhead,
+        max_memory: args.max_memory,
+        chooses: args.selector().is_some(),
+        rss_threshold: args.snapshot_at_rss,
+        keeper: None,
         safe_returns: args.safe_returns || support::return_probes_can_kill(),
         ring_size: args.ring_size.unwrap_or_else(kernel::default_ring_size),
         keep_exited: args.keep_exited,
@@ -82,7 +89,7 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
 
     let traced = trace(args, &tracer, &socket, &signals, launcher).and_then(|status| {
         let wanted = status.is_some() || output.is_some();
-        Ok((status, wanted.then(|| tracer.snapshot(Vec::new(), true)).transpose()?))
+        Ok((status, wanted.then(|| tracer.snapshot(Query::default(), true)).transpose()?))
     });
     drop(socket);
     let result = std::thread::scope(|scope| {
@@ -106,19 +113,18 @@ fn trace(
     signals: &Signals,
     launcher: Option<Launcher>,
 ) -> anyhow::Result<Option<ExitStatus>> {
-    args.command
-        .first()
-        .and_then(|word| launch::locate(word))
-        .map(|program| tracer.expect(&program))
-        .transpose()?;
     let launched = launcher.as_ref().map(|launcher| launcher.pid.as_raw() as u32);
-    launched.map(|pid| tracer.follow(pid, true)).transpose()?;
+    launched
+        .map(|pid| tracer.follow(pid, Order { launching: args.command.clone(), ..Order::default() }))
+        .transpose()?;
     // Ancestors first, so that each tree is followed as one.
     let mut pids = args.follow_pid.clone();
     pids.sort_by_cached_key(|&pid| {
         std::iter::successors(Some(pid), |&pid| running::parent(pid)).take(4096).count()
     });
-    let followed = pids.iter().map(|&pid| tracer.follow(pid, false)).sum::<Result<u32, _>>()?;
+    let mut followed =
+        pids.iter().map(|&pid| tracer.follow(pid, Order::default())).sum::<Result<u32, _>>()?;
+    followed += args.selector().map_or(Ok(0), |selector| tracer.follow_chosen(selector))?;
     // Before the command starts, since it may be a client.
     service::start(socket.listen(args.socket_group)?, tracer.clone())?;
 

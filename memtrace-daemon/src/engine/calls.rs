@@ -1,8 +1,8 @@
 //! What the records of allocator calls do to an image's books.
 
 use memtrace_common::{
-    maps::domain,
-    record::{Block, NO_STACK, Report, flag, report},
+    record::{Block, NO_STACK, Paging, Report, flag, report},
+    site::domain,
 };
 
 use crate::{
@@ -16,7 +16,16 @@ fn stack_of(image: &Image, unwinder: &mut Unwinder, at: At, id: u64) -> StackRef
     image.stacks.get(at.thread, id).cloned().unwrap_or_else(|| unwinder.empty_stack(Cut::Behind))
 }
 
-pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block) {
+/// A small block is taken to show that this much around it is the allocator's.
+const BLOCK_REACH: u64 = 64 << 10;
+
+pub fn paging(image: &mut Image, unwinder: &mut Unwinder, at: At, record: &Paging) {
+    let stack = (record.stack != NO_STACK).then(|| stack_of(image, unwinder, at, record.stack));
+    image.memory.space.apply(at, record, stack.as_ref());
+}
+
+#[inline]
+pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block, sample_interval: u64) {
     let (header, address) = (&block.header, block.address);
     if header.domain() == domain::HEAP {
         let unknown;
@@ -31,7 +40,18 @@ pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block
         if header.flags & flag::ENDS_RESIZE != 0 {
             heap.end_resize(at, address != 0);
         }
-        return if address == 0 { heap.fail(stack) } else { heap.allocate(at, stack, address, block.size) };
+        let reach = match header.flags & flag::SAMPLED {
+            _ if address == 0 => return heap.fail(stack),
+            0 => {
+                heap.allocate(at, stack, address, block.size);
+                BLOCK_REACH
+            }
+            _ => {
+                heap.allocate_sample(at, stack, address, block.size, sample_interval);
+                BLOCK_REACH.max((4 * sample_interval).next_power_of_two())
+            }
+        };
+        return image.memory.space.note_block(address, block.size, reach);
     }
     let stack = stack_of(image, unwinder, at, block.stack);
     let call = Outcome {

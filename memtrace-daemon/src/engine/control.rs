@@ -8,7 +8,7 @@ use super::Engine;
 use crate::{
     clock,
     process::{
-        End, Folded, Identity, Image, ImageId, MappedFile, Mapping, Mappings, Summary, TreeId,
+        Folded, Identity, Image, ImageId, MappedFile, Mapping, Mappings, Summary,
         gap::Gap,
         running::{FoundMapping, Source},
     },
@@ -22,12 +22,28 @@ pub struct Capture {
     pub folded: Folded,
 }
 
+/// Whose books are wanted.
+#[derive(Clone, Default)]
+pub struct Query {
+    /// Empty for all.
+    pub pids: Vec<u32>,
+    /// Only the processes that this user may see without being root.
+    pub viewer: Option<u32>,
+}
+
+impl Query {
+    fn wants(&self, identity: &Identity) -> bool {
+        (self.pids.is_empty() || self.pids.contains(&identity.pid))
+            && self.viewer.is_none_or(|viewer| identity.owner == Some(viewer))
+    }
+}
+
 impl Engine {
     /// Opens books for a process that was found running.
     pub fn introduce(&mut self, identity: Identity, stand_in: bool) {
         if !self.running.contains_key(&identity.id) {
             let mut image = Image::new(identity, Mappings::default());
-            image.stand_in = stand_in;
+            (image.stand_in, image.caught_up) = (stand_in, image.identity.started);
             self.open(image);
         }
     }
@@ -40,10 +56,12 @@ impl Engine {
     /// Adds the mappings that an image had before the programs were watching.
     pub fn describe(&mut self, id: ImageId, found: Vec<FoundMapping>) {
         for FoundMapping { start, end, offset, source } in found {
-            let (Some(file), Some(image)) = (self.file_from(source), self.running.get_mut(&id)) else {
+            let is_anonymous = matches!(source, Source::Anonymous);
+            let file = self.file_from(source).map(|file| (file, offset));
+            let Some(image) = self.running.get(&id).filter(|_| is_anonymous || file.is_some()) else {
                 continue;
             };
-            let mapping = Mapping { start, end, file: Some((file, offset)) };
+            let mapping = Mapping { start, end, file };
             // What the kernel has told us is newer.
             if !image.mappings.overlaps(&mapping) {
                 let started = image.identity.started;
@@ -66,6 +84,7 @@ impl Engine {
         match source {
             Source::File(path, handle) => self.files.adopt(path, handle),
             Source::Vdso => Some(self.files.vdso()),
+            Source::Anonymous => None,
         }
     }
 
@@ -76,36 +95,21 @@ impl Engine {
         }
     }
 
-    fn in_tree(&self, tree: TreeId) -> impl Iterator<Item = &Identity> {
-        self.running.values().map(|image| &image.identity).filter(move |identity| identity.tree == tree)
+    /// The books, with what `/proc` has to add.
+    pub fn capture(&mut self, query: &Query) -> Capture {
+        let wanted = self.running.values().filter(|image| query.wants(&image.identity));
+        let wanted: Vec<_> = wanted.map(|image| image.identity.id).collect();
+        wanted.into_iter().for_each(|id| self.look_up(id));
+        self.books_at(query, clock::now())
     }
 
-    /// The pids that are running in a tree.
-    pub fn members(&self, tree: TreeId) -> Vec<u32> {
-        self.in_tree(tree).map(|identity| identity.pid).collect()
-    }
-
-    /// Closes the books of a tree that the kernel no longer follows, and says how many processes it had.
-    pub fn unfollow(&mut self, tree: TreeId) -> u32 {
-        self.unfollowed = self.in_tree(tree).map(|identity| identity.id).collect();
-        for id in self.unfollowed.clone() {
-            self.note(id, Gap::Unfollowed);
-            self.close(id, End::Unfollow, clock::now());
-        }
-        self.unfollowed.len() as u32
-    }
-
-    /// The books of the processes `pids`, or of all if it is empty.
-    pub fn capture(&mut self, pids: &[u32]) -> Capture {
-        let wanted = |identity: &Identity| pids.is_empty() || pids.contains(&identity.pid);
-        let mut images: Vec<_> =
-            self.ended.iter().filter(|summary| wanted(&summary.identity)).cloned().collect();
-        for image in self.running.values_mut().filter(|image| !image.stand_in && wanted(&image.identity)) {
-            super::upkeep::read_title(&self.maps, &mut image.identity);
-            images.push(Arc::new(image.summary(self.maps.lost_by(image.identity.id.0))));
-        }
-        let folded = if pids.is_empty() { self.ended.folded.clone() } else { Folded::default() };
-        Capture { time: clock::now(), lost_events: self.lost_events(), images, folded }
+    pub(super) fn books_at(&self, query: &Query, time: u64) -> Capture {
+        let ended = self.ended.iter().filter(|summary| query.wants(&summary.identity)).cloned();
+        let running = self.running.values().filter(|image| !image.stand_in && query.wants(&image.identity));
+        let running = running.map(|image| Arc::new(image.summary(self.maps.lost_by(image.identity.id.0))));
+        let is_whole = query.pids.is_empty() && query.viewer.is_none();
+        let folded = if is_whole { self.ended.folded.clone() } else { Folded::default() };
+        Capture { time, lost_events: self.lost_events(), images: ended.chain(running).collect(), folded }
     }
 
     fn lost_events(&self) -> u64 {
@@ -122,6 +126,8 @@ impl Engine {
             copied_stacks: self.copied_stacks,
             stacks: self.unwinder.stack_count() as u64,
             live_blocks: self.running.values().map(|image| image.memory.live_blocks()).sum(),
+            max_memory_bytes: self.settings.max_memory,
+            times_detail_dropped: self.pressure.times,
             ..Status::default()
         }
     }

@@ -2,19 +2,25 @@
 
 mod calls;
 mod control;
+mod notices;
+mod pressure;
 mod python;
 mod records;
+mod trees;
 mod upkeep;
 
 use std::{io, sync::Arc, sync::mpsc::Receiver, thread};
 
 use hashbrown::{HashMap, HashSet};
 
-pub use self::control::Capture;
-use self::upkeep::Upkeep;
+pub use self::{
+    control::{Capture, Query},
+    notices::{Listener, Notice},
+};
+use self::{notices::Incidents, pressure::Pressure, trees::TreeState, upkeep::Upkeep};
 use crate::{
     kernel::{Delivery, Drain, Maps, Merge, Record},
-    process::{End, Ended, Files, Image, ImageId, MappedFile, Mapping, TreeId},
+    process::{End, Ended, Files, Image, ImageId, MappedFile, Mapping, Part, TreeId},
     stack::Unwinder,
     worker::{self, Job, Stopped},
 };
@@ -29,20 +35,36 @@ pub enum Need {
     Introduction(u32, ImageId),
     /// No process needs the events that were opened for this image any more.
     Close(ImageId),
+    /// This process is not the user's who asked for the tree.
+    Expulsion(u32),
     /// Its last process has ended.
     Release,
 }
 
+/// What the engine tells the thread that attaches probes.
+pub enum Request {
+    For(TreeId, Need),
+    /// This process is not followed, and may be one to choose.
+    Consider(u32),
+    /// A second has passed.
+    Tick,
+}
+
+pub struct Settings {
+    pub keep_ended: usize,
+    pub max_memory: u64,
+    pub sample_interval: u64,
+    pub rss_threshold: Option<u64>,
+}
+
 pub struct Engine {
     maps: Arc<Maps>,
-    traces_heap: bool,
-    /// The trees that have probes.
-    pub scoped: HashSet<TreeId>,
-    ask: Box<dyn Fn(TreeId, Need) + Send>,
+    settings: Settings,
+    request: Box<dyn Fn(Request) + Send>,
+    listener: Box<dyn Listener>,
     running: HashMap<ImageId, Image>,
-    /// How many running images each tree has.
-    tree_sizes: HashMap<TreeId, usize>,
-    /// The same for each [`Identity::holder`](crate::process::Identity::holder).
+    trees: HashMap<TreeId, TreeState>,
+    /// How many running images each [`Identity::holder`](crate::process::Identity::holder) has.
     heirs: HashMap<ImageId, usize>,
     ended: Ended,
     /// The images that were last unfollowed. A probe that was under way can still send a record of theirs.
@@ -50,6 +72,8 @@ pub struct Engine {
     files: Files,
     unwinder: Unwinder,
     upkeep: Upkeep,
+    pressure: Pressure,
+    incidents: Incidents,
     events: u64,
     copied_stacks: u64,
     /// Records that belonged to no image that we know.
@@ -77,20 +101,22 @@ impl EngineHandle {
 impl Engine {
     pub fn new(
         maps: Arc<Maps>,
-        traces_heap: bool,
-        keep_ended: usize,
-        ask: impl Fn(TreeId, Need) + Send + 'static,
+        settings: Settings,
+        request: impl Fn(Request) + Send + 'static,
+        listener: impl Listener + 'static,
     ) -> Self {
         Self {
             unwinder: Unwinder::new(maps.clone()),
             maps,
-            traces_heap,
-            scoped: HashSet::new(),
-            ask: Box::new(ask),
+            request: Box::new(request),
+            listener: Box::new(listener),
             running: HashMap::new(),
-            tree_sizes: HashMap::new(),
+            trees: HashMap::new(),
             heirs: HashMap::new(),
-            ended: Ended::new(keep_ended),
+            ended: Ended::new(settings.keep_ended),
+            settings,
+            pressure: Pressure::default(),
+            incidents: Incidents::default(),
             unfollowed: HashSet::new(),
             files: Files::default(),
             upkeep: Upkeep::default(),
@@ -127,11 +153,13 @@ impl Engine {
         Ok(())
     }
 
+    fn ask(&self, tree: TreeId, need: Need) {
+        (self.request)(Request::For(tree, need));
+    }
+
     fn open(&mut self, image: Image) {
-        *self.tree_sizes.entry(image.identity.tree).or_default() += 1;
-        if let Some(holder) = image.identity.holder {
-            *self.heirs.entry(holder).or_default() += 1;
-        }
+        self.join(image.identity.tree, image.identity.holder);
+        self.announce_start(&image);
         if let Some(owner) = image.shares.and_then(|owner| self.running.get_mut(&owner)) {
             owner.sharers += 1;
         }
@@ -144,18 +172,12 @@ impl Engine {
 
     /// Takes an image out of the running ones.
     fn take(&mut self, id: ImageId) -> Option<Image> {
-        let image = self.running.remove(&id)?;
+        let mut image = self.running.remove(&id)?;
         if image.python.is_some() {
             self.maps.set_loaded(id.0, None);
         }
-        let tree = image.identity.tree;
-        if let Some(holder) = image.identity.holder.filter(|&holder| count_down(&mut self.heirs, holder)) {
-            (self.ask)(tree, Need::Close(holder));
-        }
-        if count_down(&mut self.tree_sizes, tree) {
-            self.scoped.remove(&tree);
-            (self.ask)(tree, Need::Release);
-        }
+        self.leave(image.identity.tree, image.identity.holder);
+        self.maps.forget_samples(id.0, &image.memory.heap.freeze());
         Some(image)
     }
 
@@ -176,7 +198,8 @@ impl Engine {
             self.maps.forget_losses(id.0);
         }
         if !image.stand_in {
-            self.ended.add(image.close(end, time, lost), self.traces_heap);
+            self.announce_end(&image, end, time);
+            self.ended.add(image.close(end, time, lost));
         }
     }
 
@@ -184,19 +207,11 @@ impl Engine {
     fn add_mapping(&mut self, id: ImageId, mapping: Mapping, time: u64) {
         self.look_for_python(id, &mapping);
         let Some(image) = self.running.get_mut(&id) else { return };
-        let tree = image.identity.tree;
-        if let Some((file, _)) = mapping.file.as_ref().filter(|(file, _)| file.awaits_probes(tree)) {
-            (self.ask)(tree, Need::Probes(file.clone()));
-        }
+        let (tree, mut parts) = (image.identity.tree, Part::traced(image.identity.heap.is_on()));
+        let file = mapping.file.as_ref().map(|(file, _)| file.clone());
         image.map(mapping, time);
+        if let Some(file) = file.filter(|file| parts.any(|part| file.awaits_probes(part, tree))) {
+            self.ask(tree, Need::Probes(file));
+        }
     }
-}
-
-/// Says whether that was the last.
-fn count_down<K: Eq + std::hash::Hash>(counts: &mut HashMap<K, usize>, key: K) -> bool {
-    let left = counts.remove(&key).unwrap_or(1) - 1;
-    if left > 0 {
-        counts.insert(key, left);
-    }
-    left == 0
 }

@@ -7,21 +7,26 @@ use std::{
 };
 
 use memtrace_common::{
-    maps::{FileStamp, domain},
-    record::{self, Exec, Fork, flag},
+    maps::FileStamp,
+    record::{self, Exec, Fork, Standing, flag},
+    site::domain,
 };
 
-use super::{Engine, Need, calls};
+use super::{Engine, Need, Request, calls};
 use crate::{
     kernel::{Event, Record},
     ledger::At,
-    process::{End, Identity, Image, ImageId, Mapping, Mappings, gap::Gap, running, text},
+    memory::Rss,
+    process::{End, HeapMode, Identity, Image, ImageId, Mapping, Mappings, TreeId, gap::Gap, running, text},
 };
 
 impl Engine {
     pub(super) fn apply(&mut self, Record { header, event }: Record) {
         let id = ImageId(header.image);
         let Some(image) = self.running.get_mut(&id) else {
+            if let Event::Candidate = event {
+                return (self.request)(Request::Consider(header.tid));
+            }
             // A thread's last record can come just after that of its process.
             let harmless = matches!(event, Event::ThreadExit)
                 || event.is_part_of_another()
@@ -31,14 +36,30 @@ impl Engine {
         };
         let at = At { time: header.time, thread: header.tid };
         match event {
-            Event::Allocate(block) | Event::Fail(block) => {
-                calls::outcome(image, &mut self.unwinder, at, block)
+            // The kernel may have been told a moment after us.
+            Event::Allocate(_) | Event::Fail(_) | Event::Free(_) | Event::Resize(_)
+                if image.heap_stopped.is_some() && header.domain() == domain::HEAP => {}
+            Event::Allocate(block) => {
+                calls::outcome(image, &mut self.unwinder, at, block, self.settings.sample_interval)
             }
+            Event::Fail(block) => {
+                calls::outcome(image, &mut self.unwinder, at, block, self.settings.sample_interval);
+                self.note_gpu_error(id, at.time);
+            }
+            Event::Paging(record) => {
+                calls::paging(image, &mut self.unwinder, at, record);
+                Rss::from_pages(record.resident).into_iter().for_each(|rss| self.note_rss(id, at.time, rss));
+            }
+            Event::OomKill => self.note_oom_kill(id, at.time),
+            Event::Candidate => {}
             Event::Free(address) if header.domain() == domain::HEAP => image.memory.heap.free(at, address),
             Event::Free(address) => image.memory.free(at, header.domain(), address),
             Event::Resize(address) => return image.memory.heap.begin_resize(at, address),
             Event::ResizeFreed => image.memory.heap.end_resize(at, true),
-            Event::Report(report) => calls::report(image, &mut self.unwinder, at, report),
+            Event::Report(report) => {
+                calls::report(image, &mut self.unwinder, at, report);
+                self.note_gpu_error(id, at.time);
+            }
             Event::Stack(walk, addresses) => {
                 return self.unwinder.define(image, walk, addresses);
             }
@@ -76,10 +97,14 @@ impl Engine {
     }
 
     fn start_image(&mut self, mut image: Image, flags: u16, if_out_of_scope: Gap) {
-        if self.scoped.contains(&image.identity.tree) && flags & flag::OUT_OF_SCOPE != 0 {
+        let Identity { tree, pid, id, owner, .. } = image.identity;
+        let state = self.tree(tree);
+        if state.requester.is_some_and(|requester| owner != Some(requester)) {
+            self.ask(tree, Need::Expulsion(pid));
+        } else if state.scoped && flags & flag::OUT_OF_SCOPE != 0 {
             image.note(if_out_of_scope);
-            image.identity.holder = Some(image.identity.id);
-            (self.ask)(image.identity.tree, Need::Scope(image.identity.pid, image.identity.id));
+            image.identity.holder = Some(id);
+            self.ask(tree, Need::Scope(pid, id));
         }
         self.open(image);
     }
@@ -105,6 +130,15 @@ impl Engine {
     }
 }
 
+fn placed(earlier: &Identity, Standing { tree, heap }: Standing) -> Identity {
+    Identity {
+        tree: TreeId(tree),
+        heap: HeapMode::from_code(heap as u32),
+        oom_killed: false,
+        ..earlier.clone()
+    }
+}
+
 fn forked(parent: &Image, fork: &Fork) -> Image {
     let identity = Identity {
         id: ImageId(fork.child),
@@ -113,9 +147,10 @@ fn forked(parent: &Image, fork: &Fork) -> Image {
         parent_pid: parent.identity.pid,
         started: fork.header.time,
         forked: true,
-        ..parent.identity.clone()
+        ..placed(&parent.identity, fork.standing)
     };
     let mut child = Image::new(identity, parent.mappings.clone());
+    (child.above_threshold, child.memory.rss.last) = (parent.above_threshold, parent.memory.rss.last);
     child.python = parent.python.clone();
     child.gaps.extend(parent.gaps.iter().filter(|gap| matches!(gap, Gap::PythonUnreadable(..))).cloned());
     child.stand_in = fork.header.flags & flag::SHARES_MEMORY != 0;
@@ -131,7 +166,9 @@ fn replaced(old: &Image, exec: &Exec, arguments: &[u8]) -> Image {
         label: String::new(),
         started: exec.header.time,
         forked: false,
-        ..old.identity.clone()
+        uid: Some(exec.uid),
+        owner: (exec.privileged == 0).then_some(exec.uid),
+        ..placed(&old.identity, exec.standing)
     };
     Image::new(identity, Mappings::default())
 }

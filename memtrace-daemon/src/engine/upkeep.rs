@@ -2,14 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::{Engine, Need};
+use super::{Engine, Need, Request, pressure::GRACE};
 use crate::{
-    clock,
-    kernel::Maps,
-    process::{End, Identity, ImageId, TreeId, gap::Gap, running},
+    clock::{self, SECOND},
+    process::{End, Identity, ImageId, TreeId, gap::Gap, place, running},
 };
-
-const SECOND: u64 = 1_000_000_000;
 
 /// Servers give their workers titles just after the fork. A worker's is read once at this age, so that it is
 /// known even if the worker is gone by the next snapshot.
@@ -18,14 +15,19 @@ const TITLE_AGE: u64 = SECOND / 4;
 /// A program that compiles Python all the time defines new ids all the time.
 const MAX_DEFINITIONS: u64 = 250_000;
 
+/// Records tell of most changes to a resident set. For the rest, this many processes are looked up each second.
+const POLLS: usize = 40;
+
 #[derive(Default)]
 pub struct Upkeep {
+    /// The images that have yet to be looked up in this turn.
+    unpolled: Vec<ImageId>,
     /// The images whose titles have not been read, oldest first.
     young: VecDeque<(u64, ImageId)>,
     last_round: u64,
     next_sweep: u64,
     /// When the kernel was last told to send its definitions again, until the older ones have been dropped.
-    resent: Option<u64>,
+    pub resent: Option<u64>,
     /// How many events the kernel had lost at the last audit.
     lost_at_audit: u64,
     audit: Option<Audit>,
@@ -46,30 +48,55 @@ impl Upkeep {
     }
 }
 
-pub fn read_title(maps: &Maps, identity: &mut Identity) {
-    // If it has exec'd or exited, what we read may be another program's.
-    if let Some(now) = running::command(identity.pid).filter(|_| maps.is_running(identity.pid, identity.id.0))
-    {
-        let (now, before) = (now.join(" "), identity.command.join(" "));
-        identity.label = if now.trim_end() == before.trim_end() { String::new() } else { now };
-    }
-}
-
 impl Engine {
+    /// Reads what only `/proc` tells, and a process can change. If it has exec'd or exited meanwhile, that may be
+    /// another program's.
+    pub(super) fn look_up(&mut self, id: ImageId) {
+        let Some(identity) = self.running.get_mut(&id).map(|image| &mut image.identity) else { return };
+        let pid = identity.pid;
+        let (command, cgroup, uid) = (running::command(pid), place::cgroup(pid), running::uid(pid));
+        if let Some(now) = command.filter(|_| self.maps.is_running(pid, id.0)) {
+            let (now, before) = (now.join(" "), identity.command.join(" "));
+            identity.label = if now.trim_end() == before.trim_end() { String::new() } else { now };
+            (identity.cgroup, identity.uid) = (cgroup.map(Into::into), uid);
+        }
+        self.poll_rss(id);
+    }
+
+    fn poll_rss(&mut self, id: ImageId) {
+        let Some(pid) = self.running.get(&id).filter(|image| !image.stand_in).map(|it| it.identity.pid)
+        else {
+            return;
+        };
+        if let Some(rss) = running::rss(pid).filter(|_| self.maps.is_running(pid, id.0)) {
+            self.note_rss(id, clock::now(), rss);
+        }
+    }
+
     /// `time` is the moment up to which the books are complete.
     pub(super) fn keep_up(&mut self, time: u64) {
         while let Some((_, id)) = self.upkeep.young.pop_front_if(|(started, _)| *started + TITLE_AGE < time) {
-            if let Some(image) = self.running.get_mut(&id) {
-                read_title(&self.maps, &mut image.identity);
-            }
+            self.look_up(id);
         }
+        self.report_incidents(false);
+        self.watch_memory(time);
         if time < self.upkeep.last_round + SECOND {
             return;
         }
         self.upkeep.last_round = time;
+        (self.request)(Request::Tick);
+        if self.upkeep.unpolled.is_empty() {
+            self.upkeep.unpolled.extend(self.running.keys());
+        }
+        let turn = self.upkeep.unpolled.split_off(self.upkeep.unpolled.len().saturating_sub(POLLS));
+        turn.into_iter().for_each(|id| self.poll_rss(id));
         if time >= self.upkeep.next_sweep {
             self.upkeep.next_sweep = clock::now() + 10 * SECOND;
-            self.expire_definitions();
+            match self.upkeep.resent {
+                Some(resent) if time > resent + GRACE => self.forget_definitions(),
+                None if self.unwinder.definitions > MAX_DEFINITIONS => self.resend_definitions(),
+                _ => {}
+            }
             self.files.sweep();
             self.unwinder.sweep();
         }
@@ -80,17 +107,6 @@ impl Engine {
         if self.upkeep.audit.is_none() && lost != self.upkeep.lost_at_audit {
             self.upkeep.lost_at_audit = lost;
             self.upkeep.audit = Some(self.audit());
-        }
-    }
-
-    /// Ids that are still in use are sent again between one call and the next, and the others are then dropped.
-    fn expire_definitions(&mut self) {
-        if let Some(resent) = self.upkeep.resent.take() {
-            self.running.values_mut().for_each(|image| image.stacks.forget_before(resent));
-            self.unwinder.definitions = 0;
-        } else if self.unwinder.definitions > MAX_DEFINITIONS {
-            let before = clock::now();
-            self.upkeep.resent = self.maps.resend_definitions().ok().map(|()| before);
         }
     }
 
@@ -109,7 +125,7 @@ impl Engine {
         // Before the others are closed, which could make a tree look empty.
         for (pid, id, tree) in audit.unknown {
             if !self.running.contains_key(&id) && self.maps.is_running(pid, id.0) {
-                (self.ask)(tree, Need::Introduction(pid, id));
+                self.ask(tree, Need::Introduction(pid, id));
             }
         }
         for id in audit.gone {

@@ -6,10 +6,11 @@
 use std::{ffi::CStr, fs};
 
 use anyhow::Context;
-use memtrace_common::maps::KernelOffsets;
+use memtrace_common::offsets::KernelOffsets;
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
+const POINTER: u32 = 2;
 const ARRAY: u32 = 3;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -67,10 +68,14 @@ impl<'a> Btf<'a> {
         if matches!(kind(found[1]), 8..=11 | 18) { self.resolve(found[2]) } else { Some(found) }
     }
 
-    /// A member's offset and type. A number is an index into an array of pointers.
+    /// A member's offset and type. A number is an index into an array.
     fn member(&self, of: &[u32], name: &str) -> Option<(u32, &'a [u32])> {
         match kind(of[1]) {
-            ARRAY => Some((8 * name.parse::<u32>().ok()?, self.resolve(of[3])?)),
+            ARRAY => {
+                let element = self.resolve(of[3])?;
+                let size = if kind(element[1]) == POINTER { 8 } else { element[2] };
+                Some((size.checked_mul(name.parse().ok()?)?, element))
+            }
             STRUCT | UNION => of[3..].as_chunks().0.iter().find_map(|&[member, id, bits]| {
                 let offset = (bits & 0xff_ffff) / 8;
                 match member {
@@ -98,12 +103,16 @@ pub fn kernel_offsets() -> anyhow::Result<KernelOffsets> {
     bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(&bytes);
     let btf = Btf::parse(&words).with_context(|| format!("can't parse {PATH}"))?;
     KernelOffsets::resolve(|name, paths| {
-        paths.iter().find_map(|path| btf.offset(name, path)).with_context(|| {
-            format!(
-                "this kernel has no `{}` in `struct {name}`; it needs a later version of memtrace",
-                paths[0]
-            )
-        })
+        // An empty path means that we can do without the field.
+        paths
+            .iter()
+            .find_map(|path| if path.is_empty() { Some(0) } else { btf.offset(name, path) })
+            .with_context(|| {
+                format!(
+                    "this kernel has no `{}` in `struct {name}`; it needs a later version of memtrace",
+                    paths[0]
+                )
+            })
     })
 }
 

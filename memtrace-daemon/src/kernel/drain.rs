@@ -22,9 +22,6 @@ use crate::clock;
 /// The longest that a record waits when nothing wakes us.
 const ROUND_MILLISECONDS: u16 = 100;
 
-/// With this much waiting for the reader we stop draining, and the programs start to shed load.
-const MAX_BACKLOG: usize = 256 << 20;
-
 /// What the thread passes on.
 pub enum Delivery<M> {
     Records(Parcel),
@@ -57,7 +54,8 @@ impl<M> Clone for Drain<M> {
 }
 
 impl<M: Send + 'static> Drain<M> {
-    pub fn start(rings: Vec<Ring>) -> io::Result<(Self, mpsc::Receiver<Delivery<M>>)> {
+    /// With `max_backlog` bytes waiting for the reader it stops draining, and the programs start to shed load.
+    pub fn start(rings: Vec<Ring>, max_backlog: usize) -> io::Result<(Self, mpsc::Receiver<Delivery<M>>)> {
         let wake = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         // By edge, because a ring that is in use is never empty for long.
@@ -70,7 +68,7 @@ impl<M: Send + 'static> Drain<M> {
         let (deliveries, delivered) = mpsc::channel();
         thread::Builder::new()
             .name("drain".into())
-            .spawn(move || run(rings, &epoll, &posted, &deliveries))?;
+            .spawn(move || run(rings, max_backlog, &epoll, &posted, &deliveries))?;
         Ok((Self { messages, wake }, delivered))
     }
 
@@ -85,6 +83,7 @@ impl<M: Send + 'static> Drain<M> {
 /// Returns when the reader is gone.
 fn run<M>(
     mut rings: Vec<Ring>,
+    max_backlog: usize,
     epoll: &Epoll,
     posted: &mpsc::Receiver<M>,
     deliveries: &mpsc::Sender<Delivery<M>>,
@@ -95,7 +94,7 @@ fn run<M>(
     let (mut messages, mut complete_until, mut timeout) = (Vec::new(), 0, ROUND_MILLISECONDS);
     loop {
         let _ = epoll.wait(&mut events, timeout);
-        while backlog.load(Ordering::Relaxed) > MAX_BACKLOG {
+        while backlog.load(Ordering::Relaxed) > max_backlog {
             deliveries
                 .send(Delivery::Records(Parcel { batch: Batch::default(), backlog: backlog.clone() }))
                 .ok()?;
@@ -125,7 +124,7 @@ fn run<M>(
 }
 
 /// A busy program can fill a ring within one time slice. Our work is in proportion to its, so it can't starve.
-fn run_before_other_threads() {
+pub fn run_before_other_threads() {
     // SAFETY: the parameter is valid, and 0 means this thread.
     if unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) } != 0
     {

@@ -2,7 +2,8 @@
 
 use bytemuck::Pod;
 use memtrace_common::record::{
-    Block, CodePiece, Exec, Exit, Fork, Header, Mapping, PythonFrame, Release, Report, StackPage, Walk, kind,
+    Block, CodePiece, Exec, Exit, Fork, Header, Mapping, Paging, PythonFrame, Release, Report, StackPage,
+    Walk, kind,
 };
 
 pub struct Record<'a> {
@@ -27,6 +28,9 @@ pub enum Event<'a> {
     Mapping(&'a Mapping),
     MappingMissed,
     Report(&'a Report),
+    Paging(&'a Paging),
+    OomKill,
+    Candidate,
     PythonStack(&'a [PythonFrame]),
     CodePiece(&'a CodePiece, &'a [u8]),
 }
@@ -62,6 +66,7 @@ fn walk(bytes: &[u8]) -> Option<(&Walk, &[u64])> {
 
 impl<'a> Record<'a> {
     /// `bytes` must be aligned to eight.
+    #[inline]
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         let header: &Header = whole(bytes)?;
         let event = match header.kind {
@@ -87,6 +92,9 @@ impl<'a> Record<'a> {
             }
             kind::CODE_PIECE => split(bytes).map(|(piece, bytes)| Event::CodePiece(piece, bytes))?,
             kind::REPORT => Event::Report(whole(bytes)?),
+            kind::PAGING => Event::Paging(whole(bytes)?),
+            kind::OOM_KILL => Event::OomKill,
+            kind::CANDIDATE => Event::Candidate,
             _ => return None,
         };
         Some(Self { header, event })

@@ -1,15 +1,20 @@
 //! The daemon's side of the programs' maps.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    os::fd::{AsRawFd, OwnedFd},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use anyhow::Context;
 use aya::{
     Ebpf,
     maps::{Array, HashMap, Map, MapData, MapError},
 };
+use aya_obj::generated::{bpf_attr, bpf_cmd::BPF_PROG_TEST_RUN};
 use memtrace_common::{
-    maps::{Process, Site, counter},
+    maps::{Process, Spent, counter, sample_key},
     python::{Interpreter, Loaded},
+    site::Site,
     x86_64::Rule,
 };
 
@@ -37,16 +42,23 @@ pub struct Maps {
     losses: Shared<u64, u64>,
     interpreters: Shared<u64, Plain<Interpreter>>,
     loaded: Shared<u64, Plain<Loaded>>,
+    samples: Shared<u64, u8>,
+    spent: Shared<u64, Plain<Spent>>,
     counters: Mutex<Array<MapData, u64>>,
+    /// The program behind [`Self::reassign`].
+    reassign: OwnedFd,
 }
 
-fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
+pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
     Ok(ebpf.take_map(name).with_context(|| format!("no map {name}"))?.try_into()?)
 }
 
 impl Maps {
-    pub(super) fn take(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, reassign: OwnedFd) -> anyhow::Result<Self> {
         Ok(Self {
+            reassign,
+            samples: Shared(Mutex::new(take(ebpf, "SAMPLES")?)),
+            spent: Shared(Mutex::new(take(ebpf, "SPENT")?)),
             processes: Shared(Mutex::new(take(ebpf, "PROCESSES")?)),
             sites: Shared(Mutex::new(take(ebpf, "SITES")?)),
             rules: Shared(Mutex::new(take(ebpf, "RULES")?)),
@@ -79,6 +91,45 @@ impl Maps {
     /// Says whether the process was still there.
     pub fn remove_process(&self, pid: u32) -> bool {
         self.processes.lock().remove(&pid).is_ok()
+    }
+
+    /// Gives a followed process another tree, or another way to trace its heap.
+    pub fn reassign(&self, pid: u32, tree: u64, heap: u32) -> std::io::Result<()> {
+        let arguments = [pid.into(), tree, heap.into()];
+        // SAFETY: all zero is a valid `bpf_attr`, the call gets its true size, and the arguments outlive it.
+        let status = unsafe {
+            let mut attributes: bpf_attr = std::mem::zeroed();
+            attributes.test.prog_fd = self.reassign.as_raw_fd() as u32;
+            attributes.test.ctx_in = arguments.as_ptr() as u64;
+            attributes.test.ctx_size_in = size_of::<[u64; 3]>() as u32;
+            libc::syscall(libc::SYS_bpf, BPF_PROG_TEST_RUN as i32, &raw mut attributes, size_of::<bpf_attr>())
+        };
+        if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+    }
+
+    /// For sampled blocks whose frees no longer matter.
+    pub fn forget_samples(&self, books: u64, addresses: &[u64]) {
+        let mut samples = self.samples.lock();
+        addresses.iter().for_each(|&address| drop(samples.remove(&sample_key(books, address))));
+    }
+
+    /// Starts or stops adding up what a tree's probes cost.
+    pub fn meter(&self, tree: u64, on: bool) {
+        // Without it, there is no estimate.
+        let _ = if on {
+            self.spent.lock().insert(tree, Plain(Spent::default()), 0)
+        } else {
+            self.spent.lock().remove(&tree)
+        };
+    }
+
+    pub fn spent(&self, tree: u64) -> Option<Spent> {
+        self.spent.lock().get(&tree, 0).ok().map(|spent| spent.0)
+    }
+
+    /// See [`counter::TRAP_TIME`].
+    pub fn trap_time(&self) -> u64 {
+        self.counters().get(&counter::TRAP_TIME, 0).unwrap_or(0)
     }
 
     pub fn add_site(&self, key: u64, site: Site) -> Result<(), MapError> {

@@ -9,19 +9,20 @@ mod ring;
 pub mod support;
 
 use std::{
-    io,
     os::fd::{AsFd, OwnedFd},
+    thread,
 };
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
-    programs::{Program, RawTracePoint, UProbe},
+    maps::{MapData, RingBuf},
+    programs::{Program, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 
 pub use self::{
-    drain::{Delivery, Drain},
+    drain::{Delivery, Drain, run_before_other_threads},
     event::{Event, Record},
     maps::Maps,
     merge::Merge,
@@ -43,6 +44,10 @@ pub struct Kernel {
     pub maps: Maps,
     pub programs: ProbePrograms,
     pub rings: Vec<Ring>,
+    /// See [`Options::tasks`].
+    pub tasks: RingBuf<MapData>,
+    /// Why page faults can't be traced, if they can't.
+    pub no_faults: Option<String>,
     pub log: EbpfLogger<&'static dyn log::Log>,
 }
 
@@ -52,55 +57,97 @@ pub fn default_ring_size() -> u32 {
     ((64 << 20) / cpus.next_power_of_two()).clamp(4 << 20, 16 << 20)
 }
 
-/// Loads the programs and attaches those that follow the process tree. With `idle_probes`, uprobes get a
-/// program that does nothing.
-pub fn load(ring_size: u32, idle_probes: bool) -> anyhow::Result<Kernel> {
+pub struct Options {
+    pub ring_size: u32,
+    pub sample_interval: u64,
+    /// Uprobes get a program that does nothing.
+    pub idle_probes: bool,
+    /// Each task that begins or ends is announced on a ring of its own.
+    pub tasks: bool,
+    /// Each process that is not followed is announced when it changes its program or its cgroup.
+    pub candidates: bool,
+}
+
+/// Each program, and its tracepoint. A call's end comes after its start, which it needs.
+const TRACEPOINTS: [(&str, &str); 6] = [
+    ("task_created", "task_newtask"),
+    ("program_replaced", "sched_process_exec"),
+    ("task_ended", "sched_process_exit"),
+    ("victim_chosen", "mark_victim"),
+    ("syscall_entered", "sys_enter"),
+    ("syscall_returned", "sys_exit"),
+];
+
+const FAULT_TRACEPOINTS: [(&str, &str); 3] = [
+    ("page_faulted", "page_fault_user"),
+    ("page_faulted", "page_fault_kernel"),
+    ("page_allocated", "mm_page_alloc"),
+];
+
+/// Loads the programs, and attaches all but those of uprobes.
+pub fn load(options: &Options) -> anyhow::Result<Kernel> {
     let offsets = Plain(btf::kernel_offsets()?);
     let mut ebpf = EbpfLoader::new()
         .btf(None)
         .override_global("OFFSETS", &offsets, true)
-        .override_global("RING_SIZE", &u64::from(ring_size), true)
+        .override_global("RING_SIZE", &u64::from(options.ring_size), true)
+        .override_global("SAMPLE_INTERVAL", &options.sample_interval, true)
+        .override_global("SENDS_TASKS", &u64::from(options.tasks), true)
+        .override_global("SENDS_CANDIDATES", &u64::from(options.candidates), true)
         .load(OBJECT)?;
-    let rings =
-        ring::create(&mut ebpf, ring_size).context("can't make the rings; try a smaller --ring-size")?;
+    let rings = ring::create(&mut ebpf, options.ring_size)
+        .context("can't make the rings; try a smaller --ring-size")?;
+    verify(&mut ebpf)?;
 
-    for (name, tracepoint) in [
-        ("task_created", "task_newtask"),
-        ("program_replaced", "sched_process_exec"),
-        ("task_ended", "sched_process_exit"),
-        ("syscall_returned", "sys_exit"),
-    ] {
-        let program: &mut RawTracePoint = program(&mut ebpf, name)?;
-        program.load().with_context(|| refused(name))?;
-        program.attach(tracepoint)?;
+    TRACEPOINTS.into_iter().try_for_each(|pair| attach(&mut ebpf, pair))?;
+    let no_faults = FAULT_TRACEPOINTS.into_iter().try_for_each(|pair| attach(&mut ebpf, pair)).err();
+    if options.candidates {
+        attach(&mut ebpf, ("cgroup_changed", "cgroup_attach_task"))?;
     }
+    let [entry, exit] =
+        if options.idle_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
+    let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
+    let (log, reassign) = (EbpfLogger::init(&mut ebpf)?, descriptor(&mut ebpf, "reassign")?);
+    Ok(Kernel {
+        maps: Maps::take(&mut ebpf, reassign)?,
+        tasks: maps::take(&mut ebpf, "TASKS")?,
+        no_faults: no_faults.map(|error| error.to_string()),
+        programs,
+        rings,
+        log,
+        attached: ebpf,
+    })
+}
 
-    let programs = if idle_probes {
-        let entry = load_uprobe(&mut ebpf, "do_nothing")?;
-        ProbePrograms { exit: entry.try_clone()?, entry }
-    } else {
-        ProbePrograms {
-            entry: load_uprobe(&mut ebpf, "call_entered")?,
-            exit: load_uprobe(&mut ebpf, "call_returned")?,
-        }
+/// The verifier takes most of the daemon's start, so it gets all the programs at once.
+fn verify(ebpf: &mut Ebpf) -> anyhow::Result<()> {
+    let load = |name: &str, program: &mut Program| {
+        let loaded = match program {
+            Program::RawTracePoint(program) => program.load(),
+            Program::UProbe(program) => program.load(),
+            _ => Ok(()),
+        };
+        loaded.with_context(|| format!("the kernel refused the program {name}"))
     };
-    let log = EbpfLogger::init(&mut ebpf)?;
-    Ok(Kernel { maps: Maps::take(&mut ebpf)?, programs, rings, log, attached: ebpf })
+    thread::scope(|scope| {
+        let spawn = |(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program));
+        let loading: Vec<_> = ebpf.programs_mut().map(spawn).collect();
+        loading
+            .into_iter()
+            .try_for_each(|thread| thread?.join().map_err(|_| anyhow!("loading has panicked"))?)
+    })
 }
 
-fn refused(name: &str) -> String {
-    format!("the kernel refused the program {name}")
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
+    ebpf.program_mut(name).with_context(|| format!("no program {name}"))
 }
 
-fn program<'a, P>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut P>
-where
-    &'a mut P: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
-{
-    Ok(ebpf.program_mut(name).ok_or_else(|| io::Error::other(format!("no program {name}")))?.try_into()?)
+fn attach(ebpf: &mut Ebpf, (name, tracepoint): (&str, &str)) -> anyhow::Result<()> {
+    let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
+    program.attach(tracepoint).with_context(|| format!("can't attach to the tracepoint {tracepoint}"))?;
+    Ok(())
 }
 
-fn load_uprobe(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<OwnedFd> {
-    let program: &mut UProbe = program(ebpf, name)?;
-    program.load().with_context(|| refused(name))?;
-    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
+fn descriptor(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<OwnedFd> {
+    Ok(program(ebpf, name)?.fd()?.as_fd().try_clone_to_owned()?)
 }

@@ -47,11 +47,6 @@ fn judge_kernel(release: &str) -> (Outcome, String) {
     if version < OLDEST {
         let detail = format!("Linux {release} is too old: memtrace needs 6.1 or later. Upgrade the kernel");
         (Outcome::Failed, detail)
-    } else if version < (6, 12, 0) {
-        let detail = format!(
-            "on Linux {release} a process can drop out of the trace when one of its children exits; from 6.12 it can't"
-        );
-        (Outcome::Limited, detail)
     } else if has_seccomp_fault(version) {
         let detail = format!(
             "on Linux {release} a return probe kills a process that has a seccomp filter, so --safe-returns is \
@@ -123,7 +118,7 @@ mod tests {
         for (release, outcome, words) in [
             ("5.15.0-122-generic", Outcome::Failed, "needs 6.1 or later"),
             ("4.18.0-553.el8_10.x86_64", Outcome::Failed, "too old"),
-            ("6.1.0-59-cloud-amd64", Outcome::Limited, "drop out"),
+            ("6.1.0-59-cloud-amd64", Outcome::Ok, "Linux 6.1.0"),
             ("6.13.2-arch1-1", Outcome::Limited, "seccomp"),
             ("6.12.13+bpo-amd64", Outcome::Limited, "seccomp"),
             ("6.12.122+deb12-cloud-amd64", Outcome::Ok, "Linux 6.12.122"),

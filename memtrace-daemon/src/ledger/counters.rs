@@ -9,16 +9,14 @@ pub struct Amount {
 
 // The sizes come from the traced process, so the arithmetic must not be able to panic.
 impl Amount {
-    pub fn add(&mut self, size: u64) {
-        self.absorb(Self { bytes: size, count: 1 });
+    pub fn remove(&mut self, other: Self) {
+        (self.bytes, self.count) =
+            (self.bytes.saturating_sub(other.bytes), self.count.saturating_sub(other.count));
     }
 
-    pub fn remove(&mut self, size: u64) {
-        (self.bytes, self.count) = (self.bytes.saturating_sub(size), self.count - 1);
-    }
-
-    fn absorb(&mut self, other: Self) {
-        (self.bytes, self.count) = (self.bytes.saturating_add(other.bytes), self.count + other.count);
+    pub fn add(&mut self, other: Self) {
+        (self.bytes, self.count) =
+            (self.bytes.saturating_add(other.bytes), self.count.saturating_add(other.count));
     }
 }
 
@@ -36,9 +34,9 @@ pub struct Counters {
 impl Counters {
     /// Adds another process's figures. Their peaks were at different times, so the higher one stands.
     pub fn fold(&mut self, other: &Self) {
-        self.live.absorb(other.live);
-        self.allocated.absorb(other.allocated);
-        self.temporary.absorb(other.temporary);
+        self.live.add(other.live);
+        self.allocated.add(other.allocated);
+        self.temporary.add(other.temporary);
         self.failed += other.failed;
         if other.peak.bytes > self.peak.bytes {
             self.peak = other.peak;

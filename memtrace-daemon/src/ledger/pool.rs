@@ -114,6 +114,11 @@ impl<S: Clone> Pool<S> {
         }
     }
 
+    /// About how much memory it takes.
+    pub fn weight(&self) -> usize {
+        self.events.len() * size_of::<Event<S>>() + (self.blocks.len() + self.segments.len()) * 96
+    }
+
     pub fn segment_bytes(&self) -> u64 {
         self.segments.values().fold(0, |sum, segment| sum.saturating_add(segment.size))
     }

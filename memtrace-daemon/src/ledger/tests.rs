@@ -47,6 +47,8 @@ struct Model {
     failures: Vec<u8>,
     resizing: Vec<u32>,
     unknown_frees: u64,
+    /// By thread: the address that it is resizing, and the one that it has freed since it last allocated.
+    addresses: BTreeMap<u32, (u64, u64)>,
 }
 
 fn amount<'a>(allocations: impl Iterator<Item = &'a Allocation>) -> Amount {
@@ -59,8 +61,9 @@ impl Model {
         self.history.iter().position(|old| old.address == address && old.fate == Fate::Live)
     }
 
-    fn release(&mut self, thread: u32, index: Option<usize>) {
-        let Some(index) = index else { return self.unknown_frees += 1 };
+    fn release(&mut self, thread: u32, address: u64, index: Option<usize>) {
+        let again = std::mem::replace(&mut self.addresses.entry(thread).or_default().1, address) == address;
+        let Some(index) = index else { return self.unknown_frees += u64::from(!again) };
         let since = self.history[index + 1..].iter().filter(|later| later.thread == Some(thread)).count();
         let temporary = self.history[index].thread == Some(thread) && since <= 1;
         self.history[index].fate = if temporary { Fate::Temporary } else { Fate::Freed };
@@ -72,6 +75,7 @@ impl Model {
                 if let Some(old) = self.live_at(address) {
                     self.history[old].fate = Fate::Freed;
                 }
+                self.addresses.entry(thread).or_default().1 = 0;
                 self.history.push(Allocation {
                     stack,
                     address,
@@ -84,11 +88,12 @@ impl Model {
                     self.at_peak = live;
                 }
             }
-            Event::Free { address } => self.release(thread, self.live_at(address)),
+            Event::Free { address } => self.release(thread, address, self.live_at(address)),
             Event::Fail { stack } => self.failures.push(stack),
             Event::BeginResize { address } => {
                 self.apply(thread, Event::EndResize { released: true });
                 self.resizing.push(thread);
+                self.addresses.entry(thread).or_default().0 = address;
                 if let Some(old) = self.live_at(address) {
                     self.history[old].fate = Fate::ResizedBy(thread);
                 }
@@ -97,7 +102,7 @@ impl Model {
                 self.resizing.retain(|&other| other != thread);
                 let index = self.history.iter().position(|old| old.fate == Fate::ResizedBy(thread));
                 if released {
-                    self.release(thread, index);
+                    self.release(thread, self.addresses[&thread].0, index);
                 } else if let Some(index) = index {
                     let taken = self.live_at(self.history[index].address).is_some();
                     self.history[index].fate = if taken { Fate::Freed } else { Fate::Live };
@@ -106,6 +111,7 @@ impl Model {
             Event::EndResize { .. } => {}
             Event::EndThread => {
                 self.apply(thread, Event::EndResize { released: false });
+                self.addresses.remove(&thread);
                 self.history
                     .iter_mut()
                     .filter(|old| old.thread == Some(thread))
@@ -164,7 +170,7 @@ proptest! {
             apply(&mut books, At { time: step as u64 * 3_000_000, thread }, event);
             model.apply(thread, event);
 
-            let statement = books.statement();
+            let statement = books.accounts.statement();
             prop_assert_eq!(statement.total, model.counters(|_| true));
             prop_assert_eq!(statement.unknown_frees, model.unknown_frees);
             let highest = statement.timeline.points().iter().map(|point| point.max).max();
@@ -189,6 +195,48 @@ fn an_address_reused_during_a_resize_stays_with_its_new_owner() {
     books.allocate(two, &"other", 0x10, 7);
     books.end_resize(one, true);
     books.allocate(one, &"grown", 0x20, 200);
-    let live: Vec<_> = books.statement().accounts.iter().map(|a| (a.stack, a.counters.live.bytes)).collect();
+    let live: Vec<_> =
+        books.accounts.statement().accounts.iter().map(|a| (a.stack, a.counters.live.bytes)).collect();
     assert_eq!(live, [("old", 0), ("other", 7), ("grown", 200)]);
+}
+
+const SECOND: u64 = 1_000_000_000;
+
+#[test]
+fn the_age_of_live_bytes_is_weighted_by_size() {
+    let (at, mut books) = (|seconds| At { time: seconds * SECOND, thread: 1 }, Books::default());
+    for (seconds, address, size) in [(100, 1, 500), (110, 2, 100), (130, 3, 300)] {
+        books.allocate(at(seconds), &(), address, size);
+    }
+    books.free(at(135), 1);
+    let statement = books.accounts.statement();
+    assert!(statement.age(&statement.accounts[0], 140 * SECOND).unwrap().abs_diff(15 * SECOND) < SECOND / 50);
+}
+
+#[test]
+fn samples_are_unbiased_in_bytes_and_blocks_and_leave_nothing_when_freed() {
+    let (at, mut books) = (At { time: 0, thread: 1 }, Books::default());
+    // Two in three of 30,000 blocks of 1,000 bytes.
+    (1..=20_000).for_each(|address| books.allocate_sample(at, &(), address, 1000, 1500));
+    let live = books.accounts.total().live;
+    assert!(live.bytes == 30_000_000 && live.count.abs_diff(30_000) < 300, "{live:?}");
+    (1..=20_000).for_each(|address| books.free(at, address));
+    assert_eq!(books.accounts.total().live, Amount::default());
+}
+
+#[test]
+fn shedding_keeps_the_totals_and_whatever_was_live_at_the_peak() {
+    let (at, mut books) = (At { time: 0, thread: 1 }, Books::default());
+    books.allocate(at, &"peak", 1, 100);
+    books.free(at, 1);
+    books.allocate(at, &"live", 1, 10);
+    for stack in ["idle", "idle too"] {
+        books.allocate(at, &stack, 2, 3);
+        books.free(at, 2);
+    }
+    assert_eq!([books.accounts.shed(&"rest"), books.accounts.shed(&"rest")], [true, false]);
+    books.allocate(at, &"new", 3, 1);
+    let accounts = books.accounts.statement().accounts;
+    let found: BTreeMap<_, _> = accounts.iter().map(|it| (it.stack, it.counters.allocated.bytes)).collect();
+    assert_eq!(found, [("peak", 100), ("live", 10), ("rest", 6), ("new", 1)].into());
 }

@@ -1,6 +1,6 @@
 //! Calls to CUDA's runtime and driver.
 
-use memtrace_common::maps::domain;
+use memtrace_common::site::domain;
 
 use super::{Domain, Memory};
 use crate::{ledger::At, stack::StackRef};
@@ -48,6 +48,7 @@ impl Memory {
             ledger.books.fail(call.stack);
             if call.out_of_memory && (!call.by_torch || self.torch_bypasses_its_cache()) {
                 self.ledger(domain).run_out(at, call.size, call.stack, call.by_torch);
+                self.ran_out = Some((domain, call.size));
             }
             return;
         }

@@ -1,15 +1,21 @@
 //! All the domains of one image, and which of them each call belongs to.
 
 mod cuda;
+mod paging;
+mod rss;
 mod torch;
 
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 
-pub use self::cuda::Outcome;
+use self::paging::AddressSpace;
+pub use self::{
+    cuda::Outcome,
+    rss::{Rss, RssHistory},
+};
 use crate::{
-    ledger::{Amount, At, Books, Pool, Statement},
+    ledger::{Accounts, Amount, At, Books, Pool, Statement},
     stack::StackRef,
 };
 
@@ -27,6 +33,8 @@ pub enum Domain {
     TorchCpu,
     Cuda(Option<u32>),
     Pinned,
+    Resident,
+    Mapped,
 }
 
 impl Domain {
@@ -36,6 +44,8 @@ impl Domain {
             Self::Torch(_) | Self::TorchCpu => "torch",
             Self::Cuda(_) => "cuda",
             Self::Pinned => "pinned",
+            Self::Resident => "resident",
+            Self::Mapped => "mapped",
         }
     }
 
@@ -43,7 +53,7 @@ impl Domain {
         match self {
             Self::Torch(index) | Self::Cuda(Some(index)) => Some(format!("cuda:{index}")),
             Self::TorchCpu => Some("cpu".into()),
-            Self::Heap | Self::Cuda(None) | Self::Pinned => None,
+            Self::Heap | Self::Cuda(None) | Self::Pinned | Self::Resident | Self::Mapped => None,
         }
     }
 }
@@ -82,7 +92,7 @@ impl Ledger {
         if by_torch && self.out_of_memory.last().is_some_and(is_first_try) {
             return;
         }
-        let accounts = self.books.statement().accounts.into_iter();
+        let accounts = self.books.accounts.statement().accounts.into_iter();
         let mut live: Vec<_> =
             accounts.map(|it| (it.stack, it.counters.live)).filter(|(_, live)| live.bytes > 0).collect();
         live.sort_by_key(|(_, live)| std::cmp::Reverse(live.bytes));
@@ -90,7 +100,7 @@ impl Ledger {
         if self.out_of_memory.len() == MAX_OUT_OF_MEMORY {
             self.out_of_memory.remove(1);
         }
-        let (allocated, reserved) = (self.books.total().live.bytes, self.pool.reserved);
+        let (allocated, reserved) = (self.books.accounts.total().live.bytes, self.pool.reserved);
         self.out_of_memory.push(OutOfMemory {
             at,
             requested,
@@ -144,6 +154,10 @@ struct Thread {
 pub struct Memory {
     /// Apart from the others, since nearly every event is the heap's.
     pub heap: Books<StackRef>,
+    pub space: AddressSpace,
+    pub rss: RssHistory,
+    /// The device and the size of a request that has just found no room.
+    pub ran_out: Option<(Domain, u64)>,
     others: BTreeMap<Domain, Ledger>,
     threads: HashMap<u32, Thread>,
     /// Whether PyTorch tells us of its segments, or we have to take them from its calls to CUDA.
@@ -164,16 +178,34 @@ impl Memory {
     pub fn end_thread(&mut self, at: At) {
         self.heap.end_thread(at);
         self.others.values_mut().for_each(|ledger| ledger.books.end_thread(at));
+        self.space.abandon_move(at);
         self.threads.remove(&at.thread);
     }
 
+    fn books(&self) -> impl Iterator<Item = &Books<StackRef>> {
+        self.others.values().map(|ledger| &ledger.books).chain([&self.heap])
+    }
+
     pub fn live_blocks(&self) -> u64 {
-        self.others
-            .values()
-            .map(|ledger| &ledger.books)
-            .chain([&self.heap])
-            .map(|books| books.total().live.count)
-            .sum()
+        self.books().map(|books| books.block_count() as u64).sum()
+    }
+
+    /// About how much of the daemon's memory it takes, besides its stacks.
+    pub fn weight(&self) -> usize {
+        let pools: usize = self.others.values().map(|ledger| ledger.pool.weight()).sum();
+        self.books().map(Books::weight).sum::<usize>() + pools + self.space.weight()
+    }
+
+    /// See [`Accounts::shed`].
+    pub fn shed(&mut self, rest: &StackRef) -> bool {
+        let books = self.others.values_mut().map(|ledger| &mut ledger.books).chain([&mut self.heap]);
+        let paging = [&mut self.space.mapped.accounts, &mut self.space.resident.accounts];
+        books
+            .map(|books| &mut books.accounts)
+            .chain(paging)
+            .filter_map(|it| it.shed(rest).then_some(()))
+            .count()
+            > 0
     }
 
     /// Whether PyTorch gets memory from CUDA and its caching allocator has said nothing of it.
@@ -181,12 +213,18 @@ impl Memory {
         self.torch_uses_cuda && !self.others.keys().any(|domain| matches!(domain, Domain::Torch(_)))
     }
 
-    /// The heap comes first.
-    pub fn summaries(&self) -> Vec<DomainSummary> {
-        let (statement, pool) = (self.heap.statement(), Pool::default());
+    /// In the order of [`Domain`].
+    pub fn summaries(&self, with_heap: bool) -> Vec<DomainSummary> {
+        let plain = |domain, accounts: &Accounts<StackRef>| DomainSummary {
+            domain,
+            statement: accounts.statement(),
+            pool: Pool::default(),
+            out_of_memory: Vec::new(),
+            outside_torch: 0,
+        };
         let others = self.others.iter().map(|(&domain, ledger)| DomainSummary {
             domain,
-            statement: ledger.books.statement(),
+            statement: ledger.books.accounts.statement(),
             pool: ledger.pool.clone(),
             // The caching allocator empties its cache and tries again, and says so itself if that fails too.
             out_of_memory: ledger
@@ -198,11 +236,13 @@ impl Memory {
             outside_torch: ledger
                 .held_by_torch
                 .values()
-                .fold(ledger.books.total().live.bytes, |rest, &size| rest.saturating_sub(size)),
+                .fold(ledger.books.accounts.total().live.bytes, |rest, &size| rest.saturating_sub(size)),
         });
-        [DomainSummary { domain: Domain::Heap, statement, pool, out_of_memory: Vec::new(), outside_torch: 0 }]
-            .into_iter()
-            .chain(others)
-            .collect()
+        let heap = with_heap.then(|| plain(Domain::Heap, &self.heap.accounts));
+        let paging = [
+            plain(Domain::Resident, &self.space.resident.accounts),
+            plain(Domain::Mapped, &self.space.mapped.accounts),
+        ];
+        heap.into_iter().chain(others).chain(paging).collect()
     }
 }

@@ -23,7 +23,7 @@ fn extent(size: u64, requested: u64, stream: u64, stack: Option<&StackRef>) -> E
 
 impl Ledger {
     fn record(&mut self, at: At, action: Action, address: u64, extent: Extent<StackRef>) {
-        let (allocated, reserved) = (self.books.total().live.bytes, self.pool.reserved);
+        let (allocated, reserved) = (self.books.accounts.total().live.bytes, self.pool.reserved);
         self.pool.record(Event {
             time: at.time,
             thread: at.thread,
@@ -69,12 +69,12 @@ impl Memory {
         (ledger.pool.allocated, ledger.pool.reserved) = (allocated, reserved);
         if change as i64 > 0 {
             let ((requested, stream), stack) = (request.unwrap_or((size, 0)), stack.unwrap_or(unseen));
-            ledger.books.reconcile(at.time, unseen, allocated.saturating_sub(size));
+            ledger.books.accounts.reconcile(at.time, unseen, allocated.saturating_sub(size));
             return ledger.add_block(at, address, extent(size, requested, stream, Some(stack)), stack);
         }
-        ledger.books.reconcile(at.time, unseen, allocated.saturating_add(size));
+        ledger.books.accounts.reconcile(at.time, unseen, allocated.saturating_add(size));
         ledger.books.free(at, address);
-        ledger.books.reconcile(at.time, unseen, allocated);
+        ledger.books.accounts.reconcile(at.time, unseen, allocated);
         // The trace, if there was one, came before we knew the size and the totals.
         ledger.pool.blocks.entry(address).and_modify(|pending| pending.size = size);
         let mut traced = ledger.pool.events.iter_mut().rev().take(2).filter(|event| {
@@ -131,7 +131,7 @@ impl Memory {
         let (requested, stream) = self.thread(at).request.take().unwrap_or((size, 0));
         let ledger = self.ledger(domain);
         (ledger.pool.allocated, ledger.pool.reserved) = (allocated, reserved);
-        ledger.books.reconcile(at.time, unseen, allocated);
+        ledger.books.accounts.reconcile(at.time, unseen, allocated);
         ledger.books.fail(stack);
         match ledger
             .pool
@@ -145,6 +145,7 @@ impl Memory {
             _ => ledger.record(at, Action::OutOfMemory, 0, extent(requested, requested, stream, Some(stack))),
         }
         ledger.run_out(at, requested, stack, false);
+        self.ran_out = Some((domain, requested));
     }
 
     pub(super) fn infer_segment(&mut self, at: At, device: u32, call: &Outcome) {

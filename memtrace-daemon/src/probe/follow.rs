@@ -1,27 +1,26 @@
 //! Starting and stopping the tracing of process trees.
 //!
 //! Once a process is a member and its threads are in scope, the kernel carries both on to all that it starts.
-//! This module only deals with what was there before, and with the few things that break that chain.
+//! The follower only deals with what was there before, and with the few things that break that chain.
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{ffi::OsString, io, sync::Arc, time::Duration};
 
-use memtrace_common::maps::{DAEMON_ID_BIT, Process};
+use memtrace_common::maps::DAEMON_ID_BIT;
 
 use super::{
-    inspect::{Finding, inspect},
-    set::{ProbeSet, Prober},
-    tree::{Scope, Tree, each_once},
+    budget::Budget,
+    expected,
+    pins::Pins,
+    set::Prober,
+    tree::{Before, Reach, Root, Tree, close_all},
 };
 use crate::{
     clock,
-    engine::{EngineHandle, Need},
+    engine::{EngineHandle, Need, Request},
     kernel::Maps,
-    process::{Identity, ImageId, MappedFile, Probing, TreeId, gap::Gap, open_regular, running},
+    process::{HeapMode, Identity, MappedFile, TreeId, gap::Gap, open_regular, running},
     worker::Stopped,
 };
-
-/// Each probed file makes every fork in its tree slower.
-const MAX_FILES_PER_TREE: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FollowError {
@@ -37,338 +36,261 @@ pub enum FollowError {
     NotFollowed(u32),
     #[error("process {0} is followed as part of the tree of {1}. Unfollow {1} instead")]
     NotRoot(u32, u32),
+    #[error("process {0} is followed because of --all or --follow-cgroup. Restart memtraced to change that")]
+    Chosen(u32),
+    #[error(
+        "only root may do that to process {0}: it is another user's, has more rights than you, or is followed for somebody else"
+    )]
+    NotYours(u32),
     #[error("can't trace process {0}: {1}")]
     Refused(u32, io::Error),
     #[error(transparent)]
     Stopped(#[from] Stopped),
 }
 
+/// How a tree is to be followed.
+#[derive(Default)]
+pub struct Order {
+    pub heap: Option<HeapMode>,
+    pub duration: Option<Duration>,
+    /// The command, if the process has done nothing yet but wait to exec it.
+    pub launching: Vec<OsString>,
+    /// The user who asks, unless that is root.
+    pub requester: Option<u32>,
+}
+
+pub struct Settings {
+    /// For a tree whose order doesn't say.
+    pub heap: HeapMode,
+    /// In percent.
+    pub max_overhead: Option<f64>,
+    /// On a kernel that needs them.
+    pub pins: Option<Pins>,
+}
+
 pub struct Follower {
-    maps: Arc<Maps>,
-    engine: EngineHandle,
+    pub(super) maps: Arc<Maps>,
+    pub(super) engine: EngineHandle,
+    pub(super) settings: Settings,
     /// `None` once it is closed.
-    prober: Option<Arc<Prober>>,
-    /// Probed before anyone maps them: our own libraries, since nearly every process uses the same libc, and the
-    /// program that we launch, with its libraries.
-    early_files: Vec<Arc<MappedFile>>,
-    trees: Vec<Tree>,
+    pub(super) prober: Option<Arc<Prober>>,
+    /// Our own libraries, since nearly every process uses the same libc.
+    common_files: Vec<Arc<MappedFile>>,
+    pub(super) trees: Vec<Tree>,
     last_id: u64,
+    ticks: u64,
 }
 
 impl Follower {
-    pub fn new(maps: Arc<Maps>, engine: EngineHandle, prober: Prober) -> Self {
+    pub fn new(maps: Arc<Maps>, engine: EngineHandle, prober: Prober, settings: Settings) -> Self {
         let ours = running::executable_mappings(std::process::id()).into_iter().map(|mapping| mapping.source);
-        let early_files = engine.call(|engine| engine.adopt_files(ours)).unwrap_or_default();
-        Self {
-            maps,
-            engine,
-            prober: Some(Arc::new(prober)),
-            early_files,
-            trees: Vec::new(),
-            last_id: DAEMON_ID_BIT,
-        }
+        let is_libc = |source: &_| matches!(source, running::Source::File(path, _) if path.to_string_lossy().contains("/libc"));
+        let common_files =
+            engine.call(move |engine| engine.adopt_files(ours.filter(is_libc))).unwrap_or_default();
+        let (prober, trees) = (Some(Arc::new(prober)), Vec::new());
+        Self { maps, engine, settings, prober, common_files, trees, last_id: DAEMON_ID_BIT, ticks: 0 }
     }
 
-    /// Has files that are about to be mapped inspected, and probed if need be, before that.
-    pub fn expect(&mut self, paths: Vec<PathBuf>) -> Result<(), Stopped> {
-        let open = |path: PathBuf| open_regular(&path).map(|handle| running::Source::File(path, handle));
-        let sources: Vec<_> = paths.into_iter().filter_map(open).collect();
-        self.early_files.extend(self.engine.call(|engine| engine.adopt_files(sources))?);
-        Ok(())
+    pub(super) fn index_of(&self, tree: TreeId) -> Option<usize> {
+        self.trees.iter().position(|known| known.id == tree)
     }
 
-    pub fn roots(&self) -> Vec<u32> {
-        self.trees.iter().map(|tree| tree.root).collect()
+    fn tree_of(&self, pid: u32) -> Option<usize> {
+        self.index_of(TreeId(self.maps.process(pid)?.tree))
     }
 
     pub fn tree_size(&self, root: u32) -> Result<usize, Stopped> {
-        let tree = self.trees.iter().find(|tree| tree.root == root);
+        let tree = self.trees.iter().find(|tree| tree.root_pid() == Some(root));
         tree.map_or(Ok(0), |tree| Ok(self.members(tree.id)?.len()))
     }
 
-    /// Follows `pid` and its descendants, and says how many they were. A `launcher` is a child of ours that has
-    /// done nothing yet but wait to exec.
-    pub fn follow(&mut self, pid: u32, launcher: bool) -> Result<u32, FollowError> {
+    /// Follows `pid` and its descendants, and says for how many processes that has changed anything.
+    pub fn follow(&mut self, pid: u32, order: Order) -> Result<u32, FollowError> {
         match running::process_of(pid) {
             None => return Err(FollowError::NoSuchProcess(pid)),
             Some(process) if process == std::process::id() => return Err(FollowError::Ourselves(pid)),
             Some(process) if process != pid => return Err(FollowError::Thread(pid, process)),
             Some(_) if !running::has_memory(pid) => return Err(FollowError::NoProgram(pid)),
-            Some(_) if self.maps.process(pid).is_some() => return Ok(0),
+            Some(_) if order.requester.is_some_and(|user| running::owner(pid) != Some(user)) => {
+                return Err(FollowError::NotYours(pid));
+            }
             Some(_) => {}
         }
-        let mut tree = Tree { id: TreeId(self.new_id()), root: pid, scopes: Vec::new() };
-        for file in self.early_files.clone() {
-            if let Some(set) = self.probes_for(&file).map_err(|error| FollowError::Refused(pid, error))? {
-                tree.add_scope(Scope::new(set, file), 0);
+        let (launcher, present) = (!order.launching.is_empty(), self.tree_of(pid));
+        let deadline =
+            |before| order.duration.map(|it| (clock::now().saturating_add(it.as_nanos() as u64), before));
+        let was = present.map(|index| self.trees[index].heap);
+        let heap = order.heap.or(was).unwrap_or(self.settings.heap);
+        if let Some(index) = present {
+            let tree = &mut self.trees[index];
+            let may_change = order.requester.is_none() || order.requester == tree.requester;
+            if !may_change && heap < tree.heap {
+                return Err(FollowError::NotYours(pid));
+            } else if order.heap.is_none() && !launcher {
+                return Ok(0);
+            } else if may_change && tree.root_pid() == Some(pid) && !launcher {
+                tree.deadline = deadline(tree.deadline.map_or(Before::Heap(tree.heap), |(_, before)| before));
+                return Ok(self.set_heap(index, heap, None)?);
             }
         }
-        if !tree.scopes.is_empty() {
-            self.note_scoped(tree.id);
-        }
-        let followed = self.adopt_all(&mut tree, launcher);
+
+        let open =
+            |path: std::path::PathBuf| open_regular(&path).map(|handle| running::Source::File(path, handle));
+        let sources: Vec<_> = expected::files(pid, &order.launching).into_iter().filter_map(open).collect();
+        let expected = self.engine.call(|engine| engine.adopt_files(sources))?;
+        let index = self.plant(Root::Process(pid), heap, order.requester, expected);
+        (self.trees[index].parent, self.trees[index].deadline) =
+            (present.map(|parent| self.trees[parent].id), deadline(Before::NotFollowed));
+        let followed =
+            self.probe_expected(index).map_err(|error| FollowError::Refused(pid, error)).and_then(|()| {
+                match present {
+                    Some(parent) => Ok(self.split_off(parent, index, pid)?),
+                    None => self.adopt_all(index, pid, launcher),
+                }
+            });
         if followed.is_err() {
-            self.remove_members(tree.id)?;
-        } else {
-            self.trees.push(tree);
+            self.dissolve(index)?;
         }
         followed
     }
 
-    /// Goes down the tree one generation at a time. A child that is forked after its parent is done needs nothing.
-    fn adopt_all(&mut self, tree: &mut Tree, launcher: bool) -> Result<u32, FollowError> {
-        let root = tree.root;
-        let image = self.adopt(tree, root, None, launcher)?.ok_or(FollowError::NoSuchProcess(root))?;
-        let (mut generation, mut count) = (vec![(root, image, clock::now())], 1);
-        while !generation.is_empty() && !launcher {
-            let children = running::children();
-            for (parent, parent_image, done) in std::mem::take(&mut generation) {
-                for &child in children.get(&parent).into_iter().flatten() {
-                    let member = self.maps.process(child);
-                    if child == std::process::id()
-                        || member.is_some_and(|it| it.tree != tree.id.0 || it.forked_at > done)
-                    {
-                        continue;
-                    }
-                    if let Some(image) = self.adopt(tree, child, Some(parent_image), false)? {
-                        generation.push((child, image, clock::now()));
-                        count += 1;
-                    }
-                }
-            }
-        }
-        Ok(count)
-    }
-
-    /// Makes a running process a member, if it is not one yet, and probes it. `None` if it has gone.
-    fn adopt(
+    /// Adds a tree with no members, and returns its index.
+    pub(super) fn plant(
         &mut self,
-        tree: &mut Tree,
-        pid: u32,
-        parent: Option<ImageId>,
-        launcher: bool,
-    ) -> Result<Option<ImageId>, FollowError> {
-        if self.maps.process(pid).is_none() {
-            self.add_member(tree.id, pid, parent, launcher)?;
-        }
-        let Some(image) = self.maps.process(pid).map(|member| ImageId(member.image)) else { return Ok(None) };
-        self.describe(pid, image)?;
-        tree.scopes
-            .iter_mut()
-            .try_for_each(|scope| scope.add(pid, None))
-            .map_err(|error| FollowError::Refused(pid, error))?;
-        if !launcher {
-            self.note(pid, image, Gap::AttachedLate);
-        }
-        Ok(Some(image))
-    }
-
-    fn add_member(
-        &mut self,
-        tree: TreeId,
-        pid: u32,
-        parent: Option<ImageId>,
-        launcher: bool,
-    ) -> Result<(), FollowError> {
-        let id = self.new_id();
-        // The engine must know the image before the kernel sends anything about it.
-        self.introduce(Identity::found(ImageId(id), parent, tree, pid), launcher)?;
-        let added = self.maps.add_process(
-            pid,
-            Process {
-                image: id,
-                books: id,
-                space: id,
-                forked_at: 0,
-                tree: tree.0,
-                python: Default::default(),
-            },
-        );
-        // If it exited just before, nothing else would take the entry out, and the pid's next owner would get it.
-        if added.is_err() || (!running::has_memory(pid) && self.maps.remove_process(pid)) {
-            self.engine.call(move |engine| engine.discard(ImageId(id)))?;
-        }
-        match added {
-            Err(error) if self.maps.process(pid).is_none() => {
-                Err(FollowError::Refused(pid, io::Error::other(error)))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn introduce(&self, identity: Identity, stand_in: bool) -> Result<(), Stopped> {
-        self.engine.call(move |engine| engine.introduce(identity, stand_in))
-    }
-
-    /// Tells the engine what the process had mapped before the programs were watching.
-    fn describe(&self, pid: u32, image: ImageId) -> Result<(), Stopped> {
-        let mappings = running::executable_mappings(pid);
-        self.engine.call(move |engine| engine.describe(image, mappings))
-    }
-
-    /// Notes a gap for `image`, and for the one that the process has moved on to if it has exec'd meanwhile.
-    fn note(&self, pid: u32, image: ImageId, gap: Gap) {
-        let images = [Some(image), self.maps.process(pid).map(|member| ImageId(member.image))];
-        self.engine.post(move |engine| {
-            images.into_iter().flatten().for_each(|image| engine.note(image, gap.clone()))
+        root: Root,
+        heap: HeapMode,
+        requester: Option<u32>,
+        expected: Vec<Arc<MappedFile>>,
+    ) -> usize {
+        let id = TreeId(self.new_id());
+        let reach = match (&root, &self.settings.pins) {
+            (Root::Chosen(selector), _) if selector.is_everything() => Reach::Everywhere,
+            (_, Some(pins)) => Reach::Pinned(pins.clone()),
+            (_, None) => Reach::Inherited,
+        };
+        self.maps.meter(id.0, true);
+        self.engine.post(move |engine| engine.tree(id).requester = requester);
+        let (expected, budget, scopes) =
+            ([&self.common_files[..], &expected].concat(), Budget::new(), Vec::new());
+        self.trees.push(Tree {
+            id,
+            root,
+            heap,
+            reach,
+            parent: None,
+            requester,
+            deadline: None,
+            budget,
+            expected,
+            scopes,
         });
+        self.trees.len() - 1
     }
 
     /// Stops following the tree that began with `pid`, and says how many processes it had.
-    pub fn unfollow(&mut self, pid: u32) -> Result<u32, FollowError> {
-        let Some(index) = self.trees.iter().position(|tree| tree.root == pid) else {
-            let owner = self
-                .maps
-                .process(pid)
-                .and_then(|member| self.trees.iter().find(|tree| tree.id.0 == member.tree));
-            return Err(
-                owner.map_or(FollowError::NotFollowed(pid), |tree| FollowError::NotRoot(pid, tree.root))
-            );
-        };
-        // Membership goes first, since that stops allocations and frees being counted at the same moment.
-        let tree = self.trees.remove(index);
-        Ok(self.remove_members(tree.id)?)
-    }
-
-    fn remove_members(&self, tree: TreeId) -> Result<u32, Stopped> {
-        // A member can fork between our listing and its removal.
-        loop {
-            let listed = self
-                .maps
-                .processes()
-                .into_iter()
-                .filter(|(_, member)| member.tree == tree.0)
-                .map(|(pid, _)| pid);
-            let pids = listed.chain(self.members(tree)?);
-            if pids
-                .filter(|&pid| {
-                    self.maps.process(pid).is_some_and(|it| it.tree == tree.0)
-                        && self.maps.remove_process(pid)
-                })
-                .count()
-                == 0
-            {
-                return self.engine.call(move |engine| engine.unfollow(tree));
-            }
+    pub fn unfollow(&mut self, pid: u32, requester: Option<u32>) -> Result<u32, FollowError> {
+        let may_see = |index: &usize| requester.is_none() || requester == self.trees[*index].requester;
+        let own = self.trees.iter().rposition(|tree| tree.root_pid() == Some(pid));
+        match (own, own.or(self.tree_of(pid))) {
+            (_, None) => Err(FollowError::NotFollowed(pid)),
+            (_, Some(index)) if !may_see(&index) => Err(FollowError::NotYours(pid)),
+            (Some(index), _) => Ok(self.dissolve(index)?),
+            (None, Some(index)) => Err(self.trees[index]
+                .root_pid()
+                .map_or(FollowError::Chosen(pid), |root| FollowError::NotRoot(pid, root))),
         }
     }
 
-    fn members(&self, tree: TreeId) -> Result<Vec<u32>, Stopped> {
+    /// Ends a tree. Its processes go back to the one that they came from, if that is still there.
+    pub(super) fn dissolve(&mut self, index: usize) -> Result<u32, Stopped> {
+        let (id, parent) = (self.trees[index].id, self.trees[index].parent);
+        // Membership goes first, since that stops allocations and frees being counted at the same moment.
+        let count = match parent.and_then(|parent| self.index_of(parent)) {
+            Some(parent) => self.take_back(parent, id)?,
+            None => self.remove_members(id)?,
+        };
+        self.maps.meter(id.0, false);
+        self.engine.post(move |engine| engine.forget_tree(id));
+        self.trees.iter_mut().filter(|tree| tree.parent == Some(id)).for_each(|tree| tree.parent = parent);
+        close_all(self.trees.remove(index).scopes);
+        parent.map_or(Ok(()), |parent| self.release(parent))?;
+        Ok(count)
+    }
+
+    /// Ends a tree if it has no processes, and none can come to it.
+    fn release(&mut self, tree: TreeId) -> Result<(), Stopped> {
+        if let Some(index) = self.index_of(tree).filter(|&index| self.trees[index].root_pid().is_some())
+            && self.trees.iter().all(|other| other.parent != Some(tree))
+            && self.members(tree)?.is_empty()
+        {
+            self.dissolve(index)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn members(&self, tree: TreeId) -> Result<Vec<u32>, Stopped> {
         self.engine.call(move |engine| engine.members(tree))
     }
 
     /// Takes every probe off.
     pub fn close(&mut self) {
-        // Each set waits for the kernel as it goes, so they go together.
-        std::thread::scope(|threads| {
-            for scope in self.trees.drain(..).flat_map(|tree| tree.scopes) {
-                let _ = std::thread::Builder::new().spawn_scoped(threads, || drop(scope));
-            }
-        });
+        close_all(self.trees.drain(..).flat_map(|tree| tree.scopes));
         self.prober = None;
     }
 
     /// Does what the engine has found to be needed.
-    pub fn meet(&mut self, tree: TreeId, need: Need) {
-        let Some(index) = self.trees.iter().position(|known| known.id == tree) else { return };
-        let met = match need {
-            Need::Probes(file) => self.probe_file(index, file),
-            Need::Scope(pid, image) => {
-                self.add_to_scopes(index, pid, image);
-                Ok(())
+    pub fn meet(&mut self, request: Request) {
+        let met = match request {
+            Request::For(tree, need) => {
+                self.index_of(tree).map_or(Ok(()), |index| self.meet_need(index, need))
             }
-            Need::Introduction(pid, image) => {
-                self.introduce(Identity::found(image, None, tree, pid), false).and_then(|()| {
-                    self.note(pid, image, Gap::LostLifecycle);
-                    self.describe(pid, image)
-                })
-            }
-            Need::Close(holder) => {
-                self.trees[index].close_events_of(holder);
-                Ok(())
-            }
-            Need::Release => self.members(tree).map(|members| {
-                if members.is_empty() {
-                    self.trees.remove(index);
-                }
-            }),
+            Request::Consider(pid) => self.consider(pid),
+            Request::Tick => self.tick(),
         };
         if let Err(error) = met {
             tracing::error!("{error}");
         }
     }
 
-    fn add_to_scopes(&mut self, tree: usize, pid: u32, image: ImageId) {
-        // By now the pid may be somebody else's.
-        if self.maps.process(pid).is_none_or(|member| member.tree != self.trees[tree].id.0) {
-            return;
-        }
-        if let Err(error) =
-            self.trees[tree].scopes.iter_mut().try_for_each(|scope| scope.add(pid, Some(image)))
-        {
-            self.note(pid, image, Gap::ProbesRefused(error.to_string()));
-        }
-    }
-
-    /// Probes the allocator in a file, if it has one, in the whole tree: others are likely to map it too.
-    fn probe_file(&mut self, tree: usize, file: Arc<MappedFile>) -> Result<(), Stopped> {
-        let id = self.trees[tree].id;
-        if !file.awaits_probes(id) {
-            return Ok(());
-        }
-        // A file that has been touched has a new stamp, and the probes that it had.
-        if self.trees[tree].covers(&file) {
-            return Ok(());
-        }
-        let scope = self.probes_for(&file).and_then(|set| {
-            let Some(set) = set else { return Ok(None) };
-            if self.trees[tree].scopes.len() >= MAX_FILES_PER_TREE {
-                return Err(io::Error::other(format!("the tree has {MAX_FILES_PER_TREE} other allocators")));
+    fn meet_need(&mut self, index: usize, need: Need) -> Result<(), Stopped> {
+        let tree = self.trees[index].id;
+        match need {
+            Need::Probes(file) => self.probe_file(index, &file)?,
+            Need::Scope(pid, image) => self.add_to_scopes(index, pid, image),
+            Need::Introduction(pid, image) => {
+                let heap = self.maps.process(pid).map_or(HeapMode::Off, |it| HeapMode::from_code(it.heap));
+                self.introduce(Identity::found(image, None, tree, heap, pid), false)?;
+                self.note(pid, image, Gap::LostLifecycle);
+                self.describe(pid, image)?;
             }
-            let mut scope = Scope::new(set, file.clone());
-            let is_member = |pid: &u32| self.maps.process(*pid).is_some_and(|member| member.tree == id.0);
-            let members = || self.members(id).unwrap_or_default().into_iter().filter(is_member).collect();
-            each_once(members, |pid| scope.add(pid, None))?;
-            Ok(Some(scope))
-        });
-        match scope {
-            Ok(Some(scope)) => {
-                self.trees[tree].add_scope(scope, clock::now());
-                self.note_scoped(id);
-            }
-            Ok(None) => {}
-            Err(error) => {
-                *file.probing() = Probing::Impossible(format!("its probes could not be set: {error}"))
-            }
+            Need::Expulsion(pid) => self.expel(index, pid)?,
+            Need::Close(holder) => self.trees.iter_mut().for_each(|tree| tree.close_events_of(holder)),
+            Need::Release => self.release(tree)?,
         }
         Ok(())
     }
 
-    /// The probes on a file: those of another tree, or new ones. If it gets none, the file is marked with the reason.
-    fn probes_for(&self, file: &MappedFile) -> io::Result<Option<Arc<ProbeSet>>> {
-        let Some(prober) = &self.prober else { return Ok(None) };
-        if let Some(scope) = self.trees.iter().flat_map(|tree| &tree.scopes).find(|scope| scope.is_on(file)) {
-            return Ok(Some(scope.set.clone()));
+    fn tick(&mut self) -> Result<(), Stopped> {
+        self.ticks += 1;
+        let is_due = |tree: &Tree| tree.deadline.is_some_and(|(time, _)| time <= clock::now());
+        while let Some(index) = self.trees.iter().position(is_due) {
+            match self.trees[index].deadline.take() {
+                Some((_, Before::Heap(heap))) => self.set_heap(index, heap, None)?,
+                _ => self.dissolve(index)?,
+            };
         }
-        let Some(contents) = file.contents() else {
-            *file.probing() = Probing::Needless;
-            return Ok(None);
-        };
-        let Finding { holds, sites, refusal } = inspect(contents, prober.options);
-        let _ = file.holds.set(holds);
-        *file.probing() = match refusal {
-            Some(why) => Probing::Impossible(why.into()),
-            None if sites.is_empty() => Probing::Needless,
-            None => return Ok(Some(Arc::new(ProbeSet::new(prober, contents, &sites)?))),
-        };
-        Ok(None)
+        (0..self.trees.len()).try_for_each(|index| self.review_budget(index))?;
+        // A process can change its name or its user with no record.
+        if self.ticks.is_multiple_of(10) {
+            self.choose_all()?;
+        }
+        if self.ticks.is_multiple_of(60) {
+            (0..self.trees.len()).try_for_each(|index| self.drop_idle_scopes(index))?;
+        }
+        Ok(())
     }
 
-    fn note_scoped(&self, tree: TreeId) {
-        self.engine.post(move |engine| engine.scoped.extend([tree]));
-    }
-
-    fn new_id(&mut self) -> u64 {
+    pub(super) fn new_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
     }

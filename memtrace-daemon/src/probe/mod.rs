@@ -1,17 +1,26 @@
 //! Uprobes: what to probe, where exactly, and in which processes.
 
+mod adopt;
+mod budget;
 mod catalogue;
-pub mod expected;
+mod choose;
+mod expected;
+mod files;
 mod follow;
 mod inspect;
 mod perf;
+mod pins;
+mod reassign;
 mod set;
+mod sites;
 mod tracefs;
 mod tree;
 mod x86_64;
 
 pub use self::{
-    follow::{FollowError, Follower},
-    inspect::Options,
+    choose::{Selector, cgroup_path},
+    follow::{FollowError, Follower, Order, Settings},
+    perf::has_unswappable_scopes,
+    pins::Pins,
     set::Prober,
 };

@@ -10,13 +10,9 @@ use std::{
     },
 };
 
-use memtrace_common::maps::{role, site_key};
+use memtrace_common::site::{role, site_key};
 
-use super::{
-    inspect::{Options, ProbeSite},
-    perf,
-    tracefs::Tracefs,
-};
+use super::{perf, sites::ProbeSite, tracefs::Tracefs};
 use crate::kernel::{Maps, ProbePrograms};
 
 /// What it takes to make probes.
@@ -25,19 +21,15 @@ pub struct Prober {
     programs: ProbePrograms,
     maps: Arc<Maps>,
     unswappable: bool,
-    pub(super) options: Options,
+    /// Returns are seen at `ret` instructions, and not by return probes.
+    pub(super) by_ret: bool,
     last_cookie: AtomicU64,
 }
 
 impl Prober {
-    pub fn new(programs: ProbePrograms, maps: Arc<Maps>, options: Options) -> io::Result<Self> {
+    pub fn new(programs: ProbePrograms, maps: Arc<Maps>, by_ret: bool) -> io::Result<Self> {
         let (tracefs, unswappable) = (Tracefs::open()?, perf::has_unswappable_scopes());
-        Ok(Self { tracefs, programs, maps, unswappable, options, last_cookie: AtomicU64::new(0) })
-    }
-
-    /// Whether a process that is in scope is sure to stay there.
-    pub fn is_reliable(&self) -> bool {
-        self.unswappable
+        Ok(Self { tracefs, programs, maps, unswappable, by_ret, last_cookie: AtomicU64::new(0) })
     }
 }
 
@@ -126,6 +118,15 @@ impl ProbeSet {
     pub fn open_scope(&self, step: usize, tid: u32) -> io::Result<OwnedFd> {
         let event = &self.events[step];
         perf::open_scope(event.id, tid, event.prober.unswappable)
+    }
+
+    /// See [`perf::open_pin`].
+    pub fn pin(&self, tid: u32) -> io::Result<Vec<OwnedFd>> {
+        self.events.iter().map(|event| perf::open_pin(event.id, tid)).collect()
+    }
+
+    pub fn open_everywhere(&self) -> io::Result<Vec<OwnedFd>> {
+        self.events.iter().map(|event| perf::open_everywhere(event.id)).collect()
     }
 }
 

@@ -4,48 +4,86 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use hashbrown::HashSet;
 
-use super::set::ProbeSet;
-use crate::process::{ImageId, MappedFile, Probing, TreeId, running};
+use super::{budget::Budget, choose::Selector, perf, pins::Pins, set::ProbeSet};
+use crate::process::{HeapMode, ImageId, MappedFile, Part, Probed, Probing, TreeId, running};
 
 /// A thread that starts while we look may have come from one that we had not reached, so we look again. One that
 /// comes from a thread that we had reached needs nothing, so a program that never stops starting them is fine.
-const MAX_PASSES: usize = 8;
+pub const MAX_PASSES: usize = 8;
 
-/// One file's probes, in one tree.
+/// The probes of one part of one file, in one tree.
 pub struct Scope {
     /// Closing one takes the scope from all that inherited it, so they outlive their threads. Dropped before `set`.
     events: Vec<(Option<ImageId>, OwnedFd)>,
     pub set: Arc<ProbeSet>,
-    pub file: Arc<MappedFile>,
+    pub part: Part,
+    /// The file, under each stamp that it has had.
+    pub files: Vec<Arc<MappedFile>>,
+    tree: TreeId,
     since: u64,
+    reach: Reach,
+}
+
+/// How a scope is held.
+#[derive(Clone)]
+pub enum Reach {
+    Inherited,
+    /// The same, on a kernel that needs more.
+    Pinned(Pins),
+    Everywhere,
 }
 
 impl Scope {
-    pub fn new(set: Arc<ProbeSet>, file: Arc<MappedFile>) -> Self {
-        Self { events: Vec::new(), set, file, since: 0 }
+    pub fn new(tree: &Tree, set: Arc<ProbeSet>, file: Arc<MappedFile>, part: Part) -> io::Result<Self> {
+        let mut events = Vec::new();
+        match &tree.reach {
+            Reach::Inherited => {}
+            Reach::Pinned(pins) => pins.add(tree.id, &set),
+            Reach::Everywhere => events.extend(set.open_everywhere()?.into_iter().map(|event| (None, event))),
+        }
+        Ok(Self { events, set, part, files: vec![file], tree: tree.id, since: 0, reach: tree.reach.clone() })
     }
 
-    /// Whether these probes are on `file`, and still fit its contents.
-    pub fn is_on(&self, file: &MappedFile) -> bool {
-        self.file.shares_inode(file) && self.file.contents().is_some()
+    /// Whether these probes are on that part of `file`, and still fit its contents.
+    pub fn is_on(&self, file: &MappedFile, part: Part) -> bool {
+        self.part == part && self.files[0].shares_inode(file) && self.files[0].contents().is_some()
     }
 
     /// Brings every thread of `pid` into scope. With a `holder`, the events can be closed before the tree ends.
     pub fn add(&mut self, pid: u32, holder: Option<ImageId>) -> io::Result<()> {
-        for step in 0..self.set.steps() {
-            each_once(
-                || running::threads(pid),
-                |tid| match self.set.open_scope(step, tid) {
-                    Ok(event) => {
-                        self.events.push((holder, event));
-                        Ok(())
-                    }
-                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
-                    Err(error) => Err(error),
-                },
-            )?;
+        let mut keep = |opened: io::Result<Vec<OwnedFd>>| match opened {
+            Ok(events) => {
+                self.events.extend(events.into_iter().map(|event| (holder, event)));
+                Ok(())
+            }
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            Err(error) => Err(error),
+        };
+        match self.reach {
+            Reach::Everywhere => return Ok(()),
+            Reach::Pinned(_) => {
+                each_once(|| running::threads(pid), |tid| keep(perf::open_marker(tid).map(|it| vec![it])))?
+            }
+            Reach::Inherited => {}
         }
-        Ok(())
+        (0..self.set.steps()).try_for_each(|step| {
+            each_once(|| running::threads(pid), |tid| keep(self.set.open_scope(step, tid).map(|it| vec![it])))
+        })
+    }
+
+    fn mark(&self, file: &MappedFile, active: bool) {
+        if let Probing::Possible(trees) = &mut *file.probing(self.part) {
+            trees.insert(self.tree, Probed { since: self.since, active });
+        }
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        self.files.iter().for_each(|file| self.mark(file, false));
+        if let Reach::Pinned(pins) = &self.reach {
+            pins.remove(self.tree, &self.set);
+        }
     }
 }
 
@@ -65,33 +103,71 @@ pub fn each_once<E>(
     Ok(())
 }
 
+/// Which processes a tree began with.
+pub enum Root {
+    Process(u32),
+    Chosen(Selector),
+}
+
+/// What a tree goes back to when its time is up.
+#[derive(Clone, Copy)]
+pub enum Before {
+    NotFollowed,
+    Heap(HeapMode),
+}
+
 pub struct Tree {
     pub id: TreeId,
-    pub root: u32,
+    pub root: Root,
+    pub heap: HeapMode,
+    pub reach: Reach,
+    /// The tree that its processes were taken from, and go back to.
+    pub parent: Option<TreeId>,
+    /// The user who asked for it, unless that was root.
+    pub requester: Option<u32>,
+    pub deadline: Option<(u64, Before)>,
+    pub budget: Budget,
+    /// Probed before anyone maps them.
+    pub expected: Vec<Arc<MappedFile>>,
     pub scopes: Vec<Scope>,
 }
 
 impl Tree {
-    /// Adds a scope that has held the whole tree from the time `since`.
-    pub fn add_scope(&mut self, scope: Scope, since: u64) {
-        self.mark(&scope.file, since);
-        self.scopes.push(Scope { since, ..scope });
+    pub fn root_pid(&self) -> Option<u32> {
+        if let Root::Process(pid) = self.root { Some(pid) } else { None }
     }
 
-    fn mark(&self, file: &MappedFile, since: u64) {
-        match &mut *file.probing() {
-            Probing::Since(trees) => drop(trees.insert(self.id, since)),
-            other => *other = Probing::Since([(self.id, since)].into_iter().collect()),
-        }
+    /// Adds a scope that has held the whole tree from the time `since`.
+    pub fn add_scope(&mut self, mut scope: Scope, since: u64) {
+        scope.since = since;
+        scope.mark(&scope.files[0], true);
+        self.scopes.push(scope);
     }
 
     /// Whether the tree has probes on this file already, under another stamp. If so, the file is marked.
-    pub fn covers(&self, file: &MappedFile) -> bool {
-        let scope = self.scopes.iter().find(|scope| scope.is_on(file));
-        scope.inspect(|scope| self.mark(file, scope.since)).is_some()
+    pub fn covers(&mut self, file: &Arc<MappedFile>, part: Part) -> bool {
+        let Some(scope) = self.scopes.iter_mut().find(|scope| scope.is_on(file, part)) else { return false };
+        file.note_probing(part, None);
+        scope.mark(file, true);
+        scope.files.push(file.clone());
+        true
+    }
+
+    /// Brings a running process into every scope.
+    pub fn add_process(&mut self, pid: u32, holder: Option<ImageId>) -> io::Result<()> {
+        self.scopes.iter_mut().try_for_each(|scope| scope.add(pid, holder))
     }
 
     pub fn close_events_of(&mut self, holder: ImageId) {
         self.scopes.iter_mut().for_each(|scope| scope.events.retain(|(owner, _)| *owner != Some(holder)));
     }
+}
+
+/// Each set waits for the kernel as it goes, so they go together.
+pub fn close_all(scopes: impl IntoIterator<Item = Scope>) {
+    std::thread::scope(|threads| {
+        for scope in scopes {
+            let _ = std::thread::Builder::new().spawn_scoped(threads, || drop(scope));
+        }
+    });
 }

@@ -8,10 +8,15 @@ use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     Register,
 };
-use memtrace_common::maps::{Site, role};
+use memtrace_common::site::{Site, role};
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+
+/// Whether we run under a hypervisor.
+pub fn is_virtual() -> bool {
+    std::arch::x86_64::__cpuid(1).ecx >> 31 != 0
+}
 
 /// Addresses are relative to the function's entry.
 fn decode(code: &[u8]) -> Vec<Instruction> {
@@ -118,16 +123,17 @@ pub fn jumps_out(code: &[u8], address: u64) -> Vec<Jump> {
     decode(code).iter().filter_map(jump).collect()
 }
 
-/// Whether `code` starts as an entry of the procedure linkage table does.
-pub fn is_stub(code: &[u8]) -> bool {
-    let first = decode(code).into_iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
-    first.is_some_and(|it| it.flow_control() == FlowControl::IndirectBranch && it.is_ip_rel_memory_operand())
+/// If `code`, at `address`, starts as an entry of the procedure linkage table does: where its target is stored.
+pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
+    let first = decode(code).into_iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64)?;
+    (first.flow_control() == FlowControl::IndirectBranch && first.is_ip_rel_memory_operand())
+        .then(|| address.wrapping_add(first.ip_rel_memory_address()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::catalogue::ALLOCATORS;
+    use crate::probe::catalogue::JEMALLOC;
 
     const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
     const TEST_RDI: &[u8] = &[0x48, 0x85, 0xff];
@@ -138,7 +144,7 @@ mod tests {
     const RET: &[u8] = &[0xc3];
 
     fn site(name: &str, code: &[&[u8]]) -> Option<u64> {
-        let function = ALLOCATORS[0].functions.iter().find(|function| function.name == name).unwrap();
+        let function = JEMALLOC.functions().find(|function| function.name == name).unwrap();
         cheap_site(&code.concat(), function.site)
     }
 

@@ -18,6 +18,8 @@ const MAX_ACCOUNTS: usize = 500_000;
 #[derive(Clone, Debug, Default)]
 pub struct Folded {
     pub images: u64,
+    /// Whether any of their heaps was sampled.
+    pub sampled: bool,
     /// With the unknown frees of each.
     pub domains: BTreeMap<Domain, (Counters, u64)>,
     /// How many of them had a gap of each kind.
@@ -27,6 +29,15 @@ pub struct Folded {
 /// What an image takes to keep, in stacks. One of PyTorch's events takes much less than a stack.
 fn weight(summary: &Summary) -> usize {
     summary.domains.iter().map(|domain| domain.statement.accounts.len() + domain.pool.events.len() / 8).sum()
+}
+
+/// What is only mapped takes no memory, and a few sampled pages say little.
+fn significance(domain: Domain, peak: u64) -> u64 {
+    match domain {
+        Domain::Mapped => 0,
+        Domain::Resident if peak < 4 << 20 => peak >> 10,
+        _ => peak,
+    }
 }
 
 pub struct Ended {
@@ -42,18 +53,40 @@ impl Ended {
         Self { kept: BTreeMap::new(), limit, accounts: 0, folded: Folded::default() }
     }
 
-    /// `probing` says whether the heap is traced.
-    pub fn add(&mut self, summary: Summary, probing: bool) {
+    pub fn add(&mut self, summary: Summary) {
         self.accounts += weight(&summary);
         let order = self.folded.images + self.kept.len() as u64;
-        let peak = summary.domains.iter().map(|domain| domain.statement.total.peak.bytes).max().unwrap_or(0);
-        self.kept.insert((peak, order), Arc::new(summary));
-        while (self.kept.len() > self.limit || (self.accounts > MAX_ACCOUNTS && self.kept.len() > 1))
-            && let Some((_, smallest)) = self.kept.pop_first()
-        {
+        let peak = summary
+            .domains
+            .iter()
+            .map(|it| significance(it.domain, it.statement.total.peak.bytes))
+            .max()
+            .unwrap_or(0);
+        self.kept
+            .insert((if summary.identity.oom_killed { u64::MAX } else { peak }, order), Arc::new(summary));
+        while self.kept.len() > self.limit || (self.accounts > MAX_ACCOUNTS && self.kept.len() > 1) {
+            self.fold_smallest();
+        }
+    }
+
+    /// Folds the smaller half. Says whether there were any.
+    pub fn halve(&mut self) -> bool {
+        let half = self.kept.len().div_ceil(2);
+        (0..half).for_each(|_| self.fold_smallest());
+        half > 0
+    }
+
+    /// About how much memory they take, besides their stacks.
+    pub fn weight(&self) -> usize {
+        self.accounts * 256 + self.kept.len() * 4096
+    }
+
+    fn fold_smallest(&mut self) {
+        if let Some((_, smallest)) = self.kept.pop_first() {
             self.accounts -= weight(&smallest);
             self.folded.images += 1;
-            for kind in gap::all(&smallest, probing).iter().map(Gap::kind).collect::<BTreeSet<_>>() {
+            self.folded.sampled |= smallest.heap_so_far & memtrace_common::maps::heap::SAMPLED != 0;
+            for kind in gap::all(&smallest).iter().map(Gap::kind).collect::<BTreeSet<_>>() {
                 *self.folded.gaps.entry(kind).or_default() += 1;
             }
             for summary in &smallest.domains {

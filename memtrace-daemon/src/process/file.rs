@@ -11,7 +11,7 @@ use std::{
         unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, atomic::AtomicBool},
 };
 
 use hashbrown::HashMap;
@@ -31,7 +31,22 @@ impl FileId {
     pub const BITS: u32 = 26;
 }
 
-/// What is known of the allocator in a file.
+/// A file's allocators come in two parts, since the heap's can be turned on and off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Heap,
+    /// CUDA's and PyTorch's.
+    Devices,
+}
+
+impl Part {
+    /// The parts that are probed with the heap on or off.
+    pub fn traced(heap: bool) -> impl Iterator<Item = Self> + Clone {
+        heap.then_some(Self::Heap).into_iter().chain([Self::Devices])
+    }
+}
+
+/// What is known of one part of a file.
 #[derive(Debug, Default)]
 pub enum Probing {
     #[default]
@@ -40,16 +55,15 @@ pub enum Probing {
     Needless,
     /// It holds an allocator that can't be probed, for this reason.
     Impossible(String),
-    /// It holds an allocator that has been probed, in each of these trees, since this time.
-    Since(HashMap<TreeId, u64>),
+    /// It holds an allocator, which has been probed in these trees.
+    Possible(HashMap<TreeId, Probed>),
 }
 
-/// Which allocators a file has.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Holds {
-    pub heap: bool,
-    /// PyTorch's for CUDA, with no trace of its own.
-    pub torch_without_trace: bool,
+#[derive(Clone, Copy, Debug)]
+pub struct Probed {
+    pub since: u64,
+    /// Whether the probes are still on.
+    pub active: bool,
 }
 
 #[derive(Debug)]
@@ -60,10 +74,11 @@ pub struct MappedFile {
     pub stamp: FileStamp,
     handle: Option<File>,
     build_id: Option<Vec<u8>>,
-    probing: Mutex<Probing>,
+    probing: [Mutex<Probing>; 2],
     python: OnceLock<python::Finding>,
-    /// Set when it is inspected.
-    pub holds: OnceLock<Holds>,
+    /// Whether it has been found to hold PyTorch's allocator for CUDA, with no trace of its own.
+    pub torch_without_trace: AtomicBool,
+    pub is_32_bit: bool,
 }
 
 impl MappedFile {
@@ -100,15 +115,23 @@ impl MappedFile {
         if let python::Finding::Python(build) = self.python() { Some(build) } else { None }
     }
 
-    pub fn probing(&self) -> MutexGuard<'_, Probing> {
-        self.probing.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn probing(&self, part: Part) -> MutexGuard<'_, Probing> {
+        self.probing[part as usize].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the file has yet to be inspected, or probed in `tree`.
-    pub fn awaits_probes(&self, tree: TreeId) -> bool {
-        match &*self.probing() {
+    /// Notes what an inspection has found: `None` for an allocator that can be probed.
+    pub fn note_probing(&self, part: Part, found: Option<Probing>) {
+        let mut probing = self.probing(part);
+        if found.is_some() || !matches!(*probing, Probing::Possible(_)) {
+            *probing = found.unwrap_or(Probing::Possible(HashMap::new()));
+        }
+    }
+
+    /// Whether the part has yet to be inspected, or probed in `tree`.
+    pub fn awaits_probes(&self, part: Part, tree: TreeId) -> bool {
+        match &*self.probing(part) {
             Probing::NotInspected => true,
-            Probing::Since(trees) => !trees.contains_key(&tree),
+            Probing::Possible(trees) => !trees.get(&tree).is_some_and(|probed| probed.active),
             Probing::Needless | Probing::Impossible(_) => false,
         }
     }
@@ -194,11 +217,14 @@ impl Files {
             id: FileId(self.last_id),
             path,
             stamp,
+            is_32_bit: handle.as_ref().is_some_and(elf::is_32_bit),
             handle,
             build_id,
-            probing: Mutex::default(),
+            probing: [(); 2].map(|()| {
+                Mutex::new(if stamp == FileStamp::VDSO { Probing::Needless } else { Probing::NotInspected })
+            }),
             python: OnceLock::new(),
-            holds: OnceLock::new(),
+            torch_without_trace: AtomicBool::new(false),
         });
         self.by_stamp.insert(stamp.lasting(), Arc::downgrade(&file));
         file

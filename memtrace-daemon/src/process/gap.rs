@@ -1,8 +1,10 @@
 //! The reasons why a process's numbers or stacks can be incomplete, and how each is put to the user.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::atomic::Ordering};
 
-use super::{Holds, Probing, Summary, text};
+use memtrace_common::paging::WINDOW_PAGES;
+
+use super::{HeapMode, MappedFile, Part, Probing, Summary, text};
 use crate::{memory::Domain, report::units::count, stack::Cut};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,10 +14,22 @@ pub enum Gap {
     ProbesDropped,
     /// The kernel refused to put the probes on the process, with this error.
     ProbesRefused(String),
-    /// The kernel can take the probes off a process without telling us.
+    /// A relative ended before its probes were pinned, and may have taken them along.
     UnreliableKernel,
     Unfollowed,
     HeapOff,
+    /// Its heap was turned on as it ran.
+    HeapStarted,
+    HeapStopped,
+    /// Its tree was over its budget, and its heap has been traced in this way since.
+    OverBudget(HeapMode),
+    /// The daemon was short of memory, and has done this.
+    MemoryLimit(&'static str),
+    Is32Bit,
+    /// Page faults can't be traced, for this reason.
+    NoFaults(String),
+    /// The perf map's name, and why it is not used.
+    PerfMapRefused(String, &'static str),
     LostEvents(u64),
     /// Its start or end was among the lost events.
     LostLifecycle,
@@ -35,19 +49,22 @@ pub enum Gap {
 impl Gap {
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::AttachedLate => "attached_late",
+            Self::AttachedLate | Self::HeapStarted => "attached_late",
             Self::ProbesDropped | Self::ProbedLate(_) => "probed_late",
             Self::UnreliableKernel => "unreliable_kernel",
             Self::Unfollowed => "unfollowed",
-            Self::HeapOff => "heap_off",
+            Self::HeapOff | Self::HeapStopped => "heap_off",
+            Self::OverBudget(_) => "over_budget",
+            Self::MemoryLimit(_) => "memory_limit",
+            Self::NoFaults(_) => "resident_off",
             Self::Unseen => "unseen_blocks",
             Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
             Self::LostEvents(_) | Self::LostLifecycle => "lost_events",
             Self::TruncatedStacks(..) => "truncated_stacks",
-            Self::ProbesRefused(_) | Self::AllocatorNotProbed(..) | Self::NoAllocator => {
+            Self::ProbesRefused(_) | Self::AllocatorNotProbed(..) | Self::NoAllocator | Self::Is32Bit => {
                 "allocator_not_probed"
             }
-            Self::UnreadableFile(_) => "unreadable_file",
+            Self::UnreadableFile(_) | Self::PerfMapRefused(..) => "unreadable_file",
             Self::PythonUnreadable(..) => "python_unreadable",
         }
     }
@@ -62,7 +79,8 @@ impl Gap {
             }
             Self::ProbesRefused(error) => format!("the probes could not be put on it ({error}); its heap is not counted"),
             Self::UnreliableKernel => {
-                "before Linux 6.12 a process can drop out of the trace, unnoticed, when one of its children exits".into()
+                "a relative exited just after it started, which before Linux 6.12 can take its probes off for a moment; \
+                 some of its calls may not be counted".into()
             }
             Self::Unfollowed => "it is no longer followed; its figures are from the moment that tracing stopped".into(),
             Self::Unseen => "some of PyTorch's blocks are older than the trace; they are in its totals, with no stacks".into(),
@@ -75,6 +93,14 @@ impl Gap {
                  so its tensors show only in the cuda domain".into()
             }
             Self::HeapOff => "the heap is not traced (--heap off)".into(),
+            Self::HeapStarted => "its heap was not traced from the start; what it allocated before is not counted".into(),
+            Self::HeapStopped => "its heap is no longer traced; those figures are from the moment that tracing stopped".into(),
+            Self::OverBudget(HeapMode::Off) => "its probes cost more than --max-overhead, so its heap was turned off".into(),
+            Self::OverBudget(_) => "its probes cost more than --max-overhead, so its heap has been sampled since".into(),
+            Self::MemoryLimit(remedy) => format!("the daemon was near --max-memory, so {remedy}"),
+            Self::Is32Bit => "it is a 32-bit program, so none of its memory is counted".into(),
+            Self::NoFaults(why) => format!("its resident pages are not counted: {why}"),
+            Self::PerfMapRefused(name, why) => format!("/tmp/{name} is not used, so its JIT frames have no names: {why}"),
             Self::LostEvents(lost) => format!(
                 "{} lost because the daemon fell behind, so its figures may be too high or too low; \
                  a larger --ring-size helps",
@@ -88,7 +114,9 @@ impl Gap {
                 format!("the allocator in {path} was probed a moment after it was loaded; any calls before that are not counted")
             }
             Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
-            Self::NoAllocator => "it has not loaded a 64-bit glibc with symbols, so its heap is not counted".into(),
+            Self::NoAllocator => {
+"it has no malloc with symbols, so its heap is not counted; the resident domain has its pages".into()
+},
             Self::PythonUnreadable(path, why) => format!("the Python in {path} can't be read, so its code has only native frames: {why}"),
             Self::UnreadableFile(path) => {
                 format!("{path} could not be opened in time or has been overwritten, so its frames have no names")
@@ -97,52 +125,78 @@ impl Gap {
     }
 }
 
-/// Every gap of a process that is known before its frames are named. `probing` says whether the heap is traced.
-pub fn all(summary: &Summary, probing: bool) -> Vec<Gap> {
-    [summary.gaps.clone(), in_books(summary), in_probing(summary, probing)].concat()
+/// Every gap of a process that is known before its frames are named.
+pub fn all(summary: &Summary) -> Vec<Gap> {
+    if summary.files.iter().any(|(file, _)| file.is_32_bit) {
+        return vec![Gap::Is32Bit];
+    }
+    [summary.gaps.clone(), in_books(summary), in_probing(summary)].concat()
+}
+
+/// Each part of each file that should have been probed, and when the file was mapped.
+fn parts(summary: &Summary) -> impl Iterator<Item = (&MappedFile, Part, u64)> {
+    summary.files.iter().flat_map(|(file, mapped)| {
+        let heap = summary.heap_so_far != 0 && summary.heap_stopped.is_none_or(|stopped| *mapped < stopped);
+        Part::traced(heap).map(move |part| (&**file, part, *mapped))
+    })
+}
+
+fn is_in_time(summary: &Summary, probing: &Probing, mapped: u64) -> bool {
+    match probing {
+        _ if mapped <= summary.caught_up => true,
+        Probing::Possible(trees) => trees.get(&summary.identity.tree).is_some_and(|it| it.since <= mapped),
+        Probing::Needless | Probing::Impossible(_) => true,
+        Probing::NotInspected => false,
+    }
+}
+
+pub fn was_probed_in_time(summary: &Summary) -> bool {
+    parts(summary).all(|(file, part, mapped)| is_in_time(summary, &file.probing(part), mapped))
 }
 
 /// What the state of the probes on a process's files means for its figures.
-fn in_probing(summary: &Summary, traces_heap: bool) -> Vec<Gap> {
+fn in_probing(summary: &Summary) -> Vec<Gap> {
     let (mut gaps, mut has_allocator) = (Vec::new(), false);
-    let attached_late = summary.gaps.contains(&Gap::AttachedLate);
-    for (file, mapped) in &summary.files {
-        match &*file.probing() {
+    let uses_torch = summary.domains.iter().any(|it| matches!(it.domain, Domain::Torch(_)));
+    for (file, part, mapped) in parts(summary) {
+        let gap = match &*file.probing(part) {
             Probing::Needless => continue,
-            Probing::NotInspected => {}
-            Probing::Impossible(why) => {
-                gaps.push(Gap::AllocatorNotProbed(text::path(&file.path), why.clone()))
+            Probing::Impossible(why) => Some(Gap::AllocatorNotProbed(text::path(&file.path), why.clone())),
+            probing @ Probing::Possible(_) if !is_in_time(summary, probing, mapped) => {
+                Some(Gap::ProbedLate(text::path(&file.path)))
             }
-            Probing::Since(trees) => {
-                let in_time = trees.get(&summary.identity.tree).is_some_and(|since| since <= mapped);
-                if !(in_time || (attached_late && *mapped <= summary.identity.started)) {
-                    gaps.push(Gap::ProbedLate(text::path(&file.path)));
-                }
-            }
-        }
-        let holds = file.holds.get().copied().unwrap_or(Holds { heap: true, ..Holds::default() });
-        has_allocator |= holds.heap;
-        if holds.torch_without_trace && summary.domains.iter().any(|it| matches!(it.domain, Domain::Torch(_)))
-        {
+            _ => None,
+        };
+        gaps.extend(gap.filter(|gap| !gaps.contains(gap)));
+        has_allocator |= part == Part::Heap;
+        if part == Part::Devices && uses_torch && file.torch_without_trace.load(Ordering::Relaxed) {
             gaps.push(Gap::TorchWithoutTrace);
         }
     }
-    gaps.extend((traces_heap && !has_allocator).then_some(Gap::NoAllocator));
+    gaps.extend(match summary.heap_so_far {
+        0 => Some(Gap::HeapOff),
+        _ => (!has_allocator).then_some(Gap::NoAllocator),
+    });
     gaps
 }
 
 /// What is missing from a process's records and stacks.
 fn in_books(summary: &Summary) -> Vec<Gap> {
     let mut cuts = BTreeMap::new();
-    for account in summary.accounts() {
-        if let Some(cut) = account.stack.cut {
-            *cuts.entry(cut).or_default() += account.counters.allocated.count + account.counters.failed;
+    for domain in &summary.domains {
+        let per_call = if domain.domain == Domain::Resident { WINDOW_PAGES } else { 1 };
+        for account in &domain.statement.accounts {
+            if let Some(cut) = account.stack.cut {
+                *cuts.entry(cut).or_default() +=
+                    account.counters.allocated.count / per_call + account.counters.failed;
+            }
         }
     }
     let lost = (summary.lost_events > 0).then_some(Gap::LostEvents(summary.lost_events));
-    lost.into_iter()
-        .chain(cuts.into_iter().map(|(cut, calls)| {
-            if cut == Cut::Unseen { Gap::Unseen } else { Gap::TruncatedStacks(cut, calls) }
-        }))
-        .collect()
+    let gap = |(cut, calls)| match cut {
+        Cut::Unseen => Gap::Unseen,
+        Cut::Shed => Gap::MemoryLimit("stacks that held nothing, then or at the peak, were summed into one"),
+        _ => Gap::TruncatedStacks(cut, calls),
+    };
+    lost.into_iter().chain(cuts.into_iter().map(gap)).collect()
 }

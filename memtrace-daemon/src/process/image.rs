@@ -5,11 +5,17 @@ use std::sync::Arc;
 use hashbrown::{HashMap, HashSet};
 use memtrace_common::python::Loaded;
 
-use super::{FileId, MappedFile, Mapping, Mappings, Probing, gap::Gap, python::ObjectAllocator, running};
+use super::{
+    FileId, HeapMode, MappedFile, Mapping, Mappings, Part, PerfMap, Probing,
+    gap::{self, Gap},
+    place,
+    python::ObjectAllocator,
+    running,
+};
 use crate::{
     clock,
     ledger::Account,
-    memory::{DomainSummary, Memory},
+    memory::{DomainSummary, Memory, RssHistory},
     stack::{ImageStacks, Place, StackRef},
 };
 
@@ -28,6 +34,13 @@ pub struct Identity {
     /// The image that forked it, or that it replaced.
     pub parent: Option<ImageId>,
     pub tree: TreeId,
+    /// How its heap is traced now.
+    pub heap: HeapMode,
+    pub uid: Option<u32>,
+    /// The user, if any, who may see it without being root. See [`running::owner`].
+    pub owner: Option<u32>,
+    pub cgroup: Option<Arc<str>>,
+    pub oom_killed: bool,
     pub pid: u32,
     pub parent_pid: u32,
     pub command: Arc<[String]>,
@@ -44,13 +57,18 @@ pub struct Identity {
 
 impl Identity {
     /// That of a process that is found running.
-    pub fn found(id: ImageId, parent: Option<ImageId>, tree: TreeId, pid: u32) -> Self {
+    pub fn found(id: ImageId, parent: Option<ImageId>, tree: TreeId, heap: HeapMode, pid: u32) -> Self {
         let (parent_pid, command) =
             (running::parent(pid).unwrap_or(0), running::command(pid).unwrap_or_default());
         Self {
             id,
             parent,
             tree,
+            heap,
+            uid: running::uid(pid),
+            owner: running::owner(pid),
+            cgroup: place::cgroup(pid).map(Into::into),
+            oom_killed: false,
             pid,
             parent_pid,
             command: command.into(),
@@ -88,6 +106,20 @@ pub struct Image {
     pub stacks: ImageStacks,
     pub mappings: Mappings,
     pub python: Option<(Arc<MappedFile>, Loaded)>,
+    /// Set once one of its stacks has had code that is in no file.
+    pub perf_map: Option<Option<Arc<PerfMap>>>,
+    /// The ways in which its heap has been traced, as bits of [`memtrace_common::maps::heap`].
+    pub heap_so_far: u32,
+    /// When its heap stopped being traced.
+    pub heap_stopped: Option<u64>,
+    /// If it had to be probed as it ran: when that was done. Another gap covers the files that it had by then.
+    pub caught_up: u64,
+    /// Its resident set's lowest point since it was last announced to have grown.
+    pub rss_floor: u64,
+    /// Whether it is known to be above `--snapshot-at-rss`.
+    pub above_threshold: bool,
+    /// When it was last announced to have run out of memory on a GPU.
+    pub ran_out_at: Option<u64>,
     /// Every file that it has had mapped, and since when.
     files: HashMap<FileId, (Arc<MappedFile>, u64)>,
 }
@@ -101,7 +133,13 @@ pub struct Summary {
     pub lost_events: u64,
     pub is_python: bool,
     pub gaps: Vec<Gap>,
-    /// The heap comes first.
+    pub heap_so_far: u32,
+    pub heap_stopped: Option<u64>,
+    pub caught_up: u64,
+    pub rss: RssHistory,
+    /// The resident bytes in the heap's arenas.
+    pub allocator_pages: u64,
+    pub perf_map: Option<Arc<PerfMap>>,
     pub domains: Vec<DomainSummary>,
     pub files: Vec<(Arc<MappedFile>, u64)>,
 }
@@ -110,6 +148,13 @@ impl Image {
     pub fn new(identity: Identity, mappings: Mappings) -> Self {
         let files = mappings.files().map(|file| (file.id, (file.clone(), identity.started))).collect();
         Self {
+            perf_map: None,
+            heap_so_far: identity.heap.code(),
+            heap_stopped: None,
+            caught_up: 0,
+            rss_floor: u64::MAX,
+            above_threshold: false,
+            ran_out_at: None,
             identity,
             stand_in: false,
             shares: None,
@@ -142,6 +187,11 @@ impl Image {
         self.files.get(&id).map(|(file, _)| &**file)
     }
 
+    /// Every file that it has had mapped.
+    pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.files.values().map(|(file, _)| file)
+    }
+
     pub fn note(&mut self, gap: Gap) {
         if !self.gaps.contains(&gap) {
             self.gaps.push(gap);
@@ -160,7 +210,16 @@ impl Image {
                 .cloned()
                 .chain(self.memory.torch_bypasses_its_cache().then_some(Gap::TorchBypassed))
                 .collect(),
-            domains: self.memory.summaries(),
+            heap_so_far: self.heap_so_far,
+            heap_stopped: self.heap_stopped,
+            caught_up: self.caught_up,
+            rss: self.memory.rss.clone(),
+            allocator_pages: self.memory.space.allocator_pages(),
+            perf_map: self.perf_map.clone().flatten(),
+            domains: match self.files().any(|file| file.is_32_bit) {
+                true => Vec::new(),
+                false => self.memory.summaries(self.heap_so_far != 0),
+            },
             files: self.files.values().cloned().collect(),
         }
     }
@@ -169,9 +228,16 @@ impl Image {
     pub fn close(self, end: End, time: u64, lost_events: u64) -> Summary {
         let mut summary = Summary { end: Some((end, time)), ..self.summary(lost_events) };
         let in_stacks = summary.files_in_stacks();
-        summary.files.retain(|(file, _)| {
-            in_stacks.contains(&file.id) || !matches!(*file.probing(), Probing::Needless)
-        });
+        let parts = Part::traced(summary.heap_so_far != 0);
+        let matters =
+            |file: &MappedFile| parts.clone().any(|part| !matches!(*file.probing(part), Probing::Needless));
+        summary.files.retain(|(file, _)| in_stacks.contains(&file.id) || file.is_32_bit || matters(file));
+        // Probes that are later taken off and put back must not count against it.
+        if gap::was_probed_in_time(&summary) {
+            summary.caught_up = u64::MAX;
+        }
+        // Its /tmp may go with it. A snapshot reports what is wrong with the file.
+        let _ = summary.perf_map.as_ref().map(|map| map.open());
         summary
     }
 }

@@ -9,6 +9,9 @@ use memtrace_common::PAGE_SIZE;
 use super::MappedFile;
 use crate::elf::{self, Segments};
 
+/// A JIT compiler can make any number. Beyond this, code in no file is not kept, and stacks end there.
+const MAX_MAPPINGS: usize = 65_536;
+
 #[derive(Clone)]
 pub struct Mapping {
     pub start: u64,
@@ -47,7 +50,8 @@ impl Mappings {
     /// Adds a mapping in place of whatever it overlaps.
     pub fn insert(&mut self, new: Mapping) {
         let overlapped: Vec<Mapping> = self.overlapping(&new).cloned().collect();
-        if overlapped.is_empty() && new.file.is_none() {
+        let is_covered = |old: &Mapping| old.file.is_none() && old.start <= new.start && new.end <= old.end;
+        if new.file.is_none() && overlapped.iter().any(is_covered) {
             return;
         }
         let by_start = Arc::make_mut(&mut self.0);
@@ -62,8 +66,7 @@ impl Mappings {
                 by_start.insert(old.start, Mapping { end: new.start, ..old });
             }
         }
-        // Code in no file is not kept, since a JIT compiler can make any number of such mappings.
-        if new.file.is_some() {
+        if new.file.is_some() || by_start.len() < MAX_MAPPINGS {
             by_start.insert(new.start, new);
         }
     }
@@ -82,6 +85,11 @@ impl Mappings {
         let (_, mapping) =
             self.0.range(..=address).next_back().filter(|(_, mapping)| address < mapping.end)?;
         mapping.file.as_ref().map(|(file, offset)| (file, offset.wrapping_add(address - mapping.start)))
+    }
+
+    /// Whether there is code at `address`, in a file or not.
+    pub fn is_code(&self, address: u64) -> bool {
+        self.overlaps(&Mapping { start: address, end: address.saturating_add(1), file: None })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {

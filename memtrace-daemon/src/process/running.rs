@@ -3,13 +3,18 @@
 use std::{
     fs::{self, File},
     io::Read,
-    os::unix::ffi::OsStringExt,
+    os::unix::{ffi::OsStringExt, fs::MetadataExt},
     path::PathBuf,
+    str::FromStr,
+    time::Duration,
 };
 
 use hashbrown::HashMap;
 
+use nix::time::{ClockId, clock_gettime};
+
 use super::{open_regular, text};
+use crate::memory::Rss;
 
 /// An executable mapping that was there before we were.
 pub struct FoundMapping {
@@ -22,6 +27,7 @@ pub struct FoundMapping {
 pub enum Source {
     File(PathBuf, File),
     Vdso,
+    Anonymous,
 }
 
 fn numbered_entries(folder: &str) -> Vec<u32> {
@@ -38,20 +44,97 @@ fn from_any_thread<T>(pid: u32, read: impl Fn(u32) -> Option<T>) -> Option<T> {
     read(pid).or_else(|| threads(pid).into_iter().find_map(read))
 }
 
-/// The number after `name` in the process's status.
-fn status_field(pid: u32, name: &str) -> Option<u32> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let value = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes()))?;
-    str::from_utf8(value).ok()?.trim().parse().ok()
+/// What `/proc/PID/status` held.
+struct Status(String);
+
+impl Status {
+    fn of(pid: u32) -> Option<Self> {
+        Some(Self(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into()))
+    }
+
+    fn words(&self, name: &str) -> std::str::SplitAsciiWhitespace<'_> {
+        self.0
+            .split('\n')
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap_or_default()
+            .split_ascii_whitespace()
+    }
+
+    fn number<T: FromStr>(&self, name: &str) -> Option<T> {
+        self.words(name).next()?.parse().ok()
+    }
 }
 
 /// The process that the thread `tid` is part of.
 pub fn process_of(tid: u32) -> Option<u32> {
-    status_field(tid, "Tgid:")
+    Status::of(tid)?.number("Tgid:")
 }
 
 pub fn parent(pid: u32) -> Option<u32> {
-    status_field(pid, "PPid:")
+    Status::of(pid)?.number("PPid:")
+}
+
+/// Its pid in its own namespace.
+pub fn own_pid(pid: u32) -> Option<u32> {
+    Status::of(pid)?.words("NSpid:").last()?.parse().ok()
+}
+
+/// Its real user id.
+pub fn uid(pid: u32) -> Option<u32> {
+    Status::of(pid)?.number("Uid:")
+}
+
+/// The user who could debug it, unless that takes root: it has no other ids, no capabilities, and can dump core.
+pub fn owner(pid: u32) -> Option<u32> {
+    let status = Status::of(pid)?;
+    let is_one = |name| status.words(name).all(|id| Some(id) == status.words(name).next());
+    let plain = is_one("Uid:") && is_one("Gid:") && status.number("CapPrm:") == Some(0u64);
+    // The kernel gives root the files of a process that can't dump.
+    let holder = fs::metadata(format!("/proc/{pid}/environ")).ok()?.uid();
+    status.number("Uid:").filter(|&uid| plain && uid == holder)
+}
+
+pub fn rss(pid: u32) -> Option<Rss> {
+    from_any_thread(pid, |tid| {
+        let status = Status::of(tid)?;
+        let bytes = |name| status.number::<u64>(name).map(|kibibytes| kibibytes << 10);
+        let (private, shared, file) = (bytes("RssAnon:")?, bytes("RssShmem:")?, bytes("RssFile:")?);
+        Some(Rss { private, shared, file, swapped: bytes("VmSwap:") })
+    })
+}
+
+/// The kernel walks the process's page tables for this.
+pub fn pss(pid: u32) -> Option<u64> {
+    let rollup = Status(fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?);
+    rollup.number::<u64>("Pss:").map(|kibibytes| kibibytes << 10)
+}
+
+/// The fields of `/proc/PID/stat`, by their numbers in the manual.
+fn stat<const N: usize>(pid: u32, fields: [usize; N]) -> Option<[Duration; N]> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let ticks = |field: usize| after_name.split_ascii_whitespace().nth(field - 3)?.parse::<u64>().ok();
+    Some(fields.map(|field| Duration::from_millis(ticks(field).unwrap_or(0).saturating_mul(10))))
+}
+
+/// The time that it and the children that it has waited for have run.
+pub fn cpu_time(pid: u32) -> Option<Duration> {
+    Some(stat(pid, [14, 15, 16, 17])?.into_iter().sum())
+}
+
+pub fn age(pid: u32) -> Option<Duration> {
+    let [started] = stat(pid, [22])?;
+    Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?).checked_sub(started)
+}
+
+/// The name that `ps` shows.
+pub fn name(pid: u32) -> Option<String> {
+    Some(text::from_bytes(fs::read(format!("/proc/{pid}/comm")).ok()?.strip_suffix(b"\n")?))
+}
+
+/// Every process on the machine.
+pub fn processes() -> Vec<u32> {
+    numbered_entries("/proc")
 }
 
 /// Whether it runs a program: kernel threads and zombies don't.
@@ -62,7 +145,7 @@ pub fn has_memory(pid: u32) -> bool {
 /// The children of every process on the machine.
 pub fn children() -> HashMap<u32, Vec<u32>> {
     let mut children: HashMap<_, Vec<_>> = HashMap::new();
-    for pid in numbered_entries("/proc") {
+    for pid in processes() {
         if let Some(parent) = parent(pid) {
             children.entry(parent).or_default().push(pid);
         }
@@ -116,8 +199,11 @@ fn parse_mapping(tid: u32, line: &str) -> Option<FoundMapping> {
     let (start, end) = (hex(start)?, hex(end)?);
     fields.next().filter(|permissions| permissions.contains('x'))?;
     let offset = hex(fields.next()?)?;
-    let source = if fields.nth(2)? == "[vdso]" {
+    let name = fields.nth(2).unwrap_or_default();
+    let source = if name == "[vdso]" {
         Source::Vdso
+    } else if !name.starts_with('/') {
+        Source::Anonymous
     } else {
         let link = map_file(tid, start, end);
         let path = fs::read_link(&link).ok()?.into_os_string().into_vec();

@@ -32,7 +32,7 @@ use std::{borrow::Cow, collections::BTreeSet, io, path::Path};
 use memtrace_proto::{Info, Process, Snapshot};
 
 pub use self::{
-    frames::base_name,
+    frames::{base_name, command_line},
     group::Group,
     json::write_value as write_json,
     merge::merge,

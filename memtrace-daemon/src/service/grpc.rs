@@ -1,21 +1,25 @@
 //! The methods of `memtrace.v1.Memtrace`.
 
-use std::{pin::Pin, sync::Arc};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt, pin::Pin, sync::Arc, time::Duration};
 
 use clap::ValueEnum;
 use memtrace_proto::{
-    DiagnoseRequest, Diagnosis, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
+    DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
     GetSnapshotRequest, GetStatusRequest, ListProcessesRequest, Snapshot, UnfollowRequest, UnfollowResponse,
-    memtrace_server::Memtrace,
+    WatchEventsRequest, event, memtrace_server::Memtrace,
 };
-use tokio_stream::Stream;
+use tokio_stream::{
+    Stream, StreamExt,
+    wrappers::{BroadcastStream, errors::BroadcastStreamRecvError::Lagged},
+};
 use tonic::{Code, Request, Response, Status};
 
 use crate::{
     kernel::support,
-    probe::FollowError,
+    probe::{FollowError, Order},
+    process::HeapMode,
     report::{self, Format, Selection},
-    tracer::{SnapshotError, Tracer},
+    tracer::{Query, SnapshotError, Tracer},
     worker::Stopped,
 };
 
@@ -36,7 +40,8 @@ impl Service {
     }
 
     async fn snapshot(&self, pids: Vec<u32>, with_stacks: bool) -> Reply<Pieces> {
-        let snapshot = self.run(move |tracer| tracer.snapshot(pids, with_stacks)).await?;
+        let snapshot =
+            self.run(move |tracer| tracer.snapshot(Query { pids, viewer: None }, with_stacks)).await?;
         Ok(snapshot.map(|snapshot| Box::pin(tokio_stream::iter(snapshot.into_pieces().map(Ok))) as Pieces))
     }
 }
@@ -45,6 +50,7 @@ impl Service {
 impl Memtrace for Service {
     type GetSnapshotStream = Pieces;
     type ListProcessesStream = Pieces;
+    type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<Event, Status>> + Send>>;
     type ExportStream = tokio_stream::Iter<std::vec::IntoIter<Result<ExportResponse, Status>>>;
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces> {
@@ -63,7 +69,7 @@ impl Memtrace for Service {
         let format = Format::from_str(&format, true).map_err(unknown)?;
         self.run(move |tracer| {
             let (mut snapshot, selection, mut bytes) =
-                (tracer.snapshot(pids, true)?, Selection::default(), Vec::new());
+                (tracer.snapshot(Query { pids, viewer: None }, true)?, Selection::default(), Vec::new());
             selection
                 .apply(&mut snapshot, format)
                 .map_err(|error| Status::failed_precondition(error.to_string()))?;
@@ -75,17 +81,44 @@ impl Memtrace for Service {
     }
 
     async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<memtrace_proto::Status> {
-        self.run(Tracer::status).await
+        self.run(|tracer| tracer.status(None)).await
     }
 
     async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
-        let pid = request.into_inner().pid;
-        self.run(move |tracer| tracer.follow(pid, false).map(|processes| FollowResponse { processes })).await
+        let FollowRequest { pid, heap_mode, duration_ns, launching } = request.into_inner();
+        let unknown = |_| {
+            Status::invalid_argument(format!(
+                "there is no heap mode {heap_mode:?}; use exact, sampled or off"
+            ))
+        };
+        let order = Order {
+            heap: (!heap_mode.is_empty())
+                .then(|| HeapMode::from_str(&heap_mode, false))
+                .transpose()
+                .map_err(unknown)?,
+            duration: (duration_ns != 0).then_some(Duration::from_nanos(duration_ns)),
+            launching: launching.into_iter().map(OsString::from_vec).collect(),
+            requester: None,
+        };
+        self.run(move |tracer| tracer.follow(pid, order).map(|processes| FollowResponse { processes })).await
     }
 
     async fn unfollow(&self, request: Request<UnfollowRequest>) -> Reply<UnfollowResponse> {
         let pid = request.into_inner().pid;
-        self.run(move |tracer| tracer.unfollow(pid).map(|processes| UnfollowResponse { processes })).await
+        self.run(move |tracer| tracer.unfollow(pid, None).map(|processes| UnfollowResponse { processes }))
+            .await
+    }
+
+    async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
+        let kinds = request.into_inner().kinds;
+        let events = BroadcastStream::new(self.0.subscribe()).filter_map(move |received| match received {
+            Ok(news) => (kinds.is_empty() || kinds.contains(&news.event.kind)).then_some(Ok(news.event)),
+            Err(Lagged(missed)) => {
+                let detail = format!("{missed} events were missed, because the client did not keep up");
+                Some(Ok(Event { kind: event::Kind::Missed.into(), detail, ..Event::default() }))
+            }
+        });
+        Ok(Response::new(Box::pin(events)))
     }
 
     async fn diagnose(&self, _: Request<DiagnoseRequest>) -> Reply<Diagnosis> {
@@ -115,7 +148,8 @@ impl From<FollowError> for Status {
             FollowError::Thread(..) | FollowError::NoProgram(_) | FollowError::Ourselves(_) => {
                 Code::InvalidArgument
             }
-            FollowError::NotRoot(..) => Code::FailedPrecondition,
+            FollowError::NotYours(_) => Code::PermissionDenied,
+            FollowError::NotRoot(..) | FollowError::Chosen(_) => Code::FailedPrecondition,
             FollowError::Refused(..) | FollowError::Stopped(_) => Code::Internal,
         };
         Self::new(code, error.to_string())

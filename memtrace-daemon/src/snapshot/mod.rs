@@ -1,20 +1,24 @@
 //! Turning the engine's books into the messages that clients and files get.
 
 mod devices;
+mod footprint;
 mod tables;
 
-use memtrace_common::maps::DAEMON_ID_BIT;
+use std::collections::BTreeMap;
+
+use memtrace_common::maps::{DAEMON_ID_BIT, heap};
 use memtrace_proto::{self as proto, Snapshot, process::State};
 
 use self::tables::Tables;
 use crate::{
     VERSION,
     engine::Capture,
-    ledger::{Counters, Timeline},
+    ledger::{Backing, Counters, Timeline},
     memory::{Domain, DomainSummary},
     process::{
-        End, ImageId, Summary,
+        End, Identity, ImageId, Summary,
         gap::{self, Gap},
+        place,
         python::{self, ObjectAllocator},
         text,
     },
@@ -26,7 +30,6 @@ use crate::{
 pub struct Session {
     pub started: u64,
     pub started_unix: u64,
-    pub traces_heap: bool,
     /// Gaps that every process has.
     pub gaps: Vec<Gap>,
 }
@@ -38,17 +41,21 @@ impl Session {
         let mut snapshot = Snapshot { info: Some(self.info(&capture)), ..Snapshot::default() };
         let mut tables = symbols.map(|symbols| Tables::new(symbols, &capture.images));
         for (index, image) in capture.images.iter().enumerate() {
-            let mut gaps = [gap::all(image, self.traces_heap), self.gaps.clone()].concat();
+            let mut gaps = [gap::all(image), self.gaps.clone()].concat();
             if let Some(tables) = &mut tables {
-                for (domain, summary) in (0..).zip(self.domains(image)) {
+                gaps.extend(tables.begin(image));
+                for (domain, summary) in (0..).zip(&image.domains) {
                     let process = index as u32;
+                    let stopped = image.heap_stopped.filter(|_| summary.domain == Domain::Heap);
+                    let now = stopped.or(image.end.map(|(_, time)| time)).unwrap_or(capture.time);
                     snapshot.usages.extend(summary.statement.accounts.iter().map(|account| proto::Usage {
                         process,
                         domain,
                         stack: tables.stack(&account.stack),
                         counters: Some(counters(&account.counters)),
                         timeline: Some(self.timeline(&account.timeline)),
-                        ..Default::default()
+                        kind: account.backing.map_or("", kind).into(),
+                        live_age_ns: summary.statement.age(account, now),
                     }));
                     let base = proto::Detail { process, domain, ..Default::default() };
                     devices::details(self, tables, summary, base, &mut snapshot.details);
@@ -63,21 +70,13 @@ impl Session {
         snapshot
     }
 
-    fn shows(&self, domain: Domain) -> bool {
-        domain != Domain::Heap || self.traces_heap
-    }
-
-    fn domains<'a>(&self, image: &'a Summary) -> impl Iterator<Item = &'a DomainSummary> {
-        image.domains.iter().filter(|summary| self.shows(summary.domain))
-    }
-
     fn since_start(&self, time: u64) -> u64 {
         time.saturating_sub(self.started)
     }
 
     fn info(&self, capture: &Capture) -> proto::Info {
         let folded = &capture.folded;
-        let domains = folded.domains.iter().filter(|(domain, _)| self.shows(**domain));
+        let domains = folded.domains.iter();
         proto::Info {
             version: VERSION.into(),
             host: text::from_bytes(nix::unistd::gethostname().unwrap_or_default().as_encoded_bytes()),
@@ -96,33 +95,51 @@ impl Session {
                 .collect(),
             folded_domains: domains
                 .map(|(&domain, (total, unknown_frees))| totals(domain, total, *unknown_frees))
+                .map(|it| proto::Domain {
+                    estimated: it.estimated || (it.name == "heap" && folded.sampled),
+                    ..it
+                })
                 .collect(),
         }
     }
 
-    fn process(&self, image: &Summary, gaps: &[Gap]) -> proto::Process {
-        let (state, status) = match image.end {
+    /// What can be said of a process without its books.
+    pub fn identity(&self, identity: &Identity, end: Option<(End, u64)>) -> proto::Process {
+        let (state, status) = match end {
             None => (State::Running, None),
             Some((End::Exit(status), _)) => (State::Exited, status.map(|status| status as i32)),
             Some((End::Exec, _)) => (State::Execed, None),
             Some((End::Unfollow, _)) => (State::Unfollowed, None),
         };
-        let domain = |summary: &DomainSummary| proto::Domain {
-            peak_ns: self.since_start(summary.statement.peak_time),
-            timeline: Some(self.timeline(&summary.statement.timeline)),
-            reserved_bytes: matches!(summary.domain, Domain::Torch(_)).then_some(summary.pool.reserved),
-            pool: devices::pool(summary, &image.domains),
-            ..totals(summary.domain, &summary.statement.total, summary.statement.unknown_frees)
-        };
-        let identity = &image.identity;
-        let note =
-            identity.objects.filter(|_| image.is_python && self.traces_heap).and_then(ObjectAllocator::note);
+        let cgroup = identity.cgroup.as_deref().unwrap_or_default();
         proto::Process {
             id: public_id(identity.id),
             parent_id: identity.parent.map_or(0, public_id),
             pid: identity.pid,
             parent_pid: identity.parent_pid,
             command: identity.command.to_vec(),
+            label: identity.label.clone(),
+            state: state.into(),
+            exit_code: status.filter(|&it| libc::WIFEXITED(it)).map(|it| libc::WEXITSTATUS(it) as u32),
+            exit_signal: status.filter(|&it| libc::WIFSIGNALED(it)).map(|it| libc::WTERMSIG(it) as u32),
+            started_ns: self.since_start(identity.started),
+            ended_ns: end.map(|(_, time)| self.since_start(time)),
+            uid: identity.uid,
+            cgroup: cgroup.into(),
+            container_id: place::container_id(cgroup).unwrap_or_default().into(),
+            unit: place::unit(cgroup).unwrap_or_default().into(),
+            oom_killed: identity.oom_killed,
+            ..Default::default()
+        }
+    }
+
+    fn process(&self, image: &Summary, gaps: &[Gap]) -> proto::Process {
+        let identity = &image.identity;
+        let note = identity
+            .objects
+            .filter(|_| image.is_python && image.heap_so_far != 0)
+            .and_then(ObjectAllocator::note);
+        proto::Process {
             label: match &*identity.label {
                 "" if image.is_python => python::label(identity, image.accounts()).unwrap_or_default(),
                 title => title.into(),
@@ -131,18 +148,36 @@ impl Session {
                 .map(|(kind, detail)| proto::Note { kind: kind.into(), detail: detail.into() })
                 .into_iter()
                 .collect(),
-            state: state.into(),
-            exit_code: status.filter(|&it| libc::WIFEXITED(it)).map(|it| libc::WEXITSTATUS(it) as u32),
-            exit_signal: status.filter(|&it| libc::WIFSIGNALED(it)).map(|it| libc::WTERMSIG(it) as u32),
-            started_ns: self.since_start(identity.started),
-            ended_ns: image.end.map(|(_, time)| self.since_start(time)),
             lost_events: image.lost_events,
             gaps: gaps
                 .iter()
                 .map(|gap| proto::Gap { kind: gap.kind().into(), detail: gap.detail() })
                 .collect(),
-            domains: self.domains(image).map(domain).collect(),
-            ..Default::default()
+            domains: image.domains.iter().map(|summary| self.domain(image, summary)).collect(),
+            rss: Some(self.timeline(&image.rss.timeline)),
+            footprint: footprint::footprint(image),
+            ..self.identity(identity, image.end)
+        }
+    }
+
+    fn domain(&self, image: &Summary, summary: &DomainSummary) -> proto::Domain {
+        let (statement, mut kinds) = (&summary.statement, BTreeMap::<_, u64>::new());
+        for (backing, account) in statement.accounts.iter().filter_map(|it| Some((it.backing?, it))) {
+            *kinds.entry(backing).or_default() += account.counters.live.bytes;
+        }
+        let totals = totals(summary.domain, &statement.total, statement.unknown_frees);
+        proto::Domain {
+            estimated: totals.estimated
+                || (summary.domain == Domain::Heap && image.heap_so_far & heap::SAMPLED != 0),
+            peak_ns: self.since_start(statement.peak_time),
+            timeline: Some(self.timeline(&statement.timeline)),
+            reserved_bytes: matches!(summary.domain, Domain::Torch(_)).then_some(summary.pool.reserved),
+            pool: devices::pool(summary, &image.domains),
+            kinds: kinds
+                .into_iter()
+                .map(|(it, live_bytes)| proto::KindTotal { kind: kind(it).into(), live_bytes })
+                .collect(),
+            ..totals
         }
     }
 
@@ -158,14 +193,24 @@ impl Session {
 }
 
 /// Interleaves the kernel's ids and the daemon's, so that they stay small enough for a JSON number.
-fn public_id(id: ImageId) -> u64 {
+pub fn public_id(id: ImageId) -> u64 {
     (id.0 & !DAEMON_ID_BIT) * 2 - u64::from(id.0 & DAEMON_ID_BIT != 0)
+}
+
+fn kind(backing: Backing) -> &'static str {
+    match backing {
+        Backing::Anonymous => "anonymous",
+        Backing::Shared => "shared",
+        Backing::File => "file",
+        Backing::Copied => "copied",
+    }
 }
 
 fn totals(domain: Domain, total: &Counters, unknown_frees: u64) -> proto::Domain {
     proto::Domain {
         name: domain.name().into(),
         device: domain.device(),
+        estimated: domain == Domain::Resident,
         counters: Some(counters(total)),
         unknown_frees,
         ..proto::Domain::default()

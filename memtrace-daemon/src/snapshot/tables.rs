@@ -1,11 +1,12 @@
 //! Naming a snapshot's stacks and frames.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 use memtrace_proto::{self as proto, frame::Kind};
 
 use crate::{
+    memory::DomainSummary,
     process::{FileId, MappedFile, Summary, gap::Gap, text},
     stack::{Cut, Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
 };
@@ -21,6 +22,9 @@ pub struct Tables<'a> {
     python_indexes: HashMap<(Interned<Function>, Option<u32>), u32>,
     pub stacks: Vec<proto::Stack>,
     stack_indexes: HashMap<StackRef, u32>,
+    /// What the present process's perf map calls its addresses. These frames, and their stacks, are its own.
+    jit_names: BTreeMap<u64, Option<String>>,
+    jit_stacks: Vec<StackRef>,
 }
 
 impl<'a> Tables<'a> {
@@ -35,7 +39,27 @@ impl<'a> Tables<'a> {
             python_indexes: HashMap::new(),
             stacks: Vec::new(),
             stack_indexes: HashMap::new(),
+            jit_names: BTreeMap::new(),
+            jit_stacks: Vec::new(),
         }
+    }
+
+    /// Must be called before the stacks of each process.
+    pub fn begin(&mut self, image: &Summary) -> Option<Gap> {
+        for address in std::mem::take(&mut self.jit_names).into_keys() {
+            self.frame_indexes.remove(&Frame::new(Place::Anonymous(address)));
+        }
+        for stack in self.jit_stacks.drain(..) {
+            self.stack_indexes.remove(&stack);
+        }
+        let stacks = image.perf_map.iter().flat_map(|_| &image.domains).flat_map(DomainSummary::stacks);
+        self.jit_stacks.extend(stacks.filter(|stack| stack.anonymous().next().is_some()).cloned());
+        self.jit_names
+            .extend(self.jit_stacks.iter().flat_map(|it| it.anonymous()).map(|address| (address, None)));
+        let map = image.perf_map.as_ref()?;
+        let why = map.name_all(&mut self.jit_names).err()?;
+        self.jit_names.values_mut().for_each(|name| *name = None);
+        Some(Gap::PerfMapRefused(map.name.clone(), why))
     }
 
     pub fn stack(&mut self, stack: &StackRef) -> u32 {
@@ -59,7 +83,7 @@ impl<'a> Tables<'a> {
             frames,
             truncation: stack.cut.map_or("", |cut| cut.reason()).into(),
             python_whole: !stack.python.is_empty() && stack.cut.is_none_or(Cut::is_native),
-            by_frame_pointers: false,
+            by_frame_pointers: stack.guessed,
         });
         self.stack_indexes.insert(stack.clone(), index);
         index
@@ -95,6 +119,7 @@ impl<'a> Tables<'a> {
             Place::File(_, offset) | Place::Anonymous(offset) => {
                 self.frames.push(proto::Frame {
                     kind: Kind::Native.into(),
+                    function: self.jit_names.get(&offset).cloned().flatten(),
                     offset: Some(offset),
                     ..Default::default()
                 });

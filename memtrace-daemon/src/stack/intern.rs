@@ -64,6 +64,10 @@ impl<T: Eq + Hash> Interner<T> {
         self.0.len()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().map(|value| &**value)
+    }
+
     /// Drops the values that nothing else refers to.
     pub fn sweep(&mut self) {
         self.0.retain(|value| Arc::strong_count(value) > 1);

@@ -74,6 +74,8 @@ pub enum Cut {
     PythonUnknown,
     /// It stands for the blocks that PyTorch counts and we never saw.
     Unseen,
+    /// It stands for the stacks that were dropped to save memory.
+    Shed,
 }
 
 impl Cut {
@@ -99,6 +101,7 @@ impl Cut {
             Self::Unreadable => "the stack's memory could not be read",
             Self::Behind => "the daemon was too far behind to take in new code",
             Self::Unseen => "these blocks were allocated before tracing began",
+            Self::Shed => "these stacks were dropped to stay within --max-memory",
             Self::PythonTooDeep => "it has more than 256 Python frames",
             Self::PythonUnreadable => "some of its Python frames could not be read",
             Self::PythonUnknown => {
@@ -124,13 +127,33 @@ pub struct Stack {
     pub frames: Box<[Frame]>,
     pub python: Box<[PythonFrame]>,
     pub cut: Option<Cut>,
+    /// Whether some of it was walked by frame pointers.
+    pub guessed: bool,
 }
 
 impl Stack {
-    fn new(frames: Box<[Frame]>, python: Box<[PythonFrame]>, cut: Option<Cut>) -> Self {
+    fn new(frames: Box<[Frame]>, python: Box<[PythonFrame]>, cut: Option<Cut>, guessed: bool) -> Self {
         let lines =
             python.iter().map(|frame| frame.function.address() ^ u64::from(frame.line.unwrap_or(0)) << 48);
-        Self { hash: frames.iter().map(|frame| frame.0).chain(lines).fold(SEED, mix), frames, python, cut }
+        Self {
+            hash: frames.iter().map(|frame| frame.0).chain(lines).fold(SEED, mix),
+            frames,
+            python,
+            cut,
+            guessed,
+        }
+    }
+
+    /// The addresses of its frames that are in no file.
+    pub fn anonymous(&self) -> impl Iterator<Item = u64> {
+        self.frames
+            .iter()
+            .filter_map(|frame| if let Place::Anonymous(at) = frame.place() { Some(at) } else { None })
+    }
+
+    /// About how much memory it takes, with its entries in the tables.
+    fn weight(&self) -> usize {
+        size_of_val(&*self.frames) + size_of_val(&*self.python) + 176
     }
 }
 

@@ -1,12 +1,12 @@
 //! Turning the kernel's walks and copies into stacks.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use hashbrown::HashMap;
 use memtrace_common::{
     MAX_FRAMES, MAX_STACK_COPY,
     record::{self, COPIED_STACK, CodePiece, Header, StackPage, Walk, end},
-    x86_64::step,
+    x86_64::{Rule, base, step},
 };
 
 use super::{
@@ -17,8 +17,9 @@ use super::{
     rules::{Miss, Rules},
 };
 use crate::{
+    clock,
     kernel::Maps,
-    process::{Image, Mappings},
+    process::{Identity, Image, Mappings, PerfMap},
 };
 
 /// What a thread has sent ahead of a walk.
@@ -86,6 +87,8 @@ pub struct Unwinder {
     functions: Interner<Function>,
     /// How many ids have been defined.
     pub definitions: u64,
+    /// About how much memory the stacks take.
+    pub weight: usize,
 }
 
 impl Unwinder {
@@ -95,6 +98,7 @@ impl Unwinder {
             stacks: Interner::default(),
             functions: Interner::default(),
             definitions: 0,
+            weight: 0,
         }
     }
 
@@ -121,28 +125,31 @@ impl Unwinder {
     /// Finishes a walk from the pages that came before it, and teaches the kernel the rules that it took.
     pub fn finish(&mut self, image: &mut Image, walk: &Walk, addresses: &[u64]) {
         let Parts { mut pages, python, .. } = image.stacks.take_parts(&walk.header);
-        let mut addresses = addresses.to_vec();
-        let cut = self.unwind(&image.mappings, walk, &mut pages, &mut addresses);
-        let stack = self.assemble(image, walk, &addresses, cut, &python);
+        let (mut walk, mut addresses) = (*walk, addresses.to_vec());
+        let cut = self.unwind(&image.mappings, &mut walk, &mut pages, &mut addresses);
+        let stack = self.assemble(image, &walk, &addresses, cut, &python);
         image.stacks.copied.insert(walk.header.tid, stack);
     }
 
     fn unwind(
         &mut self,
         mappings: &Mappings,
-        walk: &Walk,
+        walk: &mut Walk,
         pages: &mut Pages,
         addresses: &mut Vec<u64>,
     ) -> Option<Cut> {
-        let (mut registers, mut miss) = (walk.registers, miss(walk));
+        let (start, mut miss) = (walk.registers.sp, miss(walk));
+        let registers = &mut walk.registers;
         loop {
-            let Some((file, offset)) = mappings.find(registers.pc) else { return Some(Cut::NoUnwindInfo) };
-            match step(&mut registers, self.rules.learn(file, offset, miss.take()), &walk.hijacks, pages) {
+            let rule = match mappings.find(registers.pc) {
+                Some((file, offset)) => self.rules.learn(file, offset, miss.take()),
+                None if mappings.is_code(registers.pc) => Rule::new(base::FRAME_POINTER, 0),
+                None => return Some(Cut::NoUnwindInfo),
+            };
+            match step(registers, rule, &walk.hijacks, pages) {
                 end::WALKING if addresses.len() >= MAX_FRAMES => return Some(Cut::TooDeep),
                 end::WALKING => addresses.push(registers.pc),
-                end::UNREADABLE
-                    if pages.missing >= walk.registers.sp.saturating_add(MAX_STACK_COPY as u64) =>
-                {
+                end::UNREADABLE if pages.missing >= start.saturating_add(MAX_STACK_COPY as u64) => {
                     return Some(Cut::TooLarge);
                 }
                 end => return Cut::from_end(end),
@@ -154,12 +161,26 @@ impl Unwinder {
     /// since either stack may lack its outer end.
     fn assemble(
         &mut self,
-        image: &Image,
+        image: &mut Image,
         walk: &Walk,
-        addresses: &[u64],
-        native_cut: Option<Cut>,
+        mut addresses: &[u64],
+        mut native_cut: Option<Cut>,
         python: &[record::PythonFrame],
     ) -> StackRef {
+        let guessed = walk.registers.guesses != 0;
+        if guessed
+            && let Some(cut) = &mut native_cut
+            && *cut != Cut::TooDeep
+            && *cut != Cut::Behind
+        {
+            // What was taken for a frame pointer has led nowhere, or to something that is not code.
+            *cut = Cut::NoUnwindInfo;
+            if let [real @ .., last] = addresses
+                && !image.mappings.is_code(*last)
+            {
+                addresses = real;
+            }
+        }
         let (mut frames, mut evaluators) = (Vec::with_capacity(addresses.len()), Vec::new());
         for &address in addresses {
             let found = image.mappings.find(address);
@@ -186,12 +207,21 @@ impl Unwinder {
             end::UNREADABLE => Some(Cut::PythonUnreadable),
             _ => Some(Cut::PythonUnknown),
         };
-        self.stacks.intern(Stack::new(frames.into(), located, python_cut.or(native_cut)))
+        let stack = Stack::new(frames.into(), located, python_cut.or(native_cut), guessed);
+        if image.perf_map.is_none() && stack.anonymous().next().is_some() {
+            let Identity { pid, uid, started, .. } = image.identity;
+            let age = Duration::from_nanos(clock::now().saturating_sub(started));
+            image.perf_map = Some(PerfMap::locate(pid, uid, age).map(Arc::new));
+        }
+        let (weight, before) = (stack.weight(), self.stacks.len());
+        let stack = self.stacks.intern(stack);
+        self.weight += weight * (self.stacks.len() - before);
+        stack
     }
 
     /// What memory is charged to when there is no stack for it.
     pub fn empty_stack(&mut self, why: Cut) -> StackRef {
-        self.stacks.intern(Stack::new(Box::default(), Box::default(), Some(why)))
+        self.stacks.intern(Stack::new(Box::default(), Box::default(), Some(why), false))
     }
 
     pub fn stack_count(&self) -> usize {
@@ -201,6 +231,7 @@ impl Unwinder {
     /// Drops what no process needs any more.
     pub fn sweep(&mut self) {
         self.stacks.sweep();
+        self.weight = self.stacks.iter().map(Stack::weight).sum();
         self.functions.sweep();
         self.rules.sweep();
     }

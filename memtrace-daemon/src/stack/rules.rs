@@ -66,8 +66,11 @@ impl Rules {
         let rule = match rules.learned.get(&offset) {
             Some(&(rule, taught)) if miss.is_none_or(|miss| miss.time < taught) => return rule,
             Some(&(rule, _)) => rule,
-            None => (rules.table.as_ref().and_then(|table| table.rule(offset, &mut self.context)))
-                .unwrap_or(Rule::new(base::UNKNOWN, 0)),
+            None => match &rules.table {
+                Some(table) => table.rule(offset, &mut self.context).unwrap_or(Rule::new(base::UNKNOWN, 0)),
+                None if file.contents().is_some() => Rule::new(base::FRAME_POINTER, 0),
+                None => Rule::new(base::UNKNOWN, 0),
+            },
         };
         let rule =
             Rule { runs_python: file.python_build().is_some_and(|it| it.is_evaluator(offset)), ..rule };

@@ -37,6 +37,7 @@ impl Reader {
         let (segments, has_dwarf) = elf::with(contents, |elf| {
             Some((Segments::of(elf), elf.section_by_name(".debug_info").is_some()))
         })?;
+        let has_dwarf = has_dwarf && debug_file::is_safe(contents);
         let debug_file = if has_dwarf { None } else { debug_file::find(binary, contents, debug_folders) };
         let source = |file: &File, debug_syms| {
             Source::Elf(Elf { debug_syms, ..Elf::new(format!("/proc/self/fd/{}", file.as_raw_fd())) })
@@ -109,6 +110,11 @@ impl Symbols {
             is_interpreters(file, frames.last().and_then(|outermost| outermost.function.as_deref()));
         frames.iter_mut().for_each(|frame| frame.internal = internal);
         (symbols.named.entry(offset).or_insert(frames).clone(), true)
+    }
+
+    /// Frees all that has been parsed and named.
+    pub fn clear(&mut self) {
+        self.files = HashMap::new();
     }
 
     /// Drops the symbols of files that have been closed.

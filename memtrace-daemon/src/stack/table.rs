@@ -73,7 +73,7 @@ impl UnwindTable {
         let section = EhFrame::new(&self.frames, LittleEndian);
         let Some(entry) = self.entry(&section, address) else {
             let at_entry = self.entry_point != 0 && address.wrapping_sub(self.entry_point) < ENTRY_CODE_LEN;
-            return at_entry.then_some(Rule::new(base::OUTERMOST, 0));
+            return Some(Rule::new(if at_entry { base::OUTERMOST } else { base::FRAME_POINTER }, 0));
         };
         if entry.is_signal_trampoline() {
             return Some(Rule::new(base::SIGNAL, 0));

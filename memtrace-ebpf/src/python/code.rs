@@ -67,8 +67,8 @@ fn address_of(state: &State, which: u32) -> u64 {
     }
 }
 
-#[inline(never)]
-extern "C" fn add_fingerprint(which: u64, walker: &mut Walker) -> i64 {
+#[inline(always)]
+fn add_fingerprint(which: u64, walker: &mut Walker) -> i64 {
     let which = which as u32;
     let address = address_of(&walker.thread.python, which);
     if which == part::FILE && address == walker.thread.python.last_file[0] {
@@ -113,8 +113,8 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     Some(())
 }
 
-#[inline(never)]
-extern "C" fn hash_words(step: u64, walker: &mut Walker) -> i64 {
+#[inline(always)]
+fn hash_words(step: u64, walker: &mut Walker) -> i64 {
     let state = &mut walker.thread.python;
     let (start, len, mut hash) = (state.text_start as u32, state.text.len, state.hash);
     let done = 8 * WORDS_PER_STEP * step as u32;
@@ -139,8 +139,8 @@ extern "C" fn hash_words(step: u64, walker: &mut Walker) -> i64 {
 }
 
 /// Sends the piece that the buffer's header names, and makes it name the next.
-#[inline(never)]
-extern "C" fn send_piece(_: u64, walker: &mut Walker) -> i64 {
+#[inline(always)]
+fn send_piece(_: u64, walker: &mut Walker) -> i64 {
     let (walk, state, layout) = (&walker.thread.stack.walk, &mut walker.thread.python, walker.interpreter);
     let (which, offset) = (state.buffer.piece.part, state.buffer.piece.offset);
     let address = address_of(state, which);

@@ -153,8 +153,8 @@ fn find_top_frame(walker: &mut Walker) {
     repeat(MAX_SEARCH, try_thread_state, walker);
 }
 
-#[inline(never)]
-extern "C" fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
+#[inline(always)]
+fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
     let (state, layout) = (&mut walker.thread.python, walker.interpreter);
     if state.thread_state == 0 || !state.buffer.load(state.thread_state, layout.thread_len) {
         let Some(next @ 1..) = user_word(state.interpreter + u64::from(layout.interpreter_next)) else {
@@ -171,8 +171,8 @@ extern "C" fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
     CONTINUE
 }
 
-#[inline(never)]
-extern "C" fn visit_frame(_: u64, walker: &mut Walker) -> i64 {
+#[inline(always)]
+fn visit_frame(_: u64, walker: &mut Walker) -> i64 {
     let state = &mut walker.thread.python;
     let outcome = if state.cursor.frame == 0 {
         end::WHOLE

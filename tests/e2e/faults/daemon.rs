@@ -55,7 +55,7 @@ fn two_daemons_on_one_target_are_both_exact_and_end_apart() {
         ["in_main", "in_thread", "in_descendant", "in_new_child"].map(|name| report.by(name).live_count)
     };
     let mut rounds = 0;
-    for (options, ending) in [(&[][..], Signal::SIGKILL), (&[], Signal::SIGTERM)] {
+    for (options, ending) in [(&[][..], Signal::SIGKILL), (&["--safe-returns"], Signal::SIGTERM)] {
         let leaving = Daemon::start(&second, &[options, &["--follow-pid", &target.pid]].concat());
         assert_eq!([target.order("a"), target.order("n")], ["ok", "ok"]);
         assert_eq!(counts(&leaving), [1, 1, 2, 1]);

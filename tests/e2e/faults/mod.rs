@@ -1,5 +1,6 @@
 //! Whatever happens to the daemon, the target carries on; and whatever a target or a client does, so does the daemon.
 
+mod claims;
 mod clients;
 mod crowds;
 mod daemon;

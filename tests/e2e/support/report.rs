@@ -31,6 +31,25 @@ pub struct Process {
     pub lost_events: u64,
     pub gaps: Vec<Gap>,
     pub domains: Vec<Domain>,
+    pub footprint: Option<Footprint>,
+    pub cgroup: Option<String>,
+    pub container_id: Option<String>,
+    pub unit: Option<String>,
+    #[serde(default)]
+    pub oom_killed: bool,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Footprint {
+    pub rss_bytes: u64,
+    pub pss_bytes: Option<u64>,
+    pub heap_live_bytes: Option<u64>,
+    pub heap_untouched_bytes: u64,
+    pub allocator_unused_bytes: u64,
+    pub other_private_bytes: u64,
+    pub shared_bytes: u64,
+    pub file_bytes: u64,
+    pub unexplained_bytes: i64,
 }
 
 #[derive(Debug, Deserialize)]
@@ -62,6 +81,7 @@ pub struct Domain {
     pub domain: String,
     #[serde(flatten)]
     pub counters: Counters,
+    pub estimated: bool,
     pub unknown_frees: u64,
     pub timeline: Option<Timeline>,
     pub stacks: Vec<Stack>,
@@ -89,6 +109,8 @@ pub struct Stack {
     #[serde(flatten)]
     pub counters: Counters,
     pub timeline: Timeline,
+    pub kind: Option<String>,
+    pub by_frame_pointers: bool,
     pub truncated: bool,
     pub truncation: Option<String>,
     pub frames: Vec<Frame>,
@@ -165,6 +187,17 @@ impl Process {
 
     pub fn by(&self, function: &str) -> Counters {
         sum(self.stacks(function))
+    }
+}
+
+impl Domain {
+    /// The stacks that pass through `function`.
+    pub fn through(&self, function: &str) -> Vec<&Stack> {
+        self.stacks.iter().filter(|stack| stack.functions().contains(&function)).collect()
+    }
+
+    pub fn under(&self, function: &str) -> Counters {
+        sum(self.through(function))
     }
 }
 

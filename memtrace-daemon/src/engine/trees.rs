@@ -1,0 +1,138 @@
+//! Which tree each image is in, and how its heap is traced.
+
+use std::sync::Arc;
+
+use hashbrown::{HashMap, HashSet};
+
+use super::{Engine, Need};
+use crate::{
+    clock,
+    ledger::Books,
+    process::{End, FileId, HeapMode, Image, ImageId, MappedFile, TreeId, gap::Gap},
+};
+
+#[derive(Default)]
+pub struct TreeState {
+    /// How many running images it has.
+    size: usize,
+    /// Whether each of its processes needs perf events.
+    pub scoped: bool,
+    /// The user who asked for it, unless that was root.
+    pub requester: Option<u32>,
+}
+
+impl Engine {
+    pub fn tree(&mut self, tree: TreeId) -> &mut TreeState {
+        self.trees.entry(tree).or_default()
+    }
+
+    pub fn forget_tree(&mut self, tree: TreeId) {
+        self.trees.remove(&tree);
+    }
+
+    pub(super) fn join(&mut self, tree: TreeId, holder: Option<ImageId>) {
+        self.tree(tree).size += 1;
+        holder.inspect(|&holder| *self.heirs.entry(holder).or_default() += 1);
+    }
+
+    pub(super) fn leave(&mut self, tree: TreeId, holder: Option<ImageId>) {
+        if let Some(holder) = holder {
+            match self.heirs.remove(&holder).unwrap_or(1) - 1 {
+                0 => self.ask(tree, Need::Close(holder)),
+                left => drop(self.heirs.insert(holder, left)),
+            }
+        }
+        if let Some(state) = self.trees.get_mut(&tree) {
+            state.size = state.size.saturating_sub(1);
+            if state.size == 0 {
+                self.ask(tree, Need::Release);
+            }
+        }
+    }
+
+    fn in_tree(&self, tree: TreeId) -> impl Iterator<Item = &Image> {
+        self.running.values().filter(move |image| image.identity.tree == tree)
+    }
+
+    /// The pids that are running in a tree.
+    pub fn members(&self, tree: TreeId) -> Vec<u32> {
+        self.in_tree(tree).map(|image| image.identity.pid).collect()
+    }
+
+    /// The files that the tree's running processes have had mapped.
+    pub fn files_in(&self, tree: TreeId) -> HashMap<FileId, Arc<MappedFile>> {
+        self.in_tree(tree).flat_map(Image::files).map(|file| (file.id, file.clone())).collect()
+    }
+
+    /// Closes the books of a tree that the kernel no longer follows, and says how many processes it had.
+    pub fn unfollow(&mut self, tree: TreeId) -> u32 {
+        self.stop_following(self.in_tree(tree).map(|image| image.identity.id).collect(), Gap::Unfollowed)
+    }
+
+    /// The same for some images.
+    pub fn stop_following(&mut self, images: HashSet<ImageId>, why: Gap) -> u32 {
+        for &id in &images {
+            self.note(id, why.clone());
+            self.close(id, End::Unfollow, clock::now());
+        }
+        self.unfollowed = images;
+        self.unfollowed.len() as u32
+    }
+
+    /// Must be called before the kernel turns on the heap of these processes. Frees have been missed since it was
+    /// last on, so the books start again.
+    pub fn restart_heaps(&mut self, pids: &HashSet<u32>) {
+        for image in self.running.values_mut().filter(|image| pids.contains(&image.identity.pid)) {
+            if image.heap_stopped.take().is_some() {
+                (image.memory.heap, image.heap_so_far) = (Books::default(), 0);
+                image.gaps.retain(|gap| !matches!(gap, Gap::HeapStopped | Gap::OverBudget(_)));
+            }
+        }
+    }
+
+    /// Follows suit once the kernel has given these processes another tree or mode. Returns the pids and images
+    /// of those that have changed trees: each is now the holder of the perf events that it needs.
+    pub fn reassign(&mut self, pids: &HashSet<u32>, tree: TreeId, heap: HeapMode) -> Vec<(u32, ImageId)> {
+        let (mut moved, mut left) = (Vec::new(), Vec::new());
+        for image in self.running.values_mut().filter(|image| pids.contains(&image.identity.pid)) {
+            self.maps.forget_samples(image.identity.id.0, &set_heap(image, heap));
+            let identity = &mut image.identity;
+            if identity.tree != tree {
+                moved.push((identity.pid, identity.id));
+                left.push((
+                    std::mem::replace(&mut identity.tree, tree),
+                    identity.holder.replace(identity.id),
+                ));
+                // Until `catch_up`.
+                image.caught_up = u64::MAX;
+            }
+        }
+        moved.iter().for_each(|&(_, id)| self.join(tree, Some(id)));
+        left.into_iter().for_each(|(tree, holder)| self.leave(tree, holder));
+        moved
+    }
+
+    /// Notes that the probes are now on the processes that [`Self::reassign`] has changed.
+    pub fn catch_up(&mut self, tree: TreeId, gap: Option<Gap>) {
+        for image in self.running.values_mut().filter(|image| image.identity.tree == tree) {
+            image.caught_up = image.caught_up.min(clock::now());
+            gap.iter().for_each(|gap| image.note(gap.clone()));
+        }
+    }
+}
+
+/// Returns the sampled blocks that the kernel can forget.
+pub fn set_heap(image: &mut Image, heap: HeapMode) -> Vec<u64> {
+    let was = std::mem::replace(&mut image.identity.heap, heap);
+    image.heap_so_far |= heap.code();
+    if heap.is_on() && !was.is_on() {
+        image.caught_up = u64::MAX;
+        image.gaps.retain(|gap| *gap != Gap::HeapStarted);
+        image.note(Gap::HeapStarted);
+    } else if was.is_on() && !heap.is_on() {
+        image.heap_stopped = Some(clock::now());
+        image.note(Gap::HeapStopped);
+        return image.memory.heap.freeze();
+    }
+    Vec::new()
+}

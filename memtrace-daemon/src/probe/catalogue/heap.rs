@@ -1,0 +1,191 @@
+//! The allocators of the heap.
+
+use memtrace_common::site::{Site, domain, role, shape};
+
+use super::{Allocator, Function, NONE, THROWING, allocates, frees, function};
+
+/// A file that defines this, and is none of those below, is an allocator that we don't know.
+pub const ANY_ALLOCATOR: &str = "malloc";
+
+/// Before glibc 2.32 the dynamic linker, which defines this, exported a malloc for its own start-up.
+pub const DYNAMIC_LINKER: &str = "__tls_get_addr";
+
+/// jemalloc can be built with any prefix, as Rust's is with `_rjem_`. What stands before this is that prefix.
+pub const JEMALLOC_SUFFIX: &str = "sdallocx";
+
+/// Messages by which an allocator shows in a file that has been stripped of its symbols.
+pub const TRACES: [(&str, &[u8]); 3] =
+    [("jemalloc", b"<jemalloc>: "), ("mimalloc", b"mimalloc: warning: "), ("tcmalloc", b"src/tcmalloc.cc")];
+
+/// Every Go program has this section.
+pub const GO_SECTION: &str = ".go.buildinfo";
+
+const FREES: Site = frees(domain::HEAP);
+const NEW: Site = Site { manner: THROWING, ..allocates(0) };
+const DUPLICATES: Site = Site { role: role::ALLOCATE, shape: shape::STRING, ..NONE };
+
+/// The count is the argument `at`, and the size the next.
+const fn array(at: u8) -> Site {
+    Site { count: at, ..allocates(at + 1) }
+}
+
+/// The block is the argument `at`, and the size the next.
+const fn resizes(at: u8) -> Site {
+    Site { role: role::RESIZE, block: at, size: at + 1, ..NONE }
+}
+
+const fn resizes_array(at: u8) -> Site {
+    Site { count: at + 2, ..resizes(at) }
+}
+
+const STANDARD: &[Function] = &[
+    function("free", FREES),
+    function("malloc", allocates(0)),
+    Function { clears: true, ..function("calloc", array(0)) },
+    function("realloc", resizes(0)),
+    Function { forwards: true, ..function("reallocarray", resizes_array(0)) },
+    function("posix_memalign", Site { out: 0, ..allocates(2) }),
+    function("aligned_alloc", allocates(1)),
+    function("memalign", allocates(1)),
+    function("valloc", allocates(0)),
+    function("pvalloc", allocates(0)),
+];
+
+/// What the C libraries lack, or leave to libstdc++, which calls malloc. The forms that don't throw still run the
+/// program's handler, which may free.
+const REPLACEMENTS: &[Function] = &[
+    function("_Znwm", NEW),
+    function("_ZnwmRKSt9nothrow_t", NEW),
+    function("_ZnwmSt11align_val_t", NEW),
+    function("_ZnwmSt11align_val_tRKSt9nothrow_t", NEW),
+    function("_Znam", NEW),
+    function("_ZnamRKSt9nothrow_t", NEW),
+    function("_ZnamSt11align_val_t", NEW),
+    function("_ZnamSt11align_val_tRKSt9nothrow_t", NEW),
+    function("_ZdlPv", FREES),
+    function("_ZdlPvm", FREES),
+    function("_ZdlPvRKSt9nothrow_t", FREES),
+    function("_ZdlPvSt11align_val_t", FREES),
+    function("_ZdlPvmSt11align_val_t", FREES),
+    function("_ZdlPvSt11align_val_tRKSt9nothrow_t", FREES),
+    function("_ZdaPv", FREES),
+    function("_ZdaPvm", FREES),
+    function("_ZdaPvRKSt9nothrow_t", FREES),
+    function("_ZdaPvSt11align_val_t", FREES),
+    function("_ZdaPvmSt11align_val_t", FREES),
+    function("_ZdaPvSt11align_val_tRKSt9nothrow_t", FREES),
+    function("cfree", FREES),
+    function("free_sized", FREES),
+    function("free_aligned_sized", FREES),
+];
+
+pub const GLIBC: Allocator =
+    Allocator { markers: &["gnu_get_libc_version", "_int_malloc"], functions: &[STANDARD] };
+
+pub const MUSL: Allocator =
+    Allocator { markers: &["__dls3", "__libc_malloc_impl", "__simple_malloc"], functions: &[STANDARD] };
+
+pub const JEMALLOC: Allocator = Allocator {
+    markers: &["mallocx"],
+    functions: &[
+        REPLACEMENTS,
+        STANDARD,
+        &[
+            function("mallocx", allocates(0)),
+            function("rallocx", resizes(0)),
+            function("xallocx", Site { shape: shape::IN_PLACE, ..resizes(0) }),
+            function("dallocx", FREES),
+            function("sdallocx", FREES),
+        ],
+    ],
+};
+
+/// That of gperftools.
+pub const TCMALLOC: Allocator = Allocator {
+    markers: &["tc_malloc"],
+    functions: &[
+        REPLACEMENTS,
+        STANDARD,
+        &[
+            function("tc_new", NEW),
+            function("tc_new_nothrow", NEW),
+            function("tc_new_aligned", NEW),
+            function("tc_new_aligned_nothrow", NEW),
+            function("tc_free", FREES),
+            function("tc_free_sized", FREES),
+            function("tc_malloc", allocates(0)),
+            function("tc_malloc_skip_new_handler", allocates(0)),
+            function("tc_valloc", allocates(0)),
+            function("tc_pvalloc", allocates(0)),
+            function("tc_calloc", array(0)),
+            function("tc_realloc", resizes(0)),
+            function("tc_memalign", allocates(1)),
+            function("tc_posix_memalign", Site { out: 0, ..allocates(2) }),
+        ],
+    ],
+};
+
+pub const MIMALLOC: Allocator = Allocator {
+    markers: &["mi_malloc"],
+    functions: &[
+        REPLACEMENTS,
+        STANDARD,
+        &[
+            function("mi_new", NEW),
+            function("mi_new_nothrow", NEW),
+            function("mi_new_aligned", NEW),
+            function("mi_new_aligned_nothrow", NEW),
+            function("mi_new_n", Site { manner: THROWING, ..array(0) }),
+            function("mi_free", FREES),
+            function("mi_free_size", FREES),
+            function("mi_free_aligned", FREES),
+            function("mi_free_size_aligned", FREES),
+            function("mi_malloc", allocates(0)),
+            function("mi_zalloc", allocates(0)),
+            function("mi_malloc_small", allocates(0)),
+            function("mi_zalloc_small", allocates(0)),
+            function("mi_malloc_aligned", allocates(0)),
+            function("mi_zalloc_aligned", allocates(0)),
+            function("mi_malloc_aligned_at", allocates(0)),
+            function("mi_zalloc_aligned_at", allocates(0)),
+            function("mi_valloc", allocates(0)),
+            function("mi_pvalloc", allocates(0)),
+            function("mi_memalign", allocates(1)),
+            function("mi_aligned_alloc", allocates(1)),
+            function("mi_heap_malloc", allocates(1)),
+            function("mi_heap_zalloc", allocates(1)),
+            function("mi_heap_malloc_small", allocates(1)),
+            function("mi_heap_malloc_aligned", allocates(1)),
+            function("mi_heap_zalloc_aligned", allocates(1)),
+            function("mi_heap_malloc_aligned_at", allocates(1)),
+            function("mi_heap_zalloc_aligned_at", allocates(1)),
+            function("mi_posix_memalign", Site { out: 0, ..allocates(2) }),
+            function("mi_calloc", array(0)),
+            function("mi_mallocn", array(0)),
+            function("mi_calloc_aligned", array(0)),
+            function("mi_calloc_aligned_at", array(0)),
+            function("mi_heap_calloc", array(1)),
+            function("mi_heap_mallocn", array(1)),
+            function("mi_heap_calloc_aligned", array(1)),
+            function("mi_realloc", resizes(0)),
+            function("mi_reallocf", resizes(0)),
+            function("mi_rezalloc", resizes(0)),
+            function("mi_expand", resizes(0)),
+            function("mi_realloc_aligned", resizes(0)),
+            function("mi_rezalloc_aligned", resizes(0)),
+            function("mi_realloc_aligned_at", resizes(0)),
+            function("mi_heap_realloc", resizes(1)),
+            function("mi_heap_rezalloc", resizes(1)),
+            function("mi_heap_realloc_aligned", resizes(1)),
+            function("mi_reallocn", resizes_array(0)),
+            function("mi_recalloc", resizes_array(0)),
+            function("mi_reallocarray", resizes_array(0)),
+            function("mi_heap_reallocn", resizes_array(1)),
+            function("mi_heap_recalloc", resizes_array(1)),
+            function("mi_strdup", DUPLICATES),
+            function("mi_strndup", DUPLICATES),
+            function("mi_heap_strdup", DUPLICATES),
+            function("mi_heap_strndup", DUPLICATES),
+        ],
+    ],
+};

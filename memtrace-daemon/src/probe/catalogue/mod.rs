@@ -1,0 +1,80 @@
+//! The allocators that memtrace knows, as data.
+
+mod devices;
+mod heap;
+
+use memtrace_common::site::{NO_ARGUMENT, Site, domain, manner, role, shape};
+
+pub use self::heap::{ANY_ALLOCATOR, DYNAMIC_LINKER, GO_SECTION, JEMALLOC, JEMALLOC_SUFFIX, TRACES};
+use crate::process::Part;
+
+pub struct Allocator {
+    /// Symbols that only this allocator defines. One is enough.
+    pub markers: &'static [&'static str],
+    /// Of aliases, the first decides how their address is probed.
+    pub functions: &'static [&'static [Function]],
+}
+
+#[derive(Clone, Copy)]
+pub struct Function {
+    /// A `*` stands for any part of a mangled name.
+    pub name: &'static str,
+    pub site: Site,
+    /// It only checks its arguments, and then jumps to another function of the list.
+    pub forwards: bool,
+    /// It can end by jumping to memset, which has no name in a static program.
+    pub clears: bool,
+    /// It is only probed if none of the functions before it in the list is there.
+    pub fallback: bool,
+}
+
+const NONE: Site = Site {
+    role: 0,
+    size: NO_ARGUMENT,
+    count: NO_ARGUMENT,
+    block: NO_ARGUMENT,
+    out: NO_ARGUMENT,
+    manner: 0,
+    domain: domain::HEAP,
+    shape: shape::PLAIN,
+};
+
+/// An exception can't pass a return probe.
+const THROWING: u8 = manner::BY_RET | manner::THROWS;
+
+/// The site on the `ret` of a function that forwards.
+pub const REFUSAL: Site = Site { role: role::REFUSE, manner: manner::STEPPED, ..NONE };
+
+/// The site on each `ret` of a function that gets no return probe.
+pub const RETURN: Site = Site { role: role::RETURN, manner: manner::STEPPED, ..NONE };
+
+const fn function(name: &'static str, site: Site) -> Function {
+    Function { name, site, forwards: false, clears: false, fallback: false }
+}
+
+const fn allocates(size: u8) -> Site {
+    Site { role: role::ALLOCATE, size, ..NONE }
+}
+
+const fn frees(domain: u8) -> Site {
+    Site { role: role::FREE, block: 0, domain, ..NONE }
+}
+
+/// Those that take the place of the C library's malloc come before it, since a static program can have both.
+const HEAP: &[Allocator] = &[JEMALLOC, heap::TCMALLOC, heap::MIMALLOC, heap::GLIBC, heap::MUSL];
+
+const DEVICES: &[Allocator] =
+    &[devices::CUDA_RUNTIME, devices::CUDA_DRIVER, devices::TORCH, devices::TORCH_CUDA];
+
+pub fn allocators(part: Part) -> &'static [Allocator] {
+    match part {
+        Part::Heap => HEAP,
+        Part::Devices => DEVICES,
+    }
+}
+
+impl Allocator {
+    pub fn functions(&self) -> impl Iterator<Item = &'static Function> + Clone + use<> {
+        self.functions.iter().copied().flatten()
+    }
+}

@@ -1,0 +1,132 @@
+//! Keeping processes in scope on kernels before 6.12.
+//!
+//! Those swap equal sets of inherited events between related tasks, after which the exit of one takes the other's
+//! scope. So a real-time thread gives each new task events of its own, within microseconds. If a relative exits
+//! even sooner, the task gets a gap.
+
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+};
+
+use aya::maps::{MapData, RingBuf};
+use hashbrown::HashMap;
+use memtrace_common::record::{Task, kind};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::set::ProbeSet;
+use crate::{
+    clock,
+    engine::EngineHandle,
+    kernel::run_before_other_threads,
+    process::{ImageId, TreeId, gap::Gap},
+};
+
+struct Pinned {
+    image: ImageId,
+    /// When it got its events; never, if that failed.
+    since: u64,
+    /// The tasks that can swap with each other have the same. It is the id of the one that the others came from.
+    family: u32,
+    /// Each is dropped before its set.
+    events: Vec<(Vec<OwnedFd>, Arc<ProbeSet>)>,
+}
+
+#[derive(Default)]
+struct State {
+    sets: HashMap<TreeId, Vec<Arc<ProbeSet>>>,
+    /// By thread id.
+    tasks: HashMap<u32, Pinned>,
+    /// The latest `since`.
+    latest: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Pins(Arc<Mutex<State>>);
+
+impl Pins {
+    pub fn start(mut ring: RingBuf<MapData>, engine: EngineHandle) -> io::Result<Self> {
+        let pins = Self::default();
+        let shared = pins.clone();
+        thread::Builder::new().name("pin".into()).spawn(move || {
+            run_before_other_threads();
+            loop {
+                while let Some(record) = ring.next() {
+                    let exposed = shared.state().apply(&bytemuck::pod_read_unaligned(&record));
+                    if !exposed.is_empty() {
+                        engine.post(|engine| {
+                            exposed.into_iter().for_each(|it| engine.note(it, Gap::UnreliableKernel))
+                        });
+                    }
+                }
+                // SAFETY: the ring outlives the call.
+                let descriptor = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
+                let _ = poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::NONE);
+            }
+        })?;
+        Ok(pins)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// From now on, the tree's new tasks are pinned to `set`.
+    pub fn add(&self, tree: TreeId, set: &Arc<ProbeSet>) {
+        self.state().sets.entry(tree).or_default().push(set.clone());
+    }
+
+    pub fn remove(&self, tree: TreeId, set: &Arc<ProbeSet>) {
+        let mut state = self.state();
+        state.sets.entry(tree).or_default().retain(|other| !Arc::ptr_eq(other, set));
+        state.sets.retain(|_, sets| !sets.is_empty());
+        if state.sets.values().flatten().any(|other| Arc::ptr_eq(other, set)) {
+            return;
+        }
+        let of_set =
+            |task: &mut Pinned| Vec::from_iter(task.events.extract_if(.., |it| Arc::ptr_eq(&it.1, set)));
+        let events: Vec<_> = state.tasks.values_mut().map(of_set).collect();
+        state.tasks.retain(|_, task| !task.events.is_empty());
+        // Closing them takes a while.
+        drop((state, events));
+    }
+}
+
+impl State {
+    /// Returns the images that may have lost their probes for a moment.
+    fn apply(&mut self, task: &Task) -> Vec<ImageId> {
+        let (tid, time, image) = (task.header.tid, task.header.time, ImageId(task.header.image));
+        match task.header.kind {
+            kind::FORK => {
+                let Some(sets) = self.sets.get(&TreeId(task.tree)) else { return Vec::new() };
+                let events: io::Result<Vec<_>> =
+                    sets.iter().map(|set| Ok((set.pin(tid)?, set.clone()))).collect();
+                let since = if events.is_ok() { clock::now() } else { u64::MAX };
+                // A task that was found running was pinned as it came into scope.
+                let family = self
+                    .tasks
+                    .get(&task.origin)
+                    .filter(|parent| parent.since > time)
+                    .map_or(tid, |it| it.family);
+                self.latest = self.latest.max(since);
+                self.tasks.insert(tid, Pinned { image, since, family, events: events.unwrap_or_default() });
+            }
+            kind::EXEC => {
+                if let Some(pinned) = self.tasks.remove(&task.origin) {
+                    self.tasks.insert(tid, Pinned { image, ..pinned });
+                }
+            }
+            _ => {
+                if let Some(gone) = self.tasks.remove(&tid).filter(|_| time < self.latest) {
+                    self.latest = self.tasks.values().map(|it| it.since).max().unwrap_or(0);
+                    let exposed =
+                        self.tasks.values().filter(|it| it.family == gone.family && it.since > time);
+                    return exposed.map(|it| it.image).collect();
+                }
+            }
+        }
+        Vec::new()
+    }
+}

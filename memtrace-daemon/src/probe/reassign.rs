@@ -1,0 +1,97 @@
+//! Moving running processes from one tree to another, and changing how their heaps are traced.
+
+use hashbrown::HashSet;
+
+use super::{Follower, tree::MAX_PASSES};
+use crate::{
+    process::{HeapMode, ImageId, Part, TreeId, gap::Gap, running},
+    worker::Stopped,
+};
+
+impl Follower {
+    /// Says how many processes that has changed.
+    pub(super) fn set_heap(
+        &mut self,
+        index: usize,
+        heap: HeapMode,
+        why: Option<Gap>,
+    ) -> Result<u32, Stopped> {
+        let id = self.trees[index].id;
+        self.trees[index].heap = heap;
+        let changed = self.enlist(index, why, |follower| follower.kernel_members(id))?;
+        if !heap.is_on() {
+            self.drop_scopes(index, |scope| scope.part == Part::Heap);
+        }
+        Ok(changed)
+    }
+
+    /// Moves `pid` and its descendants from the tree `from` to the tree `to`.
+    pub(super) fn split_off(&mut self, from: usize, to: usize, pid: u32) -> Result<u32, Stopped> {
+        let (sources, requester) = ([self.trees[from].id, self.trees[to].id], self.trees[to].requester);
+        self.enlist(to, None, |follower| {
+            let (mut children, mut family, mut next) = (running::children(), vec![pid], 0);
+            while let Some(parent) = family.get(next) {
+                let may_move = |&child: &u32| {
+                    sources.iter().any(|&tree| follower.is_member(child, tree))
+                        && requester.is_none_or(|user| running::owner(child) == Some(user))
+                };
+                family.extend(children.remove(parent).into_iter().flatten().filter(may_move));
+                next += 1;
+            }
+            Ok(family)
+        })
+    }
+
+    /// Moves all the processes of `from` to the tree `to`.
+    pub(super) fn take_back(&mut self, to: usize, from: TreeId) -> Result<u32, Stopped> {
+        self.enlist(to, None, |follower| follower.kernel_members(from))
+    }
+
+    /// Takes a process out of a tree whose user has no right to it.
+    pub(super) fn expel(&mut self, index: usize, pid: u32) -> Result<(), Stopped> {
+        let tree = &self.trees[index];
+        let Some(member) = self.maps.process(pid).filter(|member| member.tree == tree.id.0) else {
+            return Ok(());
+        };
+        match tree.parent.and_then(|parent| self.index_of(parent)) {
+            Some(parent) => drop(self.enlist(parent, None, |_| Ok(vec![pid]))?),
+            None => {
+                self.maps.remove_process(pid);
+                self.engine.call(move |engine| {
+                    engine.stop_following([ImageId(member.image)].into(), Gap::Unfollowed)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the tree, its mode and its probes to each process in a list that grows meanwhile.
+    fn enlist(
+        &mut self,
+        index: usize,
+        why: Option<Gap>,
+        list: impl Fn(&Self) -> Result<Vec<u32>, Stopped>,
+    ) -> Result<u32, Stopped> {
+        let (tree, heap, mut count) = (self.trees[index].id, self.trees[index].heap, 0);
+        for _ in 0..MAX_PASSES {
+            let differs = |&pid: &u32| {
+                self.maps.process(pid).is_some_and(|it| (it.tree, it.heap) != (tree.0, heap.code()))
+            };
+            let mut pids: HashSet<u32> = list(self)?.into_iter().filter(differs).collect();
+            if pids.is_empty() {
+                break;
+            }
+            if heap.is_on() {
+                let pids = pids.clone();
+                self.engine.call(move |engine| engine.restart_heaps(&pids))?;
+            }
+            pids.retain(|&pid| self.maps.reassign(pid, tree.0, heap.code()).is_ok());
+            count += pids.len() as u32;
+            let moved = self.engine.call(move |engine| engine.reassign(&pids, tree, heap))?;
+            moved.into_iter().for_each(|(pid, image)| self.add_to_scopes(index, pid, image));
+        }
+        self.probe_all(index)?;
+        self.engine.call(move |engine| engine.catch_up(tree, why))?;
+        Ok(count)
+    }
+}

@@ -1,0 +1,124 @@
+//! Working out the instructions to probe for one allocator in one file.
+
+use std::{fs::File, ops::Range};
+
+use memtrace_common::site::{Site, manner, role};
+
+use super::{
+    catalogue::{Allocator, Function, REFUSAL, RETURN},
+    x86_64,
+};
+use crate::{
+    elf::{self, Elf, Segments},
+    stack::UnwindTable,
+};
+
+/// More than any allocator's function is long.
+const MAX_FUNCTION_LEN: u64 = 64 << 10;
+
+/// How many pieces of code one function may end in.
+const MAX_PARTS: usize = 64;
+
+/// These return their first argument.
+const FILLERS: [&[u8]; 2] = [b"memset", b"memcpy"];
+
+/// One instruction to probe.
+#[derive(Clone, Copy, Debug)]
+pub struct ProbeSite {
+    pub file_offset: u64,
+    pub site: Site,
+}
+
+impl ProbeSite {
+    pub fn needs_return_probe(&self) -> bool {
+        has_result(self.site) && self.site.manner & manner::BY_RET == 0
+    }
+}
+
+fn has_result(site: Site) -> bool {
+    matches!(site.role, role::ALLOCATE | role::RESIZE)
+}
+
+pub struct Code<'a, 'data, 'file> {
+    pub file: &'a File,
+    pub elf: &'a Elf<'data, 'file>,
+    pub segments: Segments,
+    /// Returns are seen at `ret` instructions, and not by return probes.
+    pub by_ret: bool,
+}
+
+impl Code<'_, '_, '_> {
+    fn read(&self, range: &Range<u64>) -> Option<Vec<u8>> {
+        self.segments.read(self.file, range.start, range.end.checked_sub(range.start)?.min(MAX_FUNCTION_LEN))
+    }
+
+    /// `None` if it can't be found where one of the functions returns.
+    pub fn sites(
+        &self,
+        allocator: &Allocator,
+        find: &dyn Fn(&str) -> Option<Range<u64>>,
+    ) -> Option<Vec<ProbeSite>> {
+        let mut functions: Vec<(&Function, Range<u64>)> = Vec::new();
+        for function in allocator.functions() {
+            let found = find(function.name).filter(|_| !function.fallback || functions.is_empty());
+            let is_new = |range: &Range<u64>| functions.iter().all(|(_, other)| other.start != range.start);
+            functions.extend(found.filter(is_new).map(|range| (function, range)));
+        }
+        let (mut entries, mut returns, mut table) = (Vec::new(), Vec::new(), None);
+        for (function, range) in &functions {
+            let code = self.read(range)?;
+            if let Some(refusals) = function.forwards.then(|| x86_64::refusals(&code)).flatten() {
+                entries.extend(refusals.into_iter().map(|offset| (range.start + offset, REFUSAL)));
+                continue;
+            }
+            let cheap = x86_64::cheap_site(&code, function.site);
+            let mut site = function.site;
+            site.manner |= if self.by_ret { manner::BY_RET } else { 0 }
+                | if cheap.is_none() { manner::STEPPED } else { 0 };
+            entries.push((range.start + cheap.unwrap_or(0), site));
+            if has_result(site) && site.manner & manner::BY_RET != 0 {
+                let table = table.get_or_insert_with(|| UnwindTable::read(self.file)).as_ref()?;
+                let is_probed = |address| {
+                    functions.iter().any(|(it, range)| range.start == address && has_result(it.site))
+                };
+                returns.extend(self.returns(table, function, range, &is_probed)?);
+            }
+        }
+        let locate =
+            |(address, site)| Some(ProbeSite { file_offset: self.segments.offset_of(address)?, site });
+        entries.into_iter().chain(returns).map(locate).collect()
+    }
+
+    /// A function can end in its cold part, or in another that it jumps to. One that `is_probed` sees to itself.
+    fn returns(
+        &self,
+        table: &UnwindTable,
+        function: &Function,
+        range: &Range<u64>,
+        is_probed: &dyn Fn(u64) -> bool,
+    ) -> Option<Vec<(u64, Site)>> {
+        let on_return = Site { domain: function.site.domain, ..RETURN };
+        let stub = |target| x86_64::stub_slot(&self.segments.read(self.file, target, 16)?, target);
+        let reach = |range| table.reach(range, |it| self.read(it), |it| stub(it).is_none() && !is_probed(it));
+        let (mut returns, mut parts, mut next) = (Vec::new(), reach(range.clone()), 0);
+        while let Some(part) = parts.get(next).cloned() {
+            next = Some(next + 1).filter(|&next| next <= MAX_PARTS)?;
+            let code = self.read(&part)?;
+            returns.extend(x86_64::returns(&code).into_iter().map(|offset| (part.start + offset, on_return)));
+            for jump in x86_64::jumps_out(&code, part.start) {
+                let Some(slot) = stub(jump.target) else { continue };
+                match elf::import_at(self.elf, slot) {
+                    Some((_, Some(own))) if is_probed(own.start) || parts.contains(&own) => {}
+                    Some((_, Some(own))) => parts.extend(reach(own)),
+                    // Where another jump through the linkage table ends, we can't see.
+                    import => {
+                        let fills = import.map_or(function.clears, |(name, _)| FILLERS.contains(&name));
+                        (fills && !jump.conditional).then_some(())?;
+                        returns.push((jump.from, Site { block: 0, manner: 0, ..on_return }));
+                    }
+                }
+            }
+        }
+        Some(returns)
+    }
+}

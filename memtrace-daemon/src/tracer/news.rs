@@ -1,0 +1,94 @@
+//! Turning the engine's notices into events, and its captures into snapshots that can be saved.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
+use memtrace_proto::{Event, Snapshot};
+use tokio::sync::broadcast;
+
+use crate::{
+    engine::{Capture, Listener, Notice},
+    report::command_line,
+    snapshot::Session,
+    stack::Symbols,
+    worker::Worker,
+};
+
+#[derive(Clone)]
+pub struct News {
+    pub event: Event,
+    /// The user, if any, who may see it without being root.
+    #[expect(dead_code, reason = "no client is told apart yet")]
+    pub owner: Option<u32>,
+}
+
+/// Keeps a snapshot that was taken because of some events, and returns its name. It may take its time.
+pub type Keeper = Arc<dyn Fn(&[Event], Snapshot) -> Option<String> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Newsroom {
+    pub session: Arc<Session>,
+    pub symbols: Worker<Symbols>,
+    pub subscribers: broadcast::Sender<News>,
+    pub keeper: Option<Keeper>,
+    /// How many captures wait to be kept.
+    pub waiting: Arc<AtomicUsize>,
+}
+
+impl Newsroom {
+    pub fn is_busy(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) != 0
+    }
+
+    fn news(&self, notice: Notice) -> News {
+        let event = Event {
+            kind: notice.kind.into(),
+            time_unix_ns: self.session.started_unix + notice.time.saturating_sub(self.session.started),
+            process: Some(self.session.identity(&notice.identity, notice.end)),
+            detail: notice.detail,
+            rss_bytes: notice.rss,
+            saved_snapshot: String::new(),
+        };
+        News { event, owner: notice.identity.owner }
+    }
+}
+
+impl Listener for Newsroom {
+    fn is_listening(&self) -> bool {
+        self.subscribers.receiver_count() > 0
+    }
+
+    fn tell(&self, notice: Notice) {
+        let _ = self.subscribers.send(self.news(notice));
+    }
+
+    fn is_ready(&self) -> bool {
+        !self.is_busy()
+    }
+
+    fn wants_books(&self) -> bool {
+        self.keeper.is_some()
+    }
+
+    fn tell_incidents(&self, notices: Vec<Notice>, capture: Option<Capture>) {
+        let (this, all) = (self.clone(), Vec::from_iter(notices.into_iter().map(|notice| self.news(notice))));
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        self.symbols.post(Box::new(move |symbols| {
+            let events: Vec<_> = all.iter().map(|news| news.event.clone()).collect();
+            for (event, process) in events.iter().filter_map(|event| Some((event, event.process.as_ref()?))) {
+                let name: String = command_line(process).chars().take(60).collect();
+                tracing::warn!("pid {} ({name}): {}", process.pid, event.detail);
+            }
+            let keep =
+                |(keep, capture): (&Keeper, _)| keep(&events, this.session.snapshot(capture, Some(symbols)));
+            let name = this.keeper.as_ref().zip(capture).and_then(keep).unwrap_or_default();
+            for mut news in all {
+                news.event.saved_snapshot = name.clone();
+                let _ = this.subscribers.send(news);
+            }
+            this.waiting.fetch_sub(1, Ordering::Relaxed);
+        }));
+    }
+}

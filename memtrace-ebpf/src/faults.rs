@@ -1,0 +1,129 @@
+//! Probes on page faults, and on the pages that the kernel allocates to meet them.
+//!
+//! A fault alone doesn't say what it costs: it may map the zero page, reuse a page that is no longer shared, or
+//! take a huge one. The allocation that follows it does.
+
+use aya_ebpf::{
+    macros::{map, raw_tracepoint},
+    maps::Array,
+    programs::RawTracePointContext,
+};
+use memtrace_common::{
+    PAGE_SIZE,
+    paging::{WINDOW, sampled_page},
+    record::{action, backing},
+};
+
+use crate::{
+    kernel::{NOT_MAPPED, field, find_vma, now, untyped},
+    maps::{current_ids, followed},
+    paging::{self, Change, VM_MAYSHARE, backing_of},
+    x86_64::{Syscall, fault, syscall},
+};
+
+const SLOTS: u32 = 4096;
+
+/// `__GFP_HIGHMEM | __GFP_MOVABLE`, as for the pages of processes and of files, and not the kernel's own.
+const GFP_USER_PAGE: u32 = 0x0a;
+const GFP_ZERO: u32 = 0x100;
+
+/// A thread's last fault, on a cache line of its own.
+#[repr(C)]
+struct Fault {
+    address: u64,
+    tid: u32,
+    error: u32,
+    _padding: [u64; 6],
+}
+
+/// By thread id. Threads that share a slot can cost each other a sample, if they fault at the same moment.
+#[map]
+static FAULTS: Array<Fault> = Array::with_max_entries(SLOTS, 0);
+
+#[inline(always)]
+fn last_fault(tid: u32) -> Option<&'static mut Fault> {
+    // SAFETY: it points into the map.
+    FAULTS.get_ptr_mut(tid % SLOTS).map(|fault| unsafe { &mut *fault })
+}
+
+/// Also attached to the faults that the kernel takes for a process, as when `read` fills a new buffer.
+#[raw_tracepoint(tracepoint = "page_fault_user")]
+fn page_faulted(context: RawTracePointContext) -> u32 {
+    let (_, tid) = current_ids();
+    if let Some(fault) = last_fault(tid) {
+        (fault.address, fault.tid, fault.error) = (context.arg(0), tid, context.arg(2));
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "mm_page_alloc")]
+fn page_allocated(context: RawTracePointContext) -> u32 {
+    let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
+    if page == 0 || flags & GFP_USER_PAGE != GFP_USER_PAGE {
+        return 0;
+    }
+    let (pid, tid) = current_ids();
+    let Some(fault) = last_fault(tid).filter(|fault| fault.tid == tid) else { return 0 };
+    fault.tid = 0;
+    let len = (PAGE_SIZE as u64) << (order % 32);
+    let address = fault.address & !(len - 1);
+    if len < WINDOW && sampled_page(address).wrapping_sub(address) >= len {
+        return 0;
+    }
+    let Some(process) = followed(pid) else { return 0 };
+    let mut change =
+        Change { address, len, began: now(), action: action::TOUCH, backing: 0, wants_stack: true };
+    if describe(fault, flags, &mut change) {
+        paging::report(process, tid, &change, change.began);
+    }
+    0
+}
+
+/// False if the page is not for the fault, or is a file's.
+#[inline(never)]
+fn describe(fault: &Fault, flags: u32, change: &mut Change) -> bool {
+    let (entry, writes) = (Syscall::current(), fault.error & fault::WRITE != 0);
+    // A fault that needed no page is still in its slot when a later system call allocates for the page cache.
+    let is_current = match entry.number() {
+        syscall::NONE => fault.error & fault::USER != 0,
+        // The registers are still those of the old program.
+        syscall::EXECVE | syscall::EXECVEAT => false,
+        _ => fault.error & fault::USER == 0 && writes,
+    };
+    if !is_current || !entry.is_64_bit() {
+        return false;
+    }
+    let mut found = Found { change, shared: false };
+    match find_vma(fault.address, note_mapping, &mut found) {
+        0 => {}
+        NOT_MAPPED => return false,
+        // Another thread is changing the mappings. Nearly all such faults are on private memory.
+        _ if writes => {}
+        _ => return false,
+    }
+    let shared = found.shared;
+    let copies = fault.error & fault::PRESENT != 0 && flags & GFP_ZERO == 0;
+    change.backing = match change.backing {
+        backing::FILE if shared || !writes => return false,
+        backing::FILE => backing::COPIED,
+        backing::ANONYMOUS if copies && change.len == PAGE_SIZE as u64 => backing::COPIED,
+        other => other,
+    };
+    true
+}
+
+struct Found<'a> {
+    change: &'a mut Change,
+    shared: bool,
+}
+
+#[inline(never)]
+extern "C" fn note_mapping(_task: u64, vma: u64, found: &mut Found) -> i64 {
+    let vma = untyped(vma);
+    found.shared = field!(vma, vma_flags) & VM_MAYSHARE != 0;
+    let change = &mut *found.change;
+    let end = (change.address + change.len).min(field!(vma, vma_end));
+    change.address = change.address.max(field!(vma, vma_start));
+    (change.len, change.backing) = (end - change.address, backing_of(field!(vma, vma_file), found.shared));
+    0
+}

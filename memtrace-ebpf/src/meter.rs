@@ -1,0 +1,81 @@
+//! Measuring what the probes cost each tree. Reading the clock costs too, so only some runs are timed.
+
+use aya_ebpf::{bindings::BPF_F_NO_PREALLOC, macros::map, maps::HashMap};
+use memtrace_common::maps::{Process, Spent, counter};
+
+use crate::{
+    kernel::now,
+    maps::{add_to, shared_counter},
+};
+
+/// By tree. The daemon adds and removes the entries.
+#[map]
+static SPENT: HashMap<u64, Spent> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
+
+/// A prime, so that it is not in step with a program's loop.
+const PERIOD: u64 = 61;
+
+/// A run that takes longer was preempted.
+const LONGEST_RUN: u64 = 200_000;
+
+/// What a thread has not yet added to its tree's figures.
+#[repr(C)]
+pub struct Meter {
+    traps: u64,
+    steps: u64,
+    /// When the present run began, if it is timed.
+    began: u64,
+    /// When the last run ended, if it was timed.
+    ended: u64,
+}
+
+impl Meter {
+    #[inline(always)]
+    pub fn start(&mut self, stepped: bool) {
+        (self.traps, self.steps, self.ended) = (self.traps + 1, self.steps + u64::from(stepped), 0);
+        self.began = if self.traps >= PERIOD { now() } else { 0 };
+    }
+
+    /// Since the entry's program ended there has been one trap, and a call that mostly takes no time.
+    #[inline(always)]
+    pub fn start_at_return(&mut self) {
+        if self.ended != 0
+            && let Some(usual) = shared_counter(counter::TRAP_TIME)
+        {
+            // Stepping towards each measurement finds the median.
+            let (taken, step) = (now() - self.ended, *usual / 16 + 1);
+            *usual = match *usual {
+                0 => taken.min(2000),
+                usual if taken > usual => usual + step,
+                usual => usual - step,
+            };
+        }
+        self.start(false);
+    }
+
+    #[inline(always)]
+    pub fn stop(&mut self, process: &Process) {
+        if self.began != 0 {
+            let ended = now();
+            charge(process, self.traps, self.steps, (ended - self.began).min(LONGEST_RUN) * PERIOD);
+            (self.traps, self.ended) = (0, if self.steps == 0 { now() } else { 0 });
+            self.steps = 0;
+        }
+    }
+}
+
+/// Adds a run that took no trap.
+#[inline(always)]
+pub fn charge_since(process: &Process, began: u64) {
+    charge(process, 0, 0, (now() - began).min(LONGEST_RUN));
+}
+
+#[inline(never)]
+fn charge(process: &Process, traps: u64, steps: u64, running: u64) {
+    // SAFETY: a map's value stays allocated while a program that looked it up runs.
+    if let Some(spent) = SPENT.get_ptr_mut(process.tree).map(|spent| unsafe { &mut *spent }) {
+        add_to(&mut spent.traps, traps);
+        add_to(&mut spent.steps, steps);
+        add_to(&mut spent.running, running);
+    }
+}

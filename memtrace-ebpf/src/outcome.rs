@@ -1,0 +1,138 @@
+//! Reporting an allocator's call that has its result.
+
+use memtrace_common::{
+    PAGE_SIZE,
+    maps::{Process, heap},
+    record::{Block, Header, NO_STACK, flag, kind, report::DEVICE_SELECTED},
+    site::{domain, manner, shape},
+};
+
+use crate::{
+    kernel::{CONTINUE, STOP, repeat},
+    maps::count_loss,
+    report,
+    ring::{Share, Wake, emit, header},
+    samples,
+    thread::{Thread, user_word},
+    walk,
+};
+
+/// The runtime and the driver have the same number for it.
+const CUDA_OUT_OF_MEMORY: u32 = 2;
+
+/// A product that overflows makes the call fail, so its value doesn't matter; but it must not look like the
+/// request for 0 bytes that frees.
+#[inline(always)]
+pub fn multiply(size: u64, count: u64) -> u64 {
+    match size.wrapping_mul(count) {
+        0 if size != 0 && count != 0 => u64::MAX,
+        product => product,
+    }
+}
+
+/// Reports the thread's present call. The walk's registers must be its caller's.
+#[inline(always)]
+pub fn finish(thread: &mut Thread, process: &Process, tid: u32, result: u64) {
+    if settle(thread, process, tid, result) {
+        match walk::capture(thread, process, tid) {
+            Some(stack) => send(thread, process, tid, stack, result as u32),
+            None => count_loss(process.books),
+        }
+    }
+}
+
+/// Puts the call's block, or 0, in its `out` and the block's size in its `size`. False if it can't be read.
+#[inline(always)]
+fn find_block(thread: &mut Thread, result: u64) -> Option<()> {
+    let call = &mut thread.call;
+    let has_rows = matches!(call.shape, shape::PITCHED | shape::VOLUME);
+    (call.out, call.size) = match call.out {
+        _ if call.shape == shape::IN_PLACE => (if result >= call.size { call.resized } else { 0 }, call.size),
+        0 if call.domain <= domain::TENSOR => (result, call.size),
+        _ if result as u32 != 0 => (0, if has_rows { 0 } else { call.size }),
+        block if call.shape == shape::REGISTERED => (block, call.size),
+        out if has_rows => (user_word(out)?, multiply(user_word(call.size)?, call.rows)),
+        out => (user_word(out)?, call.size),
+    };
+    if call.shape == shape::STRING {
+        call.size = 1;
+        repeat(1 << 16, measure_string, &mut &mut *thread);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn measure_string(_: u64, thread: &mut &mut Thread) -> i64 {
+    let len = thread.window.string_len(thread.call.out + thread.call.size - 1);
+    thread.call.size += len;
+    if len == PAGE_SIZE as u64 - 1 { CONTINUE } else { STOP }
+}
+
+/// Does all that needs no stack, and says whether the call is to be sent with one.
+#[inline(never)]
+fn settle(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool {
+    if thread.call.shape == shape::SELECTS_DEVICE {
+        if result as u32 == 0 {
+            thread.arguments[0] = thread.call.size;
+            report::send(thread, process, tid, DEVICE_SELECTED, NO_STACK);
+        }
+        return false;
+    }
+    if find_block(thread, result).is_none() {
+        count_loss(process.books);
+        return false;
+    }
+    let call = &thread.call;
+    if call.out == 0 {
+        if call.size == 0 && call.resized != 0 {
+            return end_resize(thread, process, tid);
+        }
+        // The block of a resize that fails is live again.
+        if call.announced != 0 && process.heap_so_far == heap::SAMPLED {
+            samples::remember(process, call.resized);
+        }
+        // Unlike malloc, the others answer a request for nothing with nothing.
+        return call.domain == domain::HEAP || call.size != 0 || result as u32 != 0;
+    }
+    Thread::calls(&mut thread.calls, call.domain).latest().inner = call.out;
+    if (call.manner & manner::THROWS != 0 && call.out == call.inner)
+        || (call.mode == heap::SAMPLED && !samples::is_chosen(call.size))
+    {
+        return end_resize(thread, process, tid);
+    }
+    true
+}
+
+/// For a call that has no new block to report. Returns false.
+#[inline(always)]
+fn end_resize(thread: &Thread, process: &Process, tid: u32) -> bool {
+    if thread.call.announced != 0 {
+        emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Header| {
+            *record = header(kind::RESIZE_FREED, 0, process.books, tid);
+        });
+    }
+    false
+}
+
+#[inline(never)]
+fn send(thread: &Thread, process: &Process, tid: u32, stack: u64, status: u32) {
+    let call = &thread.call;
+    let (address, size) = (call.out, call.size);
+    let sampled = call.mode == heap::SAMPLED && address != 0;
+    if sampled && !samples::remember(process, address) {
+        return count_loss(process.books);
+    }
+    let ran_out = call.domain != domain::HEAP && address == 0 && status == CUDA_OUT_OF_MEMORY;
+    let kind = if address == 0 { kind::FAIL } else { kind::ALLOCATE };
+    let flags = u16::from(call.domain) << flag::DOMAIN_SHIFT
+        | if call.announced == 0 { 0 } else { flag::ENDS_RESIZE }
+        | if ran_out { flag::OUT_OF_MEMORY } else { 0 }
+        | if sampled { flag::SAMPLED } else { 0 };
+    // Stamped after the walk, so that it is later than the record of its stack, whichever thread sent that.
+    let sent = emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
+        *record = Block { header: header(kind, flags, process.books, tid), address, size, stack };
+    });
+    if sampled && !sent {
+        samples::forget(process, address);
+    }
+}

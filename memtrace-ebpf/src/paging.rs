@@ -1,0 +1,82 @@
+//! Sending what happens to ranges and pages.
+
+use memtrace_common::{
+    maps::Process,
+    record::{NO_STACK, Paging, backing, kind},
+};
+
+use crate::{
+    kernel::{current_task, field, offset},
+    maps::count_loss,
+    meter,
+    ring::{Share, Wake, emit, header},
+    thread, walk,
+    x86_64::Syscall,
+};
+
+const TMPFS: u64 = 0x0102_1994;
+const HUGETLBFS: u64 = 0x9584_58f6;
+
+/// The device number of `/dev/zero`, as the kernel holds it.
+const DEV_ZERO: u32 = 1 << 20 | 5;
+
+/// In a mapping's flags: it was made with `MAP_SHARED`.
+pub const VM_MAYSHARE: u64 = 0x80;
+
+/// See the fields of [`Paging`].
+#[derive(Default)]
+pub struct Change {
+    pub address: u64,
+    pub len: u64,
+    pub began: u64,
+    pub action: u16,
+    pub backing: u16,
+    pub wants_stack: bool,
+}
+
+/// What is behind a mapping of a `struct file`, or of none.
+#[inline(never)]
+pub fn backing_of(file: u64, shared: bool) -> u16 {
+    if file != 0 {
+        let inode = field!(file, file_inode);
+        let device = field!(inode, inode_device as u32);
+        let in_memory =
+            matches!(field!(field!(inode, inode_file_system), file_system_magic), TMPFS | HUGETLBFS);
+        if device != DEV_ZERO {
+            return if shared && in_memory && device == 0 { backing::SHARED } else { backing::FILE };
+        }
+    }
+    if shared { backing::SHARED } else { backing::ANONYMOUS }
+}
+
+/// Sends the change, with the stack from which the thread has entered the kernel if it wants one.
+#[inline(always)]
+pub fn report(process: &Process, tid: u32, change: &Change, started: u64) {
+    let mut stack = Some(NO_STACK);
+    if change.wants_stack {
+        stack = thread::get_or_create(tid).and_then(|thread| {
+            Syscall::current().save_frame(&mut thread.stack.walk.registers);
+            walk::capture(thread, process, tid)
+        });
+    }
+    match stack {
+        Some(stack) => send(process, tid, change, stack),
+        None => count_loss(process.books),
+    }
+    meter::charge_since(process, started);
+}
+
+#[inline(never)]
+pub fn send(process: &Process, tid: u32, change: &Change, stack: u64) {
+    emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Paging| {
+        record.header = header(kind::PAGING, 0, process.books, tid);
+        (record.address, record.len, record.began, record.stack) =
+            (change.address, change.len, change.began, stack);
+        (record.action, record.backing) = (change.action, change.backing);
+        let mm = if offset!(mm_private_pages) == 0 { 0 } else { field!(current_task(), task_mm) };
+        // What the CPUs have yet to add can make a count negative.
+        record.resident[0] = field!(mm, mm_private_pages as i64).max(0) as u32;
+        record.resident[1] = field!(mm, mm_shared_pages as i64).max(0) as u32;
+        record.resident[2] = field!(mm, mm_file_pages as i64).max(0) as u32;
+    });
+}

@@ -1,0 +1,100 @@
+//! Tracing within limits: a sampled heap, a budget for overhead, and one for the daemon's memory.
+
+use std::{fs, path::Path};
+
+use serde_json::Value;
+
+use crate::support::{Daemon, Sandbox, Server, stdout, wait_until};
+
+fn follow<'a>(sandbox: &'a Sandbox, options: &[&str]) -> (Server, Daemon<'a>) {
+    let server = Server::spawn(&mut sandbox.command(sandbox.program("busy")));
+    let mut daemon = sandbox.memtraced();
+    daemon
+        .args(["--follow-pid", &server.pid])
+        .args(options)
+        .stderr(fs::File::create(sandbox.path("log")).unwrap());
+    (server, Daemon::spawn(sandbox, &mut daemon))
+}
+
+fn has(log: &Path, words: &str) -> bool {
+    fs::read_to_string(log).unwrap().contains(words)
+}
+
+fn status(sandbox: &Sandbox) -> Value {
+    serde_json::from_str(&stdout(&mut sandbox.ctl(&["status", "--format=json"]))).unwrap()
+}
+
+#[test]
+fn a_sampled_heap_is_estimated_without_bias_and_sends_nothing_for_the_rest() {
+    let sandbox = need!(Sandbox::new());
+    let (mut server, daemon) = follow(&sandbox, &["--heap=sampled", "--sample-interval=10k"]);
+    server.order("s");
+    let report = daemon.snapshot();
+    let (small, large, passing) = (report.by("small"), report.by("large"), report.by("passing"));
+    // A thousand samples have a standard error of 3%.
+    for (estimate, truth) in [
+        (small.live_bytes, 10_000_000),
+        (small.live_count, 100_000),
+        (passing.allocated_bytes, 120_000_000),
+        (passing.allocated_count, 200_000),
+    ] {
+        assert!(estimate.abs_diff(truth) < truth / 6, "{estimate} for {truth}");
+    }
+    assert_eq!(
+        (large.live_bytes, large.live_count, passing.live_bytes, passing.live_count),
+        (10 << 20, 10, 0, 0)
+    );
+    assert!(report.processes[0].heap().estimated && report.processes[0].heap().unknown_frees == 0);
+    // Of 400,000 calls, 13,000 are sampled, and 12,000 of those blocks are freed.
+    assert!(status(&sandbox)["events"].as_u64().unwrap() < 30_000);
+}
+
+#[test]
+fn over_its_budget_a_tree_steps_down_to_sampled_and_then_off() {
+    let sandbox = need!(Sandbox::new());
+    let (mut server, daemon) = follow(&sandbox, &["--max-overhead=1%"]);
+    wait_until("the probes are off", || server.order("b") == "ok");
+    let process = daemon.snapshot().processes.remove(0);
+    let steps: Vec<_> = process.gaps.iter().filter(|gap| gap.kind == "over_budget").collect();
+    assert!(steps[0].detail.contains("sampled") && steps[1].detail.contains("turned off"), "{steps:?}");
+    assert!(
+        process.heap().estimated
+            && process.by("passing").live_count <= 600
+            && process.by("passing").allocated_count > 0
+    );
+    assert!(has(&sandbox.path("log"), "over --max-overhead"));
+}
+
+#[test]
+fn with_no_budget_a_slowed_tree_gets_a_warning_and_stays_exact() {
+    let sandbox = need!(Sandbox::new());
+    let (mut server, daemon) = follow(&sandbox, &[]);
+    wait_until("it warns", || {
+        server.order("b") == "trapped" && has(&sandbox.path("log"), "--heap sampled costs less")
+    });
+    assert!(!daemon.snapshot().processes[0].heap().estimated);
+}
+
+#[test]
+fn near_its_memory_limit_the_daemon_drops_idle_stacks_first_and_then_a_heap() {
+    let sandbox = need!(Sandbox::new());
+    let (mut server, daemon) = follow(&sandbox, &["--max-memory=64MiB"]);
+    server.order("d");
+    wait_until("stacks are dropped", || has(&sandbox.path("log"), "stacks that hold nothing"));
+    let report = daemon.snapshot();
+    let heap = report.processes[0].heap();
+    assert!(heap.stacks.len() < 60_000 && heap.counters.allocated_count + report.lost_events >= 65_536);
+    assert!(report.gap_kinds().contains(&"memory_limit") && !report.gap_kinds().contains(&"heap_off"));
+
+    server.order("k");
+    wait_until("the heap is turned off", || has(&sandbox.path("log"), "no longer tracing the heap"));
+    server.order("l");
+    let process = daemon.snapshot().processes.remove(0);
+    assert!(process.by("small").live_count > 100_000 && process.stacks("leak").is_empty());
+    assert!(process.domain("resident", None).under("leak").live_bytes > 50 << 20);
+    assert!(
+        process.gaps.iter().any(|gap| gap.detail.contains("its heap was turned off")),
+        "{:?}",
+        process.gaps
+    );
+}
