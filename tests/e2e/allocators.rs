@@ -93,7 +93,11 @@ fn the_same_work_has_the_same_books_on_every_allocator() {
         for options in ways {
             succeed(&mut sandbox.traced(options, &command));
             let (report, allocator) = (sandbox.report(), format!("{allocator} {options:?}"));
-            // musl has no unwind information, so the stacks end inside it.
+            // Debian's musl has no unwind information, so its returns can't be found, and stacks end inside it.
+            if allocator.starts_with("musl") && !options.is_empty() {
+                assert!(report.gap_kinds().contains(&"allocator_not_probed"));
+                continue;
+            }
             let mut gaps = report.gap_kinds();
             gaps.retain(|kind| *kind != "truncated_stacks" || !allocator.starts_with("musl"));
             assert_eq!(
@@ -110,9 +114,12 @@ fn the_same_work_has_the_same_books_on_every_allocator() {
 #[test]
 fn every_form_of_new_is_counted_once_and_one_that_throws_is_caught() {
     let sandbox = need!(Sandbox::new());
-    for flag in ["-lc", "-ljemalloc", "-ltcmalloc_minimal", "-lmimalloc"] {
-        let report =
-            sandbox.trace(&[&sandbox.build("operators.cpp", "operators", &["-Wl,--no-as-needed", flag])]);
+    // Debian builds mimalloc as C, and then it aborts where the others throw.
+    for (flag, ending) in
+        [("-lc", "throw"), ("-ljemalloc", "throw"), ("-ltcmalloc_minimal", "throw"), ("-lmimalloc", "-")]
+    {
+        let report = sandbox
+            .trace(&[&sandbox.build("operators.cpp", "operators", &["-Wl,--no-as-needed", flag]), ending]);
         let heap = report.processes[0].heap();
         let figures = |function| (heap.under(function).allocated_count, heap.under(function).live_bytes);
         assert_eq!(["by_new", "held_for_the_handler"].map(figures), [(9, 3_000_000), (3, 0)], "{flag}");

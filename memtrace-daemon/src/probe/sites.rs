@@ -106,7 +106,12 @@ impl Code<'_, '_, '_> {
             let code = self.read(&part)?;
             returns.extend(x86_64::returns(&code).into_iter().map(|offset| (part.start + offset, on_return)));
             for jump in x86_64::jumps_out(&code, part.start) {
-                let Some(slot) = stub(jump.target) else { continue };
+                let Some(slot) = stub(jump.target) else {
+                    // With no unwind information, nothing says where that code ends.
+                    (is_probed(jump.target) || parts.iter().any(|part| part.contains(&jump.target)))
+                        .then_some(())?;
+                    continue;
+                };
                 match elf::import_at(self.elf, slot) {
                     Some((_, Some(own))) if is_probed(own.start) || parts.contains(&own) => {}
                     Some((_, Some(own))) => parts.extend(reach(own)),
