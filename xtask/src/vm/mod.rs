@@ -22,7 +22,16 @@ const KERNELS: [&str; 2] = ["6.1", "6.12"];
 const DEEP_TREES: &[&str] = &["tree::a_chain_of", "tree::daemons_that_outlive"];
 
 /// With those, what CI runs: the tests that need a guest, and one for each thing that depends on the kernel.
-const CORE: &[&str] = &["guest::", "attach::covers_existing_threads", "errors::doctor"];
+/// Each daemon that a test starts takes about five seconds there.
+const CORE: &[&str] = &[
+    "guest::",
+    "attach::covers_existing_threads",
+    "errors::doctor",
+    "faults::targets::a_seccomp_filter",
+    "heap::counts_each_function",
+    "python::attaching_to_a_running",
+    "stacks::hard_stacks_are_whole_with_no_frame",
+];
 
 const CORE_LIMIT: Duration = Duration::from_mins(15);
 const LIMIT: Duration = Duration::from_hours(4);
@@ -119,6 +128,9 @@ fn run_tests(options: &Options, environment: &test::Environment) -> anyhow::Resu
         for (cpus, filters) in &rounds {
             let mut command = Command::new(&tests);
             command.current_dir(workspace().join("memtrace-daemon")).envs(environment.clone());
+            if options.core {
+                command.env("MEMTRACE_TEST_PYTHONS", "/usr/bin/python3");
+            }
             let guest = Guest { series, cpus: *cpus, limit: if options.core { CORE_LIMIT } else { LIMIT } };
             if guest.run(command.arg("--include-ignored").args(filters))? != 0 {
                 failed.push(format!("--kernel {series} --cpus {cpus}"));
