@@ -108,6 +108,9 @@ const SCENES = {
     await page.locator(".process", { hasText: "exited 3" }).click();
     await shows(page, "h1", HOSTILE);
     assert.equal(await page.locator(".mark.exit").count(), 1);
+    await shows(page, "#footprint", /Resident set: [\d.]+ MiB/, "Live heap");
+    await shows(page, "#timeline", "RSS");
+    await shows(page, "#domains", /heap.*resident estimated.*mapped/);
     await viewsEqualTheJson(page);
     await zoomsSearchesAndInverts(page);
     await sortsAndOpensLines(page);

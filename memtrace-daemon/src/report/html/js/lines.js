@@ -48,7 +48,7 @@ function columnsOf() {
       leads: at === view,
     })),
     { name: units, hint: "In the chosen view", value: blocks, format: number },
-    ...(view === ALLOCATED
+    ...(view === ALLOCATED || unitOf(state.domain) === "page"
       ? []
       : [{ name: "Calls", value: (/** @type {number} */ row) => valueOf(row, ALLOCATED + BLOCKS), format: number }]),
   ];
