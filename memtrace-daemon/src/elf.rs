@@ -206,15 +206,26 @@ impl<'a> Symbols<'a> {
         elf.elf_symbol_table().len()
     }
 
+    fn name(&self, symbol: &Sym64<LittleEndian>) -> Option<&'a [u8]> {
+        let name = self.names.get(symbol.st_name(LittleEndian) as usize..)?;
+        Some(&name[..memchr::memchr(0, &name[..name.len().min(MAX_NAME)])?])
+    }
+
+    /// The names that it leaves to other files.
+    pub fn imports(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.symbols
+            .iter()
+            .filter(|symbol| symbol.is_undefined(LittleEndian))
+            .filter_map(|symbol| self.name(symbol))
+    }
+
     /// The name and the addresses of each function.
     fn functions(&self) -> impl Iterator<Item = (&'a [u8], Range<u64>)> {
         let defined =
             self.symbols.iter().filter(|it| !it.is_undefined(LittleEndian) && it.st_type() == STT_FUNC);
         defined.filter_map(|symbol| {
-            let name = self.names.get(symbol.st_name(LittleEndian) as usize..)?;
             let start = symbol.st_value(LittleEndian);
-            let name = &name[..memchr::memchr(0, &name[..name.len().min(MAX_NAME)])?];
-            Some((name, start..start.checked_add(symbol.st_size(LittleEndian))?))
+            Some((self.name(symbol)?, start..start.checked_add(symbol.st_size(LittleEndian))?))
         })
     }
 

@@ -18,9 +18,9 @@ fn counts_the_same_in_a_static_program() {
 }
 
 #[test]
-fn with_safe_returns_a_program_can_switch_stacks_inside_malloc() {
+fn a_program_that_switches_stacks_inside_malloc_gets_safe_returns_unasked() {
     let sandbox = need!(Sandbox::new());
-    succeed(&mut sandbox.traced(&["--safe-returns"], &[&sandbox.program("green_threads")]));
+    succeed(&mut sandbox.traced(&[], &[&sandbox.program("green_threads")]));
     let work = sandbox.report().by("work");
     assert_eq!((work.allocated_count, work.allocated_bytes, work.live_count), (10_000, 5000 * 224, 0));
 }

@@ -210,7 +210,9 @@ impl Engine {
         let (tree, mut parts) = (image.identity.tree, Part::traced(image.identity.heap.is_on()));
         let file = mapping.file.as_ref().map(|(file, _)| file.clone());
         image.map(mapping, time);
-        if let Some(file) = file.filter(|file| parts.any(|part| file.awaits_probes(part, tree))) {
+        if let Some(file) = file.filter(|file| {
+            file.preempts.get() == Some(&true) || parts.any(|part| file.awaits_probes(part, tree))
+        }) {
             self.ask(tree, Need::Probes(file));
         }
     }

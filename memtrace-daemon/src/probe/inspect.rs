@@ -39,6 +39,18 @@ pub fn inspect(file: &File, part: Part, by_ret: bool) -> Finding {
         .unwrap_or_default()
 }
 
+/// Whether the file looks able to switch stacks from a timer's handler. If that interrupts a call that has a return
+/// probe, the kernel kills the process.
+pub fn preempts(file: &File) -> bool {
+    let imports_both = |elf: &Elf| {
+        let symbols = Symbols::exported(elf);
+        let imports =
+            |names: &[&str]| symbols.imports().any(|name| names.iter().any(|it| it.as_bytes() == name));
+        Some(imports(&["swapcontext", "setcontext"]) && imports(&["setitimer", "timer_create", "ualarm"]))
+    };
+    elf::with(file, imports_both).unwrap_or(false)
+}
+
 fn inspect_elf(code: &Code, part: Part) -> Finding {
     let (elf, allocators) = (code.elf, catalogue::allocators(part));
     let exported = Symbols::exported(elf);

@@ -79,6 +79,8 @@ pub struct ProbeSet {
     /// In the order in which a running thread must get them. Nothing is counted as allocated until the return
     /// probes are in, and by then every free is seen.
     events: Vec<Event>,
+    /// Whether it was made to have no return probes.
+    pub by_ret: bool,
 }
 
 /// Splits the sites so that no two in a group have one [`site_key`].
@@ -95,7 +97,7 @@ fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
 }
 
 impl ProbeSet {
-    pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite]) -> io::Result<Self> {
+    pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], by_ret: bool) -> io::Result<Self> {
         let mut events = Vec::new();
         let (rets, entries): (Vec<_>, Vec<_>) =
             sites.iter().partition(|probe| probe.site.role == role::RETURN);
@@ -106,7 +108,7 @@ impl ProbeSet {
         if !returning.is_empty() {
             events.push(Event::new(prober, file, &returning, true)?);
         }
-        Ok(Self { events })
+        Ok(Self { events, by_ret })
     }
 
     /// How many steps [`Self::open_scope`] takes.

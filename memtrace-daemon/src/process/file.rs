@@ -78,6 +78,8 @@ pub struct MappedFile {
     python: OnceLock<python::Finding>,
     /// Whether it has been found to hold PyTorch's allocator for CUDA, with no trace of its own.
     pub torch_without_trace: AtomicBool,
+    /// Whether it may switch stacks from a signal handler, once that has been looked into.
+    pub preempts: OnceLock<bool>,
     pub is_32_bit: bool,
 }
 
@@ -224,6 +226,7 @@ impl Files {
                 Mutex::new(if stamp == FileStamp::VDSO { Probing::Needless } else { Probing::NotInspected })
             }),
             python: OnceLock::new(),
+            preempts: OnceLock::new(),
             torch_without_trace: AtomicBool::new(false),
         });
         self.by_stamp.insert(stamp.lasting(), Arc::downgrade(&file));

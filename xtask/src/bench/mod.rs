@@ -1,9 +1,13 @@
 //! The benchmarks. Each alternates its variants within one run, and prints medians with their range.
 
+mod attach;
 mod attached;
+mod load;
 mod page;
 mod pairs;
+mod programs;
 mod python;
+mod scale;
 mod shutdown;
 mod soak;
 mod torch;
@@ -27,6 +31,13 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("pairs", pairs::run),
     ("python", python::run),
     ("torch", torch::run),
+    ("programs", programs::run),
+    ("flat-out", load::flat_out),
+    ("replay", load::replay),
+    ("scale", scale::run),
+    ("attach", attach::run),
+    ("attach-torch", torch::attach),
+    ("idle", attach::idle),
     ("page", page::run),
     ("shutdown", shutdown::run),
     ("soak", soak::run),
@@ -61,6 +72,14 @@ impl Bench {
         Ok(daemon)
     }
 
+    /// heaptrack, up to the place for its command.
+    fn heaptrack(&self) -> anyhow::Result<Command> {
+        setup::apt_install(&["heaptrack"])?;
+        let mut heaptrack = Command::new("heaptrack");
+        heaptrack.arg("--output").arg(self.scratch.path().join("heaptrack"));
+        Ok(heaptrack)
+    }
+
     /// The report of the last traced run. A result counts only if nothing is missing from it.
     fn exact_report(&self) -> anyhow::Result<Value> {
         let mut report = Command::new(self.programs.join("memtracectl"));
@@ -87,20 +106,57 @@ type Variant<'a> = (&'a str, &'a dyn Fn() -> anyhow::Result<f64>);
 
 /// Prints a table with each median's ratio to that of the variant `base`, and returns the medians.
 fn compare<const N: usize>(title: &str, base: usize, variants: [Variant; N]) -> anyhow::Result<[f64; N]> {
+    compare_over(ROUNDS, title, base, variants)
+}
+
+fn compare_over<const N: usize>(
+    rounds: usize,
+    title: &str,
+    base: usize,
+    variants: [Variant; N],
+) -> anyhow::Result<[f64; N]> {
     let mut samples = [const { Vec::new() }; N];
-    for _ in 0..ROUNDS {
-        for (samples, (_, measure)) in samples.iter_mut().zip(variants) {
-            samples.push(measure()?);
+    for round in 0..rounds {
+        // Each takes its turn at being first.
+        for index in (0..N).map(|index| (index + round) % N) {
+            samples[index].push(variants[index].1()?);
         }
     }
-    samples.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));
-    let medians = samples.each_ref().map(|samples| samples[ROUNDS / 2]);
-    println!("\n{title}: median (range) of {ROUNDS} rounds");
+    let medians = samples.each_mut().map(|samples| median(samples));
+    println!("\n{title}: median (range) of {rounds} rounds");
     for ((name, _), (samples, median)) in variants.iter().zip(samples.iter().zip(medians)) {
-        let range = format!("({:.0}-{:.0})", samples[0], samples[ROUNDS - 1]);
-        println!("  {name:32}{median:8.0} {range:16}{:.2} x {}", median / medians[base], variants[base].0);
+        println!("{}{:.2} x {}", row(name, samples), median / medians[base], variants[base].0);
     }
     Ok(medians)
+}
+
+/// Measures several figures at once, `rounds` times, prints them and returns their medians.
+fn survey<const N: usize>(
+    title: &str,
+    rounds: usize,
+    names: [&str; N],
+    mut measure: impl FnMut() -> anyhow::Result<[f64; N]>,
+) -> anyhow::Result<[f64; N]> {
+    let mut samples = [const { Vec::new() }; N];
+    for _ in 0..rounds {
+        samples.iter_mut().zip(measure()?).for_each(|(samples, figure)| samples.push(figure));
+    }
+    let medians = samples.each_mut().map(|samples| median(samples));
+    println!("\n{title}: median (range) of {rounds} rounds");
+    names.iter().zip(&samples).for_each(|(name, samples)| println!("{}", row(name, samples)));
+    Ok(medians)
+}
+
+/// This sorts them.
+fn median(samples: &mut [f64]) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+fn row(name: &str, sorted: &[f64]) -> String {
+    let (least, median, most) = (sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
+    let digits = if median < 1.0 { 2 } else { usize::from(median < 100.0) };
+    format!("  {name:36}{median:8.digits$} {:18}", format!("({least:.digits$}-{most:.digits$})"))
 }
 
 fn verdict(target: &str, met: bool) {

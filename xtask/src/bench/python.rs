@@ -31,7 +31,7 @@ fn measure(bench: &Bench, mode: &str, title: &str) -> anyhow::Result<()> {
         ensure!(kinds.contains(&"python") && kinds.contains(&"native"), "the stacks lack a kind of frame");
         Ok(time)
     };
-    let [_, _, native, _, ours] = compare(
+    let [_, plain, native, _, ours] = compare(
         title,
         0,
         [
@@ -45,5 +45,6 @@ fn measure(bench: &Bench, mode: &str, title: &str) -> anyhow::Result<()> {
         ],
     )?;
     verdict("faster than memray --native", ours < native);
+    verdict("faster than memray", ours < plain);
     Ok(())
 }

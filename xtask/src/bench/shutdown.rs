@@ -1,43 +1,17 @@
 //! How long the daemon takes to go, and how fast its target runs afterwards.
 
-use std::{
-    io::{BufRead, BufReader, Write},
-    path::Path,
-    process::{Child, Command, Stdio},
-    time::Instant,
+use std::{path::Path, process::Command, time::Instant};
+
+use super::{
+    Bench,
+    attached::{Attached, Target},
+    compare, verdict,
 };
-
-use anyhow::Context;
-
-use super::{Bench, attached::Attached, compare, verdict};
 use crate::shell::compile_c;
 
 /// xtask/workloads/on_demand.c.
-struct Target(Child);
-
-impl Target {
-    fn start(program: &Path, idle_threads: u32) -> anyhow::Result<Self> {
-        let mut command = Command::new(program);
-        let mut target =
-            Self(command.arg(idle_threads.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-        // It answers once its threads are there.
-        target.measure()?;
-        Ok(target)
-    }
-
-    fn measure(&mut self) -> anyhow::Result<f64> {
-        self.0.stdin.as_mut().context("it has no input")?.write_all(b"\n")?;
-        let mut line = String::new();
-        BufReader::new(self.0.stdout.as_mut().context("it has no output")?).read_line(&mut line)?;
-        line.trim().parse().with_context(|| format!("the workload printed {line:?}"))
-    }
-}
-
-impl Drop for Target {
-    fn drop(&mut self) {
-        // This closes its input first.
-        let _ = self.0.wait();
-    }
+fn start(program: &Path, idle_threads: u32) -> anyhow::Result<Target> {
+    Target::start(Command::new(program).arg(idle_threads.to_string()))
 }
 
 pub fn run(bench: &Bench) -> anyhow::Result<()> {
@@ -45,12 +19,12 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
     let output = format!("--output={}", bench.scratch.path().join("last.memtrace").display());
     // Returns the milliseconds that the daemon took to go, and the target's figure just after that.
     let trace_and_end = |idle_threads, signal| {
-        let mut target = Target::start(&program, idle_threads)?;
+        let mut target = start(&program, idle_threads)?;
         let mut daemon = Attached::to(bench, &target.0, &[&output])?;
-        target.measure()?;
-        let start = Instant::now();
+        target.ask("")?;
+        let signalled = Instant::now();
         daemon.end(signal)?;
-        anyhow::Ok((start.elapsed().as_secs_f64() * 1e3, target.measure()?))
+        anyhow::Ok((signalled.elapsed().as_secs_f64() * 1e3, target.ask("")?))
     };
 
     let times = compare(
@@ -68,7 +42,7 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         "µs for 10,000 malloc/free pairs",
         0,
         [
-            ("never traced", &|| Target::start(&program, 0)?.measure()),
+            ("never traced", &|| start(&program, 0)?.ask("")),
             ("after SIGTERM", &|| Ok(trace_and_end(0, "TERM")?.1)),
             ("after SIGKILL", &|| Ok(trace_and_end(0, "KILL")?.1)),
         ],
