@@ -48,7 +48,7 @@ impl ObjectAllocator {
             Self::Pymalloc => Some((
                 "pymalloc",
                 "Python keeps objects of up to 512 bytes in pymalloc's arenas, which the heap doesn't include. \
-                 To see them, run the program with PYTHONMALLOC=malloc",
+                 The resident domain has their pages. To see each one, run the program with PYTHONMALLOC=malloc",
             )),
             Self::Mimalloc => Some((
                 "mimalloc",
