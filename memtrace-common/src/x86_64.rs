@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::PAGE_SIZE;
+
 /// A thread's stack, as far as it can be read.
 pub trait Memory {
     /// The eight bytes at `address`.
@@ -122,23 +124,26 @@ pub struct Hijacks {
 }
 
 impl Hijacks {
-    /// The return address that belongs in `slot`, which holds `found`.
+    /// Whether the frame's address could be the trampoline's, which starts a page.
     #[inline(always)]
-    pub fn undo(&self, slot: u64, found: u64) -> u64 {
-        if found == self.trampoline {
-            for [hijacked, real] in &self.slots {
-                if *hijacked == slot {
-                    return *real;
-                }
+    pub fn may_affect(registers: &Registers) -> bool {
+        registers.pc.wrapping_add(1).is_multiple_of(PAGE_SIZE as u64)
+    }
+
+    /// Gives a frame that returns to the trampoline its true address.
+    #[inline(always)]
+    pub fn undo(&self, registers: &mut Registers) {
+        for [slot, real] in &self.slots {
+            if registers.pc.wrapping_add(1) == self.trampoline && slot.wrapping_add(8) == registers.sp {
+                registers.pc = real.wrapping_sub(1);
             }
         }
-        found
     }
 }
 
 /// Moves `registers` to the caller's frame. Returns [`end::WALKING`](crate::record::end), or why there is none.
 #[inline(always)]
-pub fn step(registers: &mut Registers, rule: Rule, hijacks: &Hijacks, memory: &mut impl Memory) -> u32 {
+pub fn step(registers: &mut Registers, rule: Rule, memory: &mut impl Memory) -> u32 {
     use crate::record::end;
 
     let mut rule = rule;
@@ -158,7 +163,7 @@ pub fn step(registers: &mut Registers, rule: Rule, hijacks: &Hijacks, memory: &m
     }
     let moved = match rule.base {
         base::OUTERMOST => return end::WHOLE,
-        base::SP..=base::AT_SP => leave_function(registers, rule, hijacks, memory),
+        base::SP..=base::AT_SP => leave_function(registers, rule, memory),
         base::SIGNAL => leave_signal_handler(registers, memory),
         _ => return end::NO_UNWIND_INFO,
     };
@@ -173,12 +178,7 @@ pub fn step(registers: &mut Registers, rule: Rule, hijacks: &Hijacks, memory: &m
 // Both functions read upwards, so that a reader that holds one page at a time loads each page once.
 
 #[inline(always)]
-fn leave_function(
-    registers: &mut Registers,
-    rule: Rule,
-    hijacks: &Hijacks,
-    memory: &mut impl Memory,
-) -> Option<()> {
+fn leave_function(registers: &mut Registers, rule: Rule, memory: &mut impl Memory) -> Option<()> {
     let from = match rule.base {
         base::SP | base::AT_SP => registers.sp,
         base::BX => registers.bx,
@@ -198,7 +198,7 @@ fn leave_function(
         registers.bp = memory.word(frame.wrapping_sub(8 * u64::from(rule.bp_slot)))?;
     }
     let slot = frame.wrapping_sub(8);
-    registers.pc = hijacks.undo(slot, memory.word(slot)?).wrapping_sub(1);
+    registers.pc = memory.word(slot)?.wrapping_sub(1);
     registers.sp = frame;
     Some(())
 }
@@ -229,7 +229,9 @@ mod tests {
     fn after(rule: Rule, mut stack: &[(u64, u64)]) -> Result<Registers, u32> {
         let hijacks = Hijacks { trampoline: 0xeeee, slots: [[0, 0], [1008, 0x777], [0, 0], [0, 0]] };
         let mut registers = START;
-        match step(&mut registers, rule, &hijacks, &mut stack) {
+        let end = step(&mut registers, rule, &mut stack);
+        hijacks.undo(&mut registers);
+        match end {
             end::WALKING => Ok(registers),
             end => Err(end),
         }
@@ -279,9 +281,9 @@ mod tests {
         let (rule, mut stack) = (Rule::new(base::FRAME_POINTER, 0), &[(2000, 0), (2008, 0x501)][..]);
         let mut caller = after(rule, stack).unwrap();
         assert_eq!(caller, Registers { pc: 0x500, sp: 2016, bp: 0, bx: 3000, guesses: 1 });
-        assert_eq!(step(&mut caller, rule, &Hijacks::default(), &mut stack), end::WHOLE);
+        assert_eq!(step(&mut caller, rule, &mut stack), end::WHOLE);
         for bp in [0, 992, 2001, 1 << 30] {
-            let end = step(&mut Registers { bp, ..START }, rule, &Hijacks::default(), &mut stack);
+            let end = step(&mut Registers { bp, ..START }, rule, &mut stack);
             assert_eq!(end, end::NO_UNWIND_INFO);
         }
     }

@@ -21,6 +21,7 @@ mod paging;
 mod python;
 mod report;
 mod ring;
+mod rules;
 mod samples;
 mod sent;
 mod syscalls;

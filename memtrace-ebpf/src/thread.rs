@@ -15,7 +15,7 @@ use memtrace_common::{
     maps::{FileStamp, MAX_THREADS},
     record::Walk,
     site::domain,
-    x86_64::Memory,
+    x86_64::{Memory, Registers, Rule, base},
 };
 
 use crate::{copy::Span, kernel::opaque, meter::Meter, python};
@@ -37,6 +37,8 @@ pub struct Thread {
     pub arguments: [u64; 8],
     /// The hash of the process's `space`, during a walk.
     pub space: u64,
+    /// Where the last walk ended.
+    pub stack_top: u64,
     /// Where in which file the address that was last looked up lies.
     pub place: Place,
     pub span: Span,
@@ -124,10 +126,44 @@ impl Window {
         string.map_or(0, |string| string.len() as u64)
     }
 
-    /// Must be called whenever the thread has run since the last read.
+    /// Must begin each walk. If the last one ended at a `top` that is near, one read of no more than that will do.
     #[inline(always)]
-    pub fn invalidate(&mut self) {
-        self.words = 0;
+    pub fn load_up_to(&mut self, address: u64, top: u64) {
+        let len = opaque(top.wrapping_sub(address));
+        (self.start, self.words) = (address, 0);
+        if (8..=PAGE_SIZE as u64).contains(&len) && read_user(address, &mut self.bytes[..len as usize]) {
+            self.words = len - 7;
+        }
+    }
+
+    /// What [`step`](memtrace_common::x86_64::step) does for a frame that is based on rsp or rbp, unless that needs
+    /// words from outside the window or ends the walk. It has few branches, for the verifier's sake too.
+    #[inline(always)]
+    pub fn step_inside(&self, registers: &mut Registers, rule: Rule) -> Option<()> {
+        // SAFETY: `bp` follows `sp`, as `base::BP` follows `base::SP`.
+        let from =
+            unsafe { *(&raw const registers.sp).add(usize::from(rule.base.wrapping_sub(base::SP) & 1)) };
+        let frame = from.wrapping_add(i64::from(rule.offset) as u64);
+        let last = frame.wrapping_sub(8).wrapping_sub(self.start);
+        let (bp_below, bx_below) = (8 * u64::from(rule.bp_slot), 8 * u64::from(rule.bx_slot));
+        // A register that is not saved is read from just above the frame, and then not used.
+        let saved = |below: u64, old: u64| {
+            let keep = below.wrapping_sub(1) as i64 >> 63;
+            self.at(last.wrapping_add(8).wrapping_sub(below)) & !keep as u64 | old & keep as u64
+        };
+        if last >= self.words || last + 8 < (bp_below | bx_below) || self.at(last) == 0 {
+            return None;
+        }
+        (registers.pc, registers.sp) = (self.at(last) - 1, frame);
+        (registers.bp, registers.bx) = (saved(bp_below, registers.bp), saved(bx_below, registers.bx));
+        Some(())
+    }
+
+    #[inline(always)]
+    fn at(&self, offset: u64) -> u64 {
+        // SAFETY: the buffer has a word to spare after a page. x86-64 allows a misaligned load, and an aligned
+        // one is a single instruction.
+        unsafe { self.bytes.as_ptr().add(offset as usize % PAGE_SIZE).cast::<u64>().read() }
     }
 
     /// Loads from `address` to the end of its page: stacks are walked upwards.
@@ -150,9 +186,6 @@ impl Memory for Window {
                 return None;
             }
         }
-        let offset = address.wrapping_sub(self.start) as usize % PAGE_SIZE;
-        // SAFETY: the buffer has a word to spare after a page. x86-64 allows a misaligned load, and an aligned
-        // one is a single instruction.
-        Some(unsafe { self.bytes.as_ptr().add(offset).cast::<u64>().read() })
+        Some(self.at(address.wrapping_sub(self.start)))
     }
 }

@@ -146,7 +146,9 @@ impl Unwinder {
                 None if mappings.is_code(registers.pc) => Rule::new(base::FRAME_POINTER, 0),
                 None => return Some(Cut::NoUnwindInfo),
             };
-            match step(registers, rule, &walk.hijacks, pages) {
+            let end = step(registers, rule, pages);
+            walk.hijacks.undo(registers);
+            match end {
                 end::WALKING if addresses.len() >= MAX_FRAMES => return Some(Cut::TooDeep),
                 end::WALKING => addresses.push(registers.pc),
                 end::UNREADABLE if pages.missing >= start.saturating_add(MAX_STACK_COPY as u64) => {

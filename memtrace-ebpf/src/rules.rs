@@ -1,0 +1,152 @@
+//! The unwind rules that the daemon has taught us.
+//!
+//! They are kept by file and offset, so what one process teaches serves every other, across fork, exec and
+//! dlopen. Finding an address's file is slow, so caches by address stand in front.
+
+use core::ptr::read_volatile;
+
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, LruHashMap},
+};
+use memtrace_common::{
+    hash::{SEED, frame_key, mix},
+    maps::FileStamp,
+    x86_64::{Rule, base},
+};
+
+use crate::{
+    kernel::{NOT_MAPPED, field, find_vma, stamp_file, untyped},
+    mapping::PROT_EXEC,
+    thread::Thread,
+};
+
+/// Unwind rules by [`frame_key`]. Only the daemon writes it.
+#[map]
+static RULES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(131_072, 0);
+
+const CACHE_SETS: u32 = 32_768;
+
+/// Rules by space and address, two to a set.
+#[map]
+static RULE_CACHE: Array<[CachedRule; 2]> = Array::with_max_entries(CACHE_SETS, 0);
+
+const HOT_BITS: u32 = 11;
+
+pub type HotRules = [CachedRule; 1 << HOT_BITS];
+
+/// The same for the rules that were last used. The large cache is spread over so many pages that each visit
+/// misses the TLB.
+#[map]
+static HOT_RULES: Array<HotRules> = Array::with_max_entries(1, 0);
+
+/// CPUs share the cache with no lock. `check` is the key xor the other two words, so a torn entry is a miss.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CachedRule {
+    check: u64,
+    pub rule: u64,
+    /// See [`frame_key`].
+    pub frame: u64,
+}
+
+impl CachedRule {
+    #[inline(always)]
+    fn copy_of(shared: &Self) -> Self {
+        // SAFETY: they are references. Each word must be read exactly once.
+        unsafe {
+            Self {
+                check: read_volatile(&shared.check),
+                rule: read_volatile(&shared.rule),
+                frame: read_volatile(&shared.frame),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn key(&self) -> u64 {
+        self.check ^ self.rule ^ self.frame
+    }
+}
+
+#[inline(always)]
+pub fn hot_rules() -> Option<&'static mut HotRules> {
+    // SAFETY: it points into the map.
+    HOT_RULES.get_ptr_mut(0).map(|rules| unsafe { &mut *rules })
+}
+
+/// `space` is a hash already, so one multiplication will do: each frame waits for it.
+#[inline(always)]
+fn key_of(space: u64, pc: u64) -> u64 {
+    (space ^ pc).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+#[inline(always)]
+pub fn find_hot(hot: &HotRules, space: u64, pc: u64) -> Option<CachedRule> {
+    let key = key_of(space, pc);
+    Some(CachedRule::copy_of(&hot[(key >> (64 - HOT_BITS)) as usize])).filter(|found| found.key() == key)
+}
+
+#[inline(always)]
+pub fn find(hot: &mut HotRules, thread: &mut Thread, pc: u64) -> Option<CachedRule> {
+    find_hot(hot, thread.space, pc).or_else(|| {
+        let key = key_of(thread.space, pc);
+        let found = find_cold_rule(thread, pc, key)?;
+        hot[(key >> (64 - HOT_BITS)) as usize] = found;
+        Some(found)
+    })
+}
+
+#[inline(always)]
+fn find_cold_rule(thread: &mut Thread, pc: u64, key: u64) -> Option<CachedRule> {
+    // SAFETY: it points into the map.
+    let set = unsafe { &mut *RULE_CACHE.get_ptr_mut((key >> 36) as u32 % CACHE_SETS)? };
+    let first = CachedRule::copy_of(&set[0]);
+    if first.key() == key {
+        return Some(first);
+    }
+    let second = CachedRule::copy_of(&set[1]);
+    if second.key() == key {
+        return Some(second);
+    }
+    let (rule, frame) = find_rule_by_file(thread, pc)?;
+    let found = CachedRule { check: key ^ rule ^ frame, rule, frame };
+    set[1] = CachedRule::copy_of(&set[0]);
+    set[0] = found;
+    Some(found)
+}
+
+/// The rule at `pc`, and its frame's key.
+#[inline(always)]
+fn find_rule_by_file(thread: &mut Thread, pc: u64) -> Option<(u64, u64)> {
+    thread.stack.walk.file_key = 0;
+    thread.place.is_code = 0;
+    let status = find_vma(pc, note_place, &mut &mut *thread);
+    if status != 0 && status != NOT_MAPPED {
+        return None;
+    }
+    let file_key = thread.stack.walk.file_key;
+    if file_key == 0 {
+        let base = if thread.place.is_code == 0 { base::UNKNOWN } else { base::FRAME_POINTER };
+        return Some((Rule::new(base, 0).to_bits(), mix(SEED, pc)));
+    }
+    let frame = frame_key(file_key, thread.place.file_offset);
+    // SAFETY: the value is copied at once.
+    Some((*unsafe { RULES.get(frame) }?, frame))
+}
+
+#[inline(never)]
+extern "C" fn note_place(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
+    let (vma, walk, place) = (untyped(vma), &mut thread.stack.walk, &mut thread.place);
+    let (start, file) = (field!(vma, vma_start), field!(vma, vma_file));
+    place.file_offset = walk.registers.pc - start;
+    place.is_code = field!(vma, vma_flags) & PROT_EXEC;
+    if file != 0 && place.is_code != 0 {
+        place.file_offset += field!(vma, vma_page_offset) << 12;
+        stamp_file(file, &mut place.stamp);
+        walk.file_key = place.stamp.key();
+    } else if start == field!(field!(vma, vma_mm), mm_vdso) {
+        walk.file_key = FileStamp::VDSO.key();
+    }
+    0
+}
