@@ -71,11 +71,10 @@ impl Code<'_, '_, '_> {
                 entries.extend(refusals.into_iter().map(|offset| (range.start + offset, REFUSAL)));
                 continue;
             }
-            let cheap = x86_64::cheap_site(&code, function.site);
-            let mut site = function.site;
-            site.manner |= if self.by_ret { manner::BY_RET } else { 0 }
-                | if cheap.is_none() { manner::STEPPED } else { 0 };
-            entries.push((range.start + cheap.unwrap_or(0), site));
+            let stepped = (0, Site { manner: function.site.manner | manner::STEPPED, ..function.site });
+            let (offset, mut site) = x86_64::cheap_site(&code, function.site).unwrap_or(stepped);
+            site.manner |= if self.by_ret { manner::BY_RET } else { 0 };
+            entries.push((range.start + offset, site));
             if has_result(site) && site.manner & manner::BY_RET != 0 {
                 let table = table.get_or_insert_with(|| UnwindTable::read(self.file)).as_ref()?;
                 let is_probed = |address| {

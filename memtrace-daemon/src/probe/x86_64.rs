@@ -8,7 +8,7 @@ use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     Register,
 };
-use memtrace_common::site::{Site, role};
+use memtrace_common::site::{NO_ARGUMENT, Site, role};
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
@@ -41,43 +41,59 @@ fn jump_target(instruction: &Instruction) -> Option<u64> {
 }
 
 /// Whether the pair is `test block, block; je`, which only `free(NULL)` takes.
-fn skips_null(test: &Instruction, jump: &Instruction, site: Site) -> bool {
-    let block = ARGUMENTS.get(usize::from(site.block)).copied();
-    site.role == role::FREE
-        && test.code() == Code::Test_rm64_r64
-        && [Some(test.op0_register()), Some(test.op1_register())] == [block; 2]
+fn skips_null(test: &Instruction, jump: &Instruction, is_block: impl Fn(Register) -> bool) -> bool {
+    test.code() == Code::Test_rm64_r64
+        && test.op0_register() == test.op1_register()
+        && is_block(test.op0_register())
         && jump.mnemonic() == Mnemonic::Je
 }
 
-/// The offset of the cheap place to probe the function `code`, if it has one.
-pub fn cheap_site(code: &[u8], site: Site) -> Option<u64> {
+/// The offset of the cheap place to probe the function `code`, if it has one, and how to read the call there.
+pub fn cheap_site(code: &[u8], site: Site) -> Option<(u64, Site)> {
     let instructions = decode(code);
-    let arguments =
-        [site.size, site.count, site.block, site.out].map(|index| ARGUMENTS.get(usize::from(index)));
-    // A return probe, and the test for a nested call, need the return address on top of the stack.
-    let needed = |register: Register| {
-        register == Register::RSP || arguments.contains(&Some(&register))
-        // A report is read whole, and its stack is walked from the site.
-        || (site.role == role::REPORT && (ARGUMENTS.contains(&register) || matches!(register, Register::RBP | Register::RBX)))
-    };
+    let index_of = |register| ARGUMENTS.iter().position(|it| *it == register);
+    // Which argument each of those registers holds.
+    let mut holds = [0, 1, 2, 3, 4, 5].map(Some);
     let (mut factory, mut best) = (InstructionInfoFactory::new(), None);
     for (index, instruction) in instructions.iter().enumerate() {
         let here = instruction.ip();
+        let place = |argument| match argument {
+            NO_ARGUMENT => Some(NO_ARGUMENT),
+            _ => holds.iter().position(|it| *it == Some(argument)).map(|at| at as u8),
+        };
+        let [Some(size), Some(count), Some(block), Some(out)] =
+            [site.size, site.count, site.block, site.out].map(place)
+        else {
+            break;
+        };
         if here > 0 && instructions.iter().any(|other| jump_target(other) == Some(here)) {
             break;
         }
         if is_emulated(instruction) {
-            best = Some(here);
-            if index > 0 && skips_null(&instructions[index - 1], instruction, site) {
+            best = Some((here, Site { size, count, block, out, ..site }));
+            let is_block = |register| index_of(register).is_some_and(|at| holds[at] == Some(site.block));
+            if index > 0
+                && site.role == role::FREE
+                && skips_null(&instructions[index - 1], instruction, is_block)
+            {
                 continue;
             }
             break;
         }
-        let overwrites = factory.info(instruction).used_registers().iter().any(|used| {
-            !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-                && needed(used.register().full_register())
-        });
-        if overwrites || instruction.flow_control() != FlowControl::Next {
+        let copies = matches!(instruction.code(), Code::Mov_rm64_r64 | Code::Mov_r64_rm64);
+        let copied = index_of(instruction.op1_register()).filter(|_| copies).and_then(|from| holds[from]);
+        let used = factory.info(instruction).used_registers().iter();
+        let written = used.filter(|used| !matches!(used.access(), OpAccess::Read | OpAccess::CondRead));
+        let mut spoils = instruction.flow_control() != FlowControl::Next;
+        for register in written.map(|used| used.register().full_register()) {
+            index_of(register).into_iter().for_each(|at| holds[at] = copied);
+            // A return probe, and the test for a nested call, need the return address on top of the stack. A report
+            // is read whole, and its stack is walked from the site.
+            let is_reported =
+                index_of(register).is_some() || matches!(register, Register::RBP | Register::RBX);
+            spoils |= register == Register::RSP || (site.role == role::REPORT && is_reported);
+        }
+        if spoils {
             break;
         }
     }
@@ -145,7 +161,16 @@ mod tests {
 
     fn site(name: &str, code: &[&[u8]]) -> Option<u64> {
         let function = JEMALLOC.functions().find(|function| function.name == name).unwrap();
-        cheap_site(&code.concat(), function.site)
+        cheap_site(&code.concat(), function.site).map(|(offset, _)| offset)
+    }
+
+    #[test]
+    fn follows_an_argument_into_another_register() {
+        let (mov_rsi_rdi, malloc): (&[u8], _) =
+            (&[0x48, 0x89, 0xfe], JEMALLOC.functions().find(|it| it.name == "malloc"));
+        let found = cheap_site(&[mov_rsi_rdi, MOV_EDI_EAX, PUSH_RBP].concat(), malloc.unwrap().site);
+        assert_eq!(found.map(|(offset, site)| (offset, site.size)), Some((5, 1)));
+        assert_eq!(site("calloc", &[mov_rsi_rdi, PUSH_RBP]), None);
     }
 
     #[test]
