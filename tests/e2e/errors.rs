@@ -72,7 +72,11 @@ fn the_socket_is_for_root_and_the_chosen_group() {
 #[test]
 fn doctor_tells_root_from_others() {
     let sandbox = need!(Sandbox::new());
-    assert!(!stdout(&mut sandbox.ctl(&["doctor"])).contains("failed"));
+    let found = stdout(&mut sandbox.ctl(&["doctor"]));
+    assert!(
+        !found.contains("failed") && found.contains("can be traced") && found.contains("probes"),
+        "{found}"
+    );
     let output = sandbox.as_nobody(&sandbox.ctl(&["doctor"])).output().unwrap();
     let failed: Vec<_> =
         text(&output.stdout).lines().filter(|line| line.starts_with("failed")).map(String::from).collect();

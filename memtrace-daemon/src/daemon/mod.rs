@@ -58,8 +58,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> anyhow::Result<ExitStatus> {
-    if let Some(failed) =
-        support::diagnose().checks.iter().find(|check| check.result() == check::Result::Failed)
+    if let Some(failed) = support::requirements().iter().find(|check| check.result() == check::Result::Failed)
     {
         bail!("{}", failed.detail);
     }

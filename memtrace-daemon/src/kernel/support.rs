@@ -5,7 +5,8 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::btf;
+use super::{FAULT_TRACEPOINTS, btf};
+use crate::probe::has_unswappable_scopes;
 
 /// The inode of the first pid namespace is a constant in the kernel.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -78,7 +79,36 @@ fn lockdown() -> (Outcome, String) {
     )
 }
 
+/// Only root is sure to be told.
+fn following() -> (Outcome, String) {
+    let detail = if has_unswappable_scopes() {
+        "children inherit their probes"
+    } else {
+        "this kernel can swap relatives' probes, so each new task is given its own, which takes descriptors"
+    };
+    (Outcome::Ok, detail.into())
+}
+
+fn page_faults() -> (Outcome, String) {
+    let types = fs::read(btf::PATH).unwrap_or_default();
+    let is_missing = |name: &&str| memchr::memmem::rfind(&types, &format!("btf_trace_{name}\0")).is_none();
+    match FAULT_TRACEPOINTS.into_iter().map(|(_, tracepoint)| tracepoint).find(is_missing) {
+        None => (Outcome::Ok, "can be traced".into()),
+        Some(name) => {
+            (Outcome::Limited, format!("there is no tracepoint {name}, and so no domain `resident`"))
+        }
+    }
+}
+
+/// What the daemon needs, and then the features that it adapts to.
 pub fn diagnose() -> Diagnosis {
+    let mut checks = requirements();
+    checks.push(check("page faults", page_faults()));
+    checks.extend((privileges().0 == Outcome::Ok).then(|| check("following", following())));
+    Diagnosis { checks }
+}
+
+pub fn requirements() -> Vec<Check> {
     let feature = |path: &str, found: &str, option: &str| {
         require(
             Path::new(path).exists(),
@@ -88,7 +118,7 @@ pub fn diagnose() -> Diagnosis {
     };
     let on_host =
         fs::metadata("/proc/self/ns/pid").map_or(true, |namespace| namespace.ino() == HOST_PID_NAMESPACE);
-    let checks = vec![
+    vec![
         check("kernel", judge_kernel(&release())),
         check("privileges", privileges()),
         check("btf", feature(btf::PATH, "the kernel describes its types", "CONFIG_DEBUG_INFO_BTF")),
@@ -105,8 +135,7 @@ pub fn diagnose() -> Diagnosis {
                 "memtraced must see the host's process ids. Run it on the host or, in a container, with --pid=host",
             ),
         ),
-    ];
-    Diagnosis { checks }
+    ]
 }
 
 #[cfg(test)]
