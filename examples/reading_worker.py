@@ -1,6 +1,7 @@
 """A forked worker that only reads a large list, and grows all the same.
 
-Reading an object changes its reference count, so the kernel copies the page that holds it. No malloc is involved.
+Reading an object changes its reference count, so the kernel copies the page that holds it. No malloc is
+involved.
 """
 
 import multiprocessing

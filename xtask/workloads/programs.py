@@ -1,4 +1,4 @@
-"""Runs a real program under a tracer, and prints the milliseconds that its work takes without the tracer's start and end.
+"""Runs a real program under a tracer, and prints the milliseconds of its work, without the tracer's start.
 
 Usage: programs.py sqlite|compiler|redis [TRACER...]
 """
@@ -33,12 +33,14 @@ size_t count(std::vector<std::string> words) {
 
 def sqlite(tracer: list[str]) -> float:
     command = [*tracer, "sqlite3", ":memory:"]
-    printed = subprocess.run(command, input=f".timer on\n{SQL}", text=True, capture_output=True, check=True).stdout
+    printed = subprocess.run(
+        command, input=f".timer on\n{SQL}", text=True, capture_output=True, check=True
+    ).stdout
     return sum(float(line.split()[3]) for line in printed.splitlines() if line.startswith("Run Time:"))
 
 
 def compiler(tracer: list[str]) -> float:
-    """The compiler proper, since heaptrack follows no children. It opens its output first, and closes it last."""
+    """The compiler proper, since heaptrack follows no children. Its output is open throughout."""
     Path("count.cpp").write_text(SOURCE)
     subprocess.run(["g++", "-E", "count.cpp", "-o", "count.ii"], check=True)
     proper = subprocess.check_output(["g++", "-print-prog-name=cc1plus"], text=True).strip()
@@ -61,7 +63,19 @@ def redis(tracer: list[str]) -> float:
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         while not Path("redis.sock").exists() and server.poll() is None:
             time.sleep(0.01)
-        load = ["redis-benchmark", "-s", "redis.sock", "-t", "set,get,lpush", "-n", "100000", "-r", "100000", "-P", "16"]
+        load = [
+            "redis-benchmark",
+            "-s",
+            "redis.sock",
+            "-t",
+            "set,get,lpush",
+            "-n",
+            "100000",
+            "-r",
+            "100000",
+            "-P",
+            "16",
+        ]
         start = time.perf_counter()
         try:
             subprocess.run(load, stdout=subprocess.DEVNULL, check=True)

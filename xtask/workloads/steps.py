@@ -1,4 +1,4 @@
-"""Takes one step of training for each line of input, and prints the bytes that are then allocated on the GPU."""
+"""Takes one step of training for each line of input, and prints the bytes then allocated on the GPU."""
 
 import sys
 
