@@ -7,6 +7,7 @@
 compile_error!("memtrace runs on Linux on x86-64 only");
 
 mod clock;
+mod credentials;
 mod ctl;
 mod daemon;
 mod elf;
@@ -18,6 +19,7 @@ mod output;
 mod probe;
 mod process;
 mod report;
+mod saved;
 mod service;
 mod snapshot;
 mod stack;

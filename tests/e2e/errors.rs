@@ -58,14 +58,14 @@ fn with_no_daemon_each_command_says_how_to_start_one() {
 }
 
 #[test]
-fn the_socket_is_for_root_and_the_chosen_group() {
+fn a_private_socket_is_for_root_and_the_chosen_group() {
     let sandbox = need!(Sandbox::new());
     let mut status = sandbox.as_nobody(&sandbox.ctl(&["status"]));
-    for options in [&[][..], &["--socket-group=1"]] {
+    for options in [&["--private-socket"][..], &["--private-socket", "--socket-group=1"]] {
         let _daemon = Daemon::start(&sandbox, options);
         refused(&mut status, 1, &["no permission", "--socket-group"]);
     }
-    let _daemon = Daemon::start(&sandbox, &["--socket-group=65534"]);
+    let _daemon = Daemon::start(&sandbox, &["--private-socket", "--socket-group=65534"]);
     assert!(stdout(&mut status).contains("following"));
 }
 

@@ -1,11 +1,13 @@
 //! memtracectl's command line.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Parser, Subcommand, ValueEnum};
+use memtrace_proto::event::Kind;
 
 use crate::{
     DEFAULT_SOCKET,
+    process::HeapMode,
     report::{Format, Selection, diff::DiffFormat},
 };
 
@@ -13,18 +15,73 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "memtracectl", version)]
 pub struct Args {
-    /// The daemon's socket
-    #[arg(long, global = true, value_name = "PATH", env = "MEMTRACE_SOCKET", default_value = DEFAULT_SOCKET)]
-    pub socket: PathBuf,
+    #[command(flatten)]
+    pub daemon: Address,
 
     #[command(subcommand)]
     pub command: Command,
 }
 
+/// Where the daemon is, and what it takes to be admitted.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Daemon")]
+pub struct Address {
+    /// The daemon's socket
+    #[arg(long, global = true, value_name = "PATH", env = "MEMTRACE_SOCKET", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+
+    /// Use the daemon that has this --listen address, in place of the socket
+    #[arg(long, global = true, value_name = "HOST:PORT", env = "MEMTRACE_CONNECT")]
+    pub connect: Option<String>,
+
+    /// The authority that has signed its certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_CA", hide_short_help = true)]
+    pub tls_ca: Option<PathBuf>,
+
+    /// A client certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_CERT", hide_short_help = true)]
+    pub tls_cert: Option<PathBuf>,
+
+    /// Its private key [default: in the certificate's file]
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_KEY", hide_short_help = true)]
+    pub tls_key: Option<PathBuf>,
+
+    /// A file with the daemon's token
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TOKEN_FILE", hide_short_help = true)]
+    pub token_file: Option<PathBuf>,
+
+    /// Connect without TLS
+    #[arg(long, global = true, hide_short_help = true)]
+    pub insecure: bool,
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Report on what the daemon is tracing
-    Snapshot(Report),
+    Snapshot {
+        /// Report on a snapshot that the daemon has saved: a name from `memtracectl saved`, or "latest"
+        #[arg(long, value_name = "NAME")]
+        saved: Option<String>,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Run a command and have the daemon trace it from its first allocation; needs no root
+    Run(Run),
+    /// List the snapshots that the daemon saved when processes ran out of memory
+    Saved {
+        /// The output's format
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
+    /// Print each process that starts, ends, grows or runs out of memory, until interrupted
+    Events {
+        /// Only events of this kind (repeatable)
+        #[arg(long, value_name = "KIND", value_delimiter = ',')]
+        kind: Vec<EventKind>,
+        /// The output's format; JSON has one event on each line
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
     /// Report on snapshot files, merged if there are several; needs no root, daemon or original binaries
     Report {
         /// Files from `memtraced --output` or `memtracectl snapshot -o FILE.memtrace`
@@ -61,6 +118,12 @@ pub enum Command {
     Follow {
         /// The process
         pid: u32,
+        /// How to trace its heap [default: as the daemon does]
+        #[arg(long, value_name = "MODE")]
+        heap: Option<HeapMode>,
+        /// After this long, go back to how it was traced before, if at all
+        #[arg(long = "for", value_name = "DURATION", value_parser = interval)]
+        duration: Option<Duration>,
     },
     /// Stop following a tree; its figures stay
     Unfollow {
@@ -87,6 +150,25 @@ pub enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// Write a snapshot file at the end
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    /// How the heap is traced
+    #[arg(long, value_name = "MODE", default_value = "exact")]
+    pub heap: HeapMode,
+
+    /// How long to go on tracing what COMMAND leaves running: a duration, or "forever"
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = crate::daemon::args::linger)]
+    pub linger: Duration,
+
+    /// The command to run, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
 }
 
 #[derive(clap::Args)]
@@ -162,6 +244,18 @@ pub struct Top {
 fn interval(text: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
     parsed.ok().filter(|it| it.as_millis() >= 100).ok_or("give a duration of at least 100ms, such as 2s")
+}
+
+/// Numbered as in `memtrace.v1.Event.Kind`.
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum EventKind {
+    Started = Kind::Started as isize,
+    Ended = Kind::Ended as isize,
+    Growth = Kind::Growth as isize,
+    RssThreshold = Kind::RssThreshold as isize,
+    OomKill = Kind::OomKill as isize,
+    CudaOutOfMemory = Kind::CudaOutOfMemory as isize,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

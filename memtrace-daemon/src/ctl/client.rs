@@ -1,110 +1,145 @@
 //! Talking to the daemon, with errors that say what to do.
 
-use std::{io, os::unix::net::UnixStream, path::Path, time::Duration};
+use std::error::Error;
 
 use anyhow::{Context, anyhow};
 use memtrace_proto::{
-    FollowRequest, GetSnapshotRequest, GetStatusRequest, ListProcessesRequest, Snapshot, Status,
-    UnfollowRequest, memtrace_client::MemtraceClient,
+    Event, FollowRequest, FollowResponse, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
+    ListProcessesRequest, ListSavedSnapshotsRequest, SavedSnapshot, Snapshot, Status, UnfollowRequest,
+    WatchEventsRequest, memtrace_client::MemtraceClient,
 };
 use tokio::runtime::Runtime;
 use tonic::{
-    Code, Response, Streaming,
-    transport::{Channel, Endpoint},
+    Code, Request, Response, Streaming,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::Channel,
 };
 
-use crate::report;
+use super::{args::Address, connect};
+use crate::{credentials, report};
 
-/// A daemon that is busy still answers pings; one that is stopped doesn't.
-const PING_INTERVAL: Duration = Duration::from_secs(5);
+struct Bearer(Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> tonic::Result<Request<()>> {
+        if let Some(token) = &self.0 {
+            request.metadata_mut().insert("authorization", token.clone());
+        }
+        Ok(request)
+    }
+}
 
 pub struct Client {
     runtime: Runtime,
-    service: MemtraceClient<Channel>,
+    service: MemtraceClient<InterceptedService<Channel, Bearer>>,
+    is_remote: bool,
 }
 
-fn explain_connect(socket: &Path, error: &io::Error) -> anyhow::Error {
-    let socket = socket.display();
-    match error.kind() {
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-            anyhow!(
-                "no daemon is listening on {socket}. Start one with `sudo memtraced`, or give its --socket"
-            )
-        }
-        io::ErrorKind::PermissionDenied => {
-            anyhow!(
-                "no permission to use {socket}. Use sudo, or start memtraced with a --socket-group that you are in"
-            )
-        }
-        _ => anyhow!("can't connect to {socket}: {error}"),
-    }
-}
-
-fn explain(status: tonic::Status) -> anyhow::Error {
-    match status.code() {
-        Code::Unimplemented => {
+fn explain(status: &tonic::Status, is_remote: bool) -> anyhow::Error {
+    match (status.code(), std::iter::successors(status.source(), |&it| it.source()).last()) {
+        (Code::Unimplemented, _) => {
             anyhow!("the socket is not that of a memtraced that can do this. Check --socket and the versions")
         }
-        _ if std::error::Error::source(&status).is_some() => {
+        // With TLS 1.3, a certificate is refused only after the client has begun to speak.
+        (_, Some(cause)) if is_remote => anyhow!(
+            "the daemon closed the connection ({cause}). Check that it is running, that both ends use TLS, and that \
+             its --tls-client-ca has signed your --tls-cert"
+        ),
+        (_, Some(_)) => {
             anyhow!("the daemon did not answer: it may have exited or been stopped ({})", status.message())
         }
-        _ => anyhow!("{}", status.message()),
+        (_, None) => anyhow!("{}", status.message()),
     }
 }
 
-async fn collect(reply: tonic::Result<Response<Streaming<Snapshot>>>) -> anyhow::Result<Snapshot> {
-    let (mut pieces, mut snapshot) = (reply.map_err(explain)?.into_inner(), Snapshot::default());
-    while let Some(piece) = pieces.message().await.map_err(explain)? {
-        snapshot.append(piece);
+async fn each<T>(
+    reply: impl Future<Output = tonic::Result<Response<Streaming<T>>>>,
+    mut take: impl FnMut(T),
+) -> tonic::Result<()> {
+    let mut stream = reply.await?.into_inner();
+    while let Some(message) = stream.message().await? {
+        take(message);
     }
+    Ok(())
+}
+
+/// Runs a call on a client's runtime. A macro, because the call borrows the client's service meanwhile.
+macro_rules! wait {
+    ($client:ident, $call:expr) => {
+        $client.runtime.block_on($call).map_err(|status| explain(&status, $client.is_remote))
+    };
+}
+
+fn checked(snapshot: Snapshot) -> anyhow::Result<Snapshot> {
     report::validate(&snapshot).map_err(|fault| anyhow!("the daemon sent a damaged snapshot: {fault}"))?;
     Ok(snapshot)
 }
 
 impl Client {
-    pub fn connect(socket: &Path) -> anyhow::Result<Self> {
-        // tonic's own error hides the cause.
-        UnixStream::connect(socket).map_err(|error| explain_connect(socket, &error))?;
+    pub fn connect(address: &Address) -> anyhow::Result<Self> {
+        let is_remote = address.connect.is_some();
+        let token =
+            address.token_file.as_deref().filter(|_| is_remote).map(credentials::token).transpose()?;
+        let bearer = Bearer(token.map(|token| format!("Bearer {token}").parse()).transpose()?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let address = format!("unix://{}", socket.to_str().context("the socket's path must be UTF-8")?);
-        let endpoint = Endpoint::from_shared(address)?
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_INTERVAL);
-        let channel = runtime
-            .block_on(endpoint.connect())
-            .with_context(|| format!("can't connect to {}", socket.display()))?;
-        Ok(Self { runtime, service: MemtraceClient::new(channel) })
+        let channel = runtime.block_on(connect::channel(address))?;
+        Ok(Self { runtime, service: MemtraceClient::with_interceptor(channel, bearer), is_remote })
     }
 
     pub fn snapshot(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
-        let request = GetSnapshotRequest { pids: pids.into() };
-        self.runtime.block_on(async { collect(self.service.get_snapshot(request).await).await })
+        self.snapshot_of(GetSnapshotRequest { pids: pids.into(), tree_id: 0 })
+    }
+
+    pub fn snapshot_of(&mut self, request: GetSnapshotRequest) -> anyhow::Result<Snapshot> {
+        let mut whole = Snapshot::default();
+        wait!(self, each(self.service.get_snapshot(request), |piece| whole.append(piece)))?;
+        checked(whole)
     }
 
     pub fn processes(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
-        let request = ListProcessesRequest { pids: pids.into() };
-        self.runtime.block_on(async { collect(self.service.list_processes(request).await).await })
+        let (request, mut whole) = (ListProcessesRequest { pids: pids.into() }, Snapshot::default());
+        wait!(self, each(self.service.list_processes(request), |piece| whole.append(piece)))?;
+        checked(whole)
+    }
+
+    pub fn saved_snapshots(&mut self) -> anyhow::Result<Vec<SavedSnapshot>> {
+        let mut all = Vec::new();
+        wait!(
+            self,
+            each(self.service.list_saved_snapshots(ListSavedSnapshotsRequest {}), |one| all.push(one))
+        )?;
+        Ok(all)
+    }
+
+    pub fn saved_snapshot(&mut self, name: &str) -> anyhow::Result<Snapshot> {
+        let name = match name {
+            "latest" => self.saved_snapshots()?.pop().context("the daemon has saved no snapshot")?.name,
+            name => name.into(),
+        };
+        let mut whole = Snapshot::default();
+        wait!(
+            self,
+            each(self.service.get_saved_snapshot(GetSavedSnapshotRequest { name }), |it| whole.append(it))
+        )?;
+        checked(whole)
+    }
+
+    /// Subscribes, and returns a function that waits for the next event.
+    pub fn events(&mut self, kinds: Vec<i32>) -> anyhow::Result<impl FnMut() -> anyhow::Result<Event>> {
+        let mut stream = wait!(self, self.service.watch_events(WatchEventsRequest { kinds }))?.into_inner();
+        Ok(move || wait!(self, stream.message())?.context("the daemon has exited"))
     }
 
     pub fn status(&mut self) -> anyhow::Result<Status> {
-        Ok(self.runtime.block_on(self.service.get_status(GetStatusRequest {})).map_err(explain)?.into_inner())
+        Ok(wait!(self, self.service.get_status(GetStatusRequest {}))?.into_inner())
     }
 
-    pub fn follow(&mut self, pid: u32) -> anyhow::Result<u32> {
-        Ok(self
-            .runtime
-            .block_on(self.service.follow(FollowRequest { pid, ..FollowRequest::default() }))
-            .map_err(explain)?
-            .into_inner()
-            .processes)
+    pub fn follow(&mut self, request: FollowRequest) -> anyhow::Result<FollowResponse> {
+        Ok(wait!(self, self.service.follow(request))?.into_inner())
     }
 
     pub fn unfollow(&mut self, pid: u32) -> anyhow::Result<u32> {
-        Ok(self
-            .runtime
-            .block_on(self.service.unfollow(UnfollowRequest { pid }))
-            .map_err(explain)?
-            .into_inner()
-            .processes)
+        Ok(wait!(self, self.service.unfollow(UnfollowRequest { pid }))?.into_inner().processes)
     }
 }

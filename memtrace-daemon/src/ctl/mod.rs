@@ -2,9 +2,12 @@
 
 mod args;
 mod client;
+mod connect;
+mod events;
 mod manuals;
 mod progress;
 mod reports;
+mod run;
 mod status;
 mod top;
 
@@ -15,14 +18,16 @@ use std::{
 
 use anyhow::Context;
 use clap::Parser;
-use memtrace_proto::check;
+use memtrace_proto::{FollowRequest, check};
 
 use self::{
     args::{Args, Command, Listing},
     client::Client,
 };
 use crate::{
+    daemon::launch::LaunchError,
     kernel::support,
+    process::HeapMode,
     report::{self, Format, Paint, Selection, printable, units::count},
 };
 
@@ -39,7 +44,7 @@ pub fn main() -> ExitCode {
         }
         Err(error) => {
             let _ = writeln!(io::stderr(), "memtracectl: {}", printable(&format!("{error:#}")));
-            ExitCode::FAILURE
+            error.downcast_ref::<LaunchError>().map_or(ExitCode::FAILURE, |error| error.status().into())
         }
     }
 }
@@ -49,14 +54,14 @@ fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> anyhow::Result
     write(&mut out).and_then(|()| out.flush()).context("can't write the output")
 }
 
-fn run(Args { socket, command }: Args) -> anyhow::Result<ExitCode> {
-    let daemon = || Client::connect(&socket);
+fn run(Args { daemon: address, command }: Args) -> anyhow::Result<ExitCode> {
+    let daemon = || Client::connect(&address);
     match command {
-        Command::Snapshot(report) => reports::report(&socket, &[], report)?,
-        Command::Report { files, report } => reports::report(&socket, &files, report)?,
-        Command::Diff(diff) => reports::diff(&socket, diff)?,
-        Command::Leaks(leaks) => reports::leaks(&socket, leaks)?,
-        Command::Top(top) => top::run(&socket, top)?,
+        Command::Snapshot { saved, report } => reports::report(&address, &[], saved.as_deref(), report)?,
+        Command::Report { files, report } => reports::report(&address, &files, None, report)?,
+        Command::Diff(diff) => reports::diff(&address, diff)?,
+        Command::Leaks(leaks) => reports::leaks(&address, leaks)?,
+        Command::Top(top) => top::run(&address, top)?,
         Command::Completions { shell, program } => {
             print(|out| manuals::completions(shell, program.as_deref(), out))?
         }
@@ -72,13 +77,33 @@ fn run(Args { socket, command }: Args) -> anyhow::Result<ExitCode> {
             let status = daemon()?.status()?;
             print(|out| status::write_status(&status, format, out))?;
         }
-        Command::Follow { pid } => {
-            let followed = daemon()?.follow(pid)?;
-            print(|out| match followed {
-                0 => writeln!(out, "Process {pid} is followed already."),
+        Command::Run(run) => return run::run(&address, &run),
+        Command::Saved { format } => {
+            let saved = daemon()?.saved_snapshots()?;
+            print(|out| events::write_saved(&saved, format, out))?;
+        }
+        Command::Events { kind, format } => {
+            let mut client = daemon()?;
+            let mut next = client.events(kind.into_iter().map(|kind| kind as i32).collect())?;
+            let _ = writeln!(io::stderr(), "memtracectl: waiting for events");
+            loop {
+                let event = next()?;
+                print(|out| events::write_event(&event, format, out))?;
+            }
+        }
+        Command::Follow { pid, heap, duration } => {
+            let heap_mode = heap.map_or("", HeapMode::name).into();
+            let duration_ns = duration.map_or(0, |it| it.as_nanos().try_into().unwrap_or(u64::MAX));
+            let request = FollowRequest { pid, heap_mode, duration_ns, launching: Vec::new() };
+            let followed = daemon()?.follow(request)?.processes;
+            let how = heap.map_or(String::new(), |heap| format!(", with the heap {}", heap.name()))
+                + &duration.map_or(String::new(), |it| format!(", for {}", humantime::format_duration(it)));
+            print(|out| match (followed, heap) {
+                (0, None) => writeln!(out, "Process {pid} is followed already."),
+                (0, Some(_)) => writeln!(out, "Still following pid {pid}{how}."),
                 _ => writeln!(
                     out,
-                    "Following {} from pid {pid}.",
+                    "Following {} from pid {pid}{how}.",
                     count(followed.into(), "process", "processes")
                 ),
             })?;

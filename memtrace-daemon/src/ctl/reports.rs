@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use memtrace_proto::Snapshot;
 
 use super::{
-    args::{self, Listing},
+    args::{self, Address, Listing},
     client::Client,
     print,
     progress::Progress,
@@ -25,10 +25,15 @@ use crate::{
 };
 
 /// The `files` as one snapshot. With none, the daemon's, which need only have the `pids`.
-pub fn load(socket: &Path, files: &[PathBuf], pids: &[u32], progress: &Progress) -> anyhow::Result<Snapshot> {
+pub fn load(
+    daemon: &Address,
+    files: &[PathBuf],
+    pids: &[u32],
+    progress: &Progress,
+) -> anyhow::Result<Snapshot> {
     if files.is_empty() {
         progress.stage("Waiting for the daemon's snapshot");
-        return Client::connect(socket)?.snapshot(pids);
+        return Client::connect(daemon)?.snapshot(pids);
     }
     let mut parts = Vec::new();
     for (place, file) in (1..).zip(files) {
@@ -99,7 +104,12 @@ fn warn_of_gaps(kinds: &str) {
     }
 }
 
-pub fn report(socket: &Path, files: &[PathBuf], args: args::Report) -> anyhow::Result<()> {
+pub fn report(
+    daemon: &Address,
+    files: &[PathBuf],
+    saved: Option<&str>,
+    args: args::Report,
+) -> anyhow::Result<()> {
     let args::Report { format, output, mut selection } = args;
     let destination = Destination::new(output.as_deref())?;
     let extensions = ".txt, .json, .folded, .pb.gz, .html, .pickle or .memtrace";
@@ -111,7 +121,10 @@ pub fn report(socket: &Path, files: &[PathBuf], args: args::Report) -> anyhow::R
     }
     selection.paint = destination.paint();
     let progress = Progress::start();
-    let mut snapshot = load(socket, files, &selection.pid, &progress)?;
+    let mut snapshot = match saved {
+        Some(name) => Client::connect(daemon)?.saved_snapshot(name)?,
+        None => load(daemon, files, &selection.pid, &progress)?,
+    };
     progress.stage("Sorting the stacks");
     selection.apply(&mut snapshot, format)?;
     let gaps = report::gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", ");
@@ -122,7 +135,7 @@ pub fn report(socket: &Path, files: &[PathBuf], args: args::Report) -> anyhow::R
     Ok(())
 }
 
-pub fn diff(socket: &Path, args: args::Diff) -> anyhow::Result<()> {
+pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
     let args::Diff { before, after, ignore_lines, format, output, mut selection } = args;
     let destination = Destination::new(output.as_deref())?;
     let able = |format| match format {
@@ -139,7 +152,7 @@ pub fn diff(socket: &Path, args: args::Diff) -> anyhow::Result<()> {
     selection.paint = destination.paint();
     let progress = Progress::start();
     let snapshots =
-        [load(socket, &[before], &[], &progress)?, load(socket, after.as_slice(), &[], &progress)?];
+        [load(daemon, &[before], &[], &progress)?, load(daemon, after.as_slice(), &[], &progress)?];
     progress.stage("Comparing");
     let diff = Diff::new(snapshots, &selection, format, ignore_lines)?;
     destination.write(progress, |out| diff.write(format, &selection, out))?;
@@ -149,7 +162,7 @@ pub fn diff(socket: &Path, args: args::Diff) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn leaks(socket: &Path, args: args::Leaks) -> anyhow::Result<()> {
+pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
     let args::Leaks { files, format, output, mut selection } = args;
     if selection.view != View::Live {
         bail!("leaks are judged by their live bytes. Leave out --view");
@@ -163,7 +176,7 @@ pub fn leaks(socket: &Path, args: args::Leaks) -> anyhow::Result<()> {
     let format = format.map_or_else(|| destination.format(".txt or .json", able), Ok)?;
     selection.paint = destination.paint();
     let progress = Progress::start();
-    let mut snapshot = load(socket, &files, &selection.pid, &progress)?;
+    let mut snapshot = load(daemon, &files, &selection.pid, &progress)?;
     progress.stage("Looking for growth");
     selection.narrow(&mut snapshot, false)?;
     selection.simplify(&mut snapshot);

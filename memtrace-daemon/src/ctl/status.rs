@@ -2,18 +2,39 @@
 
 use std::io::{self, Write};
 
-use memtrace_proto::{Check, Diagnosis, Status, check::Result as Outcome};
+use memtrace_proto::{Check, Diagnosis, Status, Tree, check::Result as Outcome};
 use serde_json::json;
 
 use super::args::Listing;
 use crate::report::{
     printable, table,
-    units::{bytes, duration, number},
+    units::{bytes, count, duration, number},
     write_json,
 };
 
+const CHOSEN: &str = "--all or --follow-cgroup";
+
+fn tree_row(tree: &Tree) -> Vec<String> {
+    vec![
+        if tree.pid == 0 { CHOSEN.into() } else { format!("pid {}", tree.pid) },
+        number(tree.processes.into()),
+        printable(&tree.heap_mode).into(),
+        tree.overhead_percent.map_or("-".into(), |percent| format!("~{percent:.1}%")),
+        tree.remaining_ns.map_or("-".into(), duration),
+    ]
+}
+
 pub fn write_status(status: &Status, format: Listing, out: &mut dyn Write) -> io::Result<()> {
     if let Listing::Json = format {
+        let tree = |tree: &Tree| {
+            json!({
+                "pid": (tree.pid != 0).then_some(tree.pid),
+                "processes": tree.processes,
+                "heap_mode": tree.heap_mode,
+                "overhead_percent": tree.overhead_percent,
+                "remaining_ns": tree.remaining_ns,
+            })
+        };
         let json = json!({
             "version": status.version,
             "pid": status.pid,
@@ -29,17 +50,30 @@ pub fn write_status(status: &Status, format: Listing, out: &mut dyn Write) -> io
             "live_blocks": status.live_blocks,
             "ring_bytes": status.ring_bytes,
             "memory_bytes": status.memory_bytes,
+            "max_memory_bytes": status.max_memory_bytes,
+            "times_detail_dropped": status.times_detail_dropped,
+            "folded_processes": status.folded_processes,
+            "trees": Vec::from_iter(status.trees.iter().map(tree)),
         });
         return write_json(&json, out);
     }
-    let roots: Vec<_> = status.followed_pids.iter().map(u32::to_string).collect();
+    let mut roots: Vec<_> = status.followed_pids.iter().map(|pid| format!("pid {pid}")).collect();
+    roots.extend(status.trees.iter().find(|tree| tree.pid == 0).map(|_| CHOSEN.into()));
+    let limit = match status.times_detail_dropped {
+        0 => bytes(status.max_memory_bytes),
+        times => format!(
+            "{}; detail was given up {}",
+            bytes(status.max_memory_bytes),
+            count(times, "time", "times")
+        ),
+    };
     let rows = [
         (
             "daemon",
             format!("memtraced {}, pid {}, up {}", status.version, status.pid, duration(status.uptime_ns)),
         ),
         ("heap", status.heap_mode.clone()),
-        ("following", if roots.is_empty() { "nothing".into() } else { format!("pid {}", roots.join(", ")) }),
+        ("following", if roots.is_empty() { "nothing".into() } else { roots.join(", ") }),
         (
             "processes",
             format!("{} running, {} ended", number(status.running_processes), number(status.ended_processes)),
@@ -51,8 +85,20 @@ pub fn write_status(status: &Status, format: Listing, out: &mut dyn Write) -> io
         ),
         ("live blocks", number(status.live_blocks)),
         ("memory", format!("{}, and {} of rings", bytes(status.memory_bytes), bytes(status.ring_bytes))),
+        ("memory limit", limit),
     ];
-    table::write(out, 0, "<<", &rows.map(|(name, value)| vec![name.into(), printable(&value).into_owned()]))
+    table::write(out, 0, "<<", &rows.map(|(name, value)| vec![name.into(), printable(&value).into_owned()]))?;
+    if status.trees.is_empty() {
+        return Ok(());
+    }
+    let heading = ["TREE", "PROCESSES", "HEAP", "OVERHEAD", "TIME LEFT"].map(String::from).to_vec();
+    writeln!(out)?;
+    table::write(
+        out,
+        0,
+        "<><>>",
+        &Vec::from_iter([heading].into_iter().chain(status.trees.iter().map(tree_row))),
+    )
 }
 
 pub fn write_diagnosis(

@@ -1,6 +1,11 @@
 //! memtraced's command line.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::Parser;
 use nix::unistd::{Gid, Group, Uid, User};
@@ -18,6 +23,14 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "memtraced", version)]
 pub struct Args {
+    /// Read options from this TOML file, whose keys are their names. The command line wins
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Print the options that --config adds, and exit; 0 if they are all valid
+    #[arg(long, requires = "config")]
+    pub check_config: bool,
+
     /// Follow a running process, its descendants and all that they start (repeatable)
     #[arg(long, value_name = "PID", value_parser = clap::value_parser!(u32).range(1..))]
     pub follow_pid: Vec<u32>,
@@ -46,9 +59,13 @@ pub struct Args {
     #[arg(long, value_name = "PATH", env = "MEMTRACE_SOCKET", default_value = DEFAULT_SOCKET)]
     pub socket: PathBuf,
 
-    /// Let this group use the socket, besides root. Its members can trace any process
+    /// Let this group see and trace any process, as root can. Other users only get their own
     #[arg(long, value_name = "GROUP", value_parser = group)]
     pub socket_group: Option<Gid>,
+
+    /// Let nobody but root and --socket-group connect to the socket
+    #[arg(long)]
+    pub private_socket: bool,
 
     /// How the heap is traced [default: exact; with --all, off]
     #[arg(long, value_name = "MODE")]
@@ -99,9 +116,60 @@ pub struct Args {
     #[arg(long, short)]
     pub verbose: bool,
 
+    /// Save a snapshot here whenever a process runs out of memory or passes --snapshot-at-rss
+    #[arg(long, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
+    /// How many snapshots to keep there
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..))]
+    pub keep_snapshots: u32,
+
+    /// How much they may take together. The newest is always kept
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
+    pub max_state_size: u64,
+
+    #[command(flatten)]
+    pub network: Network,
+
     /// The command to run, and its arguments
     #[arg(last = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Network")]
+pub struct Network {
+    /// Serve Prometheus metrics over plain HTTP, at /metrics
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub metrics: Option<SocketAddr>,
+
+    /// How many processes get metrics of their own, the largest first
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    pub metrics_processes: usize,
+
+    /// Serve gRPC, pprof and metrics over TCP. Needs TLS, and --tls-client-ca or --token-file
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    pub listen: Option<SocketAddr>,
+
+    /// The daemon's certificate and its chain, in PEM
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "listen"])]
+    pub tls_cert: Option<PathBuf>,
+
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+
+    /// Admit clients with a certificate from one of these authorities. They can trace any process
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_client_ca: Option<PathBuf>,
+
+    /// Admit clients that send this file's contents as a bearer token. They can trace any process
+    #[arg(long, value_name = "FILE", requires = "listen")]
+    pub token_file: Option<PathBuf>,
+
+    /// Allow --listen without TLS or without credentials. With no credentials, --metrics serves pprof too
+    #[arg(long)]
+    pub insecure: bool,
 }
 
 impl Args {
@@ -110,6 +178,19 @@ impl Args {
             (self.follow_cgroup.clone(), self.only_name.clone(), self.only_user.clone());
         (self.all || !cgroups.is_empty()).then_some(Selector { cgroups, names, users })
     }
+}
+
+/// A port alone is on loopback; with a colon before it, on every interface.
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let host = if text.starts_with(':') {
+        "0.0.0.0"
+    } else if text.contains(':') {
+        ""
+    } else {
+        "127.0.0.1:"
+    };
+    let found = format!("{host}{text}").to_socket_addrs().ok().and_then(|mut found| found.next());
+    found.ok_or("give an address and a port, such as 127.0.0.1:9763, [::1]:9763 or :9763".into())
 }
 
 fn size(text: &str) -> Result<u64, String> {
@@ -154,7 +235,7 @@ fn folder(path: &str) -> Result<PathBuf, String> {
     Some(PathBuf::from(path)).filter(|path| path.is_dir()).ok_or("there is no such folder".into())
 }
 
-fn linger(text: &str) -> Result<Duration, String> {
+pub fn linger(text: &str) -> Result<Duration, String> {
     if text == "forever" {
         return Ok(Duration::MAX);
     }
@@ -176,6 +257,8 @@ mod tests {
     #[test]
     fn takes_sizes_and_durations_as_people_type_them() {
         assert_eq!(["512k", "512KiB", "0.5 GB"].map(ring_size), [Ok(1 << 19), Ok(1 << 19), Ok(1 << 29)]);
+        let addresses = ["80", ":80", "[::1]:80"].map(|it| address(it).unwrap().to_string());
+        assert_eq!(addresses, ["127.0.0.1:80", "0.0.0.0:80", "[::1]:80"]);
         assert!(["1k", "2GB", "much", "-1"].map(ring_size).iter().all(Result::is_err));
         assert_eq!(
             ["0", "30s", "1.5m"].map(linger),

@@ -76,6 +76,7 @@ impl LaunchError {
     fn explain(&self) -> String {
         match self.cause.kind() {
             io::ErrorKind::NotFound if self.program.contains('/') => "there is no such file".into(),
+            io::ErrorKind::NotFound if std::env::var_os("SUDO_UID").is_none() => "it is not on PATH".into(),
             io::ErrorKind::NotFound => "it is not on PATH. sudo resets PATH, so give the full path".into(),
             io::ErrorKind::PermissionDenied => {
                 "permission denied. Is it executable, and for this user?".into()

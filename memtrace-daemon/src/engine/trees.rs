@@ -26,6 +26,11 @@ impl Engine {
         self.trees.entry(tree).or_default()
     }
 
+    /// How many ended images are no longer kept.
+    pub fn folded_count(&self) -> u64 {
+        self.ended.folded.images
+    }
+
     pub fn forget_tree(&mut self, tree: TreeId) {
         self.trees.remove(&tree);
     }

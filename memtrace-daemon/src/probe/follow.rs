@@ -22,6 +22,9 @@ use crate::{
     worker::Stopped,
 };
 
+/// Each tree takes descriptors and a place in the kernel's maps.
+const MAX_TREES_OF_A_USER: usize = 64;
+
 #[derive(Debug, thiserror::Error)]
 pub enum FollowError {
     #[error("there is no process {0}. Check the pid with ps")]
@@ -42,6 +45,10 @@ pub enum FollowError {
         "only root may do that to process {0}: it is another user's, has more rights than you, or is followed for somebody else"
     )]
     NotYours(u32),
+    #[error(
+        "you are following {MAX_TREES_OF_A_USER} trees, which is the most for one user. Unfollow one first"
+    )]
+    TooMany,
     #[error("can't trace process {0}: {1}")]
     Refused(u32, io::Error),
     #[error(transparent)]
@@ -99,6 +106,19 @@ impl Follower {
         self.index_of(TreeId(self.maps.process(pid)?.tree))
     }
 
+    pub fn tree_id(&self, pid: u32) -> Option<TreeId> {
+        self.tree_of(pid).map(|index| self.trees[index].id)
+    }
+
+    /// The mode of the nearest tree, from `index` outwards, that is not `user`'s. The user can't go below it.
+    fn least_heap(&self, index: usize, user: u32) -> HeapMode {
+        std::iter::successors(Some(&self.trees[index]), |tree| {
+            Some(&self.trees[self.index_of(tree.parent?)?])
+        })
+        .find(|tree| tree.requester != Some(user))
+        .map_or(HeapMode::Off, |tree| tree.heap)
+    }
+
     pub fn tree_size(&self, root: u32) -> Result<usize, Stopped> {
         let tree = self.trees.iter().find(|tree| tree.root_pid() == Some(root));
         tree.map_or(Ok(0), |tree| Ok(self.members(tree.id)?.len()))
@@ -122,9 +142,10 @@ impl Follower {
         let was = present.map(|index| self.trees[index].heap);
         let heap = order.heap.or(was).unwrap_or(self.settings.heap);
         if let Some(index) = present {
+            let least = order.requester.map_or(HeapMode::Off, |user| self.least_heap(index, user));
             let tree = &mut self.trees[index];
             let may_change = order.requester.is_none() || order.requester == tree.requester;
-            if !may_change && heap < tree.heap {
+            if heap < least {
                 return Err(FollowError::NotYours(pid));
             } else if order.heap.is_none() && !launcher {
                 return Ok(0);
@@ -134,6 +155,10 @@ impl Follower {
             }
         }
 
+        let theirs = self.trees.iter().filter(|tree| tree.requester == order.requester);
+        if order.requester.is_some() && theirs.count() >= MAX_TREES_OF_A_USER {
+            return Err(FollowError::TooMany);
+        }
         let open =
             |path: std::path::PathBuf| open_regular(&path).map(|handle| running::Source::File(path, handle));
         let sources: Vec<_> = expected::files(pid, &order.launching).into_iter().filter_map(open).collect();

@@ -8,7 +8,7 @@ use std::{
 
 use procfs::process::Process;
 use rustix::{
-    fs::{Mode, OFlags, open, openat},
+    fs::{Access, Mode, OFlags, access, open, openat},
     mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
 };
 
@@ -24,9 +24,9 @@ fn group_of(pid: i32) -> Option<String> {
     Some(format!("{GROUP_PREFIX}{pid}_{}", Process::new(pid).ok()?.stat().ok()?.starttime))
 }
 
-/// The system's tracefs or else a mount of our own, which is attached nowhere and goes when we do.
+/// The system's tracefs or, if that is missing or read-only, a mount of our own, which is attached nowhere and goes when we do.
 fn find_root() -> io::Result<OwnedFd> {
-    if std::path::Path::new("/sys/kernel/tracing/uprobe_events").exists() {
+    if access("/sys/kernel/tracing/uprobe_events", Access::WRITE_OK).is_ok() {
         return Ok(open("/sys/kernel/tracing", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
     }
     let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;

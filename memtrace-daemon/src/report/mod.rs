@@ -3,6 +3,7 @@
 mod chrome;
 mod devices;
 pub mod diff;
+pub mod event;
 pub mod file;
 mod fold;
 mod folded;

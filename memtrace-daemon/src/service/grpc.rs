@@ -5,7 +5,8 @@ use std::{ffi::OsString, os::unix::ffi::OsStringExt, pin::Pin, sync::Arc, time::
 use clap::ValueEnum;
 use memtrace_proto::{
     DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
-    GetSnapshotRequest, GetStatusRequest, ListProcessesRequest, Snapshot, UnfollowRequest, UnfollowResponse,
+    GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest, ListProcessesRequest,
+    ListSavedSnapshotsRequest, SavedSnapshot, Snapshot, UnfollowRequest, UnfollowResponse,
     WatchEventsRequest, event, memtrace_server::Memtrace,
 };
 use tokio_stream::{
@@ -14,115 +15,179 @@ use tokio_stream::{
 };
 use tonic::{Code, Request, Response, Status};
 
+use super::{
+    State,
+    access::Caller,
+    outbox::{self, Pieces},
+};
 use crate::{
     kernel::support,
     probe::{FollowError, Order},
-    process::HeapMode,
+    process::{HeapMode, TreeId, running},
     report::{self, Format, Selection},
-    tracer::{Query, SnapshotError, Tracer},
+    saved::Store,
+    tracer::{Query, SnapshotError, Subset, Tracer},
     worker::Stopped,
 };
 
 type Reply<T> = Result<Response<T>, Status>;
-type Pieces = Pin<Box<dyn Stream<Item = Result<Snapshot, Status>> + Send>>;
 
-pub struct Service(pub Arc<Tracer>);
+pub struct Service(pub Arc<State>);
+
+fn open<T>(request: Request<T>) -> Result<(Caller, T), Status> {
+    let caller =
+        request.extensions().get().cloned().ok_or_else(|| Status::internal("the caller is not known"))?;
+    Ok((caller, request.into_inner()))
+}
 
 impl Service {
-    /// The tracer's methods wait for its threads, which must not hold up other clients.
-    async fn run<T: Send + 'static, E: Into<Status> + Send + 'static>(
+    /// `work` gets the user to whom the caller is confined.
+    async fn run<T: Send + 'static, E: Into<Status>>(
         &self,
-        work: impl FnOnce(&Tracer) -> Result<T, E> + Send + 'static,
+        caller: &Caller,
+        work: impl FnOnce(&Tracer, Option<u32>) -> Result<T, E> + Send + 'static,
     ) -> Reply<T> {
-        let tracer = self.0.clone();
-        let result = tokio::task::spawn_blocking(move || work(&tracer)).await.map_err(|_| Stopped)?;
-        result.map(Response::new).map_err(Into::into)
+        let (tracer, user) = (self.0.tracer.clone(), caller.user());
+        outbox::in_turn(caller, move || work(&tracer, user).map_err(Into::into)).await.map(Response::new)
     }
 
-    async fn snapshot(&self, pids: Vec<u32>, with_stacks: bool) -> Reply<Pieces> {
-        let snapshot =
-            self.run(move |tracer| tracer.snapshot(Query { pids, viewer: None }, with_stacks)).await?;
-        Ok(snapshot.map(|snapshot| Box::pin(tokio_stream::iter(snapshot.into_pieces().map(Ok))) as Pieces))
+    async fn snapshot(
+        &self,
+        caller: &Caller,
+        pids: Vec<u32>,
+        subset: Subset,
+        with_stacks: bool,
+    ) -> Reply<Pieces<Snapshot>> {
+        let (tracer, query) = (self.0.tracer.clone(), Query { pids, viewer: caller.user() });
+        let take = move || Ok(tracer.snapshot(query, subset, with_stacks)?.into_pieces().collect());
+        self.0.outboxes.send(caller, take).await.map(Response::new)
+    }
+
+    fn store(&self, caller: &Caller) -> Result<Arc<Store>, Status> {
+        if caller.user().is_some() {
+            let why = "saved snapshots hold every user's processes, so they are for root and --socket-group. Use sudo";
+            return Err(Status::permission_denied(why));
+        }
+        let missing =
+            || Status::failed_precondition("the daemon saves no snapshots. Start it with --state-dir");
+        self.0.store.clone().ok_or_else(missing)
     }
 }
 
 #[tonic::async_trait]
 impl Memtrace for Service {
-    type GetSnapshotStream = Pieces;
-    type ListProcessesStream = Pieces;
+    type GetSnapshotStream = Pieces<Snapshot>;
+    type ListProcessesStream = Pieces<Snapshot>;
+    type GetSavedSnapshotStream = Pieces<Snapshot>;
+    type ListSavedSnapshotsStream = Pieces<SavedSnapshot>;
+    type ExportStream = Pieces<ExportResponse>;
     type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<Event, Status>> + Send>>;
-    type ExportStream = tokio_stream::Iter<std::vec::IntoIter<Result<ExportResponse, Status>>>;
 
-    async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces> {
-        self.snapshot(request.into_inner().pids, true).await
+    async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
+        let (caller, GetSnapshotRequest { pids, tree_id }) = open(request)?;
+        let subset = if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) };
+        self.snapshot(&caller, pids, subset, true).await
     }
 
-    async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces> {
-        self.snapshot(request.into_inner().pids, false).await
+    async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces<Snapshot>> {
+        let (caller, ListProcessesRequest { pids }) = open(request)?;
+        self.snapshot(&caller, pids, Subset::All, false).await
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
-        let ExportRequest { format, pids } = request.into_inner();
+        let (caller, ExportRequest { format, pids }) = open(request)?;
         let unknown = |_| {
             Status::invalid_argument(format!("there is no format {format:?}; try \"torch\" or \"chrome\""))
         };
         let format = Format::from_str(&format, true).map_err(unknown)?;
-        self.run(move |tracer| {
+        let (tracer, query) = (self.0.tracer.clone(), Query { pids, viewer: caller.user() });
+        let export = move || {
             let (mut snapshot, selection, mut bytes) =
-                (tracer.snapshot(Query { pids, viewer: None }, true)?, Selection::default(), Vec::new());
+                (tracer.snapshot(query, Subset::All, true)?, Selection::default(), Vec::new());
             selection
                 .apply(&mut snapshot, format)
                 .map_err(|error| Status::failed_precondition(error.to_string()))?;
             report::write(snapshot, format, &selection, &mut bytes)?;
-            let pieces = bytes.chunks(1 << 20).map(|data| Ok(ExportResponse { data: data.into() }));
-            Ok::<_, Status>(tokio_stream::iter(pieces.collect::<Vec<_>>()))
+            Ok(outbox::chunks(&bytes).into_iter().map(|data| ExportResponse { data }).collect())
+        };
+        self.0.outboxes.send(&caller, export).await.map(Response::new)
+    }
+
+    async fn list_saved_snapshots(
+        &self,
+        request: Request<ListSavedSnapshotsRequest>,
+    ) -> Reply<Pieces<SavedSnapshot>> {
+        let (caller, _) = open(request)?;
+        let store = self.store(&caller)?;
+        self.0.outboxes.send(&caller, move || Ok(store.list()?)).await.map(Response::new)
+    }
+
+    async fn get_saved_snapshot(&self, request: Request<GetSavedSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
+        let (caller, GetSavedSnapshotRequest { name }) = open(request)?;
+        let store = self.store(&caller)?;
+        let read = move || {
+            let missing = || {
+                Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"))
+            };
+            let snapshot = report::file::read(&store.find(&name).ok_or_else(missing)?);
+            Ok(snapshot.map_err(|error| Status::data_loss(error.to_string()))?.into_pieces().collect())
+        };
+        self.0.outboxes.send(&caller, read).await.map(Response::new)
+    }
+
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<memtrace_proto::Status> {
+        self.run(&open(request)?.0, Tracer::status).await
+    }
+
+    async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
+        let (caller, FollowRequest { pid, heap_mode, duration_ns, launching }) = open(request)?;
+        let known = [HeapMode::Exact, HeapMode::Sampled, HeapMode::Off];
+        let heap = known.into_iter().find(|mode| mode.name() == heap_mode);
+        if heap.is_none() && !heap_mode.is_empty() {
+            return Err(Status::invalid_argument(format!(
+                "there is no heap mode {heap_mode:?}; use exact, sampled or off"
+            )));
+        }
+        // In a container, the number that the caller knows is that of another process here.
+        if !launching.is_empty() && caller.pid.is_none_or(|caller| running::parent(pid) != Some(caller)) {
+            return Err(Status::failed_precondition(
+                "a command must be launched by the caller, on the daemon's socket and in the host's pid namespace. \
+                 For a container, use `memtracectl follow` on the host",
+            ));
+        }
+        let duration = (duration_ns != 0).then_some(Duration::from_nanos(duration_ns));
+        let launching = launching.into_iter().map(OsString::from_vec).collect();
+        self.run(&caller, move |tracer, requester| {
+            tracer.follow(pid, Order { heap, duration, launching, requester })
         })
         .await
     }
 
-    async fn get_status(&self, _: Request<GetStatusRequest>) -> Reply<memtrace_proto::Status> {
-        self.run(|tracer| tracer.status(None)).await
-    }
-
-    async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
-        let FollowRequest { pid, heap_mode, duration_ns, launching } = request.into_inner();
-        let unknown = |_| {
-            Status::invalid_argument(format!(
-                "there is no heap mode {heap_mode:?}; use exact, sampled or off"
-            ))
-        };
-        let order = Order {
-            heap: (!heap_mode.is_empty())
-                .then(|| HeapMode::from_str(&heap_mode, false))
-                .transpose()
-                .map_err(unknown)?,
-            duration: (duration_ns != 0).then_some(Duration::from_nanos(duration_ns)),
-            launching: launching.into_iter().map(OsString::from_vec).collect(),
-            requester: None,
-        };
-        self.run(move |tracer| tracer.follow(pid, order).map(|processes| FollowResponse { processes })).await
-    }
-
     async fn unfollow(&self, request: Request<UnfollowRequest>) -> Reply<UnfollowResponse> {
-        let pid = request.into_inner().pid;
-        self.run(move |tracer| tracer.unfollow(pid, None).map(|processes| UnfollowResponse { processes }))
-            .await
+        let (caller, UnfollowRequest { pid }) = open(request)?;
+        self.run(&caller, move |tracer, user| {
+            tracer.unfollow(pid, user).map(|processes| UnfollowResponse { processes })
+        })
+        .await
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
-        let kinds = request.into_inner().kinds;
-        let events = BroadcastStream::new(self.0.subscribe()).filter_map(move |received| match received {
-            Ok(news) => (kinds.is_empty() || kinds.contains(&news.event.kind)).then_some(Ok(news.event)),
-            Err(Lagged(missed)) => {
-                let detail = format!("{missed} events were missed, because the client did not keep up");
-                Some(Ok(Event { kind: event::Kind::Missed.into(), detail, ..Event::default() }))
-            }
-        });
+        let (caller, WatchEventsRequest { kinds }) = open(request)?;
+        let user = caller.user();
+        let events =
+            BroadcastStream::new(self.0.tracer.subscribe()).filter_map(move |received| match received {
+                Ok(news) if user.is_some() && news.owner != user => None,
+                Ok(news) => (kinds.is_empty() || kinds.contains(&news.event.kind)).then_some(Ok(news.event)),
+                Err(Lagged(missed)) => {
+                    let detail = format!("{missed} events were missed, because the client did not keep up");
+                    Some(Ok(Event { kind: event::Kind::Missed.into(), detail, ..Event::default() }))
+                }
+            });
         Ok(Response::new(Box::pin(events)))
     }
 
-    async fn diagnose(&self, _: Request<DiagnoseRequest>) -> Reply<Diagnosis> {
-        Ok(Response::new(support::diagnose()))
+    async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<Diagnosis> {
+        self.run(&open(request)?.0, |_, _| Ok::<_, Status>(support::diagnose())).await
     }
 }
 
@@ -148,6 +213,7 @@ impl From<FollowError> for Status {
             FollowError::Thread(..) | FollowError::NoProgram(_) | FollowError::Ourselves(_) => {
                 Code::InvalidArgument
             }
+            FollowError::TooMany => Code::ResourceExhausted,
             FollowError::NotYours(_) => Code::PermissionDenied,
             FollowError::NotRoot(..) | FollowError::Chosen(_) => Code::FailedPrecondition,
             FollowError::Refused(..) | FollowError::Stopped(_) => Code::Internal,

@@ -79,9 +79,14 @@ impl Socket {
         Ok(Self { path: path.into(), lock_path, _lock: lock })
     }
 
-    /// Makes the socket, for root and `group`. It gets its mode in a private folder and is then moved into place,
-    /// so that there is no moment at which others could connect, or at which it exists and refuses.
-    pub fn listen(&self, group: Option<Gid>) -> Result<UnixListener, SocketError> {
+    /// Makes the socket: for everybody or, if it is `private`, for root and `group`. It gets its mode in a private folder
+    /// and is then moved into place, so that there is no moment at which it has another, or exists and refuses.
+    pub fn listen(&self, group: Option<Gid>, private: bool) -> Result<UnixListener, SocketError> {
+        let mode = match (private, group) {
+            (false, _) => 0o666,
+            (true, Some(_)) => 0o660,
+            (true, None) => 0o600,
+        };
         let listen = || {
             let mut private = tempfile::Builder::new();
             let private =
@@ -94,7 +99,7 @@ impl Socket {
             let draft = format!("/proc/self/fd/{}/socket", folder.as_raw_fd());
             let listener = UnixListener::bind(&draft)?;
             chown(&draft, None, group.map(Gid::as_raw))?;
-            fs::set_permissions(&draft, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))?;
+            fs::set_permissions(&draft, Permissions::from_mode(mode))?;
             fs::rename(&draft, &self.path)?;
             Ok(listener)
         };
@@ -122,7 +127,7 @@ mod tests {
         assert!(!path.exists());
         assert!(matches!(Socket::claim(&path), Err(SocketError::InUse(_))));
 
-        let _listener = socket.listen(None).unwrap();
+        let _listener = socket.listen(None, true).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
         UnixStream::connect(&path).unwrap();
         drop(socket);

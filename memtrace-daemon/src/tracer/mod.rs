@@ -2,19 +2,23 @@
 
 mod news;
 mod pss;
+mod subset;
 
 use std::{
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::Context;
-use memtrace_proto::{Snapshot, Status};
+use memtrace_proto::{FollowResponse, Snapshot, Status, event::Kind};
 use tokio::sync::broadcast;
 
-pub use self::news::{Keeper, News};
 use self::{news::Newsroom, pss::Pss};
+pub use self::{
+    news::{Keeper, News},
+    subset::Subset,
+};
 pub use crate::engine::Query;
 use crate::{
     VERSION, clock,
@@ -106,7 +110,14 @@ impl Tracer {
         let (symbols, symbols_inbox) = Worker::new();
         symbols_inbox.start("symbols", move || Symbols::new(settings.debug_folders))?;
         let (subscribers, keeper) = (broadcast::Sender::new(MAX_LAG), settings.keeper);
-        let newsroom = Newsroom { session, symbols, subscribers, keeper, waiting: Arc::default() };
+        let newsroom = Newsroom {
+            session,
+            symbols,
+            subscribers,
+            keeper,
+            waiting: Arc::default(),
+            incidents: Arc::default(),
+        };
 
         let (drain, deliveries) = Drain::start(rings, (max_memory / 8) as usize)?;
         let (engine, (follower, follower_inbox)) = (EngineHandle(drain), Worker::<Follower>::new());
@@ -137,10 +148,12 @@ impl Tracer {
     }
 
     /// See [`Follower::follow`]. Returns once any allocator besides the host's libc is probed too.
-    pub fn follow(&self, pid: u32, order: Order) -> Result<u32, FollowError> {
-        let count = self.follower.call(move |follower| follower.follow(pid, order))??;
+    pub fn follow(&self, pid: u32, order: Order) -> Result<FollowResponse, FollowError> {
+        let (processes, tree) = self.follower.call(move |follower| {
+            follower.follow(pid, order).map(|count| (count, follower.tree_id(pid)))
+        })??;
         self.follower.call(|_| ())?;
-        Ok(count)
+        Ok(FollowResponse { processes, tree_id: tree.map_or(0, |tree| tree.0) })
     }
 
     /// See [`Follower::follow_chosen`].
@@ -156,12 +169,18 @@ impl Tracer {
     }
 
     /// The books that `query` asks for, with all that has happened so far.
-    pub fn snapshot(&self, query: Query, with_stacks: bool) -> Result<Snapshot, SnapshotError> {
+    pub fn snapshot(
+        &self,
+        query: Query,
+        subset: Subset,
+        with_stacks: bool,
+    ) -> Result<Snapshot, SnapshotError> {
         let (engine, follower, session) =
             (self.engine.clone(), self.follower.clone(), self.newsroom.session.clone());
         let take = move |symbols: Option<&mut Symbols>| {
             let pids = query.pids.clone();
-            let capture = engine.call(move |engine| engine.capture(&query))?;
+            let mut capture = engine.call(move |engine| engine.capture(&query))?;
+            subset.narrow(&mut capture);
             if let Some(&pid) =
                 pids.iter().find(|&&pid| capture.images.iter().all(|image| image.identity.pid != pid))
             {
@@ -193,6 +212,11 @@ impl Tracer {
         self.newsroom.subscribers.subscribe()
     }
 
+    /// How many incidents of each kind there have been.
+    pub fn incidents(&self) -> impl Iterator<Item = (Kind, u64)> {
+        news::INCIDENTS.into_iter().zip(self.newsroom.incidents.iter().map(|it| it.load(Ordering::Relaxed)))
+    }
+
     /// How many processes are running in the tree that began with `root`.
     pub fn tree_size(&self, root: u32) -> Result<usize, Stopped> {
         self.follower.call(move |follower| follower.tree_size(root))?
@@ -210,7 +234,9 @@ impl Tracer {
             memory_bytes: own_memory(),
             followed_pids: trees.iter().map(|tree| tree.pid).filter(|&pid| pid != 0).collect(),
             trees,
-            ..self.engine.call(|engine| engine.status())?
+            ..self
+                .engine
+                .call(|engine| Status { folded_processes: engine.folded_count(), ..engine.status() })?
         })
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicUsize, Ordering},
+    atomic::{AtomicU64, AtomicUsize, Ordering},
 };
 
-use memtrace_proto::{Event, Snapshot};
+use memtrace_proto::{Event, Snapshot, event::Kind};
 use tokio::sync::broadcast;
 
 use crate::{
@@ -16,11 +16,13 @@ use crate::{
     worker::Worker,
 };
 
+/// The events at which a snapshot is kept.
+pub const INCIDENTS: [Kind; 3] = [Kind::OomKill, Kind::CudaOutOfMemory, Kind::RssThreshold];
+
 #[derive(Clone)]
 pub struct News {
     pub event: Event,
     /// The user, if any, who may see it without being root.
-    #[expect(dead_code, reason = "no client is told apart yet")]
     pub owner: Option<u32>,
 }
 
@@ -35,6 +37,8 @@ pub struct Newsroom {
     pub keeper: Option<Keeper>,
     /// How many captures wait to be kept.
     pub waiting: Arc<AtomicUsize>,
+    /// How many there have been of each of [`INCIDENTS`].
+    pub incidents: Arc<[AtomicU64; 3]>,
 }
 
 impl Newsroom {
@@ -74,6 +78,10 @@ impl Listener for Newsroom {
 
     fn tell_incidents(&self, notices: Vec<Notice>, capture: Option<Capture>) {
         let (this, all) = (self.clone(), Vec::from_iter(notices.into_iter().map(|notice| self.news(notice))));
+        for (&kind, total) in INCIDENTS.iter().zip(&*self.incidents) {
+            let count = all.iter().filter(|news| news.event.kind() == kind).count();
+            total.fetch_add(count as u64, Ordering::Relaxed);
+        }
         self.waiting.fetch_add(1, Ordering::Relaxed);
         self.symbols.post(Box::new(move |symbols| {
             let events: Vec<_> = all.iter().map(|news| news.event.clone()).collect();

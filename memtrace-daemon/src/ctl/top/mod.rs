@@ -8,7 +8,6 @@ mod state;
 
 use std::{
     io::{self, IsTerminal},
-    path::{Path, PathBuf},
     sync::mpsc::{self, Receiver},
     thread,
     time::{Duration, Instant},
@@ -28,7 +27,12 @@ use self::{
     books::{Books, Keeper},
     state::State,
 };
-use super::{args::Top, client::Client, progress::Progress, reports::load};
+use super::{
+    args::{Address, Top},
+    client::Client,
+    progress::Progress,
+    reports::load,
+};
 use crate::report::Paint;
 
 /// How long a key, a snapshot or a signal may wait.
@@ -37,7 +41,7 @@ const POLL: Duration = Duration::from_millis(100);
 /// Takes snapshots for as long as they are received. Large ones come less often, so that the daemon spends at most
 /// a fifth of its time on them.
 fn watch(
-    socket: PathBuf,
+    daemon: Address,
     pids: Vec<u32>,
     interval: Duration,
     mut keeper: Keeper,
@@ -48,7 +52,7 @@ fn watch(
         loop {
             thread::sleep(pause);
             let asked = Instant::now();
-            let snapshot = Client::connect(&socket).and_then(|mut client| client.snapshot(&pids));
+            let snapshot = Client::connect(&daemon).and_then(|mut client| client.snapshot(&pids));
             pause = interval.max(asked.elapsed() * 4);
             if sender.send(snapshot.and_then(|snapshot| keeper.open(snapshot))).is_err() {
                 return;
@@ -58,19 +62,19 @@ fn watch(
     receiver
 }
 
-pub fn run(socket: &Path, Top { files, interval, selection }: Top) -> anyhow::Result<()> {
+pub fn run(daemon: &Address, Top { files, interval, selection }: Top) -> anyhow::Result<()> {
     if !io::stdout().is_terminal() {
         bail!("top needs a terminal. For a pipe or a file, use `snapshot` or `report` with --group-by line");
     }
     let (progress, mut keeper) = (Progress::start(), Keeper::new(&selection));
-    let books = keeper.open(load(socket, &files, &selection.pid, &progress)?)?;
+    let books = keeper.open(load(daemon, &files, &selection.pid, &progress)?)?;
     drop(progress);
 
     // They wait until the terminal is as it was, and then have their usual effect.
     let ending = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT]);
     ending.thread_block()?;
     let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let updates = files.is_empty().then(|| watch(socket.into(), selection.pid.clone(), interval, keeper));
+    let updates = files.is_empty().then(|| watch(daemon.clone(), selection.pid.clone(), interval, keeper));
     let state = State::new(books, &selection, updates.is_some());
     let shown = ratatui::try_init().and_then(|terminal| show(terminal, state, updates, &signals));
     let _ = ratatui::try_restore();

@@ -1,0 +1,228 @@
+//! The snapshots in `--state-dir`. Each is NAME.memtrace, beside a NAME.events that says why it was taken.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, BufWriter, Write},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use anyhow::Context;
+use memtrace_proto::{Event, SavedSnapshot, Snapshot};
+use prost::Message;
+use regex_lite::Regex;
+
+use crate::report::{self, event};
+
+const SNAPSHOT: &str = "memtrace";
+const EVENTS: &str = "events";
+const DRAFT: &str = ".memtrace-draft-";
+
+/// With the longest command lines, this many still fit in a gRPC message.
+const MAX_EVENTS: usize = 64;
+
+pub struct Store {
+    folder: PathBuf,
+    /// Locked for as long as we run.
+    handle: File,
+    max_count: usize,
+    max_bytes: u64,
+    /// The time, the first event's kind and its pid. Other files are left alone.
+    pattern: Regex,
+    pub failures: AtomicU64,
+}
+
+fn kind_of(name: &str) -> Option<&str> {
+    name.split('-').nth(1)
+}
+
+impl Store {
+    pub fn open(folder: &Path, max_count: usize, max_bytes: u64) -> anyhow::Result<Self> {
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(|error| {
+                match error.kind() {
+                    io::ErrorKind::AlreadyExists => io::ErrorKind::NotADirectory.into(),
+                    _ => error,
+                }
+            })?;
+            let handle = File::open(folder)?;
+            handle.try_lock().ok().context("another daemon is using it")?;
+            let pattern = Regex::new(r"^\d{8}T\d{6}\.\d{3}Z-[a-z_]+-\d+$")?;
+            let store =
+                Self { folder: folder.into(), handle, max_count, max_bytes, pattern, failures: 0.into() };
+            store.remove_leftovers()?;
+            match store.draft() {
+                // Tracing is of use without it, and there may be room by the time that it is needed.
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => {
+                    tracing::warn!("{} is full", folder.display())
+                }
+                draft => drop(draft?),
+            }
+            store.prune(None)?;
+            anyhow::Ok(store)
+        };
+        open().with_context(|| format!("can't use {} as the --state-dir", folder.display()))
+    }
+
+    fn path(&self, name: &str, extension: &str) -> PathBuf {
+        self.folder.join(format!("{name}.{extension}"))
+    }
+
+    fn draft(&self) -> io::Result<tempfile::NamedTempFile> {
+        tempfile::Builder::new().prefix(DRAFT).tempfile_in(&self.folder)
+    }
+
+    /// The name that a file has, if it is one of ours with that extension.
+    fn name_of<'a>(&self, file: &'a str, extension: &str) -> Option<&'a str> {
+        file.strip_suffix(extension)?.strip_suffix('.').filter(|name| self.pattern.is_match(name))
+    }
+
+    /// What a daemon that was killed while it saved has left.
+    fn remove_leftovers(&self) -> io::Result<()> {
+        for entry in fs::read_dir(&self.folder)?.flatten() {
+            let file = entry.file_name().to_string_lossy().into_owned();
+            let is_orphan =
+                self.name_of(&file, EVENTS).is_some_and(|name| !self.path(name, SNAPSHOT).exists());
+            if is_orphan || file.starts_with(DRAFT) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each snapshot's name and size, oldest first.
+    pub fn sizes(&self) -> io::Result<Vec<(String, u64)>> {
+        let describe = |entry: fs::DirEntry| {
+            let size = entry.metadata().ok().filter(fs::Metadata::is_file)?.len();
+            Some((self.name_of(entry.file_name().to_str()?, SNAPSHOT)?.to_owned(), size))
+        };
+        let mut found: Vec<_> = fs::read_dir(&self.folder)?.flatten().filter_map(describe).collect();
+        found.sort();
+        Ok(found)
+    }
+
+    pub fn list(&self) -> io::Result<Vec<SavedSnapshot>> {
+        let describe = |(name, size_bytes): (String, u64)| {
+            let bytes = fs::read(self.path(&name, EVENTS)).unwrap_or_default();
+            SavedSnapshot { name, size_bytes, ..SavedSnapshot::decode(&*bytes).unwrap_or_default() }
+        };
+        Ok(self.sizes()?.into_iter().map(describe).collect())
+    }
+
+    /// The file of a name that comes from a client.
+    pub fn find(&self, name: &str) -> Option<PathBuf> {
+        let name = self.name_of(name, SNAPSHOT).unwrap_or(name);
+        self.pattern.is_match(name).then(|| self.path(name, SNAPSHOT)).filter(|path| path.is_file())
+    }
+
+    /// Saves a snapshot, and returns its name.
+    pub fn keep(&self, events: &[Event], snapshot: Snapshot) -> Option<String> {
+        // A kill matters more than the threshold that was passed on the way to it.
+        let first = events.iter().min_by_key(|it| it.kind() == memtrace_proto::event::Kind::RssThreshold)?;
+        let (time, pid) = (event::time(first).replace(['-', ':'], ""), first.process.as_ref()?.pid);
+        let name = format!("{time}-{}-{pid}", event::kind_name(first.kind()));
+        let named = |event: &Event| Event { saved_snapshot: name.clone(), ..event.clone() };
+        let why = SavedSnapshot {
+            events: events.iter().take(MAX_EVENTS).map(named).collect(),
+            ..Default::default()
+        };
+        let saved = self
+            .write(&name, EVENTS, |out| out.write_all(&why.encode_to_vec()))
+            .and_then(|()| self.write(&name, SNAPSHOT, |out| report::file::write(snapshot, out)));
+        if let Err(error) = saved {
+            tracing::error!("can't save a snapshot in {}: {error}", self.folder.display());
+            self.failures.fetch_add(1, Ordering::Relaxed);
+            let _ = fs::remove_file(self.path(&name, EVENTS));
+            return None;
+        }
+        if let Err(error) = self.handle.sync_all().and_then(|()| self.prune(Some(&name))) {
+            tracing::error!("can't tidy {}: {error}", self.folder.display());
+        }
+        tracing::info!("saved a snapshot; read it with `memtracectl snapshot --saved {name}`");
+        Some(name)
+    }
+
+    fn write(
+        &self,
+        name: &str,
+        extension: &str,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut out = BufWriter::new(self.draft()?);
+        fill(&mut out)?;
+        let draft = out.into_inner()?;
+        draft.as_file().sync_all()?;
+        Ok(draft.persist(self.path(name, extension)).map(drop)?)
+    }
+
+    /// Removes the oldest of the commonest kind first, so that a run of thresholds doesn't push out the one kill.
+    fn prune(&self, newest: Option<&str>) -> io::Result<()> {
+        let mut kept = self.sizes()?;
+        let newest = newest.map(String::from).or(kept.last().map(|(name, _)| name.clone()));
+        while kept.len() > self.max_count || kept.iter().map(|(_, size)| size).sum::<u64>() > self.max_bytes {
+            let alike =
+                |&index: &usize| kept.iter().filter(|it| kind_of(&it.0) == kind_of(&kept[index].0)).count();
+            let others = (0..kept.len()).rev().filter(|&index| Some(&kept[index].0) != newest.as_ref());
+            let Some(index) = others.max_by_key(alike) else { break };
+            let (name, _) = kept.remove(index);
+            fs::remove_file(self.path(&name, SNAPSHOT))?;
+            let _ = fs::remove_file(self.path(&name, EVENTS));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use memtrace_proto::{Process, event::Kind};
+
+    use super::*;
+
+    fn keep(store: &Store, kind: Kind, second: u64) -> Option<String> {
+        let process = Some(Process { pid: 7, ..Process::default() });
+        let event =
+            Event { kind: kind.into(), time_unix_ns: second * 1_000_000_000, process, ..Event::default() };
+        store.keep(&[event], report::sample::hostile())
+    }
+
+    fn seconds(store: &Store) -> Vec<u64> {
+        store.list().unwrap().iter().map(|it| it.events[0].time_unix_ns / 1_000_000_000).collect()
+    }
+
+    #[test]
+    fn keeps_the_rare_kind_and_the_newest_within_its_bounds() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), 3, u64::MAX).unwrap();
+        assert_eq!(keep(&store, Kind::OomKill, 1).unwrap(), "19700101T000001.000Z-oom_kill-7");
+        (4..9).for_each(|second| drop(keep(&store, Kind::RssThreshold, second)));
+        assert_eq!(seconds(&store), [1, 7, 8]);
+        // The clock has been set back.
+        keep(&store, Kind::RssThreshold, 2);
+        assert_eq!(seconds(&store), [1, 2, 8]);
+        assert!(format!("{:#}", Store::open(folder.path(), 3, 0).err().unwrap()).contains("another daemon"));
+
+        let size = store.sizes().unwrap()[0].1;
+        drop(store);
+        assert_eq!(seconds(&Store::open(folder.path(), 3, size * 2).unwrap()), [1, 8]);
+        assert_eq!(seconds(&Store::open(folder.path(), 3, 1).unwrap()), [8]);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    }
+
+    #[test]
+    fn touches_and_serves_only_its_own_files() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = folder.path().join("state");
+        fs::create_dir(&state).unwrap();
+        let outside = "../19700101T000001.000Z-oom_kill-7.memtrace";
+        for file in ["mine.memtrace", outside, ".memtrace-draft-x", "19700101T000001.000Z-oom_kill-7.events"]
+        {
+            fs::write(state.join(file), "").unwrap();
+        }
+        let store = Store::open(&state, 1, 0).unwrap();
+        assert_eq!(fs::read_dir(&state).unwrap().count(), 1);
+        assert_eq!([store.find("mine"), store.find(outside), store.find("")], [None, None, None]);
+        fs::remove_dir_all(&state).unwrap();
+        assert_eq!((keep(&store, Kind::OomKill, 1), store.failures.load(Ordering::Relaxed)), (None, 1));
+    }
+}

@@ -1,0 +1,208 @@
+//! Bounding the memory that replies take while they wait to be read.
+//!
+//! An outbox makes one reply at a time, and only while those that it holds are within its budget. Otherwise the
+//! next client waits, and replies that nobody is reading are thrown away to make room.
+
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use prost::Message;
+use tokio::sync::{self, OwnedSemaphorePermit, Semaphore};
+use tokio_stream::Stream;
+use tonic::Status;
+
+use super::access::{Caller, Rights};
+use crate::worker::Stopped;
+
+/// A reply that has not been read from for this long may be thrown away.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// About how much larger a message is in memory than encoded.
+const EXPANSION: usize = 4;
+
+/// What one user, or one address, may have at a time.
+pub struct Share {
+    pub connections: Arc<Semaphore>,
+    /// Besides what is in the outbox, each has a piece or two in its connection's buffers.
+    replies: Arc<Semaphore>,
+    /// So that one user's many requests take one thread.
+    turn: Arc<sync::Mutex<()>>,
+}
+
+impl Default for Share {
+    fn default() -> Self {
+        Self {
+            connections: Semaphore::new(64).into(),
+            replies: Semaphore::new(8).into(),
+            turn: Arc::default(),
+        }
+    }
+}
+
+struct Unread<T> {
+    /// `None` once they have been thrown away.
+    pieces: Option<VecDeque<T>>,
+    size: usize,
+    last_read: Instant,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+trait Held: Send + Sync {
+    fn size(&self) -> usize;
+    fn discard_if_idle(&self, patience: Duration);
+}
+
+impl<T: Send> Held for Mutex<Unread<T>> {
+    fn size(&self) -> usize {
+        lock(self).size
+    }
+
+    fn discard_if_idle(&self, patience: Duration) {
+        let mut unread = lock(self);
+        if unread.size > 0 && unread.last_read.elapsed() >= patience {
+            (unread.pieces, unread.size) = (None, 0);
+        }
+    }
+}
+
+/// A reply's pieces, as a stream.
+pub struct Pieces<T> {
+    unread: Arc<Mutex<Unread<T>>>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl<T: Message> Stream for Pieces<T> {
+    type Item = Result<T, Status>;
+
+    fn poll_next(self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<Self::Item>> {
+        let mut unread = lock(&self.unread);
+        let Some(piece) = unread.pieces.as_mut().map(VecDeque::pop_front) else {
+            let why = "the reply was dropped, because it was not being read and other clients were waiting";
+            return Poll::Ready(Some(Err(Status::resource_exhausted(why))));
+        };
+        unread.size -= piece.as_ref().map_or(0, weight);
+        unread.last_read = Instant::now();
+        Poll::Ready(piece.map(Ok))
+    }
+}
+
+fn weight(piece: &impl Message) -> usize {
+    piece.encoded_len() * EXPANSION
+}
+
+pub fn chunks(bytes: &[u8]) -> Vec<Vec<u8>> {
+    bytes.chunks(1 << 20).map(Vec::from).collect()
+}
+
+struct Outbox {
+    budget: usize,
+    held: Arc<sync::Mutex<Vec<Weak<dyn Held>>>>,
+}
+
+/// One for each kind of caller, so that neither users nor scrapers can keep root waiting.
+pub struct Outboxes {
+    boxes: [Outbox; 3],
+    patience: Duration,
+}
+
+/// Does work that waits for the tracer's threads, without holding up other clients. It goes on even if its client
+/// leaves, and the caller's turn lasts until it is done.
+pub async fn in_turn<T: Send + 'static>(
+    caller: &Caller,
+    work: impl FnOnce() -> Result<T, Status> + Send + 'static,
+) -> Result<T, Status> {
+    let turn = caller.share.turn.clone().lock_owned().await;
+    tokio::task::spawn_blocking(move || (work(), turn).0).await.map_err(|_| Stopped)?
+}
+
+impl Outboxes {
+    pub fn new(max_memory: u64) -> Self {
+        let boxes =
+            [8, 32, 64].map(|part| Outbox { budget: (max_memory / part) as usize, held: Arc::default() });
+        Self { boxes, patience: PATIENCE }
+    }
+
+    pub async fn send<T: Message + 'static>(
+        &self,
+        caller: &Caller,
+        make: impl FnOnce() -> Result<Vec<T>, Status> + Send + 'static,
+    ) -> Result<Pieces<T>, Status> {
+        let outbox = match caller.rights {
+            Rights::Full => &self.boxes[0],
+            Rights::User(_) => &self.boxes[1],
+            Rights::Scraper { .. } | Rights::Stranger => &self.boxes[2],
+        };
+        let place = caller.share.replies.clone().acquire_owned().await.map_err(|_| Stopped)?;
+        let mut held = outbox.held.clone().lock_owned().await;
+        held.retain(|reply| reply.strong_count() > 0);
+        while held.iter().filter_map(Weak::upgrade).map(|reply| reply.size()).sum::<usize>() > outbox.budget {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            held.iter().filter_map(Weak::upgrade).for_each(|reply| reply.discard_if_idle(self.patience));
+        }
+        // This goes on even if the client leaves, and the outbox stays locked until it is done.
+        let make = move || {
+            let pieces = VecDeque::from(make()?);
+            let size = pieces.iter().map(weight).sum();
+            let unread =
+                Arc::new(Mutex::new(Unread { pieces: Some(pieces), size, last_read: Instant::now() }));
+            held.push(Arc::downgrade(&unread) as _);
+            Ok(Pieces { unread, _place: place })
+        };
+        tokio::task::spawn_blocking(make).await.map_err(|_| Stopped)?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_stream::StreamExt;
+
+    use super::*;
+
+    async fn ask(outboxes: &Outboxes, caller: &Caller) -> Pieces<Vec<u8>> {
+        outboxes.send(caller, || Ok(chunks(&vec![1; 2 << 20]))).await.unwrap()
+    }
+
+    async fn waits(reply: impl Future) -> bool {
+        tokio::time::timeout(Duration::from_millis(50), reply).await.is_err()
+    }
+
+    fn caller(rights: Rights) -> Caller {
+        Caller { rights, pid: None, share: Arc::default() }
+    }
+
+    #[tokio::test]
+    async fn a_full_outbox_waits_for_readers_and_drops_what_is_not_read() {
+        let mut outboxes = Outboxes { patience: Duration::MAX, ..Outboxes::new(64 << 20) };
+        let (one, other) = (caller(Rights::User(1)), caller(Rights::User(2)));
+        let mut first = ask(&outboxes, &one).await;
+        assert!(waits(ask(&outboxes, &other)).await);
+        ask(&outboxes, &caller(Rights::Full)).await;
+        assert!(first.next().await.unwrap().is_ok() && first.next().await.unwrap().is_ok());
+
+        let mut stalled = ask(&outboxes, &other).await;
+        outboxes.patience = Duration::ZERO;
+        ask(&outboxes, &one).await;
+        assert_eq!(stalled.next().await.unwrap().unwrap_err().code(), tonic::Code::ResourceExhausted);
+        assert!(first.next().await.is_none());
+    }
+
+    #[tokio::test]
+    async fn a_user_with_eight_open_replies_only_holds_up_that_user() {
+        let (outboxes, greedy, mut open) = (Outboxes::new(u64::MAX), caller(Rights::User(1)), Vec::new());
+        for _ in 0..8 {
+            open.push(ask(&outboxes, &greedy).await);
+        }
+        assert!(waits(ask(&outboxes, &greedy)).await);
+        ask(&outboxes, &caller(Rights::User(2))).await;
+        open.pop();
+        ask(&outboxes, &greedy).await;
+    }
+}

@@ -1,0 +1,45 @@
+//! `/debug/pprof/DOMAIN`: what the running processes hold, for a profile store to scrape.
+
+use tonic::Status;
+
+use super::metrics;
+use crate::{
+    report::{self, Format, Selection, select::domain_rank},
+    tracer::{Query, Subset, Tracer},
+};
+
+pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> Result<Vec<u8>, Status> {
+    // Go serves its heap under both names, and scrapers ask for either.
+    let domain = if name == "allocs" { "heap" } else { name };
+    if domain_rank(domain) == usize::MAX {
+        return Err(Status::not_found(
+            "the profiles are heap, allocs, resident, mapped, torch, cuda and pinned",
+        ));
+    }
+    let (mut pids, mut device) = (Vec::new(), None);
+    for (key, value) in form_urlencoded::parse(query.as_bytes()) {
+        match &*key {
+            "pid" => pids.push(value.parse().map_err(|_| Status::invalid_argument("pid must be a number"))?),
+            "device" => device = Some(value.into_owned()),
+            "seconds" => {
+                return Err(Status::invalid_argument("there are no delta profiles. Leave out seconds"));
+            }
+            _ => {}
+        }
+    }
+    let mut snapshot = tracer.snapshot(Query { pids, viewer }, Subset::Running, true)?;
+    let processes = &snapshot.processes;
+    snapshot.usages.retain(|usage| {
+        let process = &processes[usage.process as usize];
+        let it = &process.domains[usage.domain as usize];
+        it.name == domain && (device.is_none() || it.device == device) && metrics::is_current(process, it)
+    });
+    snapshot.processes.iter_mut().for_each(|process| process.label = metrics::name(process));
+    // A domain that nothing is using now has an empty profile, which is no error.
+    let is_used = !snapshot.usages.is_empty();
+    let (selection, mut bytes) =
+        (Selection { domain: is_used.then(|| domain.into()), ..Selection::default() }, Vec::new());
+    selection.apply(&mut snapshot, Format::Pprof).map_err(|error| Status::internal(error.to_string()))?;
+    report::write(snapshot, Format::Pprof, &selection, &mut bytes)?;
+    Ok(bytes)
+}
