@@ -1,6 +1,7 @@
-//! `cargo xtask`: sets up, runs, tests and measures memtrace.
+//! `cargo xtask`: sets up, runs, tests, packs and measures memtrace.
 
 mod bench;
+mod dist;
 #[path = "../../memtrace-daemon/build/ebpf.rs"]
 mod ebpf;
 mod setup;
@@ -24,6 +25,7 @@ Usage: cargo xtask TASK
                             Run the end-to-end tests under QEMU, on one or both of Debian's kernels; --core is what CI runs
   vm [--kernel 6.1|6.12] [--cpus N] -- COMMAND [ARG]…
                             Run a command there, as root
+  dist                      Build a .deb and a tarball, in target/dist
   bench [NAME]              Measure what tracing costs";
 
 fn run(command: &[OsString]) -> anyhow::Result<()> {
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
             Ok(status) => return ExitCode::from(status),
             Err(error) => Err(error),
         },
+        Some("dist") => dist::run(),
         Some("bench") => bench::run(rest),
         task => {
             eprintln!("{USAGE}");

@@ -1,6 +1,6 @@
 //! Getting what the build needs. Each step says what it installs, and does nothing if that is there.
 
-use std::{env, path::Path, process::Command};
+use std::{env, fs, path::Path, process::Command};
 
 use anyhow::{Context, ensure};
 
@@ -51,6 +51,17 @@ pub fn apt_install(packages: &[&str]) -> anyhow::Result<()> {
         ])
         .args(missing)
         .run()
+}
+
+/// Puts the files of Debian's `packages` under `prefix`, and runs none of their scripts.
+pub fn apt_unpack(packages: &[&str], prefix: &Path) -> anyhow::Result<()> {
+    say(&format!("unpacking from Debian into {}: {}", prefix.display(), packages.join(" ")));
+    let downloads = tempfile::tempdir()?;
+    Command::new("apt-get").current_dir(&downloads).args(["download", "-qq"]).args(packages).read()?;
+    for entry in fs::read_dir(&downloads)? {
+        Command::new("dpkg-deb").arg("--extract").arg(entry?.path()).arg(prefix).run()?;
+    }
+    Ok(())
 }
 
 /// Installs `packages` from conda-forge into `prefix`.

@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, path::Path, process::Command};
 use anyhow::anyhow;
 
 use crate::{
-    ebpf, setup,
+    dist, ebpf, setup,
     shell::{Run, cargo, root_prefix, say, target_dir, workspace},
     tools, vm, web,
 };
@@ -44,6 +44,8 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     };
     say("unit tests");
     test(&["--lib"]).run()?;
+    test(&["--test", "e2e", "--no-run"]).run()?;
+    dist::pack(&target_dir().join("release"))?;
     say("end-to-end tests, as root");
     let mut end_to_end = test(&["--test", "e2e"]);
     if let runner @ [_, ..] = &root_prefix()?[..] {

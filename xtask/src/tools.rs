@@ -8,18 +8,20 @@ use std::{
 
 use crate::{
     ebpf::find_program,
-    setup::{apt_install, conda_install},
+    setup::{apt_install, apt_unpack, apt_update, conda_install},
     shell::{Run, say},
 };
 
 const DEBIAN: &[&str] = &[
     "binutils",
+    "curl",
     "g++",
     "libc6-dbg",
     "libjemalloc-dev",
     "libmimalloc-dev",
     "libgoogle-perftools-dev",
     "musl-tools",
+    "openssl",
     "perl",
     "python3",
     "python3-dev",
@@ -29,6 +31,9 @@ const DEBIAN: &[&str] = &[
     "sqlite3",
     "valgrind",
 ];
+
+/// Only unpacked, since installing it would start a service.
+const PROMETHEUS: &[&str] = &["prometheus"];
 
 const PYPI: &[&str] = &["grpcio-tools", "mypy", "ruff", "types-grpcio", "types-protobuf"];
 
@@ -84,6 +89,7 @@ pub fn memray() -> anyhow::Result<PathBuf> {
 pub fn for_tests() -> anyhow::Result<PathBuf> {
     if find_program("apt-get").is_some() {
         apt_install(DEBIAN)?;
+        once("prometheus", PROMETHEUS, |prefix| apt_update().and_then(|()| apt_unpack(PROMETHEUS, prefix)))?;
     }
     conda("grpcurl", &["grpcurl"])?;
     // For pprof, and for a program with an allocator of its own.

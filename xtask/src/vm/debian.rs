@@ -1,33 +1,19 @@
 //! The parts of a guest, from Debian's packages. They are unpacked among the tools and not installed: a kernel
 //! would change how the machine boots, and QEMU can conflict with another version of its utilities.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::Context;
 
 use crate::{
     ebpf::find_program,
-    setup::{apt_install, apt_update},
-    shell::{Run, say},
+    setup::{apt_install, apt_unpack, apt_update},
+    shell::Run,
     tools,
 };
 
 const QEMU: &[&str] =
     &["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
-
-fn unpack(packages: &[&str], prefix: &Path) -> anyhow::Result<()> {
-    say(&format!("unpacking from Debian into {}: {}", prefix.display(), packages.join(" ")));
-    let downloads = tempfile::tempdir()?;
-    Command::new("apt-get").current_dir(&downloads).args(["download", "-qq"]).args(packages).read()?;
-    for entry in fs::read_dir(&downloads)? {
-        Command::new("dpkg-deb").arg("--extract").arg(entry?.path()).arg(prefix).run()?;
-    }
-    Ok(())
-}
 
 /// The folder with QEMU, its firmware, virtiofsd and busybox.
 pub fn emulator() -> anyhow::Result<PathBuf> {
@@ -35,7 +21,7 @@ pub fn emulator() -> anyhow::Result<PathBuf> {
         .context("the guests are made from Debian 12's packages, and there is no apt-get")?;
     let prefix = tools::once("qemu", QEMU, |prefix| {
         apt_update()?;
-        unpack(QEMU, prefix)
+        apt_unpack(QEMU, prefix)
     })?;
     let needs = Command::new("apt-cache").args(["depends", "--important", QEMU[0]]).read()?;
     let needs = needs.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
@@ -65,7 +51,7 @@ pub fn kernel(series: &str) -> anyhow::Result<Kernel> {
         let listing = Command::new("apt-cache").args(["search", "--names-only", &pattern]).read()?;
         let package = newest(&listing)
             .with_context(|| format!("apt has no package like {pattern}. Debian 12 has both kernels"))?;
-        unpack(&[package], prefix)
+        apt_unpack(&[package], prefix)
     })?;
     let modules = fs::read_dir(prefix.join("lib/modules"))?.next().context("the kernel has no modules")??;
     let image = prefix.join(format!("boot/vmlinuz-{}", modules.file_name().display()));
