@@ -11,6 +11,7 @@ mod cuda;
 mod errors;
 mod faults;
 mod files;
+mod fleet;
 mod grpc;
 mod guest;
 mod heap;
