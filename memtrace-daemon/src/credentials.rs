@@ -1,15 +1,20 @@
 //! Reading certificates, keys and tokens, for both ends of a connection.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
 use tokio_rustls::rustls::{
     RootCertStore,
+    crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
 /// A shorter token could be guessed.
 const MIN_TOKEN: usize = 16;
+
+pub fn cryptography() -> Arc<CryptoProvider> {
+    ring::default_provider().into()
+}
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let bytes = fs::read(path).with_context(|| format!("can't read {}", path.display()))?;

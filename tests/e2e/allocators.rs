@@ -222,3 +222,23 @@ fn generated_code_is_passed_by_frame_pointers_and_named_only_from_a_map_that_can
     ];
     assert_eq!(found, expected.map(|(name, refusal)| (name, refusal.to_owned())));
 }
+
+#[test]
+fn a_probed_program_that_is_overwritten_in_place_runs_as_it_would() {
+    let sandbox = need!(Sandbox::new());
+    need!(library(&sandbox, "libjemalloc.a"));
+    sandbox.build("any_allocator.c", "program", &["-DJEMALLOC", "-l:libjemalloc.a", "-lm"]);
+    sandbox.program("intact");
+    let obey = r#"echo ready; while read -r line; do eval "$line" >&2; echo $?; done"#;
+    let mut shell = Server::spawn(sandbox.command("sh").args(["-c", obey]));
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &shell.pid]);
+    assert_eq!(shell.order("./program"), "0");
+    // This returns once the probes are on.
+    daemon.snapshot();
+    assert_eq!(shell.order("touch program && sleep 1.5 && ./program"), "0");
+    assert_eq!(
+        daemon.snapshot().processes.last().map(|it| (it.gaps.len(), it.by("by_malloc").live_count)),
+        Some((0, 6))
+    );
+    assert_eq!(shell.order("cp intact program && ./program"), "0");
+}

@@ -5,8 +5,10 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     os::unix::fs::MetadataExt,
+    panic::resume_unwind,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    thread::ScopedJoinHandle,
 };
 
 use anyhow::{Context, ensure};
@@ -60,6 +62,11 @@ impl Run for Command {
     fn succeeds(&mut self) -> bool {
         self.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|status| status.success())
     }
+}
+
+/// What the thread returned. Its panic goes on here.
+pub fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 pub fn cargo(arguments: &[&str]) -> Command {

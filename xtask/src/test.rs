@@ -1,12 +1,12 @@
 //! Every lint and every test.
 
-use std::{env, ffi::OsString, path::Path, process::Command};
+use std::{env, ffi::OsString, path::Path, process::Command, thread};
 
 use anyhow::anyhow;
 
 use crate::{
     dist, ebpf, setup,
-    shell::{Run, cargo, root_prefix, say, target_dir, workspace},
+    shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
     tools, vm, web,
 };
 
@@ -29,22 +29,31 @@ pub fn environment(matrix: bool) -> anyhow::Result<Environment> {
 pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     let (matrix, filter): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| *argument == "--matrix");
     setup::build_tools()?;
-    let environment = environment(!matrix.is_empty())?;
-    web::install()?;
+    // Optimized, since the end-to-end tests are about the programs that users run.
+    let build = |targets: &[&str]| {
+        let mut test = cargo(&["test", "--release", "--locked"]);
+        test.args(targets);
+        test
+    };
+    // Installing mostly waits for the network.
+    let (built, environment) = thread::scope(|scope| {
+        let building = scope.spawn(|| build(&["--lib", "--test", "e2e", "--no-run"]).run());
+        let environment = web::install().and_then(|()| environment(!matrix.is_empty()));
+        (joined(building), environment)
+    });
+    let environment = built.and(environment)?;
     if filter.is_empty() {
         web::lint()?;
         lint_rust()?;
         lint_python(&tools::for_tests()?)?;
     }
-    // Optimized, since the end-to-end tests are about the programs that users run.
     let test = |targets: &[&str]| {
-        let mut test = cargo(&["test", "--release", "--locked"]);
-        test.args(targets).args(&filter).envs(environment.clone());
+        let mut test = build(targets);
+        test.args(&filter).envs(environment.clone());
         test
     };
     say("unit tests");
     test(&["--lib"]).run()?;
-    test(&["--test", "e2e", "--no-run"]).run()?;
     dist::pack(&target_dir().join("release"))?;
     say("end-to-end tests, as root");
     let mut end_to_end = test(&["--test", "e2e"]);
@@ -58,7 +67,9 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
 fn lint_rust() -> anyhow::Result<()> {
     say("rustfmt and clippy");
     cargo(&["fmt", "--all", "--check"]).run()?;
-    cargo(&["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"]).run()?;
+    // In the tests' profile, whose macros and build scripts are there already.
+    cargo(&["clippy", "--release", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"])
+        .run()?;
     let clippy = ebpf::cargo("clippy", workspace(), &target_dir().join("ebpf-lint"));
     clippy.map_err(|tool| anyhow!("{tool} is missing"))?.args(["--", "--deny=warnings"]).run()
 }

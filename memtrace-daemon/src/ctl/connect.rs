@@ -56,7 +56,9 @@ fn tls(address: &Address) -> anyhow::Result<Option<TlsConnector>> {
             bail!("give the daemon's certificate authority with --tls-ca, or --insecure if it has no TLS")
         }
     };
-    let builder = ClientConfig::builder().with_root_certificates(authority);
+    let builder = ClientConfig::builder_with_provider(credentials::cryptography())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(authority);
     let mut config = match &address.tls_cert {
         Some(chain) => {
             let key = credentials::key(address.tls_key.as_ref().unwrap_or(chain))?;

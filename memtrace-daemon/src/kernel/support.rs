@@ -91,7 +91,8 @@ fn following() -> (Outcome, String) {
 
 fn page_faults() -> (Outcome, String) {
     let types = fs::read(btf::PATH).unwrap_or_default();
-    let is_missing = |name: &&str| memchr::memmem::rfind(&types, &format!("btf_trace_{name}\0")).is_none();
+    let is_missing =
+        |name: &&str| memchr::memmem::rfind(&types, format!("btf_trace_{name}\0").as_bytes()).is_none();
     match FAULT_TRACEPOINTS.into_iter().map(|(_, tracepoint)| tracepoint).find(is_missing) {
         None => (Outcome::Ok, "can be traced".into()),
         Some(name) => {

@@ -35,9 +35,23 @@ impl<S: Clone + Eq + Hash> Pages<S> {
     pub fn touch(&mut self, time: u64, stack: &S, backing: Backing, range: Range<u64>) {
         let windows = (range.start / WINDOW..range.end.div_ceil(WINDOW)).map(|window| window * WINDOW);
         for address in windows.map(sampled_page).filter(|address| range.contains(address)) {
+            if backing == Backing::Copied {
+                self.claim_moved(address);
+            }
             let new =
                 || Page { charge: self.accounts.add(time, stack, Some(backing), SAMPLE), touched: time };
             self.pages.entry(address).or_insert_with(new).touched = time;
+        }
+    }
+
+    /// mremap leaves samples at addresses that are not sampled. A page that is copied was there before, so if it has no
+    /// sample, one of those near it has been standing for it.
+    fn claim_moved(&mut self, address: u64) {
+        let near = address.saturating_sub(2 * WINDOW)..address.saturating_add(WINDOW);
+        if !self.pages.contains_key(&address)
+            && let Some((_, page)) = { self.pages.extract_if(near, |&it, _| it != sampled_page(it)).next() }
+        {
+            self.pages.insert(address, page);
         }
     }
 
@@ -115,5 +129,15 @@ mod tests {
         pages.touch(6, &"third", Backing::Anonymous, 90 * MIB..91 * MIB);
         pages.release(7, 5, 90 * MIB..102 * MIB);
         assert_eq!(live(&pages), [("first", 6), ("second", 1), ("third", 1)]);
+    }
+
+    #[test]
+    fn pages_that_are_moved_and_then_copied_count_once() {
+        let (mut pages, to) = (Pages::default(), 1000 * MIB + 7 * 4096);
+        pages.touch(1, &"first", Backing::Anonymous, 0..100 * MIB);
+        let lifted = pages.lift(0..100 * MIB);
+        pages.put(2, lifted, to..to + 100 * MIB);
+        pages.touch(3, &"copier", Backing::Copied, to..to + 100 * MIB);
+        assert_eq!(live(&pages).iter().map(|(_, live)| live).sum::<u64>(), 100);
     }
 }

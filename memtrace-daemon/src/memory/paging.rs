@@ -19,7 +19,8 @@ use crate::{
 struct Move {
     from: Range<u64>,
     backing: Option<Backing>,
-    pages: Lifted,
+    /// Lifting takes time, so that waits until another thread does something, or they are known to move.
+    pages: Option<Lifted>,
 }
 
 #[derive(Default)]
@@ -49,6 +50,9 @@ impl AddressSpace {
     pub fn apply(&mut self, at: At, record: &Paging, stack: Option<&StackRef>) {
         let (time, backing) = (at.time, backing_of(record));
         let range = record.address..record.address.saturating_add(record.len);
+        for (_, moving) in self.moves.iter_mut().filter(|(thread, _)| **thread != at.thread) {
+            moving.pages.get_or_insert_with(|| self.resident.lift(moving.from.clone()));
+        }
         match (record.action, stack) {
             (action::MAP | action::MAP_POPULATED, Some(stack)) => {
                 self.clear(time, u64::MAX, range.clone());
@@ -72,20 +76,14 @@ impl AddressSpace {
             (action::BEGIN_MOVE, _) => {
                 self.abandon_move(at);
                 let backing = self.mapped.at(range.start).map(|(_, backing)| backing);
-                self.moves.insert(
-                    at.thread,
-                    Move { backing, pages: self.resident.lift(range.clone()), from: range },
-                );
+                self.moves.insert(at.thread, Move { backing, pages: None, from: range });
             }
             (action::MOVE | action::MOVE_PAGES, Some(stack)) => {
                 let moved = self.moves.remove(&at.thread);
                 let known = moved.as_ref().and_then(|moved| moved.backing);
-                self.clear(time, record.began, range.clone());
-                if let Some(Move { from, pages, .. }) = moved {
-                    if record.action == action::MOVE {
-                        self.clear(time, record.began, from);
-                    }
-                    self.resident.put(time, pages, range.clone());
+                match moved {
+                    Some(moved) => self.finish_move(time, record, moved, range.clone()),
+                    None => _ = self.clear(time, record.began, range.clone()),
                 }
                 self.mapped.map(time, stack, known.unwrap_or(backing), range);
             }
@@ -95,6 +93,21 @@ impl AddressSpace {
             }
             _ => {}
         }
+    }
+
+    fn finish_move(&mut self, time: u64, record: &Paging, Move { from, pages, .. }: Move, to: Range<u64>) {
+        if pages.is_none() && from.start == to.start {
+            let (kept, end) = (from.end.min(to.end), from.end.max(to.end));
+            self.resident.release(time, record.began, kept..end);
+            self.unmap(time, record.began, from.start..end);
+            return;
+        }
+        let pages = pages.unwrap_or_else(|| self.resident.lift(from.clone()));
+        self.clear(time, record.began, to.clone());
+        if record.action == action::MOVE {
+            self.clear(time, record.began, from);
+        }
+        self.resident.put(time, pages, to);
     }
 
     /// mmap keeps quiet if it can't make all the pages that it was asked for, so no more are taken than there are.
@@ -117,17 +130,22 @@ impl AddressSpace {
 
     /// Says whether any of the range was known to be mapped.
     fn clear(&mut self, time: u64, began: u64, range: Range<u64>) -> bool {
+        self.resident.release(time, began, range.clone());
+        self.unmap(time, began, range)
+    }
+
+    /// The same, but its pages stay.
+    fn unmap(&mut self, time: u64, began: u64, range: Range<u64>) -> bool {
         if !range.is_empty() && self.arenas.overlaps(&range) {
             self.arenas.remove(range.clone());
             self.recent = Default::default();
         }
-        self.resident.release(time, began, range.clone());
         self.mapped.unmap(time, began, range)
     }
 
     /// Puts back the pages of a move that has failed, or whose end was lost.
     pub fn abandon_move(&mut self, at: At) {
-        if let Some(Move { from, pages, .. }) = self.moves.remove(&at.thread) {
+        if let Some(Move { from, pages: Some(pages), .. }) = self.moves.remove(&at.thread) {
             self.resident.put(at.time, pages, from);
         }
     }

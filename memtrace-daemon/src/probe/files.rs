@@ -125,6 +125,24 @@ impl Follower {
         self.note_scopes(index);
     }
 
+    /// Takes the probes off files that are being overwritten. A tree gets them back if the file has not changed after all.
+    pub(super) fn drop_outdated_scopes(&mut self) -> Result<(), Stopped> {
+        for index in 0..self.trees.len() {
+            if self.trees[index].has_lost_scopes {
+                self.trees[index].has_lost_scopes = false;
+                self.probe_all(index)?;
+            }
+        }
+        for index in 0..self.trees.len() {
+            let before = self.trees[index].scopes.len();
+            if self.trees[index].scopes.iter().any(Scope::is_outdated) {
+                self.drop_scopes(index, Scope::is_outdated);
+            }
+            self.trees[index].has_lost_scopes = self.trees[index].scopes.len() < before;
+        }
+        Ok(())
+    }
+
     /// A tree that never ends must let go of the files that its processes no longer use.
     pub(super) fn drop_idle_scopes(&mut self, index: usize) -> Result<(), Stopped> {
         let tree = &self.trees[index];

@@ -208,6 +208,7 @@ impl Follower {
             budget,
             expected,
             scopes,
+            has_lost_scopes: false,
         });
         self.trees.len() - 1
     }
@@ -297,6 +298,7 @@ impl Follower {
 
     fn tick(&mut self) -> Result<(), Stopped> {
         self.ticks += 1;
+        self.drop_outdated_scopes()?;
         let is_due = |tree: &Tree| tree.deadline.is_some_and(|(time, _)| time <= clock::now());
         while let Some(index) = self.trees.iter().position(is_due) {
             match self.trees[index].deadline.take() {

@@ -8,6 +8,7 @@ mod expected;
 mod files;
 mod follow;
 mod inspect;
+mod lease;
 mod perf;
 mod pins;
 mod reassign;

@@ -12,7 +12,7 @@ use std::{
 
 use memtrace_common::site::{role, site_key};
 
-use super::{perf, sites::ProbeSite, tracefs::Tracefs};
+use super::{lease::Lease, perf, sites::ProbeSite, tracefs::Tracefs};
 use crate::kernel::{Maps, ProbePrograms};
 
 /// What it takes to make probes.
@@ -81,6 +81,8 @@ pub struct ProbeSet {
     events: Vec<Event>,
     /// Whether it was made to have no return probes.
     pub by_ret: bool,
+    /// Goes after the events.
+    pub lease: Option<Lease>,
 }
 
 /// Splits the sites so that no two in a group have one [`site_key`].
@@ -98,7 +100,7 @@ fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
 
 impl ProbeSet {
     pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], by_ret: bool) -> io::Result<Self> {
-        let mut events = Vec::new();
+        let (lease, mut events) = (Lease::take(file), Vec::new());
         let (rets, entries): (Vec<_>, Vec<_>) =
             sites.iter().partition(|probe| probe.site.role == role::RETURN);
         for group in [without_collisions(&entries), without_collisions(&rets)].concat() {
@@ -108,7 +110,7 @@ impl ProbeSet {
         if !returning.is_empty() {
             events.push(Event::new(prober, file, &returning, true)?);
         }
-        Ok(Self { events, by_ret })
+        Ok(Self { events, by_ret, lease })
     }
 
     /// How many steps [`Self::open_scope`] takes.

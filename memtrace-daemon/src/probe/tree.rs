@@ -4,7 +4,7 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use hashbrown::HashSet;
 
-use super::{budget::Budget, choose::Selector, perf, pins::Pins, set::ProbeSet};
+use super::{budget::Budget, choose::Selector, lease::Lease, perf, pins::Pins, set::ProbeSet};
 use crate::process::{HeapMode, ImageId, MappedFile, Part, Probed, Probing, TreeId, running};
 
 /// A thread that starts while we look may have come from one that we had not reached, so we look again. One that
@@ -47,6 +47,11 @@ impl Scope {
     /// Whether these probes are on that part of `file`, and still fit its contents.
     pub fn is_on(&self, file: &MappedFile, part: Part) -> bool {
         self.part == part && self.files[0].shares_inode(file) && self.files[0].contents().is_some()
+    }
+
+    /// Whether the file has been overwritten, or is about to be.
+    pub fn is_outdated(&self) -> bool {
+        self.set.lease.as_ref().is_some_and(Lease::is_wanted) || self.files[0].contents().is_none()
     }
 
     /// Brings every thread of `pid` into scope. With a `holder`, the events can be closed before the tree ends.
@@ -130,6 +135,8 @@ pub struct Tree {
     /// Probed before anyone maps them.
     pub expected: Vec<Arc<MappedFile>>,
     pub scopes: Vec<Scope>,
+    /// Whether some were taken off at the last tick, for a writer's sake.
+    pub has_lost_scopes: bool,
 }
 
 impl Tree {

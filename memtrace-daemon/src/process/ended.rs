@@ -26,9 +26,17 @@ pub struct Folded {
     pub gaps: BTreeMap<&'static str, u64>,
 }
 
+/// About what one of them takes.
+const ACCOUNT_BYTES: usize = 256;
+
 /// What an image takes to keep, in stacks. One of PyTorch's events takes much less than a stack.
 fn weight(summary: &Summary) -> usize {
-    summary.domains.iter().map(|domain| domain.statement.accounts.len() + domain.pool.events.len() / 8).sum()
+    let statements = summary.domains.iter().map(|domain| &domain.statement);
+    let timelines = statements.map(|it| &it.timeline).chain(summary.accounts().map(|it| &it.timeline));
+    let points: usize = timelines.chain([&summary.rss.timeline]).map(|it| size_of_val(it.points())).sum();
+    let command: usize = summary.identity.command.iter().map(|word| word.len() + size_of::<String>()).sum();
+    let events: usize = summary.domains.iter().map(|domain| domain.pool.events.len()).sum();
+    summary.accounts().count() + events / 8 + (points + command) / ACCOUNT_BYTES
 }
 
 /// What is only mapped takes no memory, and a few sampled pages say little.
@@ -78,7 +86,7 @@ impl Ended {
 
     /// About how much memory they take, besides their stacks.
     pub fn weight(&self) -> usize {
-        self.accounts * 256 + self.kept.len() * 4096
+        self.accounts * ACCOUNT_BYTES + self.kept.len() * 4096
     }
 
     fn fold_smallest(&mut self) {

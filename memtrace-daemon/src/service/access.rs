@@ -88,12 +88,16 @@ fn tls(network: &Network) -> anyhow::Result<Option<TlsAcceptor>> {
     let Some((chain, key)) = network.tls_cert.as_ref().zip(network.tls_key.as_ref()) else { return Ok(None) };
     let verifier = match &network.tls_client_ca {
         // A client with none is refused later, with a message, unless it has the token.
-        Some(path) => WebPkiClientVerifier::builder(credentials::authorities(path)?.into())
-            .allow_unauthenticated()
-            .build()?,
+        Some(path) => WebPkiClientVerifier::builder_with_provider(
+            credentials::authorities(path)?.into(),
+            credentials::cryptography(),
+        )
+        .allow_unauthenticated()
+        .build()?,
         None => WebPkiClientVerifier::no_client_auth(),
     };
-    let mut config = ServerConfig::builder()
+    let mut config = ServerConfig::builder_with_provider(credentials::cryptography())
+        .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
         .with_single_cert(credentials::certificates(chain)?, credentials::key(key)?)
         .with_context(|| {

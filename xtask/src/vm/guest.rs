@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 
-use super::{debian, share::Share};
+use super::{debian, relay::Relay, share::Share};
 use crate::{
     shell::{Run, say, target_dir, workspace},
     tools,
@@ -41,6 +41,8 @@ pub struct Guest<'a> {
     pub cpus: u32,
     /// After this long it is taken to have hung.
     pub limit: Duration,
+    /// Whether each line of its output begins with the series.
+    pub is_labelled: bool,
 }
 
 /// One word, for a shell.
@@ -112,19 +114,19 @@ impl Guest<'_> {
         let settings =
             format!("script={}\nset -- {}\n", quote(exchange.join("script"))?, quote_all(&folders)?);
         let initramfs = initramfs(scratch, &emulator.join("bin/busybox"), &kernel.modules, &settings)?;
-        let follow = |name| File::create(exchange.join(name)).and_then(|_| File::open(exchange.join(name)));
+        let follow = |name| Relay::create(&exchange.join(name), self.is_labelled.then_some(self.series));
         let (mut stdout, mut stderr) = (follow("stdout")?, follow("stderr")?);
 
         let share = Share::start(&emulator, scratch, &folders, &writable)?;
-        let console = target_dir().join("guest-console.log");
+        let console = target_dir().join(format!("guest-{}-console.log", self.series));
         let mut qemu = self.qemu(&emulator, &share.socket);
         qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
         let mut qemu = qemu.stdin(Stdio::null()).stdout(File::create(&console)?).spawn()?;
         let ended = loop {
             let ended = qemu.try_wait()?;
             // A reader that has gone is no reason to leave QEMU running unattended.
-            let _ = io::copy(&mut stdout, &mut io::stdout());
-            let _ = io::copy(&mut stderr, &mut io::stderr());
+            let _ = stdout.pass(io::stdout().lock(), ended.is_some());
+            let _ = stderr.pass(io::stderr().lock(), ended.is_some());
             match ended {
                 Some(ended) => break ended,
                 None => thread::sleep(Duration::from_millis(100)),

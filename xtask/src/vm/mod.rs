@@ -2,9 +2,10 @@
 
 mod debian;
 mod guest;
+mod relay;
 mod share;
 
-use std::{ffi::OsString, path::PathBuf, process::Command, time::Duration};
+use std::{ffi::OsString, path::PathBuf, process::Command, thread, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use serde_json::Value;
@@ -12,7 +13,7 @@ use serde_json::Value;
 use self::guest::Guest;
 use crate::{
     setup,
-    shell::{Run, cargo, workspace},
+    shell::{Run, cargo, joined, workspace},
     test,
 };
 
@@ -73,6 +74,8 @@ impl Options {
         if options.kernels.is_empty() {
             options.kernels = KERNELS.into();
         }
+        options.kernels.sort_unstable();
+        options.kernels.dedup();
         Ok(options)
     }
 }
@@ -88,7 +91,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
     let (program, arguments) = words.split_first().context("there is no command after --")?;
     let mut worst = 0;
     for series in options.kernels {
-        let guest = Guest { series, cpus: options.cpus.unwrap_or(2), limit: LIMIT };
+        let guest = Guest { series, cpus: options.cpus.unwrap_or(2), limit: LIMIT, is_labelled: false };
         worst = worst.max(guest.run(Command::new(program).args(arguments))?);
     }
     Ok(worst)
@@ -123,20 +126,31 @@ fn run_tests(options: &Options, environment: &test::Environment) -> anyhow::Resu
         ensure!(names.contains(&*filter), "no end-to-end test matches {filter}");
     }
 
-    let mut failed = Vec::new();
-    for &series in &options.kernels {
+    let on_kernel = |series| {
+        let mut failed = Vec::new();
         for (cpus, filters) in &rounds {
             let mut command = Command::new(&tests);
             command.current_dir(workspace().join("memtrace-daemon")).envs(environment.clone());
             if options.core {
                 command.env("MEMTRACE_TEST_PYTHONS", "/usr/bin/python3");
             }
-            let guest = Guest { series, cpus: *cpus, limit: if options.core { CORE_LIMIT } else { LIMIT } };
+            let limit = if options.core { CORE_LIMIT } else { LIMIT };
+            let guest = Guest { series, cpus: *cpus, limit, is_labelled: options.kernels.len() > 1 };
             if guest.run(command.arg("--include-ignored").args(filters))? != 0 {
                 failed.push(format!("--kernel {series} --cpus {cpus}"));
             }
         }
-    }
+        anyhow::Ok(failed)
+    };
+    // A guest takes one core, so the kernels run side by side. Installing them can't.
+    debian::emulator()?;
+    options.kernels.iter().try_for_each(|series| debian::kernel(series).map(drop))?;
+    let failed = thread::scope(|scope| {
+        let runs =
+            Vec::from_iter(options.kernels.iter().map(|&series| scope.spawn(move || on_kernel(series))));
+        runs.into_iter().map(joined).collect::<anyhow::Result<Vec<_>>>()
+    })?
+    .concat();
     ensure!(failed.is_empty(), "tests failed with {}", failed.join(", and with "));
     Ok(())
 }
