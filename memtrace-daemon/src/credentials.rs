@@ -12,6 +12,10 @@ use tokio_rustls::rustls::{
 /// A shorter token could be guessed.
 const MIN_TOKEN: usize = 16;
 
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but the alternative takes minutes more to build"
+)]
 pub fn cryptography() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }

@@ -4,7 +4,7 @@ use memtrace_common::{
     MAX_FRAMES,
     hash::{SEED, mix},
     maps::Process,
-    record::{COPIED_STACK, Walk, end, kind},
+    record::{COPIED_STACK, NO_STACK, Walk, end, kind},
     x86_64::{Hijacks, Rule, base, step},
 };
 
@@ -15,7 +15,7 @@ use crate::{
     ring::{Ring, Share, Wake, header},
     rules::{self, HotRules},
     sent::Sent,
-    thread::Thread,
+    thread::{Thread, checked_once},
 };
 
 /// How many frames one round of the loop can pass by the quick way. Each round is a call.
@@ -23,13 +23,25 @@ const QUICK_STEPS: usize = 8;
 
 /// Walks the stack from `thread.stack.walk.registers`, makes sure that the daemon has or can work out its
 /// frames, and returns what a record should call it. `None` if the ring has no room.
-#[inline(never)]
+#[inline(always)]
 pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> {
+    thread.stack.walk.header.tid = tid;
+    Some(take_stack(thread, process)).filter(|&id| id != NO_STACK)
+}
+
+checked_once!(take_stack = walk_and_send(process: Process));
+checked_once!(pass_known_frames = quick_steps());
+checked_once!(pass_frame = visit_frame());
+checked_once!(copy_stack = send_copy());
+
+#[inline(always)]
+fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
+    let tid = thread.stack.walk.header.tid;
     thread.space = mix(SEED, process.space);
     let walk = &mut thread.stack.walk;
     (walk.id, walk.depth, walk.end, walk.python_end, walk.in_python) =
         (SEED, 0, end::WALKING, end::WALKING, 0);
-    (walk.header.image, walk.header.tid) = (process.books, tid);
+    walk.header.image = process.books;
     let start = walk.registers.sp;
     thread.window.load_up_to(start, thread.stack_top);
     repeat(MAX_FRAMES as u32, visit_frames, &mut &mut *thread);
@@ -45,21 +57,29 @@ pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> 
     if walk.end == end::WALKING {
         walk.end = end::TOO_DEEP;
     } else if walk.end == end::RULE_MISSING {
-        find_hijacks(&mut walk.hijacks);
         walk.header = header(kind::STACK_COPY, 0, process.books, tid);
-        if copy::send_pages(thread) && send(thread, Wake::Now) {
-            return Some(COPIED_STACK);
+        if copy_stack(thread) != 0 {
+            return COPIED_STACK;
         }
     }
 
     let walk = &mut thread.stack.walk;
     let id = mix(walk.id, u64::from(walk.end) << 32 | u64::from(walk.python_end)) | 1;
-    let sent = Sent::find(id, process.books)?;
+    let Some(sent) = Sent::find(id, process.books) else { return NO_STACK };
     if !sent.is_marked() {
         (walk.id, walk.header) = (id, header(kind::STACK, 0, process.books, tid));
-        send(thread, Wake::WhenFilling).then(|| sent.mark())?;
+        if !send(thread, Wake::WhenFilling) {
+            return NO_STACK;
+        }
+        sent.mark();
     }
-    Some(id)
+    id
+}
+
+#[inline(always)]
+fn send_copy(thread: &mut Thread) -> bool {
+    find_hijacks(&mut thread.stack.walk.hijacks);
+    copy::send_pages(thread) && send(thread, Wake::Now)
 }
 
 #[inline(never)]
@@ -98,13 +118,12 @@ fn fold(id: u64, frame: u64) -> u64 {
 
 #[inline(always)]
 fn visit_frames(_: u64, thread: &mut &mut Thread) -> i64 {
-    let Some(hot) = rules::hot_rules() else { return STOP };
-    for _ in 0..QUICK_STEPS {
-        if quick_step(thread, hot).is_none() {
-            break;
-        }
-    }
-    visit_frame(thread, hot)
+    if pass_known_frames(thread) != 0 { CONTINUE } else { pass_frame(thread) as i64 }
+}
+
+#[inline(always)]
+fn quick_steps(thread: &mut Thread) -> bool {
+    rules::hot_rules().is_some_and(|hot| (0..QUICK_STEPS).all(|_| quick_step(thread, hot).is_some()))
 }
 
 /// Passes a frame whose rule is at hand and of the usual kind, and whose words are in the window. It calls nothing.
@@ -118,14 +137,15 @@ fn quick_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
         return None;
     }
     thread.window.step_inside(&mut walk.registers, rule)?;
-    thread.stack.addresses[depth] = pc;
+    thread.stack.addresses[opaque(depth as u64) as usize % MAX_FRAMES] = pc;
     (walk.id, walk.depth) = (fold(walk.id, found.frame), depth as u32 + 1);
     walk.in_python |= (found.rule >> 56) as u32;
     Some(())
 }
 
 #[inline(always)]
-fn visit_frame(thread: &mut Thread, hot: &mut HotRules) -> i64 {
+fn visit_frame(thread: &mut Thread) -> i64 {
+    let Some(hot) = rules::hot_rules() else { return STOP };
     let walk = &mut thread.stack.walk;
     if Hijacks::may_affect(&walk.registers) {
         find_hijacks(&mut walk.hijacks);

@@ -4,7 +4,7 @@
 use memtrace_common::{
     PAGE_SIZE,
     hash::{SEED, mix},
-    python::{MAX_LOAD, Objects, Text, part},
+    python::{Interpreter, MAX_LOAD, Objects, Text, part},
     record::{CodePiece, flag, kind},
 };
 
@@ -13,6 +13,7 @@ use crate::{
     kernel::{CONTINUE, STOP, opaque, repeat},
     ring::{Ring, Share, Wake, header},
     sent::Sent,
+    thread::{Thread, checked_once},
 };
 
 /// The most that is sent of a name, and of a line table.
@@ -28,11 +29,16 @@ const WORDS_PER_STEP: u32 = 8;
 /// Sets the state's `code_id` to that of the cursor's code, and makes sure that the daemon knows that id.
 /// False if the ring has no room.
 #[inline(always)]
-pub fn identify(walker: &mut Walker) -> bool {
+pub fn identify(thread: &mut Thread, interpreter: &Interpreter) -> bool {
+    thread.python.identified == thread.python.cursor.code.address || identify_code(thread, interpreter) != 0
+}
+
+checked_once!(identify_code = identify_anew(interpreter: Interpreter));
+
+#[inline(always)]
+fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
+    let walker = &mut Walker { thread, interpreter };
     let state = &mut walker.thread.python;
-    if state.identified == state.cursor.code.address {
-        return true;
-    }
     state.identified = state.cursor.code.address;
     let code = &state.cursor.code;
     // When code is compiled in a loop, the object and all its parts come back at the same addresses, so the

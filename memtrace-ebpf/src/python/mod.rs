@@ -18,7 +18,7 @@ use memtrace_common::{
 use crate::{
     kernel::{CONTINUE, STOP, current_task, field, opaque, repeat},
     ring::{Ring, Share, Wake},
-    thread::{Thread, read_user, user_word},
+    thread::{Thread, checked_once, read_user, user_word},
 };
 
 /// The builds of CPython that the daemon has inspected, by file key.
@@ -114,7 +114,7 @@ pub fn loaded_in(process: &Process) -> Loaded {
 }
 
 /// Adds the Python frames to the walk that the thread has just made, whose header must name the image.
-#[inline(never)]
+#[inline(always)]
 pub fn walk(thread: &mut Thread, process: &Process) {
     let loaded = loaded_in(process);
     // SAFETY: the daemon never changes what a key stands for.
@@ -123,22 +123,24 @@ pub fn walk(thread: &mut Thread, process: &Process) {
     state.cursor.reset();
     (state.anchor, state.identified, state.last_file[0]) = (loaded.anchor, 0, 0);
 
-    let mut walker = Walker { thread, interpreter };
-    find_top_frame(&mut walker);
-    walker.thread.stack.walk.python_end = end::UNREADABLE;
-    if walker.thread.python.cursor.frame != 0 {
-        walker.thread.stack.walk.python_end = end::TOO_DEEP;
+    thread.stack.walk.python_end = end::UNREADABLE;
+    if find_python_thread(thread, interpreter) != 0 && thread.python.cursor.frame != 0 {
+        thread.stack.walk.python_end = end::TOO_DEEP;
         // Each frame can come with a dummy and a shim.
-        repeat(3 * MAX_FRAMES as u32 + 2, visit_frame, &mut walker);
+        let round = |_, walker: &mut Walker| pass_python_frame(walker.thread, walker.interpreter) as i64;
+        repeat(3 * MAX_FRAMES as u32 + 2, round, &mut Walker { thread, interpreter });
     }
 }
 
+checked_once!(find_python_thread = find_top_frame(interpreter: Interpreter));
+checked_once!(pass_python_frame = visit_frame(interpreter: Interpreter));
+
 /// The state that the interpreter calls current won't do: extensions allocate with the GIL released.
 #[inline(always)]
-fn find_top_frame(walker: &mut Walker) {
-    let (state, layout) = (&mut walker.thread.python, walker.interpreter);
+fn find_top_frame(thread: &mut Thread, layout: &Interpreter) -> bool {
+    let state = &mut thread.python;
     state.thread_pointer = field!(current_task(), task_thread_pointer);
-    let Some(newest @ 1..) = user_word(state.anchor.wrapping_add(layout.interpreters)) else { return };
+    let Some(newest @ 1..) = user_word(state.anchor.wrapping_add(layout.interpreters)) else { return false };
     // A thread that has gone into a newer interpreter keeps its frames in the older one.
     if state.interpreter == newest
         && state.buffer.load(state.thread_state, layout.thread_len)
@@ -146,11 +148,12 @@ fn find_top_frame(walker: &mut Walker) {
         && let Some(frame) = layout.top_frame(state.thread_pointer, &state.buffer)
     {
         state.cursor.frame = frame;
-        return;
+        return true;
     }
     state.interpreter = newest;
     state.thread_state = user_word(newest + u64::from(layout.interpreter_threads)).unwrap_or(0);
-    repeat(MAX_SEARCH, try_thread_state, walker);
+    repeat(MAX_SEARCH, try_thread_state, &mut Walker { thread, interpreter: layout });
+    thread.python.cursor.frame != 0
 }
 
 #[inline(always)]
@@ -172,17 +175,17 @@ fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
 }
 
 #[inline(always)]
-fn visit_frame(_: u64, walker: &mut Walker) -> i64 {
-    let state = &mut walker.thread.python;
+fn visit_frame(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
+    let state = &mut thread.python;
     let outcome = if state.cursor.frame == 0 {
         end::WHOLE
     } else {
-        match walker.interpreter.visit(state.anchor, &mut state.cursor, &mut state.buffer) {
+        match interpreter.visit(state.anchor, &mut state.cursor, &mut state.buffer) {
             Visit::Hidden => return CONTINUE,
             Visit::Unreadable => end::UNREADABLE,
             Visit::Frame if state.depth >= MAX_FRAMES as u64 => end::TOO_DEEP,
-            Visit::Frame if code::identify(walker) => {
-                let Thread { python: state, stack, .. } = &mut *walker.thread;
+            Visit::Frame if code::identify(thread, interpreter) => {
+                let Thread { python: state, stack, .. } = thread;
                 let (code, instruction, call) =
                     (state.code_id, state.cursor.instruction, state.cursor.call.into());
                 state.record.frames[opaque(state.depth) as usize % MAX_FRAMES] =
@@ -195,7 +198,7 @@ fn visit_frame(_: u64, walker: &mut Walker) -> i64 {
             Visit::Frame => end::RULE_MISSING,
         }
     };
-    walker.thread.stack.walk.python_end = outcome;
+    thread.stack.walk.python_end = outcome;
     STOP
 }
 
