@@ -42,6 +42,7 @@ kernel_offsets! {
     credentials_gid = "cred" "gid",
     credentials_effective_gid = "cred" "egid",
     credentials_capabilities = "cred" "cap_permitted",
+    exec_flags = "linux_binprm" "interp_flags",
     signal_live = "signal_struct" "live",
     signal_exit_code = "signal_struct" "group_exit_code",
     mm_arg_start = "mm_struct" "arg_start",

@@ -33,8 +33,10 @@ pub struct Store {
     pub failures: AtomicU64,
 }
 
-fn kind_of(name: &str) -> Option<&str> {
-    name.split('-').nth(1)
+/// What the snapshots of one recurring incident share: its kind, and its user and unit.
+fn cause_of(saved: &SavedSnapshot) -> (Option<&str>, Option<(Option<u32>, &str)>) {
+    let process = saved.events.first().and_then(|event| event.process.as_ref());
+    (saved.name.split('-').nth(1), process.map(|it| (it.uid, &*it.unit)))
 }
 
 impl Store {
@@ -156,16 +158,21 @@ impl Store {
         Ok(draft.persist(self.path(name, extension)).map(drop)?)
     }
 
-    /// Removes the oldest of the commonest kind first, so that a run of thresholds doesn't push out the one kill.
+    /// Removes the oldest with the commonest cause first, so that neither a run of thresholds nor a job that keeps
+    /// crashing pushes out the one kill.
     fn prune(&self, newest: Option<&str>) -> io::Result<()> {
-        let mut kept = self.sizes()?;
-        let newest = newest.map(String::from).or(kept.last().map(|(name, _)| name.clone()));
-        while kept.len() > self.max_count || kept.iter().map(|(_, size)| size).sum::<u64>() > self.max_bytes {
-            let alike =
-                |&index: &usize| kept.iter().filter(|it| kind_of(&it.0) == kind_of(&kept[index].0)).count();
-            let others = (0..kept.len()).rev().filter(|&index| Some(&kept[index].0) != newest.as_ref());
+        let mut kept = self.list()?;
+        let newest = newest.map(String::from).or(kept.last().map(|it| it.name.clone()));
+        while kept.len() > self.max_count || kept.iter().map(|it| it.size_bytes).sum::<u64>() > self.max_bytes
+        {
+            let alike = |&index: &usize| {
+                let (kind, owner) = cause_of(&kept[index]);
+                let of_kind = kept.iter().map(cause_of).filter(|it| it.0 == kind);
+                (of_kind.clone().filter(|it| it.1 == owner).count(), of_kind.count())
+            };
+            let others = (0..kept.len()).rev().filter(|&index| Some(&kept[index].name) != newest.as_ref());
             let Some(index) = others.max_by_key(alike) else { break };
-            let (name, _) = kept.remove(index);
+            let name = kept.remove(index).name;
             fs::remove_file(self.path(&name, SNAPSHOT))?;
             let _ = fs::remove_file(self.path(&name, EVENTS));
         }

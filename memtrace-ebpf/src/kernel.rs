@@ -113,6 +113,28 @@ pub fn repeat<C, F: Fn(u64, &mut C) -> i64>(times: u32, _body: F, context: &mut 
     unsafe { bpf_loop(times, round::<C, F> as *mut c_void, (&raw mut *context).cast(), 0) };
 }
 
+/// Defines `$name`, which calls `$body` through a global function. The verifier checks such a function once and on its
+/// own, and any other again for each path to it and each round of a loop around it, which takes seconds.
+/// The first argument may be changed, and the result is a number.
+macro_rules! checked_once {
+    ($name:ident = $body:ident($own:ident: $state:ty $(, $shared:ident: $type:ty)*)) => {
+        #[inline(always)]
+        fn $name($own: &mut $state $(, $shared: &$type)*) -> u64 {
+            #[unsafe(no_mangle)]
+            #[inline(never)]
+            extern "C" fn $name($own: *mut $state $(, $shared: *const $type)*) -> u64 {
+                // SAFETY: they are the references above. The verifier doesn't know that they aren't null.
+                match unsafe { ($own.as_mut(), $($shared.as_ref(),)*) } {
+                    (Some($own), $(Some($shared),)*) => $body($own $(, $shared)*) as u64,
+                    _ => 0,
+                }
+            }
+            $name($own $(, $shared)*)
+        }
+    };
+}
+pub(crate) use checked_once;
+
 /// Hides from the compiler what it knows of `value`, so that it keeps a bounds check that the verifier needs.
 #[inline(always)]
 pub fn opaque(value: u64) -> u64 {

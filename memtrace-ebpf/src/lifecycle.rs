@@ -66,6 +66,9 @@ fn task_created(context: RawTracePointContext) -> u32 {
     0
 }
 
+/// `BINPRM_FLAGS_ENFORCE_NONDUMP`: the user may run the file, and not read it.
+const UNREADABLE_PROGRAM: u32 = 1;
+
 #[repr(C)]
 struct ExecRecord<const CAPACITY: usize> {
     exec: Exec,
@@ -87,7 +90,8 @@ fn program_replaced(context: RawTracePointContext) -> u32 {
     let privileged = uid != field!(credentials, credentials_effective_uid as u32)
         || field!(credentials, credentials_gid as u32)
             != field!(credentials, credentials_effective_gid as u32)
-        || field!(credentials, credentials_capabilities) != 0;
+        || field!(credentials, credentials_capabilities) != 0
+        || field!(context.arg::<u64>(2), exec_flags as u32) & UNREADABLE_PROGRAM != 0;
     let exec = Exec {
         uid,
         privileged: privileged.into(),

@@ -9,7 +9,8 @@ use memtrace_common::{
 
 use crate::{
     kernel::{
-        CONTINUE, STOP, current_task, field, find_vma, offset, opaque, open_file, repeat, stamp_file, untyped,
+        CONTINUE, STOP, checked_once, current_task, field, find_vma, offset, opaque, open_file, repeat,
+        stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
     python,
@@ -22,6 +23,7 @@ pub const PROT_EXEC: u64 = 4;
 
 /// A range of addresses, and what is mapped there.
 #[derive(Default)]
+#[repr(C)]
 struct Code {
     image: u64,
     start: u64,
@@ -29,17 +31,18 @@ struct Code {
     /// A `struct file`, or 0.
     file: u64,
     file_offset: u64,
-    executable: bool,
-    flags: u16,
+    /// These two are wide, since the verifier wants no byte left unset.
+    executable: u64,
+    flags: u64,
 }
 
 /// Sends the code, if any, that a system call has just mapped.
 #[inline(never)]
 pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64) {
     let mut code = Code { image: process.books, ..Code::default() };
-    if number == syscall::MREMAP && find_vma(result, note_mapping, &mut code) == 0 && code.executable {
+    if number == syscall::MREMAP && find_vma(result, note_mapping, &mut code) == 0 && code.executable != 0 {
         process.space = new_id();
-        send(&code);
+        send_mapping(&mut code);
     }
     if !matches!(number, syscall::MMAP | syscall::MPROTECT | syscall::PKEY_MPROTECT)
         || call.argument(2) & PROT_EXEC == 0
@@ -53,7 +56,7 @@ pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64)
             // By its descriptor, since looking up the mapping fails while another thread is making one.
             (code.file, code.file_offset) = (open_file(call.argument(4)), call.argument(5));
         }
-        send(&code);
+        send_mapping(&mut code);
     } else {
         send_mapping_at(call.argument(0), &mut code);
         if code.end != 0 && code.end < call.argument(0) + call.argument(1) {
@@ -65,7 +68,7 @@ pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64)
 /// Sends what an exec has mapped: the program, its interpreter and the vDSO.
 #[inline(always)]
 pub fn send_loaded(image: u64, mm: u64) {
-    let mut code = Code { image, flags: flag::BY_EXEC, ..Code::default() };
+    let mut code = Code { image, flags: flag::BY_EXEC.into(), ..Code::default() };
     send_mapping_at(field!(mm, mm_start_code), &mut code);
     send_mapping_at(field!(mm, mm_end_code).wrapping_sub(1), &mut code);
     send_mapping_at(Syscall::current().resume_address(), &mut code);
@@ -79,9 +82,10 @@ fn send_mapping_at(address: u64, code: &mut Code) {
         return;
     }
     if find_vma(address, note_mapping, code) == 0 {
-        return send(code);
+        send_mapping(code);
+    } else {
+        send_missed(code.image);
     }
-    send_missed(code.image);
 }
 
 #[inline(never)]
@@ -95,17 +99,19 @@ fn send_missed(image: u64) {
 extern "C" fn note_mapping(_task: u64, vma: u64, code: &mut Code) -> i64 {
     let vma = untyped(vma);
     (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
-    code.executable = field!(vma, vma_flags) & PROT_EXEC != 0;
+    code.executable = field!(vma, vma_flags) & PROT_EXEC;
     (code.file, code.file_offset) = (field!(vma, vma_file), field!(vma, vma_page_offset) << 12);
     0
 }
 
-#[inline(never)]
-fn send(code: &Code) {
+checked_once!(send_mapping = send(code: Code));
+
+#[inline(always)]
+fn send(code: &Code) -> bool {
     // The daemon has to open a file while it is still there.
     let wake = if code.file == 0 { Wake::WhenFilling } else { Wake::Now };
     emit(code.image, Share::Lifecycle, wake, |record: &mut Mapping| {
-        record.header = header(kind::MAPPING, flag::CUT | code.flags, code.image, current_ids().1);
+        record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
         (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
         if code.file != 0 {
             record.file_offset = code.file_offset;
@@ -120,7 +126,7 @@ fn send(code: &Code) {
         } else {
             record.stamp = FileStamp::default();
         }
-    });
+    })
 }
 
 /// A path that is being followed from the file up to the root of its mount namespace.

@@ -72,27 +72,6 @@ pub struct Window {
     bytes: [u8; PAGE_SIZE + 8],
 }
 
-/// Defines `$name`, which calls `$body` through a global function. The verifier checks such a function once and on its
-/// own, and any other again for each path to it and each round of a loop around it, which takes seconds.
-macro_rules! checked_once {
-    ($name:ident = $body:ident($($shared:ident: $type:ty),*)) => {
-        #[inline(always)]
-        fn $name(thread: &mut Thread $(, $shared: &$type)*) -> u64 {
-            #[unsafe(no_mangle)]
-            #[inline(never)]
-            extern "C" fn $name(thread: *mut Thread $(, $shared: *const $type)*) -> u64 {
-                // SAFETY: they are the references above. The verifier doesn't know that they aren't null.
-                match unsafe { (thread.as_mut(), $($shared.as_ref(),)*) } {
-                    (Some(thread), $(Some($shared),)*) => $body(thread $(, $shared)*) as u64,
-                    _ => 0,
-                }
-            }
-            $name(thread $(, $shared)*)
-        }
-    };
-}
-pub(crate) use checked_once;
-
 /// The state of the thread `tid`, which is the running one, if it has made a probed call.
 #[inline(always)]
 pub fn existing(tid: u32) -> Option<&'static mut Thread> {

@@ -10,12 +10,12 @@ use memtrace_common::{
 
 use crate::{
     copy,
-    kernel::{CONTINUE, STOP, current_task, field, opaque, repeat},
+    kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
     python,
     ring::{Ring, Share, Wake, header},
     rules::{self, HotRules},
     sent::Sent,
-    thread::{Thread, checked_once},
+    thread::Thread,
 };
 
 /// How many frames one round of the loop can pass by the quick way. Each round is a call.
@@ -29,10 +29,10 @@ pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> 
     Some(take_stack(thread, process)).filter(|&id| id != NO_STACK)
 }
 
-checked_once!(take_stack = walk_and_send(process: Process));
-checked_once!(pass_known_frames = quick_steps());
-checked_once!(pass_frame = visit_frame());
-checked_once!(copy_stack = send_copy());
+checked_once!(take_stack = walk_and_send(thread: Thread, process: Process));
+checked_once!(pass_known_frames = quick_steps(thread: Thread));
+checked_once!(pass_frame = visit_frame(thread: Thread));
+checked_once!(copy_stack = send_copy(thread: Thread));
 
 #[inline(always)]
 fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {

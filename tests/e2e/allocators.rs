@@ -235,10 +235,19 @@ fn a_probed_program_that_is_overwritten_in_place_runs_as_it_would() {
     assert_eq!(shell.order("./program"), "0");
     // This returns once the probes are on.
     daemon.snapshot();
-    assert_eq!(shell.order("touch program && sleep 1.5 && ./program"), "0");
+    assert_eq!(shell.order("exec 3<>program; sleep 2; cat intact >&3; exec 3>&-; ./program"), "0");
+
+    // A running process has a gap for the time in which it had no probes.
+    let jemalloc = need!(library(&sandbox, "libjemalloc.so.2"));
+    sandbox.program("busy");
     assert_eq!(
-        daemon.snapshot().processes.last().map(|it| (it.gaps.len(), it.by("by_malloc").live_count)),
-        Some((0, 6))
+        shell.order(&format!("cp {jemalloc} own.so; {{ sleep 4 | LD_PRELOAD=./own.so ./busy & }}; sleep 1")),
+        "0"
     );
-    assert_eq!(shell.order("cp intact program && ./program"), "0");
+    daemon.snapshot();
+    assert_eq!(shell.order(": >> own.so"), "0");
+    let report = daemon.snapshot();
+    let mut gaps = report.processes.iter().flat_map(|process| &process.gaps);
+    assert!(gaps.any(|gap| gap.detail.contains("own.so was opened for writing")), "{report:?}");
+    assert_eq!(shell.order("wait"), "0");
 }

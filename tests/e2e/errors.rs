@@ -74,7 +74,10 @@ fn doctor_tells_root_from_others() {
     let sandbox = need!(Sandbox::new());
     let found = stdout(&mut sandbox.ctl(&["doctor"]));
     assert!(
-        !found.contains("failed") && found.contains("can be traced") && found.contains("probes"),
+        !found.contains("failed")
+            && found.contains("can be traced")
+            && found.contains("probes")
+            && found.contains("accepts them"),
         "{found}"
     );
     let output = sandbox.as_nobody(&sandbox.ctl(&["doctor"])).output().unwrap();

@@ -51,7 +51,7 @@ pub struct Address {
     pub token_file: Option<PathBuf>,
 
     /// Connect without TLS
-    #[arg(long, global = true, hide_short_help = true)]
+    #[arg(long, global = true, hide_short_help = true, conflicts_with_all = ["tls_ca", "tls_cert"])]
     pub insecure: bool,
 }
 

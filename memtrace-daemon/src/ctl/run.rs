@@ -48,7 +48,7 @@ fn collect(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow
     }
     ensure!(
         !snapshot.processes.is_empty(),
-        "the daemon shows none of its processes. Only root can trace a set-uid program"
+        "the daemon shows none of its processes. Only root can see a program that is set-uid, or that you can't read"
     );
     Ok(snapshot)
 }

@@ -84,7 +84,7 @@ pub struct Args {
     pub max_memory: u64,
 
     /// Treat a resident set of this size like running out of memory: announce it, and save a snapshot
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = threshold)]
     pub snapshot_at_rss: Option<u64>,
 
     /// Never change a return address on the target's stack. Slower; for programs that switch or unwind stacks
@@ -205,6 +205,12 @@ fn sample_interval(text: &str) -> Result<u64, String> {
 
 fn max_memory(text: &str) -> Result<u64, String> {
     Some(size(text)?).filter(|&size| size >= 64_000_000).ok_or("it must be at least 64 MB".into())
+}
+
+fn threshold(text: &str) -> Result<u64, String> {
+    Some(size(text)?)
+        .filter(|&size| size >= 1_000_000)
+        .ok_or("it must be at least 1 MB. Is its unit missing?".into())
 }
 
 fn percent(text: &str) -> Result<f64, String> {

@@ -33,7 +33,18 @@ pub fn parse(mut words: Vec<OsString>) -> anyhow::Result<(Args, Vec<OsString>)> 
         added = flags(text.trim_start_matches('\u{feff}'), path, &given)?;
         words.splice(1..1, added.clone());
     }
-    Ok((Args::try_parse_from(words)?, added))
+    match (Args::try_parse_from(words), given.get_one::<PathBuf>("config")) {
+        (Err(error), Some(path)) if error.use_stderr() => {
+            let message = error.to_string();
+            let cause = message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+            bail!(
+                "with the keys in {}: {}",
+                path.display(),
+                Vec::from_iter(cause.split_whitespace()).join(" ")
+            )
+        }
+        (args, _) => Ok((args?, added)),
+    }
 }
 
 fn flags(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsString>> {

@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use memtrace_proto::check;
+use memtrace_proto::check::Result as Outcome;
 use nix::{
     poll::PollTimeout,
     sys::resource::{Resource, getrlimit, setrlimit},
@@ -42,7 +42,7 @@ use crate::{
 pub fn main() -> ExitCode {
     let parsed = config::parse(std::env::args_os().collect());
     log::start("memtraced", parsed.as_ref().is_ok_and(|(args, _)| args.verbose));
-    let args = match parsed {
+    let args = match parsed.and_then(|parsed| check(&parsed.0).map(|()| parsed)) {
         Ok((args, added)) if args.check_config => {
             let print =
                 |word: &std::ffi::OsString| writeln!(io::stdout(), "{}", printable(&word.to_string_lossy()));
@@ -72,9 +72,18 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(args: &Args) -> anyhow::Result<ExitStatus> {
-    if let Some(failed) = support::requirements().iter().find(|check| check.result() == check::Result::Failed)
+/// The mistakes in the options that show without starting anything.
+fn check(args: &Args) -> anyhow::Result<()> {
+    if let Some(folder) = &args.state_dir
+        && let Some(file) = folder.ancestors().find(|it| it.exists()).filter(|it| !it.is_dir())
     {
+        bail!("can't use {} as the --state-dir: {} is not a folder", folder.display(), file.display());
+    }
+    Server::check(args)
+}
+
+fn run(args: &Args) -> anyhow::Result<ExitStatus> {
+    if let Some(failed) = support::requirements().iter().find(|check| check.result() == Outcome::Failed) {
         bail!("{}", failed.detail);
     }
     let output = args.output.as_deref().map(Output::check).transpose()?;

@@ -5,6 +5,7 @@ use std::{
     io,
     os::{fd::AsFd, unix::process::ExitStatusExt},
     process::{ExitCode, ExitStatus},
+    time::Instant,
 };
 
 use nix::{
@@ -56,9 +57,9 @@ impl Signals {
     }
 
     /// Waits for the command to exit, and passes on the signals that were sent to us alone. Also says whether
-    /// one of them asked it to end.
+    /// one of them has just asked it to end.
     pub fn wait_for(&self, command: Pid) -> (ExitStatus, bool) {
-        let mut asked_to_end = false;
+        let mut asked: Option<Instant> = None;
         loop {
             let mut status = 0;
             // SAFETY: the pointer is valid. nix's wrapper fails on real-time signals.
@@ -66,12 +67,16 @@ impl Signals {
                 == command.as_raw()
             {
                 if !libc::WIFSTOPPED(status) {
-                    return (ExitStatus::from_raw(status), asked_to_end);
+                    // An interpreter may have dealt with a Ctrl-C hours ago.
+                    return (
+                        ExitStatus::from_raw(status),
+                        asked.is_some_and(|it| it.elapsed().as_secs() < 30),
+                    );
                 }
                 stop_with(command);
             }
             if let Some((signal, info)) = self.next(PollTimeout::NONE) {
-                asked_to_end |= ENDING.contains(&signal);
+                asked = ENDING.contains(&signal).then(Instant::now).or(asked);
                 if signal != Signal::SIGCHLD && !has_reached(command, signal, &info) {
                     let _ = kill(command, signal);
                 }

@@ -8,12 +8,17 @@ use memtrace_common::{
 use crate::{
     ledger::At,
     memory::Outcome,
-    process::{Image, gap::Gap},
+    process::{Image, MappedFile},
     stack::{Cut, StackRef, Unwinder},
 };
 
 fn stack_of(image: &Image, unwinder: &mut Unwinder, at: At, id: u64) -> StackRef {
     image.stacks.get(at.thread, id).cloned().unwrap_or_else(|| unwinder.empty_stack(Cut::Behind))
+}
+
+/// Its name may have a version, or the hash that a wheel's builder adds.
+fn is_torchs_allocator(file: &MappedFile) -> bool {
+    file.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libc10_cuda"))
 }
 
 /// A small block is taken to show that this much around it is the allocator's.
@@ -59,8 +64,8 @@ pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block
         address,
         size: block.size,
         out_of_memory: header.flags & flag::OUT_OF_MEMORY != 0,
-        by_torch: image.calling_file(&stack).is_some_and(|file| file.path.ends_with("libc10_cuda.so")),
-        seen_from_start: !image.gaps.contains(&Gap::AttachedLate),
+        by_torch: image.calling_file(&stack).is_some_and(is_torchs_allocator),
+        seen_from_start: header.domain() == domain::RUNTIME && image.has_had_device_probes(),
         stack: &stack,
     };
     image.memory.allocate(at, &call);

@@ -120,7 +120,7 @@ impl Engine {
     pub fn status(&self) -> Status {
         Status {
             running_processes: self.running.values().filter(|image| !image.stand_in).count() as u64,
-            ended_processes: self.ended.iter().len() as u64,
+            ended_processes: self.ended.count() as u64,
             events: self.events,
             lost_events: self.lost_events(),
             copied_stacks: self.copied_stacks,

@@ -69,6 +69,17 @@ impl Engine {
         self.in_tree(tree).flat_map(Image::files).map(|file| (file.id, file.clone())).collect()
     }
 
+    /// Gives a gap to the tree's running processes that have had the file mapped.
+    pub fn note_users(&mut self, tree: TreeId, file: FileId, gap: Gap) {
+        let uses = |image: &&mut Image| image.identity.tree == tree && image.files().any(|it| it.id == file);
+        self.running.values_mut().filter(uses).for_each(|image| image.note(gap.clone()));
+    }
+
+    /// Folds the tree's images that ended before `time`.
+    pub fn expire(&mut self, tree: TreeId, time: u64) {
+        self.ended.expire(tree, time);
+    }
+
     /// Closes the books of a tree that the kernel no longer follows, and says how many processes it had.
     pub fn unfollow(&mut self, tree: TreeId) -> u32 {
         self.stop_following(self.in_tree(tree).map(|image| image.identity.id).collect(), Gap::Unfollowed)

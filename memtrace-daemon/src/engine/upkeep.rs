@@ -54,11 +54,13 @@ impl Engine {
     pub(super) fn look_up(&mut self, id: ImageId) {
         let Some(identity) = self.running.get_mut(&id).map(|image| &mut image.identity) else { return };
         let pid = identity.pid;
+        // A process can stop being its user's to debug, as ssh-agent does.
+        let owner = identity.owner.filter(|&owner| running::owner(pid) == Some(owner));
         let (command, cgroup, uid) = (running::command(pid), place::cgroup(pid), running::uid(pid));
         if let Some(now) = command.filter(|_| self.maps.is_running(pid, id.0)) {
             let (now, before) = (now.join(" "), identity.command.join(" "));
             identity.label = if now.trim_end() == before.trim_end() { String::new() } else { now };
-            (identity.cgroup, identity.uid) = (cgroup.map(Into::into), uid);
+            (identity.cgroup, identity.uid, identity.owner) = (cgroup.map(Into::into), uid, owner);
         }
         self.poll_rss(id);
     }

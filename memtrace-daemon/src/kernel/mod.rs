@@ -17,7 +17,7 @@ use anyhow::{Context, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{MapData, RingBuf},
-    programs::{Program, RawTracePoint},
+    programs::{Program, ProgramError, RawTracePoint},
 };
 use aya_log::EbpfLogger;
 
@@ -84,8 +84,8 @@ const FAULT_TRACEPOINTS: [(&str, &str); 3] = [
     ("page_allocated", "mm_page_alloc"),
 ];
 
-/// Loads the programs, and attaches all but those of uprobes.
-pub fn load(options: &Options) -> anyhow::Result<Kernel> {
+/// Loads the programs, and attaches none.
+fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>)> {
     let offsets = Plain(btf::kernel_offsets()?);
     let mut ebpf = EbpfLoader::new()
         .btf(None)
@@ -98,7 +98,12 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
     let rings = ring::create(&mut ebpf, options.ring_size)
         .context("can't make the rings; try a smaller --ring-size")?;
     verify(&mut ebpf)?;
+    Ok((ebpf, rings))
+}
 
+/// Loads the programs, and attaches all but those of uprobes.
+pub fn load(options: &Options) -> anyhow::Result<Kernel> {
+    let (mut ebpf, rings) = prepare(options)?;
     TRACEPOINTS.into_iter().try_for_each(|pair| attach(&mut ebpf, pair))?;
     let no_faults = FAULT_TRACEPOINTS.into_iter().try_for_each(|pair| attach(&mut ebpf, pair)).err();
     if options.candidates {
@@ -119,6 +124,25 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
     })
 }
 
+/// The reason is near the end of the verifier's log, which follows on further lines.
+fn refusal(name: &str, error: &ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else {
+        return anyhow!("the kernel refused the program {name}: {error}");
+    };
+    let log = verifier_log.to_string();
+    let is_figures = |line: &&str| {
+        ["processed ", "verification time", "stack depth"].iter().any(|it| line.starts_with(it))
+    };
+    match log.lines().rfind(|line| !line.is_empty() && !is_figures(line)) {
+        Some(reason) => {
+            anyhow!(
+                "this kernel's verifier refused the program {name}, which is a fault in memtrace: {reason}\n{log}"
+            )
+        }
+        None => anyhow!("the kernel refused the program {name}: {io_error}"),
+    }
+}
+
 /// The verifier takes most of the daemon's start, so it gets all the programs at once.
 fn verify(ebpf: &mut Ebpf) -> anyhow::Result<()> {
     let load = |name: &str, program: &mut Program| {
@@ -127,7 +151,7 @@ fn verify(ebpf: &mut Ebpf) -> anyhow::Result<()> {
             Program::UProbe(program) => program.load(),
             _ => Ok(()),
         };
-        loaded.with_context(|| format!("the kernel refused the program {name}"))
+        loaded.map_err(|error| refusal(name, &error))
     };
     thread::scope(|scope| {
         let spawn = |(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program));

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{FAULT_TRACEPOINTS, btf};
+use super::{FAULT_TRACEPOINTS, Options, btf, prepare};
 use crate::probe::has_unswappable_scopes;
 
 /// The inode of the first pid namespace is a constant in the kernel.
@@ -107,6 +107,23 @@ pub fn diagnose() -> Diagnosis {
     checks.push(check("page faults", page_faults()));
     checks.extend((privileges().0 == Outcome::Ok).then(|| check("following", following())));
     Diagnosis { checks }
+}
+
+/// Has the kernel verify the programs, if the caller could trace.
+pub fn try_programs() -> Option<Check> {
+    requirements().iter().all(|check| check.result() != Outcome::Failed).then_some(())?;
+    let options = Options {
+        ring_size: 1 << 20,
+        sample_interval: 1 << 19,
+        idle_probes: false,
+        tasks: true,
+        candidates: true,
+    };
+    let outcome = match prepare(&options) {
+        Ok(_) => (Outcome::Ok, "the kernel accepts them".into()),
+        Err(error) => (Outcome::Failed, format!("{error:#}").lines().next().unwrap_or_default().into()),
+    };
+    Some(check("ebpf programs", outcome))
 }
 
 pub fn requirements() -> Vec<Check> {

@@ -76,8 +76,11 @@ impl<S: Clone + Eq + Hash> Pages<S> {
     pub fn put(&mut self, time: u64, lifted: Lifted, range: Range<u64>) {
         for (offset, page) in lifted.0 {
             let fits = offset < range.end - range.start;
-            if let Some(gone) = if fits { self.pages.insert(range.start + offset, page) } else { Some(page) }
-            {
+            if let Some(gone) = if fits {
+                self.pages.insert(range.start + offset, Page { touched: time, ..page })
+            } else {
+                Some(page)
+            } {
                 self.accounts.subtract(time, gone.charge, SAMPLE, false);
             }
         }
@@ -124,6 +127,8 @@ mod tests {
         let lifted = pages.lift(0..10 * MIB);
         pages.release(3, 3, 0..10 * MIB);
         pages.put(4, lifted, 100 * MIB..109 * MIB);
+        // An unmap of that place that began earlier.
+        pages.release(5, 3, 100 * MIB..109 * MIB);
         assert_eq!(live(&pages), [("first", 8), ("second", 1)]);
 
         pages.touch(6, &"third", Backing::Anonymous, 90 * MIB..91 * MIB);

@@ -79,6 +79,8 @@ struct Ledger {
     out_of_memory: Vec<OutOfMemory>,
     /// The sizes of the blocks that PyTorch has taken from CUDA.
     held_by_torch: HashMap<u64, u64>,
+    /// Whether PyTorch has told us its totals for this GPU. A trace doesn't, and without them zeros would pass for exact.
+    has_totals: bool,
 }
 
 impl Ledger {
@@ -210,7 +212,7 @@ impl Memory {
 
     /// Whether PyTorch gets memory from CUDA and its caching allocator has said nothing of it.
     pub fn torch_bypasses_its_cache(&self) -> bool {
-        self.torch_uses_cuda && !self.others.keys().any(|domain| matches!(domain, Domain::Torch(_)))
+        self.torch_uses_cuda && !self.others.values().any(|ledger| ledger.has_totals)
     }
 
     /// In the order of [`Domain`].
@@ -222,7 +224,11 @@ impl Memory {
             out_of_memory: Vec::new(),
             outside_torch: 0,
         };
-        let others = self.others.iter().map(|(&domain, ledger)| DomainSummary {
+        let known = self
+            .others
+            .iter()
+            .filter(|(domain, ledger)| !matches!(domain, Domain::Torch(_)) || ledger.has_totals);
+        let others = known.map(|(&domain, ledger)| DomainSummary {
             domain,
             statement: ledger.books.accounts.statement(),
             pool: ledger.pool.clone(),

@@ -66,7 +66,7 @@ impl Memory {
         let Some(domain) = gpu(device) else { return };
         let (request, size) = (self.thread(at).request.take(), (change as i64).unsigned_abs());
         let ledger = self.ledger(domain);
-        (ledger.pool.allocated, ledger.pool.reserved) = (allocated, reserved);
+        (ledger.pool.allocated, ledger.pool.reserved, ledger.has_totals) = (allocated, reserved, true);
         if change as i64 > 0 {
             let ((requested, stream), stack) = (request.unwrap_or((size, 0)), stack.unwrap_or(unseen));
             ledger.books.accounts.reconcile(at.time, unseen, allocated.saturating_sub(size));
@@ -130,7 +130,7 @@ impl Memory {
         let Some(domain) = gpu(device) else { return };
         let (requested, stream) = self.thread(at).request.take().unwrap_or((size, 0));
         let ledger = self.ledger(domain);
-        (ledger.pool.allocated, ledger.pool.reserved) = (allocated, reserved);
+        (ledger.pool.allocated, ledger.pool.reserved, ledger.has_totals) = (allocated, reserved, true);
         ledger.books.accounts.reconcile(at.time, unseen, allocated);
         ledger.books.fail(stack);
         match ledger

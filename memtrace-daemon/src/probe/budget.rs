@@ -2,7 +2,6 @@
 
 use std::{sync::LazyLock, time::Duration};
 
-use hashbrown::HashMap;
 use memtrace_common::maps::Spent;
 use memtrace_proto as proto;
 use tracing::warn;
@@ -29,21 +28,15 @@ static STEP: LazyLock<u64> = LazyLock::new(|| if super::x86_64::is_virtual() { 1
 pub struct Budget {
     since: u64,
     spent: Spent,
-    /// What each process had run by then, if the cost was high enough to look.
-    cpu_times: HashMap<u32, Duration>,
+    /// What its processes and their reaped children had run by then, if the cost was high enough to look.
+    cpu_time: Option<Duration>,
     percent: Option<f64>,
     warned: bool,
 }
 
 impl Budget {
     pub fn new() -> Self {
-        Self {
-            since: clock::now(),
-            spent: Spent::default(),
-            cpu_times: HashMap::new(),
-            percent: None,
-            warned: false,
-        }
+        Self { since: clock::now(), spent: Spent::default(), cpu_time: None, percent: None, warned: false }
     }
 }
 
@@ -63,21 +56,16 @@ impl Follower {
             - before.running;
 
         // A tree that keeps several CPUs busy spreads the cost over them.
-        let members = if cost > elapsed / 200 { self.members(id)? } else { Vec::new() };
-        let times: HashMap<_, _> =
-            members.into_iter().filter_map(|pid| Some((pid, running::cpu_time(pid)?))).collect();
+        let members = (cost > elapsed / 200).then(|| self.members(id)).transpose()?;
+        let time = members.map(|members| members.into_iter().filter_map(running::cpu_time).sum());
         let tree = &mut self.trees[index];
-        let earlier = std::mem::replace(&mut tree.budget.cpu_times, times);
+        let earlier = std::mem::replace(&mut tree.budget.cpu_time, time);
         tree.budget.since = now;
-        if earlier.is_empty() && !tree.budget.cpu_times.is_empty() {
+        if earlier.is_none() && time.is_some() {
             return Ok(());
         }
-        let ran = tree
-            .budget
-            .cpu_times
-            .iter()
-            .map(|(pid, time)| time.saturating_sub(earlier.get(pid).copied().unwrap_or_default()));
-        let percent = slowdown(cost, elapsed.max(ran.sum::<Duration>().as_nanos() as u64));
+        let ran = tree.budget.cpu_time.unwrap_or_default().saturating_sub(earlier.unwrap_or_default());
+        let percent = slowdown(cost, elapsed.max(ran.as_nanos() as u64));
         tree.budget.percent = Some(percent);
 
         let name =

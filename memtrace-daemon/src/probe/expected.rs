@@ -59,7 +59,9 @@ fn links(program: &Path) -> Option<Links> {
         for tag in tags.iter().take(1000) {
             let text = || String::from_utf8_lossy(tag.string(endian, strings).unwrap_or_default());
             if [DT_RUNPATH, DT_RPATH].contains(&tag.d_tag(endian)) {
-                links.folders.extend(env::split_paths(&text().replace("$ORIGIN", origin)));
+                links.folders.extend(env::split_paths(
+                    &text().replace("${ORIGIN}", "$ORIGIN").replace("$ORIGIN", origin),
+                ));
             } else if tag.d_tag(endian) == DT_NEEDED {
                 links.libraries.push(text().into_owned().into());
             }
@@ -81,7 +83,8 @@ impl Launch<'_> {
             .words
             .iter()
             .find_map(|word| word.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        let value = set.map(Vec::from).or_else(|| running::variable(self.pid, name)).unwrap_or_default();
+        let mut value = set.map(Vec::from).or_else(|| running::variable(self.pid, name)).unwrap_or_default();
+        value.iter_mut().filter(|byte| **byte == b' ' && name == "LD_PRELOAD").for_each(|byte| *byte = b':');
         env::split_paths(&OsString::from_vec(value)).filter(|path| path != Path::new("")).collect()
     }
 

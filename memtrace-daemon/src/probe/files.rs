@@ -64,10 +64,7 @@ impl Follower {
                     self.note_scopes(index);
                 }
                 Ok(None) => {}
-                Err(error) => file.note_probing(
-                    part,
-                    Some(Probing::Impossible(format!("its probes could not be set: {error}"))),
-                ),
+                Err(error) => file.note_failure(part, id, format!("its probes could not be set: {error}")),
             }
         }
         Ok(())
@@ -87,6 +84,9 @@ impl Follower {
         let tree = &mut self.trees[index];
         // A file that has been touched has a new stamp, and the probes that it had.
         if !file.awaits_probes(part, tree.id) || tree.covers(file, part) {
+            return Ok(None);
+        }
+        if self.must_wait_for_writer(self.trees[index].id, file) {
             return Ok(None);
         }
         let (Some(set), tree) = (self.probes_for(file, part, by_ret)?, &self.trees[index]) else {
@@ -111,6 +111,10 @@ impl Follower {
             return Ok(Some(scope.set.clone()));
         }
         let contents = file.contents();
+        if contents.is_none() && matches!(*file.probing(part), Probing::Possible(_)) {
+            // It has been overwritten, and what we knew of it stands for the processes that had it.
+            return Ok(None);
+        }
         let Finding { sites, refusal, torch_without_trace } =
             contents.map(|contents| inspect(contents, part, by_ret)).unwrap_or_default();
         file.torch_without_trace.fetch_or(torch_without_trace, Ordering::Relaxed);
@@ -123,24 +127,6 @@ impl Follower {
     pub(super) fn drop_scopes(&mut self, index: usize, unwanted: impl Fn(&Scope) -> bool) {
         close_all(self.trees[index].scopes.extract_if(.., |scope| unwanted(scope)));
         self.note_scopes(index);
-    }
-
-    /// Takes the probes off files that are being overwritten. A tree gets them back if the file has not changed after all.
-    pub(super) fn drop_outdated_scopes(&mut self) -> Result<(), Stopped> {
-        for index in 0..self.trees.len() {
-            if self.trees[index].has_lost_scopes {
-                self.trees[index].has_lost_scopes = false;
-                self.probe_all(index)?;
-            }
-        }
-        for index in 0..self.trees.len() {
-            let before = self.trees[index].scopes.len();
-            if self.trees[index].scopes.iter().any(Scope::is_outdated) {
-                self.drop_scopes(index, Scope::is_outdated);
-            }
-            self.trees[index].has_lost_scopes = self.trees[index].scopes.len() < before;
-        }
-        Ok(())
     }
 
     /// A tree that never ends must let go of the files that its processes no longer use.

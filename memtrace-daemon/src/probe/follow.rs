@@ -25,6 +25,9 @@ use crate::{
 /// Each tree takes descriptors and a place in the kernel's maps.
 const MAX_TREES_OF_A_USER: usize = 64;
 
+/// How long the ended processes of `--all` or a cgroup are kept. Their open files keep file systems from being unmounted.
+const CHOSEN_ARE_KEPT: u64 = 3600 * clock::SECOND;
+
 #[derive(Debug, thiserror::Error)]
 pub enum FollowError {
     #[error("there is no process {0}. Check the pid with ps")]
@@ -84,6 +87,8 @@ pub struct Follower {
     /// Our own libraries, since nearly every process uses the same libc.
     common_files: Vec<Arc<MappedFile>>,
     pub(super) trees: Vec<Tree>,
+    /// The files whose probes were taken off for a writer, and when.
+    pub(super) yielded: Vec<(Arc<MappedFile>, u64)>,
     last_id: u64,
     ticks: u64,
 }
@@ -95,7 +100,17 @@ impl Follower {
         let common_files =
             engine.call(move |engine| engine.adopt_files(ours.filter(is_libc))).unwrap_or_default();
         let (prober, trees) = (Some(Arc::new(prober)), Vec::new());
-        Self { maps, engine, settings, prober, common_files, trees, last_id: DAEMON_ID_BIT, ticks: 0 }
+        Self {
+            maps,
+            engine,
+            settings,
+            prober,
+            common_files,
+            trees,
+            yielded: Vec::new(),
+            last_id: DAEMON_ID_BIT,
+            ticks: 0,
+        }
     }
 
     pub(super) fn index_of(&self, tree: TreeId) -> Option<usize> {
@@ -144,7 +159,7 @@ impl Follower {
         if let Some(index) = present {
             let least = order.requester.map_or(HeapMode::Off, |user| self.least_heap(index, user));
             let tree = &mut self.trees[index];
-            let may_change = order.requester.is_none() || order.requester == tree.requester;
+            let may_change = order.requester == tree.requester;
             if heap < least {
                 return Err(FollowError::NotYours(pid));
             } else if order.heap.is_none() && !launcher {
@@ -208,7 +223,6 @@ impl Follower {
             budget,
             expected,
             scopes,
-            has_lost_scopes: false,
         });
         self.trees.len() - 1
     }
@@ -298,7 +312,7 @@ impl Follower {
 
     fn tick(&mut self) -> Result<(), Stopped> {
         self.ticks += 1;
-        self.drop_outdated_scopes()?;
+        self.make_way_for_writers()?;
         let is_due = |tree: &Tree| tree.deadline.is_some_and(|(time, _)| time <= clock::now());
         while let Some(index) = self.trees.iter().position(is_due) {
             match self.trees[index].deadline.take() {
@@ -313,6 +327,10 @@ impl Follower {
         }
         if self.ticks.is_multiple_of(60) {
             (0..self.trees.len()).try_for_each(|index| self.drop_idle_scopes(index))?;
+            for id in self.trees.iter().filter(|tree| tree.root_pid().is_none()).map(|tree| tree.id) {
+                self.engine
+                    .post(move |engine| engine.expire(id, clock::now().saturating_sub(CHOSEN_ARE_KEPT)));
+            }
         }
         Ok(())
     }

@@ -15,7 +15,9 @@ impl Lease {
     /// `None` if the file system has no leases, or the file is open for writing.
     pub fn take(file: &File) -> Option<Self> {
         let lease = Self(File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?);
-        lease.acquire().then_some(lease)
+        // The default is SIGIO, which would end the daemon. This one is ignored.
+        (lease.control(F_SETSIG, libc::SIGURG) == 0 && lease.control(libc::F_SETLEASE, libc::F_RDLCK) == 0)
+            .then_some(lease)
     }
 
     fn control(&self, command: i32, argument: i32) -> i32 {
@@ -23,21 +25,15 @@ impl Lease {
         unsafe { libc::fcntl(self.0.as_raw_fd(), command, argument) }
     }
 
-    fn acquire(&self) -> bool {
-        // The default is SIGIO, which would end the daemon. This one is ignored.
-        self.control(F_SETSIG, libc::SIGURG) == 0 && self.control(libc::F_SETLEASE, libc::F_RDLCK) == 0
-    }
-
-    /// Whether somebody wants to write. One who would not wait, as `touch` doesn't, has left: the lease is then renewed.
+    /// Whether somebody wants to write, or has tried to.
     pub fn is_wanted(&self) -> bool {
         self.control(libc::F_GETLEASE, 0) != libc::F_RDLCK
-            && !(self.acquire() && self.control(libc::F_SETLEASE, libc::F_UNLCK) == 0 && self.acquire())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::OpenOptionsExt, thread};
+    use std::{fs, thread};
 
     use super::*;
 
@@ -48,7 +44,6 @@ mod tests {
         fs::write(&path, "old").unwrap();
         // Another test's fork can have the descriptor that wrote it, until its exec.
         let lease = (0..100_000).find_map(|_| Lease::take(&File::open(&path).unwrap())).unwrap();
-        assert!(File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&path).is_err());
         assert!(!lease.is_wanted());
 
         thread::scope(|scope| {

@@ -16,6 +16,7 @@ mod set;
 mod sites;
 mod tracefs;
 mod tree;
+mod writers;
 mod x86_64;
 
 pub use self::{

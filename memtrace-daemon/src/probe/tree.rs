@@ -78,7 +78,7 @@ impl Scope {
 
     fn mark(&self, file: &MappedFile, active: bool) {
         if let Probing::Possible(trees) = &mut *file.probing(self.part) {
-            trees.insert(self.tree, Probed { since: self.since, active });
+            trees.insert(self.tree, Probed { since: self.since, active, failure: None });
         }
     }
 }
@@ -135,8 +135,6 @@ pub struct Tree {
     /// Probed before anyone maps them.
     pub expected: Vec<Arc<MappedFile>>,
     pub scopes: Vec<Scope>,
-    /// Whether some were taken off at the last tick, for a writer's sake.
-    pub has_lost_scopes: bool,
 }
 
 impl Tree {

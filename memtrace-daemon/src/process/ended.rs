@@ -6,13 +6,16 @@ use std::{
 };
 
 use super::{
-    ImageId, Summary,
+    ImageId, Summary, TreeId,
     gap::{self, Gap},
 };
-use crate::{ledger::Counters, memory::Domain};
+use crate::{clock::SECOND, ledger::Counters, memory::Domain};
 
 /// The most stacks that the kept images may have between them.
 const MAX_ACCOUNTS: usize = 500_000;
+
+/// An image that ended this long ago makes room for any other tree's.
+const STALE: u64 = 3600 * SECOND;
 
 /// What is left of the images that are no longer kept.
 #[derive(Clone, Debug, Default)]
@@ -48,9 +51,14 @@ fn significance(domain: Domain, peak: u64) -> u64 {
     }
 }
 
+fn ended_at(summary: &Summary) -> u64 {
+    summary.end.map_or(0, |(_, time)| time)
+}
+
 pub struct Ended {
-    /// By peak, then by order of ending: the first is the next to go.
-    kept: BTreeMap<(u64, u64), Arc<Summary>>,
+    /// In each tree by peak, then by order of ending: the first is the next to go.
+    kept: BTreeMap<TreeId, BTreeMap<(u64, u64), Arc<Summary>>>,
+    count: usize,
     limit: usize,
     accounts: usize,
     pub folded: Folded,
@@ -58,63 +66,122 @@ pub struct Ended {
 
 impl Ended {
     pub fn new(limit: usize) -> Self {
-        Self { kept: BTreeMap::new(), limit, accounts: 0, folded: Folded::default() }
+        Self { kept: BTreeMap::new(), count: 0, limit, accounts: 0, folded: Folded::default() }
     }
 
     pub fn add(&mut self, summary: Summary) {
         self.accounts += weight(&summary);
-        let order = self.folded.images + self.kept.len() as u64;
+        let (order, now) = (self.folded.images + self.count as u64, ended_at(&summary));
         let peak = summary
             .domains
             .iter()
             .map(|it| significance(it.domain, it.statement.total.peak.bytes))
             .max()
             .unwrap_or(0);
-        self.kept
-            .insert((if summary.identity.oom_killed { u64::MAX } else { peak }, order), Arc::new(summary));
-        while self.kept.len() > self.limit || (self.accounts > MAX_ACCOUNTS && self.kept.len() > 1) {
-            self.fold_smallest();
+        let rank = (if summary.identity.oom_killed { u64::MAX } else { peak }, order);
+        self.kept.entry(summary.identity.tree).or_default().insert(rank, Arc::new(summary));
+        self.count += 1;
+        while self.count > self.limit || (self.accounts > MAX_ACCOUNTS && self.count > 1) {
+            self.fold_one(now);
         }
     }
 
     /// Folds the smaller half. Says whether there were any.
     pub fn halve(&mut self) -> bool {
-        let half = self.kept.len().div_ceil(2);
-        (0..half).for_each(|_| self.fold_smallest());
+        let half = self.count.div_ceil(2);
+        (0..half).for_each(|_| self.fold_one(0));
         half > 0
     }
 
     /// About how much memory they take, besides their stacks.
     pub fn weight(&self) -> usize {
-        self.accounts * ACCOUNT_BYTES + self.kept.len() * 4096
+        self.accounts * ACCOUNT_BYTES + self.count * 4096
     }
 
-    fn fold_smallest(&mut self) {
-        if let Some((_, smallest)) = self.kept.pop_first() {
-            self.accounts -= weight(&smallest);
-            self.folded.images += 1;
-            self.folded.sampled |= smallest.heap_so_far & memtrace_common::maps::heap::SAMPLED != 0;
-            for kind in gap::all(&smallest).iter().map(Gap::kind).collect::<BTreeSet<_>>() {
-                *self.folded.gaps.entry(kind).or_default() += 1;
-            }
-            for summary in &smallest.domains {
-                let (counters, unknown_frees) = self.folded.domains.entry(summary.domain).or_default();
-                counters.fold(&summary.statement.total);
-                *unknown_frees += summary.statement.unknown_frees;
-            }
+    /// Folds the tree's images that ended before `time`, except those that were killed for lack of memory.
+    pub fn expire(&mut self, tree: TreeId, time: u64) {
+        let Some(images) = self.kept.get_mut(&tree) else { return };
+        let old = images.extract_if(.., |_, it| ended_at(it) < time && !it.identity.oom_killed);
+        Vec::from_iter(old).into_iter().for_each(|(_, summary)| self.fold(&summary));
+        self.kept.retain(|_, images| !images.is_empty());
+    }
+
+    /// The smallest of the tree that has the most, so that a busy tree leaves room for a new one. Stale ones go first.
+    fn fold_one(&mut self, now: u64) {
+        let claim = |images: &BTreeMap<_, Arc<Summary>>| {
+            let next = images.values().next().filter(|it| !it.identity.oom_killed);
+            (next.is_some(), next.is_some_and(|it| ended_at(it) + STALE < now), images.len())
+        };
+        let Some((&tree, images)) = self.kept.iter_mut().rev().max_by_key(|(_, images)| claim(images)) else {
+            return;
+        };
+        let smallest = images.pop_first();
+        if images.is_empty() {
+            self.kept.remove(&tree);
+        }
+        smallest.inspect(|(_, summary)| self.fold(summary));
+    }
+
+    fn fold(&mut self, image: &Summary) {
+        self.accounts -= weight(image);
+        self.count -= 1;
+        self.folded.images += 1;
+        self.folded.sampled |= image.heap_so_far & memtrace_common::maps::heap::SAMPLED != 0;
+        for kind in gap::all(image).iter().map(Gap::kind).collect::<BTreeSet<_>>() {
+            *self.folded.gaps.entry(kind).or_default() += 1;
+        }
+        for summary in &image.domains {
+            let (counters, unknown_frees) = self.folded.domains.entry(summary.domain).or_default();
+            counters.fold(&summary.statement.total);
+            *unknown_frees += summary.statement.unknown_frees;
         }
     }
 
     /// Adds a gap that was found out after the image had ended.
     pub fn note(&mut self, id: ImageId, gap: Gap) {
-        if let Some(summary) =
-            self.kept.values_mut().find(|it| it.identity.id == id && !it.gaps.contains(&gap))
+        if let Some(summary) = self
+            .kept
+            .values_mut()
+            .flat_map(BTreeMap::values_mut)
+            .find(|it| it.identity.id == id && !it.gaps.contains(&gap))
         {
             Arc::make_mut(summary).gaps.push(gap);
         }
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Arc<Summary>> {
-        self.kept.values()
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Summary>> {
+        self.kept.values().flat_map(BTreeMap::values)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::{End, HeapMode, Identity, Image, Mappings};
+
+    fn end(ended: &mut Ended, tree: u64, id: u64, seconds: u64, oom_killed: bool) {
+        let found = Identity::found(ImageId(id), None, TreeId(tree), HeapMode::Off, 0);
+        let image = Image::new(Identity { oom_killed, ..found }, Mappings::default());
+        ended.add(image.close(End::Exit(None), seconds * SECOND, 0));
+    }
+
+    fn ids(ended: &Ended) -> Vec<u64> {
+        ended.iter().map(|it| it.identity.id.0).collect()
+    }
+
+    #[test]
+    fn a_new_tree_takes_its_room_from_a_busy_or_a_stale_one_and_kills_stay() {
+        let mut ended = Ended::new(6);
+        (0..10).for_each(|id| end(&mut ended, 1, id, id, id == 0));
+        (20..22).for_each(|id| end(&mut ended, 2, id, 20, false));
+        assert_eq!(ids(&ended), [7, 8, 9, 0, 20, 21]);
+        ended.expire(TreeId(1), 9 * SECOND);
+        assert_eq!(ids(&ended), [9, 0, 20, 21]);
+        (30..35).for_each(|id| end(&mut ended, 3, id, 4000, false));
+        assert_eq!((ids(&ended), ended.count(), ended.folded.images), (vec![0, 30, 31, 32, 33, 34], 6, 11));
     }
 }

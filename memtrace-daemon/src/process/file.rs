@@ -59,11 +59,13 @@ pub enum Probing {
     Possible(HashMap<TreeId, Probed>),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Probed {
     pub since: u64,
-    /// Whether the probes are still on.
+    /// Whether the probes are still on, or are not to be tried again.
     pub active: bool,
+    /// Why this tree could not get them.
+    pub failure: Option<String>,
 }
 
 #[derive(Debug)]
@@ -126,6 +128,14 @@ impl MappedFile {
         let mut probing = self.probing(part);
         if found.is_some() || !matches!(*probing, Probing::Possible(_)) {
             *probing = found.unwrap_or(Probing::Possible(HashMap::new()));
+        }
+    }
+
+    /// Notes that one tree can't have the probes. Others may.
+    pub fn note_failure(&self, part: Part, tree: TreeId, why: String) {
+        self.note_probing(part, None);
+        if let Probing::Possible(trees) = &mut *self.probing(part) {
+            trees.insert(tree, Probed { since: u64::MAX, active: true, failure: Some(why) });
         }
     }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::atomic::Ordering};
 
 use memtrace_common::paging::WINDOW_PAGES;
 
-use super::{HeapMode, MappedFile, Part, Probing, Summary, text};
+use super::{HeapMode, MappedFile, Part, Probed, Probing, Summary, text};
 use crate::{memory::Domain, report::units::count, stack::Cut};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub enum Gap {
     TruncatedStacks(Cut, u64),
     ProbedLate(String),
     AllocatorNotProbed(String, String),
+    /// The probes were taken off this file for a writer.
+    Written(String),
     NoAllocator,
     /// PyTorch's totals have had blocks that we did not see allocated.
     Unseen,
@@ -61,9 +63,11 @@ impl Gap {
             Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
             Self::LostEvents(_) | Self::LostLifecycle => "lost_events",
             Self::TruncatedStacks(..) => "truncated_stacks",
-            Self::ProbesRefused(_) | Self::AllocatorNotProbed(..) | Self::NoAllocator | Self::Is32Bit => {
-                "allocator_not_probed"
-            }
+            Self::ProbesRefused(_)
+            | Self::AllocatorNotProbed(..)
+            | Self::Written(_)
+            | Self::NoAllocator
+            | Self::Is32Bit => "allocator_not_probed",
             Self::UnreadableFile(_) | Self::PerfMapRefused(..) => "unreadable_file",
             Self::PythonUnreadable(..) => "python_unreadable",
         }
@@ -114,9 +118,12 @@ impl Gap {
                 format!("the allocator in {path} was probed a moment after it was loaded; any calls before that are not counted")
             }
             Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
+            Self::Written(path) => {
+                format!("{path} was opened for writing, so its probes were taken off; calls in that time are not counted")
+            }
             Self::NoAllocator => {
-"it has no malloc with symbols, so its heap is not counted; the resident domain has its pages".into()
-},
+                "it has no malloc with symbols, so its heap is not counted; the resident domain has its pages".into()
+            }
             Self::PythonUnreadable(path, why) => format!("the Python in {path} can't be read, so its code has only native frames: {why}"),
             Self::UnreadableFile(path) => {
                 format!("{path} could not be opened in time or has been overwritten, so its frames have no names")
@@ -162,6 +169,11 @@ fn in_probing(summary: &Summary) -> Vec<Gap> {
         let gap = match &*file.probing(part) {
             Probing::Needless => continue,
             Probing::Impossible(why) => Some(Gap::AllocatorNotProbed(text::path(&file.path), why.clone())),
+            Probing::Possible(trees)
+                if let Some(Probed { failure: Some(why), .. }) = trees.get(&summary.identity.tree) =>
+            {
+                Some(Gap::AllocatorNotProbed(text::path(&file.path), why.clone()))
+            }
             probing @ Probing::Possible(_) if !is_in_time(summary, probing, mapped) => {
                 Some(Gap::ProbedLate(text::path(&file.path)))
             }

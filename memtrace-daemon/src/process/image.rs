@@ -24,7 +24,7 @@ use crate::{
 pub struct ImageId(pub u64);
 
 /// Names a followed process together with all that descends from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct TreeId(pub u64);
 
 /// Who an image is.
@@ -185,6 +185,16 @@ impl Image {
     pub fn calling_file(&self, stack: &StackRef) -> Option<&MappedFile> {
         let Place::File(id, _) = stack.frames.first()?.place() else { return None };
         self.files.get(&id).map(|(file, _)| &**file)
+    }
+
+    /// Whether every call that it has made to CUDA has been probed.
+    pub fn has_had_device_probes(&self) -> bool {
+        let is_late = |(file, mapped): &(Arc<MappedFile>, u64)| match &*file.probing(Part::Devices) {
+            Probing::Possible(trees) => trees.get(&self.identity.tree).is_some_and(|it| it.since > *mapped),
+            _ => false,
+        };
+        !self.gaps.iter().any(|gap| matches!(gap, Gap::AttachedLate | Gap::ProbesDropped))
+            && !self.files.values().any(is_late)
     }
 
     /// Every file that it has had mapped.

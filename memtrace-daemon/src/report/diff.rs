@@ -102,6 +102,10 @@ impl Diff {
         ignore_lines: bool,
     ) -> anyhow::Result<Self> {
         let [info_before, info_after] = [&before, &after].map(|it| it.info.clone().unwrap_or_default());
+        let [off_before, off_after] = [&before, &after].map(|it| {
+            !it.processes.is_empty()
+                && it.processes.iter().flat_map(|it| &it.domains).all(|it| it.name != "heap")
+        });
         let (mut snapshot, mut last_id) = (Snapshot::default(), 0);
         append(&mut snapshot, before, &mut last_id);
         let last_before = last_id;
@@ -124,6 +128,13 @@ impl Diff {
 
         let first_after = snapshot.processes.partition_point(|process| process.id <= last_before);
         let mut domains = compare(&snapshot, first_after);
+        // A heap that was not traced has not shrunk to nothing.
+        if off_before != off_after
+            && domains.extract_if(.., |it| it.name == "heap").count() > 0
+            && domains.is_empty()
+        {
+            anyhow::bail!("only one of the two has the heap. Compare another --domain, such as resident");
+        }
         snapshot.usages = Vec::new();
         for domain in &mut domains {
             domain.changes.sort_by_key(|it| {
@@ -212,6 +223,14 @@ mod tests {
         after.frames[0].line = Some(8);
         assert_eq!(growths(after.clone(), false), [(2 << 20) + 50, -(2 << 20), -70, 0]);
         assert_eq!(growths(after, true), [-70, 50, 0]);
+    }
+
+    #[test]
+    fn a_heap_that_one_side_did_not_trace_is_not_compared() {
+        let mut after = sample();
+        after.processes.iter_mut().flat_map(|it| &mut it.domains).for_each(|it| it.name = "resident".into());
+        let diff = Diff::new([sample(), after], &Selection::default(), DiffFormat::Json, false).unwrap();
+        assert_eq!(Vec::from_iter(diff.domains.iter().map(|it| &it.name)), ["resident"]);
     }
 
     #[test]

@@ -71,8 +71,10 @@ pub fn merge(mut parts: Vec<(String, Snapshot)>) -> anyhow::Result<Snapshot> {
             if process.host.is_empty() {
                 process.host.clone_from(&info.host);
             }
-            if let Some(other) =
-                file_with.insert((&info.host, info.started_unix_ns, process.id), name.clone())
+            // These stay the same in a file that has been merged before.
+            let machine = process.host.split('#').next().unwrap_or_default().to_owned();
+            let key = (machine, process.pid, process.started_ns);
+            if let Some((_, other)) = file_with.insert(key, (place, name.clone())).filter(|it| it.0 != place)
             {
                 bail!(
                     "{other} and {name} both hold process {} of one trace, which would count twice. \

@@ -185,6 +185,7 @@ Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
         snapshot.processes[1].footprint = Some(Footprint {
             rss_bytes: 9 << 20,
             heap_live_bytes: Some(3 << 20),
+            heap_is_exact: true,
             heap_untouched_bytes: 1 << 20,
             file_bytes: 8 << 20,
             unexplained_bytes: -(1 << 20),

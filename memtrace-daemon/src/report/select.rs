@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use anyhow::bail;
-use memtrace_proto::{Counters, Domain, Frame, Process, Snapshot, Usage};
+use memtrace_proto::{Counters, Domain, Frame, Gap, Process, Snapshot, Usage};
 use regex_lite::Regex;
 
 use super::{
@@ -178,6 +178,16 @@ impl Selection {
     pub fn apply(&self, snapshot: &mut Snapshot, format: Format) -> anyhow::Result<()> {
         // A flame graph adds up all that it is given, and domains are layers over the same bytes.
         self.narrow(snapshot, matches!(format, Format::Folded | Format::Pprof))?;
+        if format == Format::Snapshot && (self.top.is_some() || self.is_filtered()) {
+            let detail =
+                "this file was saved with --top, --match or --exclude, so some of its stacks may be missing";
+            let gap = Gap { kind: "filtered".into(), detail: detail.into() };
+            snapshot
+                .processes
+                .iter_mut()
+                .filter(|it| !it.gaps.contains(&gap))
+                .for_each(|it| it.gaps.push(gap.clone()));
+        }
         if self.merge_workers {
             if matches!(format, Format::Torch | Format::Chrome) {
                 bail!("this format shows each process's own addresses. Leave out --merge-workers");
@@ -233,6 +243,12 @@ impl Selection {
             name.as_ref().is_none_or(|name| *name == domain.name)
                 && (self.device.is_none() || self.device == domain.device)
         };
+        let mut theirs = snapshot.processes.iter().filter(|it| is_chosen(it)).flat_map(|it| &it.domains);
+        if (self.domain.is_some() || self.device.is_some()) && !theirs.any(wanted) {
+            bail!(
+                "the chosen processes have no such domain or device. Leave out --domain and --device to see theirs"
+            );
+        }
         let domains: Vec<_> = snapshot
             .processes
             .iter_mut()
@@ -321,6 +337,20 @@ fn drop_unused_stacks(snapshot: &mut Snapshot) {
 mod tests {
     use super::*;
     use crate::report::{sample::sample, validate};
+
+    #[test]
+    fn a_file_that_lacks_stacks_says_so() {
+        let kinds = |top, format| {
+            let mut snapshot = sample();
+            Selection { top, ..Selection::default() }.apply(&mut snapshot, format).unwrap();
+            snapshot.processes[0].gaps.iter().any(|gap| gap.kind == "filtered")
+        };
+        assert!(
+            kinds(Some(1), Format::Snapshot)
+                && !kinds(None, Format::Snapshot)
+                && !kinds(Some(1), Format::Json)
+        );
+    }
 
     fn select(selection: Selection) -> anyhow::Result<Snapshot> {
         let mut snapshot = sample();

@@ -33,6 +33,7 @@ fn add_footprints(a: Footprint, b: Footprint) -> Footprint {
         rss_bytes: a.rss_bytes.saturating_add(b.rss_bytes),
         pss_bytes: add_known(a.pss_bytes, b.pss_bytes),
         heap_live_bytes: add_known(a.heap_live_bytes, b.heap_live_bytes),
+        heap_is_exact: a.heap_is_exact && b.heap_is_exact,
         heap_untouched_bytes: a.heap_untouched_bytes.saturating_add(b.heap_untouched_bytes),
         allocator_unused_bytes: a.allocator_unused_bytes.saturating_add(b.allocator_unused_bytes),
         other_private_bytes: a.other_private_bytes.saturating_add(b.other_private_bytes),

@@ -55,6 +55,11 @@ fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
 }
 
 impl Server {
+    /// Reads the certificates and the token.
+    pub fn check(args: &Args) -> anyhow::Result<()> {
+        Gate::new(&args.network).map(drop)
+    }
+
     pub fn prepare(args: &Args, store: Option<Arc<Store>>) -> anyhow::Result<Self> {
         let (network, mut ports) = (&args.network, Vec::new());
         let gate = Gate::new(network)?;

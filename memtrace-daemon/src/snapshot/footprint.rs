@@ -1,5 +1,6 @@
 //! Reconciling a process's resident set with its books.
 
+use memtrace_common::maps::heap;
 use memtrace_proto::Footprint;
 
 use crate::{ledger::Backing, memory::Domain, process::Summary};
@@ -17,6 +18,7 @@ pub fn footprint(image: &Summary) -> Option<Footprint> {
         rss_bytes: rss.total(),
         pss_bytes: None,
         heap_live_bytes: heap,
+        heap_is_exact: heap.is_some() && image.heap_so_far & heap::SAMPLED == 0,
         heap_untouched_bytes: live.saturating_sub(allocator),
         allocator_unused_bytes: allocator.saturating_sub(live),
         other_private_bytes: private - allocator,

@@ -10,10 +10,10 @@ use memtrace_common::{
 
 use super::{State, Walker};
 use crate::{
-    kernel::{CONTINUE, STOP, opaque, repeat},
+    kernel::{CONTINUE, STOP, checked_once, opaque, repeat},
     ring::{Ring, Share, Wake, header},
     sent::Sent,
-    thread::{Thread, checked_once},
+    thread::Thread,
 };
 
 /// The most that is sent of a name, and of a line table.
@@ -33,7 +33,9 @@ pub fn identify(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     thread.python.identified == thread.python.cursor.code.address || identify_code(thread, interpreter) != 0
 }
 
-checked_once!(identify_code = identify_anew(interpreter: Interpreter));
+checked_once!(identify_code = identify_anew(thread: Thread, interpreter: Interpreter));
+checked_once!(add_python_fingerprint = add_fingerprint(thread: Thread, interpreter: Interpreter));
+checked_once!(send_code_piece = send_piece(thread: Thread, interpreter: Interpreter));
 
 #[inline(always)]
 fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
@@ -47,7 +49,10 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     if code.version != 0 {
         state.code_id = mix(mix(state.code_id, code.address), code.version.into());
     }
-    repeat(3, add_fingerprint, walker);
+    for which in [part::NAME, part::FILE, part::LINES] {
+        walker.thread.python.buffer.piece.part = which;
+        add_python_fingerprint(walker.thread, interpreter);
+    }
 
     let header = &walker.thread.stack.walk.header;
     let Some(sent) = Sent::find(walker.thread.python.code_id, header.image) else { return false };
@@ -56,7 +61,8 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     }
     let piece = &mut walker.thread.python.buffer.piece;
     (piece.part, piece.offset, piece.header.flags) = (0, 0, 0);
-    repeat((2 * MAX_NAME + MAX_LINES) / MAX_LOAD, send_piece, walker);
+    let round = |_, walker: &mut Walker| send_code_piece(walker.thread, walker.interpreter) as i64;
+    repeat((2 * MAX_NAME + MAX_LINES) / MAX_LOAD, round, walker);
     let whole = walker.thread.python.buffer.piece.part > part::LINES;
     if whole {
         sent.mark();
@@ -73,9 +79,10 @@ fn address_of(state: &State, which: u32) -> u64 {
     }
 }
 
+/// For the part that the buffer's header names.
 #[inline(always)]
-fn add_fingerprint(which: u64, walker: &mut Walker) -> i64 {
-    let which = which as u32;
+fn add_fingerprint(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
+    let (which, walker) = (thread.python.buffer.piece.part, &mut Walker { thread, interpreter });
     let address = address_of(&walker.thread.python, which);
     if which == part::FILE && address == walker.thread.python.last_file[0] {
         walker.thread.python.hash = walker.thread.python.last_file[1];
@@ -146,8 +153,8 @@ fn hash_words(step: u64, walker: &mut Walker) -> i64 {
 
 /// Sends the piece that the buffer's header names, and makes it name the next.
 #[inline(always)]
-fn send_piece(_: u64, walker: &mut Walker) -> i64 {
-    let (walk, state, layout) = (&walker.thread.stack.walk, &mut walker.thread.python, walker.interpreter);
+fn send_piece(thread: &mut Thread, layout: &Interpreter) -> i64 {
+    let (walk, state) = (&thread.stack.walk, &mut thread.python);
     let (which, offset) = (state.buffer.piece.part, state.buffer.piece.offset);
     let address = address_of(state, which);
     if offset == 0 {

@@ -16,9 +16,9 @@ use memtrace_common::{
 };
 
 use crate::{
-    kernel::{CONTINUE, STOP, current_task, field, opaque, repeat},
+    kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
     ring::{Ring, Share, Wake},
-    thread::{Thread, checked_once, read_user, user_word},
+    thread::{Thread, read_user, user_word},
 };
 
 /// The builds of CPython that the daemon has inspected, by file key.
@@ -132,8 +132,8 @@ pub fn walk(thread: &mut Thread, process: &Process) {
     }
 }
 
-checked_once!(find_python_thread = find_top_frame(interpreter: Interpreter));
-checked_once!(pass_python_frame = visit_frame(interpreter: Interpreter));
+checked_once!(find_python_thread = find_top_frame(thread: Thread, interpreter: Interpreter));
+checked_once!(pass_python_frame = visit_frame(thread: Thread, interpreter: Interpreter));
 
 /// The state that the interpreter calls current won't do: extensions allocate with the GIL released.
 #[inline(always)]

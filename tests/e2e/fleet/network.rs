@@ -74,18 +74,10 @@ fn a_certificate_or_the_token_admits_a_client_and_nothing_else_does() {
     assert_eq!(get(format!("https://{secure}/debug/pprof/goroutine"), TOKEN), "404");
     assert_eq!(get(format!("https://{secure}/debug/pprof/cuda"), TOKEN), "200");
     assert_eq!(get(heap.clone(), TOKEN), "200");
+    let with_certificate = "-sf --noproxy * --cacert ca.pem --cert client.pem --key client.key -o heap.pb.gz";
+    succeed(sandbox.command(&curl).args(with_certificate.split(' ')).arg(heap));
     let mut pprof = sandbox.command(go);
-    pprof.env("CGO_ENABLED", "0").env("PPROF_TMPDIR", sandbox.path(""));
-    pprof.args([
-        "tool",
-        "pprof",
-        "-top",
-        "-unit=B",
-        "-tls_ca=ca.pem",
-        "-tls_cert=client.pem",
-        "-tls_key=client.key",
-    ]);
-    let top = stdout(pprof.arg(heap));
+    let top = stdout(pprof.env("CGO_ENABLED", "0").args(["tool", "pprof", "-top", "-unit=B", "heap.pb.gz"]));
     assert!(top.lines().any(|line| line.trim().starts_with("67108864B") && line.ends_with("leak")), "{top}");
 }
 
@@ -96,7 +88,7 @@ fn a_port_without_tls_and_credentials_takes_insecure() {
     for options in [&[][..], &["--token-file=token"]] {
         refused(
             sandbox.memtraced().arg("--listen=127.0.0.1:0").args(options),
-            1,
+            2,
             &["--tls-cert", "--insecure"],
         );
     }

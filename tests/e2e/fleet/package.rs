@@ -30,7 +30,7 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
         "share/bash-completion/completions/memtracectl",
         "share/doc/memtrace/LICENSE-MIT",
         "share/doc/memtrace/THIRD-PARTY",
-        "share/doc/memtrace/alerts.yml",
+        "share/doc/memtrace/packaging/alerts.yml",
     ] {
         let [ours, theirs] =
             [file, &format!("root/usr/{file}")].map(|it| fs::read(sandbox.path(it)).expect(it));
@@ -87,6 +87,15 @@ fn it_tells_systemd_when_it_is_ready_and_logs_with_priorities() {
     drop(daemon);
     assert_eq!(next(), "STOPPING=1");
 
+    for (config, why) in [
+        ("listen = '9764'", "--tls-cert"),
+        ("listen = '9764'\ninsecure = true\ntoken-file = 'missing'", "missing"),
+        ("state-dir = 'config.toml/state'", "not a folder"),
+        ("only-name = 'python'", "config.toml"),
+    ] {
+        fs::write(sandbox.path("config.toml"), config).unwrap();
+        refused(sandbox.memtraced().args(["--config=config.toml", "--check-config"]), 2, &[why]);
+    }
     fs::write(sandbox.path("config.toml"), "heap = 'off'\nstatedir = 'state'\n").unwrap();
     refused(sandbox.memtraced().arg("--config=config.toml"), 2, &["line 2", r#"Did you mean "state-dir"?"#]);
 }

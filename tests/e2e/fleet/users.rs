@@ -45,6 +45,9 @@ fn a_user_sees_and_follows_only_their_own_processes_and_never_set_uid_ones() {
     assert_eq!(json(&mut user(&["ps"]))["processes"].as_array().unwrap().len(), 1);
     assert_eq!(json(&mut user(&["status"]))["followed_pids"].to_string(), format!("[{}]", own.pid));
     assert_eq!(event(&sandbox, "events", "started")["process"]["pid"].to_string(), own.pid);
+    succeed(&mut sandbox.ctl(&["follow", &own.pid, "--heap=sampled", "--for=1h"]));
+    refused(&mut user(&["unfollow", &own.pid]), 1, &["only root"]);
+    succeed(&mut sandbox.ctl(&["unfollow", &own.pid]));
     succeed(&mut user(&["unfollow", &own.pid]));
 
     // What root has asked for, the user can see but not end.
@@ -52,8 +55,17 @@ fn a_user_sees_and_follows_only_their_own_processes_and_never_set_uid_ones() {
     refused(&mut user(&["unfollow", &own.pid]), 1, &["only root"]);
     refused(&mut user(&["follow", &own.pid, "--heap=off"]), 1, &["only root"]);
 
-    // A set-uid program that the user's own tree starts runs as it would, and is not shown.
-    let run = succeed(&mut user(&["run", "-o", "out.memtrace", "sh", "-c", "echo l | ./set-uid"]));
+    // A set-uid or unreadable program that the user's own tree starts runs as it would, and is not shown.
+    let unreadable = sandbox.build("busy.c", "like-set-uid", &[]);
+    fs::set_permissions(unreadable, Permissions::from_mode(0o711)).unwrap();
+    let run = succeed(&mut user(&[
+        "run",
+        "-o",
+        "out.memtrace",
+        "sh",
+        "-c",
+        "echo l | ./set-uid; ./like-set-uid < /dev/null",
+    ]));
     assert!(text(&run.stdout).starts_with("ready\n"));
     for books in [sandbox.report(), report(&mut user(&["snapshot"]))] {
         assert!(books.processes.iter().all(|it| !it.command[0].contains("set-uid")), "{books:?}");

@@ -89,10 +89,9 @@ fn lay_out(programs: &Path, prefix: &Path) -> anyhow::Result<()> {
     copy("packaging/memtraced.service", &place(prefix, "lib/systemd/system/memtraced.service")?)?;
     fs::write(place(prefix, &format!("{DOC}/THIRD-PARTY"))?, notices::collect()?)?;
     let licences = ["LICENSE-MIT", "LICENSE-APACHE"];
-    for source in
-        ["README.md", "docs", "packaging/memtraced.toml", "packaging/alerts.yml"].iter().chain(&licences)
-    {
-        copy(source, &prefix.join(DOC))?;
+    let linked = ["packaging/memtraced.toml", "packaging/memtraced.service", "packaging/alerts.yml"];
+    for source in ["README.md", "docs"].iter().chain(&linked).chain(&licences) {
+        copy(source, &place(&prefix.join(DOC), source)?)?;
     }
     open_up(prefix)
 }

@@ -21,16 +21,14 @@ pub const PARTS: [(&str, &str); 7] = [
 ];
 
 /// The figures for [`PARTS`]. Those of the heap are missing if it is not traced.
-pub fn parts(process: &Process, it: &Footprint) -> [Option<String>; 7] {
+pub fn parts(it: &Footprint) -> [Option<String>; 7] {
     let estimate = |size: u64, negative: bool| match size {
         0 => bytes(0),
         _ => about(true, format!("{}{}", if negative { "-" } else { "" }, bytes(size))),
     };
-    // If --domain has left the heap out, it is not known to be exact.
-    let sampled = !process.domains.iter().any(|domain| domain.name == "heap" && !domain.estimated);
     let with_heap = |figure: String| it.heap_live_bytes.map(|_| figure);
     [
-        it.heap_live_bytes.map(|live| about(sampled, bytes(live))),
+        it.heap_live_bytes.map(|live| about(!it.heap_is_exact, bytes(live))),
         with_heap(estimate(it.heap_untouched_bytes, true)),
         with_heap(estimate(it.allocator_unused_bytes, false)),
         Some(estimate(it.other_private_bytes, false)),
@@ -48,9 +46,7 @@ pub fn write_table(processes: &[&Process], paint: Paint, out: &mut dyn Write) ->
             Some(bytes(it.rss_bytes)),
             it.pss_bytes.map(bytes),
         ];
-        rows.push(
-            first.into_iter().chain(parts(process, &it)).map(|cell| cell.unwrap_or("-".into())).collect(),
-        );
+        rows.push(first.into_iter().chain(parts(&it)).map(|cell| cell.unwrap_or("-".into())).collect());
     }
     if rows.len() == 1 {
         return Ok(());
@@ -81,8 +77,7 @@ pub fn write_one(process: &Process, paint: Paint, out: &mut dyn Write) -> io::Re
     };
     writeln!(out, "\n{} (~ marks an estimate)", paint.bold(title))?;
     let row = |figure: String, meaning: &str| vec![figure, meaning.into()];
-    let parts =
-        parts(process, &it).into_iter().zip(PARTS).filter_map(|(figure, part)| Some(row(figure?, part.1)));
+    let parts = parts(&it).into_iter().zip(PARTS).filter_map(|(figure, part)| Some(row(figure?, part.1)));
     let rows = parts
         .chain([row(paint.bold(&bytes(it.rss_bytes)), &paint.bold("RSS"))])
         .chain(it.pss_bytes.map(|pss| row(bytes(pss), "PSS, which divides each shared page among its users")))

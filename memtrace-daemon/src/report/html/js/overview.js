@@ -80,7 +80,7 @@ function figuresOfTile(domain) {
     html(
       "span.muted",
       {},
-      `${totals.length > 1 ? "largest " : ""}${areSummed ? "sum of peaks" : "peak"} ${peak}`,
+      `${totals.length > 1 ? `largest ${areSummed ? "group's " : ""}` : ""}${areSummed ? "peaks" : "peak"} ${peak}`,
       failed > 0 && ` · ${count(failed, "call")} failed`,
     ),
     sparkline(sample(tracks, spanOf(processes), 80)),
