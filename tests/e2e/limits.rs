@@ -83,7 +83,8 @@ fn near_its_memory_limit_the_daemon_drops_idle_stacks_first_and_then_a_heap() {
     wait_until("stacks are dropped", || has(&sandbox.path("log"), "stacks that hold nothing"));
     let report = daemon.snapshot();
     let heap = report.processes[0].heap();
-    assert!(heap.stacks.len() < 60_000 && heap.counters.allocated_count + report.lost_events >= 65_536);
+    let (stacks, calls) = (heap.stacks.len(), heap.counters.allocated_count + report.lost_events);
+    assert!(stacks < 60_000 && calls >= 65_536, "{stacks} stacks for {calls} calls");
     assert!(report.gap_kinds().contains(&"memory_limit") && !report.gap_kinds().contains(&"heap_off"));
 
     server.order("k");

@@ -41,8 +41,8 @@ impl Engine {
         }
         (self.pressure.next_events, self.pressure.next_time) =
             (self.events + EVENTS_BETWEEN_CHECKS, time + SECOND);
-        let allowed = self.settings.max_memory / BOOKS_SHARE;
-        if self.weight() <= allowed {
+        let (allowed, before) = (self.settings.max_memory / BOOKS_SHARE, self.weight());
+        if before <= allowed {
             return;
         }
         // Stacks only go once the kernel has stopped using their ids.
@@ -55,6 +55,10 @@ impl Engine {
         while self.weight() > allowed - allowed / 4 && self.give_up_detail() {
             self.pressure.times += 1;
             self.unwinder.sweep();
+            // The newest stacks can only go in the next round. If this one has helped, that may spare a harsher step.
+            if self.weight() + allowed / 8 < before.min(2 * allowed) {
+                break;
+            }
         }
         // SAFETY: it has no conditions.
         unsafe { libc::malloc_trim(0) };
