@@ -38,7 +38,7 @@ int main(void) {
         if (sscanf(line, "keep %ld %ld", &count, &stacks) > 0)
             for (long n = 0; n < count; n++) branch(17, n % stacks);
         else if (sscanf(line, "mix %ld %ld", &count, &stacks) > 0)
-            for (long n = 0, at; n < count; n++) at = random() % 10000, free(live[at]), live[at] = branch(17, random() % stacks);
+            for (long n = 0, at; n < count; n++) at = n < 10000 ? n : random() % 10000, free(live[at]), live[at] = branch(17, random() % stacks);
         else if (sscanf(line, "fork %ld", &count) > 0)
             for (long n = 0; n < count; n++) fork() == 0 ? _exit(0) : (void)wait(NULL);
         else if (sscanf(line, "flat %ld", &count) > 0) {
