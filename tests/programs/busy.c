@@ -1,7 +1,8 @@
 /* Something to follow. It obeys one letter a line, and answers each line with one.
    s: keep small and large blocks among many that are freed    b: allocate flat out for half a second
    k: keep a million blocks                                    d: allocate and free under 65,536 stacks
-   l: leak 64 MiB                                              L: leak until it is killed */
+   l: leak 64 MiB                                              L: leak until it is killed
+   o: leak 1 MiB */
 #include "common.h"
 #include <time.h>
 
@@ -27,6 +28,7 @@ int main(void) {
         for (int n = 0; order == 'k' && n < 1000000; n++) small();
         for (int path = 0; order == 'd' && path < 65536; path++) branch(40, path);
         for (int n = 0; order == 'L' || (order == 'l' && n < 64); n++) leak();
+        if (order == 'o') leak();
         if (order == '\n') puts(memchr((void *)malloc, 0xcc, 8) ? "trapped" : "ok");
     }
     return 0;

@@ -47,7 +47,7 @@ fn explain(status: &tonic::Status, is_remote: bool) -> anyhow::Error {
              its --tls-client-ca has signed your --tls-cert"
         ),
         (_, Some(_)) => {
-            anyhow!("the daemon did not answer: it may have exited or been stopped ({})", status.message())
+            anyhow!("the daemon did not answer: it may have exited or been stopped")
         }
         (_, None) => anyhow!("{}", status.message()),
     }

@@ -64,7 +64,7 @@ fn tls(address: &Address) -> anyhow::Result<Option<TlsConnector>> {
             let key = credentials::key(address.tls_key.as_ref().unwrap_or(chain))?;
             builder
                 .with_client_auth_cert(credentials::certificates(chain)?, key)
-                .context("--tls-key doesn't fit --tls-cert")?
+                .context("can't use --tls-cert, which must be X.509 version 3 and fit --tls-key")?
         }
         None => builder.with_no_client_auth(),
     };

@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use super::args::Listing;
 use crate::report::{
-    command_line,
-    event::{kind_name, time},
+    event::{describe, kind_name, time},
     printable, table,
     units::bytes,
     write_json,
@@ -39,12 +38,6 @@ fn to_json(event: &Event) -> Value {
         "rss_bytes": event.rss_bytes,
         "saved_snapshot": some(&event.saved_snapshot),
     })
-}
-
-fn describe(event: &Event) -> String {
-    let Some(process) = &event.process else { return printable(&event.detail).into() };
-    let name = table::shorten(&printable(&command_line(process)), 60);
-    format!("pid {} ({name}): {}", process.pid, printable(&event.detail))
 }
 
 pub fn write_event(event: &Event, format: Listing, out: &mut dyn Write) -> io::Result<()> {

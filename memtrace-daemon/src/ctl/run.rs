@@ -1,6 +1,6 @@
 //! `run`: we start the command, so that it has our user, environment and terminal, and the daemon only traces it.
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode, thread, time::Duration};
 
 use anyhow::{Context, ensure};
 use memtrace_proto::{FollowRequest, GetSnapshotRequest, Snapshot, Status};
@@ -17,7 +17,11 @@ use crate::{
         signals::{self, Signals},
     },
     output::Output,
-    report::units::count,
+    probe::WORTH_A_WARNING,
+    report::{
+        Format,
+        units::{count, percentage},
+    },
 };
 
 /// The daemon only looks at a command's first words, for the program and its variables, and limits a request's size.
@@ -53,6 +57,23 @@ fn collect(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow
     Ok(snapshot)
 }
 
+/// Warns once if tracing slows the tree. The daemon's own warning goes to its log.
+fn watch_overhead(address: &Address, pid: u32) -> Option<()> {
+    loop {
+        thread::sleep(Duration::from_secs(2));
+        let trees = Client::connect(address).ok()?.status().ok()?.trees;
+        let tree = trees.iter().find(|tree| tree.pid == pid && tree.heap_mode != "off")?;
+        if let Some(percent) = tree.overhead_percent.filter(|&it| it > WORTH_A_WARNING) {
+            let less = if tree.heap_mode == "exact" { "--heap sampled costs less, and " } else { "" };
+            tracing::warn!(
+                "tracing slows the command by {}. {less}--heap off costs almost nothing",
+                percentage(percent)
+            );
+            return Some(());
+        }
+    }
+}
+
 pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
     ensure!(
         address.connect.is_none(),
@@ -73,13 +94,16 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
     drop(client);
 
     let signals = Signals::block()?;
+    let watched = address.clone();
+    thread::Builder::new().spawn(move || watch_overhead(&watched, pid))?;
+    let format = args.output.as_deref().and_then(Format::from_extension).unwrap_or(Format::Snapshot);
     let tree_size = || {
         let trees = Client::connect(address)?.status()?.trees;
         Ok(trees.iter().filter(|tree| tree.pid == pid).map(|tree| tree.processes as usize).sum())
     };
     let (status, lingered) = command::wait(launcher.release()?, &signals, args.linger, tree_size);
     let saved = match lingered.and_then(|()| collect(address, &before, pid, tree.tree_id)) {
-        Ok(snapshot) => command::conclude(snapshot, true, output.as_ref()),
+        Ok(snapshot) => command::conclude(snapshot, true, output.as_ref(), format),
         Err(error) => {
             tracing::error!("the command has ended, and there is no trace of it: {error:#}");
             output.is_none()

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::args::Listing;
 use crate::report::{
     printable, table,
-    units::{bytes, count, duration, number},
+    units::{bytes, count, duration, number, percentage},
     write_json,
 };
 
@@ -19,7 +19,7 @@ fn tree_row(tree: &Tree) -> Vec<String> {
         if tree.pid == 0 { CHOSEN.into() } else { format!("pid {}", tree.pid) },
         number(tree.processes.into()),
         printable(&tree.heap_mode).into(),
-        tree.overhead_percent.map_or("-".into(), |percent| format!("~{percent:.1}%")),
+        tree.overhead_percent.map_or("-".into(), percentage),
         tree.remaining_ns.map_or("-".into(), duration),
     ]
 }
@@ -58,6 +58,7 @@ pub fn write_status(status: &Status, format: Listing, out: &mut dyn Write) -> io
         return write_json(&json, out);
     }
     let mut roots: Vec<_> = status.followed_pids.iter().map(|pid| format!("pid {pid}")).collect();
+    roots.dedup();
     roots.extend(status.trees.iter().find(|tree| tree.pid == 0).map(|_| CHOSEN.into()));
     let limit = match status.times_detail_dropped {
         0 => bytes(status.max_memory_bytes),

@@ -14,7 +14,7 @@ use tracing::{error, info};
 use super::signals::Signals;
 use crate::{
     output::Output,
-    report::{self, units::count},
+    report::{self, Format, Selection, units::count},
 };
 
 /// Waits for the command and then, up to `limit`, for the rest of its tree. That can fail; the status stands.
@@ -65,7 +65,7 @@ fn linger(
 }
 
 /// Prints the summary and writes the file. Returns false if the file is not where it was asked for.
-pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>) -> bool {
+pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>, format: Format) -> bool {
     if with_summary {
         let mut summary = Vec::new();
         // Standard error may be closed by now, which must not cost the file.
@@ -75,17 +75,27 @@ pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>)
         info!("for every stack, run with --output FILE and then `memtracectl report FILE`");
         return true;
     };
-    let save = |output: &Output| {
-        output.write(|out| report::file::write(snapshot.clone(), out))?;
-        info!("wrote {0}; read it with `memtracectl report {0}`", output.path().display());
+    let save = |output: &Output, format| {
+        let (mut snapshot, selection, path) =
+            (snapshot.clone(), Selection::default(), output.path().display());
+        if format == Format::Snapshot {
+            output.write(|out| report::file::write(snapshot, out))?;
+            info!("wrote {path}; read it with `memtracectl report {path}`");
+        } else {
+            selection.apply(&mut snapshot, format)?;
+            output.write(|out| report::write(snapshot, format, &selection, out))?;
+            info!("wrote {path}");
+        }
         anyhow::Ok(())
     };
-    let Err(error) = save(output) else { return true };
+    let Err(error) = save(output, format) else { return true };
     error!("{error}");
     // The trace may have taken all night.
     let spare =
         tempfile::Builder::new().prefix("memtrace-").suffix(".memtrace").disable_cleanup(true).tempfile();
-    if let Err(error) = spare.map_err(Into::into).and_then(|spare| save(&Output::check(spare.path())?)) {
+    if let Err(error) =
+        spare.map_err(Into::into).and_then(|spare| save(&Output::check(spare.path())?, Format::Snapshot))
+    {
         error!("{error}");
     }
     false

@@ -32,7 +32,7 @@ use crate::{
     output::Output,
     probe::Order,
     process::{HeapMode, running},
-    report::{printable, units::count},
+    report::{Format, printable, units::count},
     saved::Store,
     service::{Server, Socket},
     tracer::{Keeper, Query, Settings, Subset, Tracer},
@@ -126,8 +126,9 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
         // The kernel takes a while over this, and we need not wait to write.
         scope.spawn(|| tracer.close());
         let (status, snapshot) = traced?;
-        let saved =
-            snapshot.is_none_or(|snapshot| command::conclude(snapshot, status.is_some(), output.as_ref()));
+        let saved = snapshot.is_none_or(|snapshot| {
+            command::conclude(snapshot, status.is_some(), output.as_ref(), Format::Snapshot)
+        });
         Ok(command::final_status(status.unwrap_or_default(), saved))
     })
 }

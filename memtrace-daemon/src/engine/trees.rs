@@ -142,7 +142,7 @@ pub fn set_heap(image: &mut Image, heap: HeapMode) -> Vec<u64> {
     let was = std::mem::replace(&mut image.identity.heap, heap);
     image.heap_so_far |= heap.code();
     if heap.is_on() && !was.is_on() {
-        image.caught_up = u64::MAX;
+        (image.caught_up, image.heap_started) = (u64::MAX, Some(clock::now()));
         image.gaps.retain(|gap| *gap != Gap::HeapStarted);
         image.note(Gap::HeapStarted);
     } else if was.is_on() && !heap.is_on() {

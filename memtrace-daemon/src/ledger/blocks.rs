@@ -1,7 +1,7 @@
 //! The live blocks, by address.
 //!
 //! They are most of the daemon's memory. A general hash table doubles, and keeps what it has deleted, so it can take
-//! four times an entry's size for each. This one grows by a third, in parts, so that it never holds up the engine.
+//! four times an entry's size for each. This one grows by a quarter, in parts, so that it never holds up the engine.
 
 use std::{hash::BuildHasher, sync::LazyLock};
 
@@ -54,7 +54,7 @@ impl<V: Copy + Default> Part<V> {
 
     #[cold]
     fn resize(&mut self, seed: u64) {
-        let slots = vec![(0, V::default()); 8 + self.len * 16 / 9].into();
+        let slots = vec![(0, V::default()); 8 + self.len * 25 / 16].into();
         for entry in std::mem::replace(&mut self.slots, slots).into_iter().filter(|entry| entry.0 != 0) {
             let slot = self.find(mix(seed, entry.0), entry.0);
             self.slots[slot] = entry;
@@ -76,7 +76,7 @@ impl<V: Copy + Default> Blocks<V> {
         let hash = mix(self.seed, address);
         let part = self.part_of(hash);
         let part = &mut self.parts[part];
-        if part.len * 4 >= part.slots.len() * 3 {
+        if part.len * 5 >= part.slots.len() * 4 {
             part.resize(self.seed);
         }
         let slot = part.find(hash, address);

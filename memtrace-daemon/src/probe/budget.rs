@@ -10,6 +10,7 @@ use super::Follower;
 use crate::{
     clock::{self, SECOND},
     process::{HeapMode, gap::Gap, running},
+    report::units::percentage,
     worker::Stopped,
 };
 
@@ -17,7 +18,7 @@ use crate::{
 const WINDOW: u64 = 2 * SECOND - SECOND / 4;
 
 /// With no budget, a tree that is slowed by more than this many percent gets a warning.
-const WORTH_A_WARNING: f64 = 10.0;
+pub const WORTH_A_WARNING: f64 = 10.0;
 
 /// The nanoseconds that a trap is taken to cost until one has been timed.
 const TYPICAL_TRAP: u64 = 850;
@@ -35,14 +36,19 @@ pub struct Budget {
 }
 
 impl Budget {
+    /// Starts a new window, since the figures so far are those of another mode.
+    pub fn restart(&mut self, spent: Spent) {
+        *self = Self { spent, warned: self.warned, ..Self::new() };
+    }
+
     pub fn new() -> Self {
         Self { since: clock::now(), spent: Spent::default(), cpu_time: None, percent: None, warned: false }
     }
 }
 
-/// By how many percent `cost` has slowed work that took `busy` with it.
+/// By how many percent `cost` has slowed work that took `busy` with it; at most 1000.
 fn slowdown(cost: u64, busy: u64) -> f64 {
-    100.0 * cost as f64 / busy.saturating_sub(cost).max(busy / 100).max(1) as f64
+    100.0 * cost as f64 / busy.saturating_sub(cost).max(cost / 10).max(1) as f64
 }
 
 impl Follower {
@@ -70,11 +76,12 @@ impl Follower {
 
         let name =
             tree.root_pid().map_or("the chosen processes".into(), |pid| format!("the tree of pid {pid}"));
+        let shown = percentage(percent);
         let cheaper = if tree.heap == HeapMode::Exact { HeapMode::Sampled } else { HeapMode::Off };
         match self.settings.max_overhead {
             Some(budget) if percent > budget && tree.heap.is_on() => {
                 warn!(
-                    "tracing slows {name} by about {percent:.0}%, over --max-overhead; its heap is now {}",
+                    "tracing slows {name} by {shown}, over --max-overhead; its heap is now {}",
                     cheaper.name()
                 );
                 self.set_heap(index, cheaper, Some(Gap::OverBudget(cheaper)))?;
@@ -90,7 +97,7 @@ impl Follower {
                         "--heap sampled costs less, --heap off almost nothing, and --max-overhead steps down by itself"
                     }
                 };
-                warn!("tracing slows {name} by about {percent:.0}%. {remedy}");
+                warn!("tracing slows {name} by {shown}. {remedy}");
             }
             _ => {}
         }
@@ -121,7 +128,7 @@ mod tests {
     fn the_slowdown_is_over_the_time_that_the_work_itself_took() {
         assert_eq!(
             [(0, 1000), (200, 1000), (500, 1000), (1100, 1000)].map(|(cost, busy)| slowdown(cost, busy)),
-            [0.0, 25.0, 100.0, 11_000.0]
+            [0.0, 25.0, 100.0, 1000.0]
         );
     }
 }

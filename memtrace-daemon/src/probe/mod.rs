@@ -20,6 +20,7 @@ mod writers;
 mod x86_64;
 
 pub use self::{
+    budget::WORTH_A_WARNING,
     choose::{Selector, cgroup_path},
     follow::{FollowError, Follower, Order, Settings},
     perf::has_unswappable_scopes,

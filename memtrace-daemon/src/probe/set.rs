@@ -5,7 +5,7 @@ use std::{
     io,
     os::fd::{AsFd, OwnedFd},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -82,7 +82,7 @@ pub struct ProbeSet {
     /// Whether it was made to have no return probes.
     pub by_ret: bool,
     /// Goes after the events.
-    pub lease: Option<Lease>,
+    pub lease: OnceLock<Lease>,
 }
 
 /// Splits the sites so that no two in a group have one [`site_key`].
@@ -100,7 +100,7 @@ fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
 
 impl ProbeSet {
     pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], by_ret: bool) -> io::Result<Self> {
-        let (lease, mut events) = (Lease::take(file), Vec::new());
+        let (lease, mut events) = (Lease::take(file).map(OnceLock::from).unwrap_or_default(), Vec::new());
         let (rets, entries): (Vec<_>, Vec<_>) =
             sites.iter().partition(|probe| probe.site.role == role::RETURN);
         for group in [without_collisions(&entries), without_collisions(&rets)].concat() {

@@ -51,7 +51,14 @@ impl Scope {
 
     /// Whether the file has been overwritten, or is about to be.
     pub fn is_outdated(&self) -> bool {
-        self.set.lease.as_ref().is_some_and(Lease::is_wanted) || self.files[0].contents().is_none()
+        let Some(contents) = self.files[0].contents() else { return true };
+        // A writer may have kept us from it so far.
+        let lease = self
+            .set
+            .lease
+            .get()
+            .or_else(|| Lease::take(contents).map(|it| self.set.lease.get_or_init(|| it)));
+        lease.is_some_and(Lease::is_wanted)
     }
 
     /// Brings every thread of `pid` into scope. With a `holder`, the events can be closed before the tree ends.

@@ -27,7 +27,7 @@ impl Follower {
             }
             let is_on_them = |scope: &Scope| files.iter().any(|file| file.id == scope.files[0].id);
             let leased =
-                self.trees[index].scopes.iter().filter(|it| is_on_them(it) && it.set.lease.is_some());
+                self.trees[index].scopes.iter().filter(|it| is_on_them(it) && it.set.lease.get().is_some());
             self.yielded.extend(leased.map(|scope| (scope.files[0].clone(), clock::now())));
             self.drop_scopes(index, is_on_them);
             files.into_iter().for_each(|file| self.note_writer(self.trees[index].id, file));
@@ -40,10 +40,11 @@ impl Follower {
         Ok(())
     }
 
-    /// Whether the writer that took the file's probes off still has it open. Its users in `tree` then get a gap.
+    /// Whether the writer that took the file's probes off still has it open, or may try again. Its users in `tree` then get a gap.
     pub(super) fn must_wait_for_writer(&mut self, tree: TreeId, file: &Arc<MappedFile>) -> bool {
         let Some(entry) = self.yielded.iter_mut().find(|(it, _)| it.shares_inode(file)) else { return false };
-        let waits = has_writer(file);
+        let may_retry = clock::now() < entry.1 + PAUSE && entry.0.contents().is_some();
+        let waits = may_retry || has_writer(file);
         if waits {
             // The contents may be newer.
             entry.0 = file.clone();

@@ -75,7 +75,7 @@ impl Gap {
 
     pub fn detail(&self) -> String {
         match self {
-            Self::AttachedLate => "it was already running when tracing began; what it allocated before is not counted".into(),
+            Self::AttachedLate => "it was already running when it was first followed; what it allocated before is not counted".into(),
             Self::ProbesDropped => {
                 "the kernel took the probes off when it ran a set-uid program; calls made before they were put back \
                  are not counted"
@@ -97,7 +97,7 @@ impl Gap {
                  so its tensors show only in the cuda domain".into()
             }
             Self::HeapOff => "the heap is not traced (--heap off)".into(),
-            Self::HeapStarted => "its heap was not traced from the start; what it allocated before is not counted".into(),
+            Self::HeapStarted => "its heap was turned on as it ran; what it allocated before that is not counted".into(),
             Self::HeapStopped => "its heap is no longer traced; those figures are from the moment that tracing stopped".into(),
             Self::OverBudget(HeapMode::Off) => "its probes cost more than --max-overhead, so its heap was turned off".into(),
             Self::OverBudget(_) => "its probes cost more than --max-overhead, so its heap has been sampled since".into(),
@@ -112,7 +112,8 @@ impl Gap {
             ),
             Self::LostLifecycle => "the record of its start or its end was lost; a larger --ring-size helps".into(),
             Self::TruncatedStacks(cut, calls) => {
-                format!("the stack of {} is incomplete: {}", count(*calls, "call", "calls"), cut.reason())
+                let calls = count(*calls, "call or page fault has", "calls or page faults have");
+                format!("{calls} an incomplete stack: {}", cut.reason())
             }
             Self::ProbedLate(path) => {
                 format!("the allocator in {path} was probed a moment after it was loaded; any calls before that are not counted")

@@ -110,6 +110,8 @@ pub struct Image {
     pub perf_map: Option<Option<Arc<PerfMap>>>,
     /// The ways in which its heap has been traced, as bits of [`memtrace_common::maps::heap`].
     pub heap_so_far: u32,
+    /// When its heap was last turned on as it ran.
+    pub heap_started: Option<u64>,
     /// When its heap stopped being traced.
     pub heap_stopped: Option<u64>,
     /// If it had to be probed as it ran: when that was done. Another gap covers the files that it had by then.
@@ -134,6 +136,7 @@ pub struct Summary {
     pub is_python: bool,
     pub gaps: Vec<Gap>,
     pub heap_so_far: u32,
+    pub heap_started: Option<u64>,
     pub heap_stopped: Option<u64>,
     pub caught_up: u64,
     pub rss: RssHistory,
@@ -150,6 +153,7 @@ impl Image {
         Self {
             perf_map: None,
             heap_so_far: identity.heap.code(),
+            heap_started: None,
             heap_stopped: None,
             caught_up: 0,
             rss_floor: u64::MAX,
@@ -221,6 +225,7 @@ impl Image {
                 .chain(self.memory.torch_bypasses_its_cache().then_some(Gap::TorchBypassed))
                 .collect(),
             heap_so_far: self.heap_so_far,
+            heap_started: self.heap_started,
             heap_stopped: self.heap_stopped,
             caught_up: self.caught_up,
             rss: self.memory.rss.clone(),

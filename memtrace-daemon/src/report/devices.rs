@@ -1,5 +1,6 @@
 //! What the formats share about GPUs, and the text report's part on them.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
@@ -7,7 +8,7 @@ use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
 use super::{
     Paint, frames, printable, table,
     text::{self, Layout},
-    units::{bytes, duration},
+    units::{bytes, count, duration},
 };
 
 pub fn gpu_index(domain: &Domain) -> Option<u8> {
@@ -75,12 +76,25 @@ pub fn write_table(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io
     table::write(out, 0, "><>>>>>>>", &rows)
 }
 
-/// The latest errors.
+/// What to add when a GPU's figures were asked for, and there are none.
+pub fn late_hint(snapshot: &Snapshot) -> &'static str {
+    let is_late = snapshot.processes.iter().flat_map(|it| &it.gaps).any(|gap| gap.kind == "attached_late");
+    if is_late { ". After an attach, a GPU appears at the next allocation or free on it" } else { "" }
+}
+
+/// The latest error of each process and device, and then earlier ones.
 pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -> io::Result<()> {
     let limit = layout.stacks.min(3);
     let mut errors: Vec<_> = errors(snapshot).collect();
     errors.sort_by_key(|(error, _)| std::cmp::Reverse(error.time_ns));
-    for (error, live) in errors.into_iter().take(limit) {
+    let mut seen = BTreeSet::new();
+    let (mut shown, earlier): (Vec<_>, Vec<_>) =
+        errors.into_iter().partition(|(it, _)| seen.insert((it.process, it.domain)));
+    // The first to fail tends to be the cause.
+    shown.reverse();
+    shown.extend(earlier);
+    let more = shown.split_off(shown.len().min(limit)).len();
+    for (error, live) in shown {
         let process = &snapshot.processes[error.process as usize];
         let device = printable(
             process.domains[error.domain as usize].device.as_deref().unwrap_or("an unknown device"),
@@ -103,6 +117,10 @@ pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -
                 .stack
                 .map_or(Ok(()), |stack| text::write_stack(snapshot, stack, &layout.with_frames(5), out))?;
         }
+    }
+    if more > 0 {
+        let more = count(more as u64, "more out-of-memory error", "more out-of-memory errors");
+        writeln!(out, "\n… and {more}; see --pid, or --format json")?;
     }
     Ok(())
 }

@@ -4,6 +4,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use memtrace_proto::{Event, event::Kind};
 
+use super::{command_line, printable, table::shorten, units::bytes};
+
 /// Such as "oom_kill".
 pub fn kind_name(kind: Kind) -> String {
     kind.as_str_name().trim_start_matches("KIND_").to_ascii_lowercase()
@@ -12,4 +14,13 @@ pub fn kind_name(kind: Kind) -> String {
 /// In UTC, to the millisecond.
 pub fn time(event: &Event) -> String {
     humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(event.time_unix_ns)).to_string()
+}
+
+/// One line for a person, safe for a terminal.
+pub fn describe(event: &Event) -> String {
+    let Some(process) = &event.process else { return printable(&event.detail).into() };
+    let mut who = vec![shorten(&printable(&command_line(process)), 60).to_string()];
+    who.extend((!process.unit.is_empty()).then(|| printable(&process.unit).into()));
+    who.extend(event.rss_bytes.map(|rss| format!("RSS {}", bytes(rss))));
+    format!("pid {} ({}): {}", process.pid, who.join("; "), printable(&event.detail))
 }

@@ -67,5 +67,7 @@ pub fn host<'a>(snapshot: &'a Snapshot, process: &'a Process) -> &'a str {
 }
 
 pub fn domain_title((name, device): DomainKey) -> String {
-    device.map_or(name.into(), |device| format!("{name} on {device}"))
+    device
+        .or((name == "cuda").then_some("an unknown device"))
+        .map_or(name.into(), |device| format!("{name} on {device}"))
 }

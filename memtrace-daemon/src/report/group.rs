@@ -11,7 +11,7 @@ pub enum Group {
     /// A whole stack
     #[default]
     Stack,
-    /// The innermost line of Python, or else the innermost outside the C, C++ and Rust libraries
+    /// The innermost line of Python, or else the innermost outside the allocator and the C, C++ and Rust libraries
     Line,
     /// That line's function
     Function,
@@ -19,12 +19,23 @@ pub enum Group {
     Module,
 }
 
+const RUNTIME_LIBRARIES: &[&str] = &[
+    "libc.so",
+    "libstdc++.so",
+    "libc++.so",
+    "ld-linux",
+    "ld-musl",
+    "libjemalloc",
+    "libtcmalloc",
+    "libmimalloc",
+];
+
 /// Whether the frame only allocates for its caller, as `strdup` and `std::vector` do.
-fn is_runtime(frame: &Frame) -> bool {
+pub fn is_runtime(frame: &Frame) -> bool {
     let starts = |text: Option<&str>, prefixes: &[&str]| {
         text.is_some_and(|text| prefixes.iter().any(|prefix| text.starts_with(prefix)))
     };
-    starts(frame.module.as_deref().map(base_name), &["libc.so", "libstdc++.so", "libc++.so", "ld-linux"])
+    starts(frame.module.as_deref().map(base_name), RUNTIME_LIBRARIES)
         || starts(frame.file.as_deref(), &["/usr/include/c++/", "/rustc/"])
         || starts(frame.function.as_deref(), &["operator new", "std::", "alloc::", "__rust_", "__rdl_"])
 }

@@ -45,6 +45,7 @@ fn delay(snapshot: &mut Snapshot, by: u64) {
         shift_all(&mut process.rss);
         for domain in &mut process.domains {
             shift(&mut domain.peak_ns);
+            domain.started_ns.iter_mut().chain(&mut domain.stopped_ns).for_each(shift);
             shift_all(&mut domain.timeline);
         }
     }

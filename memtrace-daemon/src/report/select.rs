@@ -7,7 +7,7 @@ use memtrace_proto::{Counters, Domain, Frame, Gap, Process, Snapshot, Usage};
 use regex_lite::Regex;
 
 use super::{
-    Format, Group, Paint,
+    Format, Group, Paint, devices,
     fold::{Frames, fold, join_usages},
     frames, workers,
 };
@@ -308,7 +308,9 @@ impl Selection {
         {
             if let Some(asked) = asked.as_deref().filter(|asked| !found.contains(asked)) {
                 let found = if found.is_empty() { "none".into() } else { Vec::from_iter(found).join(", ") };
-                bail!("the snapshot has no {what} \"{asked}\". It has: {found}");
+                let is_of_gpu = what == "device" || ["torch", "cuda", "pinned"].contains(&asked);
+                let hint = if is_of_gpu { devices::late_hint(snapshot) } else { "" };
+                bail!("the snapshot has no {what} \"{asked}\". It has: {found}{hint}");
             }
         }
         Ok(())
@@ -379,7 +381,7 @@ mod tests {
         );
         assert!(
             refusal(Selection { device: Some("cuda:0".into()), ..Selection::default() })
-                .ends_with("It has: none")
+                .contains("It has: none. After an attach")
         );
     }
 }

@@ -19,7 +19,10 @@ pub fn check(snapshot: &Snapshot) -> anyhow::Result<()> {
         snapshot.processes.iter().filter(|process| process.domains.iter().any(|it| it.pool.is_some()));
     match &Vec::from_iter(with_gpu.map(frames::pid).collect::<BTreeSet<_>>())[..] {
         [] => {
-            bail!("no process has used PyTorch's CUDA allocator, so there is nothing to write in its format")
+            bail!(
+                "no process has used PyTorch's CUDA allocator in this trace, so there is nothing to write in its format{}",
+                super::devices::late_hint(snapshot)
+            )
         }
         [_] => Ok(()),
         pids => bail!("PyTorch's format holds one process. Choose with --pid: {}", pids.join(", ")),

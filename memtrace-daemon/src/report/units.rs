@@ -49,6 +49,11 @@ pub fn duration(nanoseconds: u64) -> String {
     }
 }
 
+/// An estimate of overhead. Once tracing takes most of the time, the rest is too small to measure.
+pub fn percentage(percent: f64) -> String {
+    if percent > 100.0 { "over 100%".into() } else { format!("~{percent:.1}%") }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -97,7 +97,9 @@ impl Memtrace for Service {
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
         let (caller, ExportRequest { format, pids }) = open(request)?;
         let unknown = |_| {
-            Status::invalid_argument(format!("there is no format {format:?}; try \"torch\" or \"chrome\""))
+            Status::invalid_argument(format!(
+                "there is no format {format:?}; try one of those of `memtracectl report`, such as \"torch\""
+            ))
         };
         let format = Format::from_str(&format, true).map_err(unknown)?;
         let (tracer, query) = (self.0.tracer.clone(), Query { pids, viewer: caller.user() });

@@ -223,7 +223,7 @@ pub fn write(state: &State) -> Result<Vec<u8>, tonic::Status> {
     scrape.one(
         "refusals",
         Counter,
-        "Connections and requests that were turned away.",
+        "Connections that were turned away, and requests that lacked credentials.",
         state.refusals.load(Ordering::Relaxed),
     );
     if let Some(store) = &state.store {

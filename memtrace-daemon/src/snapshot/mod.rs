@@ -166,9 +166,14 @@ impl Session {
             *kinds.entry(backing).or_default() += account.counters.live.bytes;
         }
         let totals = totals(summary.domain, &statement.total, statement.unknown_frees);
+        let of_heap = |time: Option<u64>| {
+            time.filter(|_| summary.domain == Domain::Heap).map(|it| self.since_start(it))
+        };
         proto::Domain {
             estimated: totals.estimated
                 || (summary.domain == Domain::Heap && image.heap_so_far & heap::SAMPLED != 0),
+            started_ns: of_heap(image.heap_started),
+            stopped_ns: of_heap(image.heap_stopped),
             peak_ns: self.since_start(statement.peak_time),
             timeline: Some(self.timeline(&statement.timeline)),
             reserved_bytes: matches!(summary.domain, Domain::Torch(_)).then_some(summary.pool.reserved),

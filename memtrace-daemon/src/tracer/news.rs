@@ -10,7 +10,7 @@ use tokio::sync::broadcast;
 
 use crate::{
     engine::{Capture, Listener, Notice},
-    report::command_line,
+    report::event::describe,
     snapshot::Session,
     stack::Symbols,
     worker::Worker,
@@ -85,10 +85,7 @@ impl Listener for Newsroom {
         self.waiting.fetch_add(1, Ordering::Relaxed);
         self.symbols.post(Box::new(move |symbols| {
             let events: Vec<_> = all.iter().map(|news| news.event.clone()).collect();
-            for (event, process) in events.iter().filter_map(|event| Some((event, event.process.as_ref()?))) {
-                let name: String = command_line(process).chars().take(60).collect();
-                tracing::warn!("pid {} ({name}): {}", process.pid, event.detail);
-            }
+            events.iter().for_each(|event| tracing::warn!("{}", describe(event)));
             let keep =
                 |(keep, capture): (&Keeper, _)| keep(&events, this.session.snapshot(capture, Some(symbols)));
             let name = this.keeper.as_ref().zip(capture).and_then(keep).unwrap_or_default();

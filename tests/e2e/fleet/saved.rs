@@ -62,6 +62,24 @@ fn a_full_gpu_saves_a_snapshot() {
 }
 
 #[test]
+fn leaks_judges_the_heap_over_the_closer_look_alone() {
+    let sandbox = need!(Sandbox::new());
+    let mut server = busy(&sandbox);
+    let _daemon = Daemon::start(&sandbox, &["--heap=off", "--follow-pid", &server.pid]);
+    let pause = |millis| std::thread::sleep(std::time::Duration::from_millis(millis));
+    pause(3000);
+    succeed(&mut sandbox.ctl(&["follow", &server.pid, "--heap=exact"]));
+    for _ in 0..30 {
+        server.order("o");
+        pause(100);
+    }
+    succeed(&mut sandbox.ctl(&["follow", &server.pid, "--heap=off"]));
+    pause(3000);
+    let found = json(&mut sandbox.ctl(&["leaks", "--domain=heap"]));
+    assert_eq!(found["leaks"][0]["trend"], "steady", "{found}");
+}
+
+#[test]
 fn a_closer_look_ends_by_itself_and_its_figures_stay() {
     let sandbox = need!(Sandbox::new());
     let (mut followed, mut other) = (busy(&sandbox), crate::support::Server::start(&sandbox));

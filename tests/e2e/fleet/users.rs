@@ -94,5 +94,7 @@ fn a_user_runs_a_command_in_their_own_environment_traced_from_its_first_allocati
     let ours = sandbox.report().processes.remove(0).heap().counters;
     succeed(sandbox.traced(&["--socket=other"], &["./busy"]).env_remove("MEMTRACE_SOCKET"));
     assert!(ours.allocated_count > 0 && ours == sandbox.report().processes[0].heap().counters);
+    succeed(&mut sandbox.ctl(&["run", "-o", "out.html", "true"]));
+    assert!(fs::read_to_string(sandbox.path("out.html")).unwrap().contains("<html"));
     refused(&mut sandbox.as_nobody(&sandbox.ctl(&["run", "./missing"])), 127, &["can't run ./missing"]);
 }

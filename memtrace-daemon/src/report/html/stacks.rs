@@ -8,7 +8,7 @@ use memtrace_proto::{Frame, Snapshot, Stack, frame};
 use serde::Serialize;
 
 use super::shown;
-use crate::report::frames;
+use crate::report::{frames, group::is_runtime};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -20,9 +20,10 @@ enum Kind {
     Remark,
 }
 
-/// A frame without its address: the function, the short location, the source's path and the module's.
+/// A frame without its address: the function, the short location, the source's path and the module's; and
+/// whether it only allocates for its caller.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize)]
-struct Line(Kind, String, String, String, String);
+struct Line(Kind, String, String, String, String, bool);
 
 impl Line {
     fn of(frame: &Frame) -> Self {
@@ -34,11 +35,18 @@ impl Line {
         let or_empty = |text: Option<&str>| shown(text.unwrap_or_default());
         let (function, location) =
             (shown(&frames::function(frame)), or_empty(frames::location(frame).as_deref()));
-        Self(kind, function, location, or_empty(frame.file.as_deref()), or_empty(frame.module.as_deref()))
+        Self(
+            kind,
+            function,
+            location,
+            or_empty(frame.file.as_deref()),
+            or_empty(frame.module.as_deref()),
+            is_runtime(frame),
+        )
     }
 
     fn remark(text: &str) -> Self {
-        Self(Kind::Remark, shown(text), String::new(), String::new(), String::new())
+        Self(Kind::Remark, shown(text), String::new(), String::new(), String::new(), false)
     }
 }
 
@@ -177,10 +185,12 @@ impl<'a> Stacks<'a> {
         table
     }
 
-    /// The first `common` lines and, with `lines`, the innermost one and the innermost Python one.
+    /// The first `common` lines and, with `lines`, the innermost one, and the innermost of the program's own and of Python.
     fn merge(&self, path: &[u32], common: usize, lines: bool) -> Vec<u32> {
         let python = path.iter().rposition(|&line| self.lines[line as usize].0 == Kind::Python);
-        let stays = |at: usize| at < common || (lines && (at + 1 == path.len() || Some(at) == python));
+        let own = path.iter().rposition(|&line| !self.lines[line as usize].5);
+        let stays =
+            |at: usize| at < common || (lines && (at + 1 == path.len() || [own, python].contains(&Some(at))));
         let mut merged = Vec::new();
         for (at, &line) in path.iter().enumerate() {
             if stays(at) {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::{Leaks, MIN_WATCHED_NS, Shape, Suspect, is_brief, watched};
+use super::{Leaks, MIN_WATCHED_NS, Shape, Suspect, is_brief};
 use crate::report::{
     Selection, View, frames, json, printable,
     select::is_of_pages,
@@ -52,7 +52,10 @@ impl Leaks<'_> {
             let name = printable(&frames::domain_title(*key)).into_owned();
             if suspects.is_empty() {
                 if !is_of_pages(key.0) || !in_heap {
-                    writeln!(out, "\nNothing keeps growing in {name}.")?;
+                    let is_part =
+                        snapshot.processes.iter().flat_map(|it| &it.gaps).any(|gap| gap.kind == "filtered");
+                    let among = if is_part { ", among the stacks that were saved" } else { "" };
+                    writeln!(out, "\nNothing keeps growing in {name}{among}.")?;
                 }
                 continue;
             }
@@ -75,7 +78,11 @@ impl Leaks<'_> {
         let Suspect { usage, trend, processes, estimated, .. } = suspect;
         let rate = about(
             *estimated,
-            format!("+{}{} a minute", bytes(trend.bytes_per_minute.round() as u64), text::kind(&usage.kind)),
+            format!(
+                "+{} a minute{}",
+                bytes(trend.bytes_per_minute.round() as u64),
+                if usage.kind.is_empty() { String::new() } else { format!(" ({})", printable(&usage.kind)) }
+            ),
         );
         let span = duration(trend.to_ns.saturating_sub(trend.from_ns));
         let (rate, shape) = match trend.shape {
@@ -85,9 +92,7 @@ impl Leaks<'_> {
             Shape::Idle => (layout.paint.bold(&rate), format!("for {span}, until the process fell idle")),
         };
         writeln!(out, "\n{rank}. {rate}, {shape}, {}", text::owners(processes))?;
-        let spans = || processes.iter().map(|process| watched(self.snapshot, process));
-        let (from, to) =
-            (spans().map(|it| it.0).min().unwrap_or(0), spans().map(|it| it.1).max().unwrap_or(0));
+        let (from, to) = suspect.span;
         let chart = usage.timeline.as_ref().map(|it| bars(&resample(it, from, to, 24))).unwrap_or_default();
         let (live, blocks) = View::Live.of(usage.counters);
         let most = usage.timeline.iter().flat_map(|it| &it.max_bytes).copied().max().unwrap_or(0);

@@ -4,7 +4,7 @@ mod formats;
 mod trend;
 
 use hashbrown::HashMap;
-use memtrace_proto::{Process, Snapshot, Usage, process::State};
+use memtrace_proto::{Domain, Process, Snapshot, Usage, process::State};
 
 pub use self::trend::{Shape, Trend};
 use super::{
@@ -27,6 +27,8 @@ struct Suspect<'a> {
     /// With the sum of their rates.
     trend: Trend,
     processes: Vec<&'a Process>,
+    /// From when until when its domain was traced.
+    span: (u64, u64),
     estimated: bool,
     /// The bytes that its pace accounts for, discounted if its blocks are young.
     score: f64,
@@ -38,17 +40,30 @@ pub fn watched(snapshot: &Snapshot, process: &Process) -> (u64, u64) {
     (process.started_ns, end.max(process.started_ns))
 }
 
-fn is_brief(snapshot: &Snapshot, process: &Process) -> bool {
+/// The same for one of its domains: a closer look has the heap for only a part of that.
+fn watched_in(snapshot: &Snapshot, process: &Process, domain: &Domain) -> (u64, u64) {
     let (from, to) = watched(snapshot, process);
+    let from = domain.started_ns.unwrap_or(from);
+    (from, domain.stopped_ns.unwrap_or(to).max(from))
+}
+
+fn span_of(snapshot: &Snapshot, usage: &Usage) -> (u64, u64) {
+    watched_in(snapshot, &snapshot.processes[usage.process as usize], domain_of(snapshot, usage))
+}
+
+fn is_brief(snapshot: &Snapshot, process: &Process) -> bool {
+    let spans = process.domains.iter().map(|domain| watched_in(snapshot, process, domain));
+    let (from, to) = spans.max_by_key(|(from, to)| to - from).unwrap_or(watched(snapshot, process));
     to - from < MIN_WATCHED_NS
 }
 
 /// `None` if the usage doesn't keep growing.
 pub fn trend(snapshot: &Snapshot, usage: &Usage) -> Option<Trend> {
-    let process = Some(&snapshot.processes[usage.process as usize]).filter(|it| !is_brief(snapshot, it))?;
-    let (from, to) = watched(snapshot, process);
+    let (from, to) = Some(span_of(snapshot, usage)).filter(|(from, to)| to - from >= MIN_WATCHED_NS)?;
+    let has_ended =
+        matches!(snapshot.processes[usage.process as usize].state(), State::Exited | State::Execed);
     let (timeline, ended) =
-        (usage.timeline.as_ref()?, matches!(process.state(), State::Exited | State::Execed));
+        (usage.timeline.as_ref()?, has_ended && domain_of(snapshot, usage).stopped_ns.is_none());
     trend::judge(timeline, from, to, ended).or_else(|| {
         // A server stops leaking when its load stops.
         let activity = domain_of(snapshot, usage).timeline.as_ref()?;
@@ -64,8 +79,7 @@ pub fn trend(snapshot: &Snapshot, usage: &Usage) -> Option<Trend> {
 fn score(snapshot: &Snapshot, usage: &Usage, trend: &Trend) -> f64 {
     let span = trend.to_ns.saturating_sub(trend.from_ns).max(1) as f64;
     // What a teardown left says nothing about what it freed.
-    let is_whole =
-        trend.to_ns.saturating_add(1000) >= watched(snapshot, &snapshot.processes[usage.process as usize]).1;
+    let is_whole = trend.to_ns.saturating_add(1000) >= span_of(snapshot, usage).1;
     let weight =
         usage.live_age_ns.filter(|_| is_whole).map_or(1.0, |age| (2.0 * age as f64 / span).clamp(0.25, 1.0));
     trend.bytes_per_minute * span / 60e9 * weight
@@ -113,6 +127,11 @@ impl<'a> Suspect<'a> {
         trend.bytes_per_minute = grown / trend.to_ns.saturating_sub(trend.from_ns).max(1) as f64;
         Self {
             usage: fold::sum(&usages),
+            span: usages
+                .iter()
+                .map(|it| span_of(snapshot, it))
+                .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+                .unwrap_or_default(),
             trend,
             processes: usages.iter().map(|usage| &snapshot.processes[usage.process as usize]).collect(),
             estimated: usages.iter().any(|usage| domain_of(snapshot, usage).estimated),

@@ -12,8 +12,8 @@ use crate::report::{
 /// The title of a column, and what it means. The parts sum to the resident set.
 pub const PARTS: [(&str, &str); 7] = [
     ("LIVE HEAP", "live heap"),
-    ("UNTOUCHED", "of the live heap is on no page that was touched"),
-    ("ALLOCATOR", "held by the allocator and not in use: free chunks, headers and padding"),
+    ("UNTOUCHED", "or more of the live heap is on no page that it was seen to touch"),
+    ("ALLOCATOR", "or more is held by the allocator and not in use: free chunks, headers and padding"),
     ("OTHER PRIVATE", "other private pages: stacks, data, copied pages and other allocators' arenas"),
     ("SHARED", "shared memory"),
     ("FILES", "pages of files"),

@@ -19,12 +19,13 @@ export const data = await unpack();
 export const { rows, comparison } = data;
 
 /** @type {Frame[]} */
-export const frames = data.frames.map(([kind, name, location, file, module]) => ({
+export const frames = data.frames.map(([kind, name, location, file, module, isRuntime]) => ({
   kind,
   name,
   location,
   file,
   module,
+  isRuntime,
 }));
 
 export const hasPython = frames.some((frame) => frame.kind === "python");

@@ -5,7 +5,7 @@ import { choice, fill, html, meter, titled } from "./dom.js";
 import { bytes, count, largest, number, signed, sum } from "./format.js";
 import { chosenProcesses, chosenRows, matching, roughly, sums, valueOf, weightOf } from "./scope.js";
 import { sample, spanOf, sparkline } from "./series.js";
-import { frameLabel, pythonLine, stackView } from "./stack.js";
+import { frameLabel, ownLine, pythonLine, stackView } from "./stack.js";
 import { ALL, redraw, state } from "./state.js";
 
 /** @typedef {"python" | "innermost" | "every"} Charge */
@@ -59,7 +59,7 @@ function chargeLines(some, charge) {
   const lastRow = new Int32Array(frames.length).fill(-1);
   for (const row of some) {
     const stack = stacks[rows.stack[row]];
-    if (table.charge !== "every") charge(table.charge === "python" ? pythonLine(stack) : stack[stack.length - 1], row);
+    if (table.charge !== "every") charge(table.charge === "python" ? pythonLine(stack) : ownLine(stack), row);
     else {
       for (const frame of stack) {
         if (lastRow[frame] !== row) charge(frame, row);

@@ -44,7 +44,14 @@ export function pythonFrames(stack) {
 
 /** The innermost Python frame, or else the innermost. @param {Uint32Array} stack */
 export function pythonLine(stack) {
-  return (hasPython ? stack.findLast((frame) => frames[frame].kind === "python") : null) ?? stack[stack.length - 1];
+  return (hasPython ? stack.findLast((frame) => frames[frame].kind === "python") : null) ?? ownLine(stack);
+}
+
+/** The innermost frame outside the allocator and the language's libraries. @param {Uint32Array} stack */
+export function ownLine(stack) {
+  const last = stack[stack.length - 1];
+  if (frames[last].kind === "remark") return last;
+  return stack.findLast((frame) => !frames[frame].isRuntime && frames[frame].kind !== "remark") ?? last;
 }
 
 /** Innermost first, with recursion shown once. A long stack starts folded. @param {number | null} stack */

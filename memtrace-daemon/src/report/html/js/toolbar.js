@@ -36,6 +36,9 @@ function meaning() {
       : "at the peak.";
   if (state.view !== LIVE) return `${VIEWS[state.view].hint.toLowerCase()}.`;
   const ended = processes.filter((process) => process.state === "exited" || process.state === "execed").length;
+  const unit = unitOf(state.domain);
+  if (unit !== "block")
+    return `${unit === "page" ? "touched and not released" : "not unmapped"}${ended > 0 ? " by the end" : ""}.`;
   if (ended === 0) return "allocated and not yet freed.";
   return ended === processes.length ? "not freed by the end." : "not yet freed, with what ended processes never freed.";
 }

@@ -132,6 +132,8 @@ interface Frame {
   location: string;
   file: string;
   module: string;
+  /** Whether it only allocates for its caller. */
+  isRuntime: boolean;
 }
 
 interface Packed {
@@ -145,7 +147,7 @@ interface Packed {
   processes: Process[];
   folded: { processes: number; gaps: Remark[]; totals: Total[] };
   comparison: { sides: [before: Side, after: Side]; estimated: boolean[] } | null;
-  frames: [kind: FrameKind, name: string, location: string, file: string, module: string][];
+  frames: [kind: FrameKind, name: string, location: string, file: string, module: string, isRuntime: boolean][];
   /** For each: 1 if by frame pointers, the frames shared with the one before, the number of others, and those. */
   stacks: number[];
   /** The sum of the stacks' depths. */
