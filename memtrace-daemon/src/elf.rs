@@ -13,8 +13,8 @@ use std::{
 use hashbrown::HashMap;
 use object::{
     Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, RelocationTarget, SectionIndex,
-    elf::{DF_1_PIE, DT_FLAGS_1, PT_INTERP, STT_FUNC, Sym64},
-    read::elf::{Dyn, ElfFile64, ProgramHeader, SectionHeader, Sym},
+    elf::{DF_1_PIE, DT_FLAGS_1, ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, PT_INTERP, STT_FUNC, Sym64},
+    read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
 /// No allocator's function has a longer name.
@@ -84,9 +84,18 @@ pub fn is_32_bit(file: &File) -> bool {
     file.read_exact_at(&mut start, 0).is_ok() && start == *b"\x7fELF\x01"
 }
 
-/// The identity that the linker gave the file.
-pub fn build_id(elf: &Elf) -> Option<Vec<u8>> {
-    elf.build_id().ok()?.map(<[u8]>::to_vec)
+/// The identity that the linker gave the file. Unlike [`with`], this reads no table of symbols.
+pub fn build_id(file: &File) -> Option<Vec<u8>> {
+    let cache = ReadCache::new(Cursor::new(file));
+    let (data, endian) = (Bounded(&cache), LittleEndian);
+    let header = FileHeader64::<LittleEndian>::parse(data).ok()?;
+    let in_sections =
+        header.section_headers(endian, data).ok()?.iter().filter_map(|it| it.notes(endian, data).ok()?);
+    let in_segments =
+        header.program_headers(endian, data).ok()?.iter().filter_map(|it| it.notes(endian, data).ok()?);
+    let mut notes = in_sections.chain(in_segments).take(16).flat_map(|notes| notes.map_while(Result::ok));
+    let note = notes.find(|note| note.name() == ELF_NOTE_GNU && note.n_type(endian) == NT_GNU_BUILD_ID)?;
+    Some(note.desc().into())
 }
 
 #[derive(Debug)]
@@ -244,6 +253,8 @@ impl<'a> Symbols<'a> {
     /// not for the suffix of a compiler's clone, whose arguments can differ.
     pub fn find(&self, name: &str) -> Option<Range<u64>> {
         let (start, pattern) = name.split_once('*').map_or((name, None), |(start, rest)| (start, Some(rest)));
+        // Most searches find nothing, and this tells so much sooner.
+        memchr::memmem::find(self.names, start.as_bytes())?;
         let is_named = |symbol: &Sym64<LittleEndian>| {
             let rest = self
                 .names

@@ -78,7 +78,7 @@ fn syscall_entered(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sys_exit")]
 fn syscall_returned(context: RawTracePointContext) -> u32 {
     let (call, result): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
-    let number = call.number();
+    let number = Syscall::current_number();
     if !releases(number)
         && !matches!(number, syscall::MMAP | syscall::SHMAT | syscall::MPROTECT | syscall::PKEY_MPROTECT)
     {

@@ -105,6 +105,13 @@ impl Syscall {
         Self(untyped(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64))
     }
 
+    /// The number of the running thread's call. Every system call on the machine waits for this, so it makes no copy.
+    #[inline(always)]
+    pub fn current_number() -> u64 {
+        // SAFETY: the helpers have no conditions, and the verifier knows the type that they point to.
+        unsafe { (*(bpf_task_pt_regs(bpf_get_current_task_btf()) as *const pt_regs)).orig_rax }
+    }
+
     #[inline(always)]
     pub fn number(self) -> u64 {
         read(self.0 + offset_of!(pt_regs, orig_rax) as u64)

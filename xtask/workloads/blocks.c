@@ -1,6 +1,7 @@
 /* Obeys one order a line, and answers each with the microseconds that it took.
    keep N S: keep N more blocks, under S stacks in turn      mix N S: replace N of 10,000 blocks, likewise
-   flat N: two threads allocate and free for N seconds       fork N: start N children, one after the other */
+   flat N: two threads allocate and free for N seconds       fork N: start N children, one after the other
+   calls N: make N system calls that do nothing */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -41,6 +42,8 @@ int main(void) {
             for (long n = 0, at; n < count; n++) at = n < 10000 ? n : random() % 10000, free(live[at]), live[at] = branch(17, random() % stacks);
         else if (sscanf(line, "fork %ld", &count) > 0)
             for (long n = 0; n < count; n++) fork() == 0 ? _exit(0) : (void)wait(NULL);
+        else if (sscanf(line, "calls %ld", &count) > 0)
+            for (long n = 0; n < count; n++) getppid();
         else if (sscanf(line, "flat %ld", &count) > 0) {
             double until = start + count * 1e6;
             pthread_t other;

@@ -44,7 +44,7 @@ def compiler(tracer: list[str]) -> float:
     Path("count.cpp").write_text(SOURCE)
     subprocess.run(["g++", "-E", "count.cpp", "-o", "count.ii"], check=True)
     proper = subprocess.check_output(["g++", "-print-prog-name=cc1plus"], text=True).strip()
-    command = [*tracer, proper, "-O2", "-fpreprocessed", "count.ii", "-o", "count.s"]
+    command = [*tracer, proper, "-quiet", "-O2", "-fpreprocessed", "count.ii", "-o", "count.s"]
     Path("count.s").unlink(missing_ok=True)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while not Path("count.s").exists() and process.poll() is None:

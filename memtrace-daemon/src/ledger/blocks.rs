@@ -3,9 +3,9 @@
 //! They are most of the daemon's memory. A general hash table doubles, and keeps what it has deleted, so it can take
 //! four times an entry's size for each. This one grows by a quarter, in parts, so that it never holds up the engine.
 
-use std::{hash::BuildHasher, sync::LazyLock};
+use std::{hash::BuildHasher, ops::Range, sync::LazyLock};
 
-use memtrace_common::hash::mix;
+use memtrace_common::{PAGE_SIZE, hash::mix};
 
 /// A table of this many blocks is split into `PARTS`.
 const SPLIT_AT: usize = 1 << 15;
@@ -55,10 +55,23 @@ impl<V: Copy + Default> Part<V> {
     #[cold]
     fn resize(&mut self, seed: u64) {
         let slots = vec![(0, V::default()); 8 + self.len * 25 / 16].into();
-        for entry in std::mem::replace(&mut self.slots, slots).into_iter().filter(|entry| entry.0 != 0) {
+        let old = std::mem::replace(&mut self.slots, slots);
+        for &entry in old.iter().filter(|entry| entry.0 != 0) {
             let slot = self.find(mix(seed, entry.0), entry.0);
             self.slots[slot] = entry;
         }
+        give_back(old);
+    }
+}
+
+/// Frees a table, and its pages too. glibc would keep them, in holes that are too small for the next table.
+fn give_back<T: Copy>(mut table: Box<[T]>) {
+    let Range { start, end } = table.as_mut_ptr_range();
+    let first = start.cast::<u8>().map_addr(|address| address.next_multiple_of(PAGE_SIZE));
+    let len = end.addr().saturating_sub(first.addr()) / PAGE_SIZE * PAGE_SIZE;
+    if len > 0 {
+        // SAFETY: the pages lie inside the table, which is not read again.
+        unsafe { libc::madvise(first.cast(), len, libc::MADV_DONTNEED) };
     }
 }
 

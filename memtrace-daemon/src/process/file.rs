@@ -92,9 +92,7 @@ impl MappedFile {
             let Some(now) = stamp(file).filter(|_| self.stamp != FileStamp::VDSO) else { return true };
             match &self.build_id {
                 _ if now == self.stamp => true,
-                Some(id) => {
-                    now.size == self.stamp.size && elf::with(file, elf::build_id).as_ref() == Some(id)
-                }
+                Some(id) => now.size == self.stamp.size && elf::build_id(file).as_ref() == Some(id),
                 None => now.lasting() == self.stamp.lasting(),
             }
         })
@@ -224,7 +222,7 @@ impl Files {
 
     fn add(&mut self, stamp: FileStamp, path: PathBuf, handle: Option<File>) -> Arc<MappedFile> {
         self.last_id = (self.last_id + 1) % (1 << FileId::BITS);
-        let build_id = handle.as_ref().and_then(|file| elf::with(file, elf::build_id));
+        let build_id = handle.as_ref().and_then(elf::build_id);
         let file = Arc::new(MappedFile {
             id: FileId(self.last_id),
             path,

@@ -46,7 +46,7 @@ pub fn find(binary: &MappedFile, contents: &File, extra_folders: &[PathBuf]) -> 
         places.extend(folders().flat_map(|folder| [folder.join(relative).join(name), folder.join(name)]));
     }
     let belongs = |candidate: &File| match binary.build_id() {
-        Some(id) => elf::with(candidate, elf::build_id).as_deref() == Some(id),
+        Some(id) => elf::build_id(candidate).as_deref() == Some(id),
         None => link.as_ref().is_some_and(|(_, expected)| checksum(candidate) == Some(*expected)),
     };
     let candidates =

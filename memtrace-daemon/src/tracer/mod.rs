@@ -84,9 +84,6 @@ impl Tracer {
     pub fn start(settings: Settings) -> anyhow::Result<Self> {
         let Settings { heap, sample_interval, max_overhead, max_memory, ring_size, rss_threshold, .. } =
             settings;
-        // glibc would raise this as large blocks are freed, and then keep every table that has been outgrown.
-        // SAFETY: it has no conditions.
-        unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
         let (idle_probes, needs_pins) = (heap == HeapMode::Floor, !probe::has_unswappable_scopes());
         let options = kernel::Options {
             ring_size,

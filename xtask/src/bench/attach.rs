@@ -1,4 +1,4 @@
-//! What attaching costs, what it adds to a fork, and what a daemon with nothing to do takes.
+//! What attaching costs, what it adds to a fork and to any system call, and what a daemon with nothing to do takes.
 
 use std::{
     thread,
@@ -36,6 +36,13 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         ],
     )?;
     verdict("under 300 µs more", exact - plain < 300.0);
+
+    let call = |with_daemon: bool| {
+        let _daemon = with_daemon.then(|| Attached::start(bench, &[])).transpose()?;
+        Ok(load::blocks()?.ask("calls 1000000")? / 1000.0)
+    };
+    let title = "ns for getppid, in a process that is not followed";
+    compare(title, 0, [("no daemon", &|| call(false)), ("a daemon", &|| call(true))])?;
     Ok(())
 }
 

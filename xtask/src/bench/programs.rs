@@ -6,7 +6,7 @@ use super::{Bench, Variant, compare_over, figure, verdict};
 use crate::{setup::apt_install, shell::workspace};
 
 /// Enough that a median can tell 2% on a quiet machine.
-const ROUNDS_WITH_HEAP_OFF: usize = 21;
+const ROUNDS_WITH_HEAP_OFF: usize = 41;
 
 pub fn run(bench: &Bench) -> anyhow::Result<()> {
     // redis-tools has the server too, and starts no service.
@@ -38,8 +38,9 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
             ("heaptrack", &|| timed(Some(bench.heaptrack()?))),
         ];
         compare_over(3, title, 0, others)?;
-        let [plain, off] =
-            compare_over(ROUNDS_WITH_HEAP_OFF, title, 0, [untraced, ("off", &|| traced("off"))])?;
+        // The second shows how much of a difference is the machine's.
+        let variants = [untraced, ("untraced again", untraced.1), ("off", &|| traced("off"))];
+        let [plain, _, off] = compare_over(ROUNDS_WITH_HEAP_OFF, title, 0, variants)?;
         verdict("off at most 2% slower", off <= 1.02 * plain);
     }
     Ok(())

@@ -33,6 +33,8 @@ struct Code {
     minor: u8,
     first_line: u32,
     lines: Box<[u8]>,
+    /// The last offset that was looked up, and its line. Outer frames stay put, and a module's table is long.
+    last: Option<(i32, Option<u32>)>,
     /// When it was last sent.
     time: u64,
 }
@@ -68,15 +70,20 @@ impl Codes {
             let function = functions.intern(Function { name: decode(name?), file: decode(file?) });
             let (minor, first_line, time) =
                 (python.0.python_build()?.minor, piece.first_line, piece.header.time);
-            self.by_id.insert(piece.code, Code { function, minor, first_line, lines: lines?.0.into(), time });
+            self.by_id.insert(
+                piece.code,
+                Code { function, minor, first_line, lines: lines?.0.into(), last: None, time },
+            );
         }
         Some(())
     }
 
     /// The function and line at an offset in a code object's bytecode.
-    pub fn locate(&self, code: u64, instruction: i32) -> Option<(Interned<Function>, Option<u32>)> {
-        let code = self.by_id.get(&code)?;
-        Some((code.function.clone(), lines::line_at(code.minor, &code.lines, code.first_line, instruction)))
+    pub fn locate(&mut self, code: u64, instruction: i32) -> Option<(Interned<Function>, Option<u32>)> {
+        let code = self.by_id.get_mut(&code)?;
+        code.last.take_if(|(offset, _)| *offset != instruction);
+        let find = || (instruction, lines::line_at(code.minor, &code.lines, code.first_line, instruction));
+        Some((code.function.clone(), code.last.get_or_insert_with(find).1))
     }
 
     pub fn end_thread(&mut self, tid: u32) {
