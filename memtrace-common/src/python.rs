@@ -16,6 +16,14 @@ pub trait Objects {
     fn field(&self, offset: u32) -> u64;
     /// Eight bytes of the process's memory. The copy stays.
     fn fetch(&self, address: u64) -> Option<u64>;
+    /// Like `load`, for a frame whose callers are likely to lie just below it.
+    fn load_stacked(&mut self, address: u64, len: u32) -> bool {
+        self.load(address, len)
+    }
+    /// Sets what a frame needs of `code`, if this walk has met the code object at `address` before.
+    fn recall(&self, _address: u64, _code: &mut Code) -> bool {
+        false
+    }
 }
 
 /// How frames say where they are, and where one call of the evaluator ends. The values of [`Interpreter::style`].
@@ -109,8 +117,10 @@ pub struct Code {
     pub first_line: u32,
     /// A number that no earlier code object of its interpreter had, or 0.
     pub version: u32,
-    first_traceable: u64,
-    copies: u64,
+    /// The first instruction at which a frame counts as started.
+    pub first_traceable: u64,
+    /// The array of each thread's copy of the bytecode.
+    pub copies: u64,
 }
 
 /// Indexes into [`Code::parts`].
@@ -199,7 +209,11 @@ impl Interpreter {
     /// Reads `cursor.frame`, and moves on to its caller.
     #[inline(always)]
     pub fn visit(&self, anchor: u64, cursor: &mut Cursor, objects: &mut impl Objects) -> Visit {
-        if !objects.load(cursor.frame, self.frame_len) {
+        let loaded = match self.style {
+            style::BYTE_INDEX | style::WORD_INDEX => objects.load(cursor.frame, self.frame_len),
+            _ => objects.load_stacked(cursor.frame, self.frame_len),
+        };
+        if !loaded {
             return Visit::Unreadable;
         }
         cursor.frame = objects.field(self.frame_previous);
@@ -221,6 +235,7 @@ impl Interpreter {
         // From 3.14 the low bits are a tag.
         let address = objects.field(self.frame_code) & !3;
         if (address != cursor.code.address || address == 0)
+            && !objects.recall(address, &mut cursor.code)
             && !self.read_code(anchor, address, &mut cursor.code, objects)
         {
             return Visit::Unreadable;

@@ -39,6 +39,8 @@ pub struct Thread {
     pub space: u64,
     /// Where the last walk ended.
     pub stack_top: u64,
+    /// When it last woke the daemon for a missing rule.
+    pub woke_daemon: u64,
     /// Where in which file the address that was last looked up lies.
     pub place: Place,
     pub span: Span,

@@ -21,6 +21,10 @@ use crate::{
 /// How many frames one round of the loop can pass by the quick way. Each round is a call.
 const QUICK_STEPS: usize = 8;
 
+/// A missing rule wakes the daemon at most this often, in nanoseconds. That costs more than the copy, and a large
+/// library's constructors have hundreds of thousands of call sites that each run once.
+const BETWEEN_WAKES: u64 = 500_000;
+
 /// Walks the stack from `thread.stack.walk.registers`, makes sure that the daemon has or can work out its
 /// frames, and returns what a record should call it. `None` if the ring has no room.
 #[inline(always)]
@@ -79,7 +83,13 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
 #[inline(always)]
 fn send_copy(thread: &mut Thread) -> bool {
     find_hijacks(&mut thread.stack.walk.hijacks);
-    copy::send_pages(thread) && send(thread, Wake::Now)
+    let time = thread.stack.walk.header.time;
+    if !copy::send_pages(thread) {
+        return false;
+    }
+    let wakes = time.wrapping_sub(thread.woke_daemon) >= BETWEEN_WAKES;
+    thread.woke_daemon = if wakes { time } else { thread.woke_daemon };
+    send(thread, if wakes { Wake::Now } else { Wake::WhenFilling })
 }
 
 #[inline(never)]

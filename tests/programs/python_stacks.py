@@ -140,6 +140,11 @@ def main(folder):
     for n in range(5):
         long = compile("a = 1\n" * 700 + "\n" * n + "mark()", "long.py", "exec")
         exec(marshal.loads(marshal.dumps(long)), {"mark": mark})
+    # The same, with no other call of malloc between one's end and the next one's start.
+    for dump in [
+        marshal.dumps(compile("a = 1\n" * 700 + "\n" * n + "mark()", "long.py", "exec")) for n in range(5)
+    ]:
+        exec(marshal.loads(dump), {"mark": mark})
     exec(compile("mark()", "", "exec").replace(co_filename=Name("subclass.py")))
     exec(compile("mark()", "long" * 400 + ".py", "exec"))
 

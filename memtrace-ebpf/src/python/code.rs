@@ -4,11 +4,11 @@
 use memtrace_common::{
     PAGE_SIZE,
     hash::{SEED, mix},
-    python::{Interpreter, MAX_LOAD, Objects, Text, part},
+    python::{Code, Interpreter, MAX_LOAD, Objects, Text, part},
     record::{CodePiece, flag, kind},
 };
 
-use super::{State, Walker};
+use super::{State, Walker, buffer::Known};
 use crate::{
     kernel::{CONTINUE, STOP, checked_once, opaque, repeat},
     ring::{Ring, Share, Wake, header},
@@ -23,6 +23,9 @@ const MAX_LINES: u32 = 1024 * MAX_LOAD;
 /// Enough for the header and the contents of most names, in one read.
 const FIRST_LOAD: u32 = 192;
 
+/// Python takes larger objects from malloc.
+const MAX_POOLED: u32 = 512;
+
 /// Each step of a loop is a call.
 const WORDS_PER_STEP: u32 = 8;
 
@@ -30,7 +33,12 @@ const WORDS_PER_STEP: u32 = 8;
 /// False if the ring has no room.
 #[inline(always)]
 pub fn identify(thread: &mut Thread, interpreter: &Interpreter) -> bool {
-    thread.python.identified == thread.python.cursor.code.address || identify_code(thread, interpreter) != 0
+    let state = &mut thread.python;
+    let Some(known) = state.buffer.met(state.cursor.code.address) else {
+        return identify_code(thread, interpreter) != 0;
+    };
+    state.code_id = known.id;
+    true
 }
 
 checked_once!(identify_code = identify_anew(thread: Thread, interpreter: Interpreter));
@@ -41,7 +49,7 @@ checked_once!(send_code_piece = send_piece(thread: Thread, interpreter: Interpre
 fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     let walker = &mut Walker { thread, interpreter };
     let state = &mut walker.thread.python;
-    state.identified = state.cursor.code.address;
+    state.long_table = 0;
     let code = &state.cursor.code;
     // When code is compiled in a loop, the object and all its parts come back at the same addresses, so the
     // contents have to tell. From 3.12 it has a number too, but that starts again in each interpreter.
@@ -53,6 +61,11 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
         walker.thread.python.buffer.piece.part = which;
         add_python_fingerprint(walker.thread, interpreter);
     }
+
+    let state = &mut walker.thread.python;
+    let (Code { address, first_traceable, copies, .. }, walk) = (state.cursor.code, state.buffer.walk);
+    let lines = [state.long_table, state.hash];
+    *state.buffer.known(address) = Known { address, walk, id: state.code_id, first_traceable, copies, lines };
 
     let header = &walker.thread.stack.walk.header;
     let Some(sent) = Sent::find(walker.thread.python.code_id, header.image) else { return false };
@@ -113,6 +126,16 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     }
     let text = layout.text(which, address, &state.buffer)?;
     let numbered = state.cursor.code.version != 0;
+    if which == part::LINES && text.len > MAX_POOLED && state.sees_malloc != 0 {
+        // Another table at this address would have come from malloc, in a walk that did not meet this one.
+        let (key, walk) = (mix(mix(SEED, address), text.len.into()), state.buffer.walk);
+        let known = state.buffer.known(state.cursor.code.address);
+        state.long_table = key;
+        if known.walk + 1 == walk && known.lines[0] == key {
+            state.hash = known.lines[1];
+            return Some(());
+        }
+    }
     let len = text.len.min(if which == part::LINES && numbered { FIRST_LOAD - 64 } else { MAX_LINES });
     let mut start = text.data.wrapping_sub(address);
     if start > loaded.into() || start + u64::from(len) > loaded.into() {

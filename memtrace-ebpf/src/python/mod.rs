@@ -1,5 +1,6 @@
 //! Taking the running thread's Python stack. By the time the daemon could look, it would have changed.
 
+mod buffer;
 mod code;
 
 use aya_ebpf::{
@@ -10,15 +11,16 @@ use aya_ebpf::{
 use memtrace_common::{
     MAX_FRAMES,
     hash::mix,
-    maps::{FileStamp, MAX_PROCESSES, Process},
-    python::{Cursor, Interpreter, Loaded, MAX_LOAD, Objects, Text, Visit},
-    record::{CodePiece, Header, PythonFrame, end, kind},
+    maps::{FileStamp, MAX_PROCESSES, Process, heap},
+    python::{Cursor, Interpreter, Loaded, Objects, Text, Visit},
+    record::{Header, PythonFrame, end, kind},
 };
 
+use self::buffer::Buffer;
 use crate::{
     kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
     ring::{Ring, Share, Wake},
-    thread::{Thread, read_user, user_word},
+    thread::{Thread, user_word},
 };
 
 /// The builds of CPython that the daemon has inspected, by file key.
@@ -41,9 +43,11 @@ pub struct State {
     thread_pointer: u64,
     anchor: u64,
     cursor: Cursor,
-    /// The code object that `code_id` belongs to.
-    identified: u64,
     code_id: u64,
+    /// The first of [`buffer::Known::lines`] for the code that is being identified; 0 if its table is short.
+    long_table: u64,
+    /// Not 0 if each of the thread's calls of malloc leads to a walk.
+    sees_malloc: u64,
     /// The address and fingerprint of the last file name, which neighbouring frames tend to share.
     last_file: [u64; 2],
     text: Text,
@@ -56,35 +60,10 @@ pub struct State {
     record: Record,
 }
 
-/// What was last loaded, behind the header that it is sent with if it is part of a code object.
-#[repr(C)]
-struct Buffer {
-    piece: CodePiece,
-    bytes: [u8; MAX_LOAD as usize + 8],
-}
-
 #[repr(C)]
 struct Record {
     header: Header,
     frames: [PythonFrame; MAX_FRAMES],
-}
-
-impl Objects for Buffer {
-    #[inline(always)]
-    fn load(&mut self, address: u64, len: u32) -> bool {
-        read_user(address, &mut self.bytes[..opaque(len.into()).min(MAX_LOAD.into()) as usize])
-    }
-
-    #[inline(always)]
-    fn field(&self, offset: u32) -> u64 {
-        // SAFETY: the buffer has a word to spare. x86-64 allows a misaligned load.
-        unsafe { self.bytes.as_ptr().add((offset % MAX_LOAD) as usize).cast::<u64>().read() }
-    }
-
-    #[inline(always)]
-    fn fetch(&self, address: u64) -> Option<u64> {
-        user_word(address)
-    }
 }
 
 /// What the loops' bodies get.
@@ -121,7 +100,8 @@ pub fn walk(thread: &mut Thread, process: &Process) {
     let Some(interpreter) = (unsafe { INTERPRETERS.get(loaded.file_key) }) else { return };
     let state = &mut thread.python;
     state.cursor.reset();
-    (state.anchor, state.identified, state.last_file[0]) = (loaded.anchor, 0, 0);
+    (state.anchor, state.last_file[0], state.sees_malloc) =
+        (loaded.anchor, 0, u64::from(process.heap == heap::EXACT));
 
     thread.stack.walk.python_end = end::UNREADABLE;
     if find_python_thread(thread, interpreter) != 0 && thread.python.cursor.frame != 0 {
@@ -207,6 +187,7 @@ impl State {
     #[inline(always)]
     pub fn clear(&mut self) {
         self.depth = 0;
+        self.buffer.begin_walk();
     }
 
     /// Sends the frames, if there are any, ahead of the walk with this header.

@@ -37,6 +37,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("scale", scale::run),
     ("attach", attach::run),
     ("attach-torch", torch::attach),
+    ("import-torch", torch::import),
     ("idle", attach::idle),
     ("page", page::run),
     ("shutdown", shutdown::run),

@@ -1,0 +1,109 @@
+//! Reading the interpreter's objects. A read costs as much as all else that is done for a frame, so this saves them.
+
+use memtrace_common::{
+    PAGE_SIZE,
+    python::{Code, MAX_LOAD, Objects},
+    record::CodePiece,
+};
+
+use crate::{
+    kernel::opaque,
+    thread::{read_user, user_word},
+};
+
+const LOAD: usize = MAX_LOAD as usize;
+const KNOWN_BITS: u32 = 6;
+
+/// What was last loaded, behind the header that it is sent with if it is part of a code object.
+#[repr(C)]
+pub struct Buffer {
+    pub piece: CodePiece,
+    /// One object, and then a stretch of frames.
+    bytes: [u8; 2 * LOAD + 8],
+    /// Where in `bytes` the last load starts.
+    base: u64,
+    /// The addresses at which that stretch starts and ends.
+    frames: [u64; 2],
+    /// The number of the present walk.
+    pub walk: u64,
+    known: [Known; 1 << KNOWN_BITS],
+}
+
+/// A code object that a walk has identified. It can't die before that walk ends.
+#[repr(C)]
+pub struct Known {
+    pub address: u64,
+    pub walk: u64,
+    pub id: u64,
+    pub first_traceable: u64,
+    pub copies: u64,
+    /// A hash of the address and length of its line table, and that table's fingerprint.
+    pub lines: [u64; 2],
+}
+
+#[inline(always)]
+fn place_of(address: u64) -> usize {
+    (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - KNOWN_BITS)) as usize
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn begin_walk(&mut self) {
+        (self.walk, self.frames[1]) = (self.walk + 1, 0);
+    }
+
+    /// The place for the code object at `address`. It may hold another.
+    #[inline(always)]
+    pub fn known(&mut self, address: u64) -> &mut Known {
+        &mut self.known[place_of(address)]
+    }
+
+    /// The code object at `address`, if this walk has identified it.
+    #[inline(always)]
+    pub fn met(&self, address: u64) -> Option<&Known> {
+        Some(&self.known[place_of(address)]).filter(|it| it.address == address && it.walk == self.walk)
+    }
+}
+
+impl Objects for Buffer {
+    #[inline(always)]
+    fn load(&mut self, address: u64, len: u32) -> bool {
+        self.base = 0;
+        read_user(address, &mut self.bytes[..opaque(len.into()).min(MAX_LOAD.into()) as usize])
+    }
+
+    #[inline(always)]
+    fn load_stacked(&mut self, address: u64, len: u32) -> bool {
+        let end = address.wrapping_add(len.into());
+        if address < self.frames[0] || end > self.frames[1] || end < address {
+            // The page below may not be there.
+            let start = end.saturating_sub(MAX_LOAD.into()).max(address & !(PAGE_SIZE as u64 - 1));
+            let len = opaque(end.wrapping_sub(start)).min(MAX_LOAD.into()) as usize;
+            if !read_user(start, &mut self.bytes[LOAD..LOAD + len]) {
+                return false;
+            }
+            self.frames = [start, end];
+        }
+        self.base = (LOAD as u64 + address).wrapping_sub(self.frames[0]);
+        true
+    }
+
+    #[inline(always)]
+    fn field(&self, offset: u32) -> u64 {
+        let at = (self.base as usize).wrapping_add(offset as usize % LOAD) % (2 * LOAD);
+        // SAFETY: the buffer has a word to spare. x86-64 allows a misaligned load.
+        unsafe { self.bytes.as_ptr().add(at).cast::<u64>().read() }
+    }
+
+    #[inline(always)]
+    fn fetch(&self, address: u64) -> Option<u64> {
+        user_word(address)
+    }
+
+    #[inline(always)]
+    fn recall(&self, address: u64, code: &mut Code) -> bool {
+        let Some(known) = self.met(address) else { return false };
+        (code.address, code.first_traceable, code.copies) = (address, known.first_traceable, known.copies);
+        true
+    }
+}
