@@ -41,6 +41,8 @@ pub struct Thread {
     pub stack_top: u64,
     /// When it last woke the daemon for a missing rule.
     pub woke_daemon: u64,
+    /// A bit for each call site that it has missed since, by its hash.
+    pub missed: u64,
     /// Where in which file the address that was last looked up lies.
     pub place: Place,
     pub span: Span,

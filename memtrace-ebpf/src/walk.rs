@@ -21,7 +21,7 @@ use crate::{
 /// How many frames one round of the loop can pass by the quick way. Each round is a call.
 const QUICK_STEPS: usize = 8;
 
-/// A missing rule wakes the daemon at most this often, in nanoseconds. That costs more than the copy, and a large
+/// New call sites wake the daemon about this often, in nanoseconds. That costs more than the copy, and a large
 /// library's constructors have hundreds of thousands of call sites that each run once.
 const BETWEEN_WAKES: u64 = 500_000;
 
@@ -87,8 +87,13 @@ fn send_copy(thread: &mut Thread) -> bool {
     if !copy::send_pages(thread) {
         return false;
     }
-    let wakes = time.wrapping_sub(thread.woke_daemon) >= BETWEEN_WAKES;
-    thread.woke_daemon = if wakes { time } else { thread.woke_daemon };
+    // A call site that has been missed before may be in a loop, whose copies would soon fill the ring.
+    let site = 1 << (mix(SEED, thread.stack.walk.registers.pc) >> 58);
+    let wakes = thread.missed & site != 0 || time.wrapping_sub(thread.woke_daemon) >= BETWEEN_WAKES;
+    if wakes {
+        (thread.woke_daemon, thread.missed) = (time, 0);
+    }
+    thread.missed |= site;
     send(thread, if wakes { Wake::Now } else { Wake::WhenFilling })
 }
 

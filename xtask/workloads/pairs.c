@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 /* Below `descend` there are main, two frames of libc and _start; above it, `measure`. */
 enum { DEPTH = 32 - 5, WARM_UP = 2000 };
@@ -15,7 +16,8 @@ static double now(void) {
 __attribute__((noinline)) static double measure(long count) {
     double start = 0;
     for (long done = -WARM_UP; done < count; done++) {
-        if (done == 0) start = now();
+        /* Each tracer is still reading files at first. */
+        if (done == 0) usleep(400000), start = now();
         void *volatile block = malloc(64);
         free(block);
     }

@@ -4,12 +4,14 @@ use std::{fs, path::Path, process::Command};
 
 use anyhow::ensure;
 
-use super::{Bench, compare, figure, verdict};
+use super::{Bench, compare_over, figure, verdict};
 use crate::{
     setup::apt_install,
     shell::{Run, as_root, compile_c},
 };
 
+/// More than usual, since the ratios are close and a shared machine's speed drifts.
+const ROUNDS: usize = 15;
 const PAIRS: u64 = 100_000;
 const WARM_UP: u64 = 2000;
 
@@ -41,7 +43,8 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         Ok(cost)
     };
     apt_install(&["bpftrace"])?;
-    let [_, floor, exact, sampled, _, bpftrace, _] = compare(
+    let [_, floor, exact, sampled, _, bpftrace, _] = compare_over(
+        ROUNDS,
         "ns for a malloc/free pair under 32 frames",
         1,
         [
