@@ -60,12 +60,12 @@ impl<V: Copy + Default> Part<V> {
             let slot = self.find(mix(seed, entry.0), entry.0);
             self.slots[slot] = entry;
         }
-        give_back(old);
+        give_back(old.into_vec());
     }
 }
 
 /// Frees a table, and its pages too. glibc would keep them, in holes that are too small for the next table.
-fn give_back<T: Copy>(mut table: Box<[T]>) {
+fn give_back<T: Copy>(mut table: Vec<T>) {
     let Range { start, end } = table.as_mut_ptr_range();
     let first = start.cast::<u8>().map_addr(|address| address.next_multiple_of(PAGE_SIZE));
     let len = end.addr().saturating_sub(first.addr()) / PAGE_SIZE * PAGE_SIZE;
