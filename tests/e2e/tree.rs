@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Daemon, NOBODY, Report, Sandbox, Server, succeed};
+use crate::support::{Daemon, NOBODY, Report, Sandbox, Server, stdout, succeed};
 
 /// Starts `count` processes in one way, and checks that each has exactly its marked allocations.
 fn each_child_is_exact(way: &str, count: usize) -> Option<Report> {
@@ -16,7 +16,12 @@ fn each_child_is_exact(way: &str, count: usize) -> Option<Report> {
         assert_eq!((counters.allocated_count, counters.live_bytes), (10, 10_000), "{process:?}");
         assert_eq!((process.exited, process.exit_code), (true, Some(0)));
     }
-    assert_eq!(report.gap_kinds(), [""; 0]);
+    // Where a relative can exit before a task is pinned, the daemon can't know that nothing was missed, and says so.
+    let mut gaps = report.gap_kinds();
+    gaps.retain(|kind| {
+        *kind != "unreliable_kernel" || !stdout(&mut sandbox.ctl(&["doctor"])).contains("can swap")
+    });
+    assert_eq!(gaps, [""; 0]);
     Some(report)
 }
 
