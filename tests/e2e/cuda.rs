@@ -114,7 +114,8 @@ fn a_training_loop_with_spawned_workers() {
             let samples = stacks.iter().filter(|stack| passes(&stack.frames, "training.py", "__getitem__"));
             samples.map(|stack| stack.counters.allocated_bytes).sum()
         };
-        let workers = report.processes[1..].iter().flat_map(|it| &it.domains).map(|it| samples(&it.stacks));
+        let domains = report.processes[1..].iter().flat_map(|it| &it.domains);
+        let workers = domains.filter(|it| it.domain == "torch").map(|it| samples(&it.stacks));
         assert_eq!(workers.filter(|&bytes| bytes > 0).collect::<Vec<_>>(), [32 * 4096; 2]);
     }
 }
