@@ -88,10 +88,12 @@ pub fn label<'a>(
     accounts: impl Iterator<Item = &'a Account<StackRef>> + Clone,
 ) -> Option<String> {
     let program = base_name(identity.command.first()?);
-    let works = accounts
-        .clone()
-        .filter_map(|it| Some((worker_function(&it.stack.python)?, it.counters.allocated.bytes)));
-    if let Some((function, _)) = works.max_by_key(|&(_, bytes)| bytes) {
+    // Just after its fork, a worker's worker is still in its parent's function.
+    let works = accounts.clone().filter_map(|it| {
+        let starts = it.stack.python.iter().filter(|frame| starts_worker(frame)).count();
+        Some((worker_function(&it.stack.python)?, (starts, it.counters.allocated.bytes)))
+    });
+    if let Some((function, _)) = works.max_by_key(|&(_, rank)| rank) {
         return Some(format!("{program} worker: {} ({})", function.name, base_name(&function.file)));
     }
     let imports = |module: &str| {

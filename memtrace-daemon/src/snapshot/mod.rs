@@ -141,6 +141,8 @@ impl Session {
             .and_then(ObjectAllocator::note);
         proto::Process {
             label: match &*identity.label {
+                // What only forks to exec has its parent's frames.
+                "" if identity.forked && matches!(image.end, Some((End::Exec, _))) => String::new(),
                 "" if image.is_python => python::label(identity, image.accounts()).unwrap_or_default(),
                 title => title.into(),
             },
