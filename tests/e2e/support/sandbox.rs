@@ -7,13 +7,18 @@ use std::{
     os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::Command,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use tempfile::TempDir;
 
 use super::{NOBODY, Report, is_guest, repository, skip, stdout, succeed};
 
-pub struct Sandbox(TempDir);
+pub struct Sandbox {
+    folder: TempDir,
+    /// Tests that watch the whole machine would see each other's leaks and kills.
+    _turn: Option<MutexGuard<'static, ()>>,
+}
 
 /// Compiling is slow in a guest, so a guest uses what the host or an earlier guest has built from the same input.
 fn place_to_keep(source: &Path, name: &str, flags: &[&str]) -> PathBuf {
@@ -42,23 +47,28 @@ impl Sandbox {
     /// For a test that acts on the whole machine. Put it in a module named `guest`, which CI runs on each kernel,
     /// and mark it `#[ignore = "needs a guest: cargo xtask vm"]`.
     pub fn in_guest() -> Option<Self> {
-        if is_guest() { Self::new() } else { skip("it needs a guest: cargo xtask vm") }
+        static MACHINE: Mutex<()> = Mutex::new(());
+        let sandbox = if is_guest() { Self::new() } else { skip("it needs a guest: cargo xtask vm") }?;
+        Some(Self { _turn: Some(MACHINE.lock().unwrap_or_else(PoisonError::into_inner)), ..sandbox })
     }
 
     pub fn without_root() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(folder.path(), Permissions::from_mode(0o777)).unwrap();
-        Self(folder)
+        Self { folder, _turn: None }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     /// Runs in the folder, with its socket, and as if sudo had not been used.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.0.path()).env("MEMTRACE_SOCKET", self.path("socket")).env_remove("SUDO_UID");
+        command
+            .current_dir(self.folder.path())
+            .env("MEMTRACE_SOCKET", self.path("socket"))
+            .env_remove("SUDO_UID");
         command
     }
 
@@ -74,7 +84,7 @@ impl Sandbox {
 
     /// The same command as `nobody`, from a copy that this user can reach.
     pub fn as_nobody(&self, command: &Command) -> Command {
-        let copy = self.0.path().join(PathBuf::from(command.get_program()).file_name().unwrap());
+        let copy = self.folder.path().join(PathBuf::from(command.get_program()).file_name().unwrap());
         if !copy.exists() {
             // By another process: a descriptor of ours could leak into another test's fork, and block the exec.
             succeed(Command::new("cp").arg(command.get_program()).arg(&copy));
@@ -88,7 +98,7 @@ impl Sandbox {
     pub fn build(&self, source: &str, name: &str, flags: &[&str]) -> String {
         let mut compiler = self.command(if source.ends_with(".cpp") { "c++" } else { "cc" });
         let (source, program) = (repository().join("tests/programs").join(source), self.path(name));
-        let is_reusable = !flags.iter().any(|flag| flag.contains(self.0.path().to_str().unwrap()));
+        let is_reusable = !flags.iter().any(|flag| flag.contains(self.folder.path().to_str().unwrap()));
         let kept = is_reusable.then(|| place_to_keep(&source, name, flags));
         if let Some(kept) = kept.as_ref().filter(|kept| is_guest() && kept.exists()) {
             // By another process, as in `as_nobody`.
