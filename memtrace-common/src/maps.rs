@@ -13,6 +13,9 @@ pub const MAX_PROCESSES: u32 = 65_536;
 /// The most threads that can have allocated and still be alive.
 pub const MAX_THREADS: u32 = 131_072;
 
+/// The most instructions that can be probed at once.
+pub const MAX_SITES: u32 = 65_536;
+
 /// The highest CPU number, plus one, that can have a ring.
 pub const MAX_CPUS: usize = 4096;
 
@@ -29,9 +32,9 @@ pub struct Process {
     pub books: u64,
     /// Names the present layout of its code. Every new executable mapping changes it.
     pub space: u64,
-    /// When it was forked, or 0 if the daemon found it running.
-    pub forked_at: u64,
-    /// The tree that it belongs to, as the daemon numbers them.
+    /// When it was forked, or when the daemon found it running.
+    pub since: u64,
+    /// The tree that it belongs to, as the daemon numbers them, or [`NO_TREE`].
     pub tree: u64,
     /// How its heap is traced: one of [`heap`].
     pub heap: u32,
@@ -40,6 +43,42 @@ pub struct Process {
     /// Its Python interpreter, if that was known when it was mapped.
     pub python: Loaded,
 }
+
+/// The tree of a process that is no longer followed, and whose entry is about to be removed.
+pub const NO_TREE: u64 = 0;
+
+/// Why the programs have dropped an event.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// The ring had no room for it.
+    RingFull,
+    /// There was no room for the thread's working memory.
+    NoThreadState,
+    /// There are [`MAX_SAMPLES`] live samples.
+    SamplesFull,
+    /// There are [`MAX_PROCESSES`] followed processes.
+    ProcessesFull,
+    /// What a call returned could not be read or looked up.
+    Unreadable,
+    /// The kernel skipped the program at the start of a system call.
+    Skipped,
+}
+
+impl Loss {
+    /// In the order of [`Losses`].
+    pub const ALL: [Self; 6] = [
+        Self::RingFull,
+        Self::NoThreadState,
+        Self::SamplesFull,
+        Self::ProcessesFull,
+        Self::Unreadable,
+        Self::Skipped,
+    ];
+}
+
+/// How many events an image has lost for each cause.
+pub type Losses = [u64; Loss::ALL.len()];
 
 /// The values of [`Process::heap`].
 pub mod heap {
@@ -82,14 +121,17 @@ pub mod counter {
     pub const SENT_EPOCH: u32 = 2;
     /// The nanoseconds that one trap has lately taken; 0 until that has been measured.
     pub const TRAP_TIME: u32 = 3;
+    /// Not 0 if a tracepoint's program has left it to another to wake the daemon.
+    pub const WAKE_WANTED: u32 = 4;
     /// The size of the map.
-    pub const COUNT: u32 = 4;
+    pub const COUNT: u32 = 5;
 }
 
 /// What tells one file's contents from another's, in terms that the kernel and `stat` agree on.
 ///
 /// The device is left out, and the inode number cut short, because overlayfs shows `stat` other values than
-/// those of the file that is really mapped.
+/// those of the file that is really mapped. So two mounts of one disk image have files with the same stamp, which
+/// share their unwind rules but not their probes. [`Mapping::device`](crate::record::Mapping::device) tells them apart.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct FileStamp {

@@ -49,6 +49,7 @@ kernel_offsets! {
     mm_arg_end = "mm_struct" "arg_end",
     mm_start_code = "mm_struct" "start_code",
     mm_end_code = "mm_struct" "end_code",
+    mm_start_stack = "mm_struct" "start_stack",
     mm_break = "mm_struct" "brk",
     // Where a kernel counts pages in some other way, these are 0, and the daemon makes do with /proc.
     mm_file_pages = "mm_struct" "rss_stat.0.count" | "rss_stat.count.0" | "",
@@ -75,6 +76,7 @@ kernel_offsets! {
     inode_number = "inode" "i_ino",
     inode_device = "inode" "i_rdev",
     inode_file_system = "inode" "i_sb",
+    file_system_device = "super_block" "s_dev",
     file_system_magic = "super_block" "s_magic",
     inode_size = "inode" "i_size",
     inode_modified_seconds = "inode" "i_mtime_sec" | "__i_mtime.tv_sec" | "i_mtime.tv_sec",

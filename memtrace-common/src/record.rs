@@ -3,7 +3,6 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    PAGE_SIZE,
     maps::FileStamp,
     x86_64::{Hijacks, Registers},
 };
@@ -24,7 +23,7 @@ pub mod kind {
     pub const STACK: u16 = 6;
     /// A [`Walk`](super::Walk) for the daemon to finish from the pages that came before it.
     pub const STACK_COPY: u16 = 7;
-    /// A [`StackPage`](super::StackPage).
+    /// A [`StackPage`](super::StackPage), followed by its bytes.
     pub const STACK_PAGE: u16 = 8;
     /// A [`Fork`](super::Fork).
     pub const FORK: u16 = 9;
@@ -280,16 +279,14 @@ pub struct Walk {
     pub hijacks: Hijacks,
 }
 
-/// One page of a stack. It has the same time as the [`Walk`] that it belongs to.
+/// The part of one page that a stack takes. It has the same time as the [`Walk`] that it belongs to.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct StackPage {
     /// When and where.
     pub header: Header,
-    /// Where the page starts.
+    /// The address of the first byte.
     pub address: u64,
-    /// Its contents.
-    pub bytes: [u8; PAGE_SIZE],
 }
 
 /// One frame of a Python stack.
@@ -386,6 +383,9 @@ pub struct Mapping {
     pub file_offset: u64,
     /// The file; all zero if there is none.
     pub stamp: FileStamp,
+    /// The device that holds the file, as the kernel numbers it. Under overlayfs that is the layer's, unless another
+    /// thread was changing the mappings.
+    pub device: u64,
     /// How much of `path` is used.
     pub path_len: u64,
     /// The path's names, last first, each ended by a NUL.

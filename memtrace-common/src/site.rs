@@ -70,7 +70,12 @@ pub mod manner {
     pub const THROWS: u8 = 1 << 1;
     /// The kernel has to single-step the probed instruction.
     pub const STEPPED: u8 = 1 << 2;
+    /// Only blocks above [`LARGEST_CACHED`](super::LARGEST_CACHED) count, since smaller ones can come and go unseen.
+    pub const LARGE_ONLY: u8 = 1 << 3;
 }
+
+/// The largest block that jemalloc's fast paths handle, with pages of 4 KiB.
+pub const LARGEST_CACHED: u64 = 14 << 10;
 
 /// Stands where a function has no such argument.
 pub const NO_ARGUMENT: u8 = 7;

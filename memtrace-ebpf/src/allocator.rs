@@ -3,6 +3,7 @@
 
 use aya_ebpf::{
     EbpfContext,
+    bindings::BPF_F_NO_PREALLOC,
     helpers::bpf_get_attach_cookie,
     macros::{map, uprobe, uretprobe},
     maps::HashMap,
@@ -10,7 +11,7 @@ use aya_ebpf::{
 };
 use memtrace_common::{
     calls::Call,
-    maps::{Process, heap},
+    maps::{Loss, MAX_SITES, Process, heap},
     record::{NO_STACK, Release, flag, kind, report::DEVICE_NAMED},
     site::{NO_ARGUMENT, Site, domain, manner, role, shape, site_key},
 };
@@ -18,6 +19,7 @@ use memtrace_common::{
 use crate::{
     maps::{count_loss, current_ids, followed},
     outcome::{self, multiply},
+    preemption::keep_own_stack,
     report,
     ring::{Share, Wake, emit, header},
     samples,
@@ -27,7 +29,7 @@ use crate::{
 };
 
 #[map]
-static SITES: HashMap<u64, Site> = HashMap::with_max_entries(8192, 0);
+static SITES: HashMap<u64, Site> = HashMap::with_max_entries(MAX_SITES, BPF_F_NO_PREALLOC);
 
 /// Stands in for both programs when the benchmark measures what the traps alone cost.
 #[uprobe]
@@ -38,14 +40,14 @@ fn do_nothing(_: ProbeContext) -> u32 {
 #[uprobe]
 fn call_entered(context: ProbeContext) -> u32 {
     let (probed, (pid, tid)) = (Probed(context.regs), current_ids());
-    let Some(process) = followed(pid) else { return 0 };
+    let Some(process) = followed(pid) else { return keep_own_stack(&context) };
     // SAFETY: it is this program's context, and a site is not changed while its probe is attached.
     let site = unsafe { SITES.get(site_key(bpf_get_attach_cookie(context.as_ptr()), probed.address())) };
     let Some(site) = site.filter(|site| site.domain != domain::HEAP || process.heap != heap::OFF) else {
         return 0;
     };
     let Some(thread) = thread::get_or_create(tid) else {
-        count_loss(process.books);
+        count_loss(process.books, Loss::NoThreadState);
         return 0;
     };
     thread.meter.start(site.manner & manner::STEPPED != 0);
@@ -62,7 +64,9 @@ fn call_entered(context: ProbeContext) -> u32 {
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
     let (probed, (pid, tid)) = (Probed(context.regs), current_ids());
-    let (Some(thread), Some(process)) = (thread::existing(tid), followed(pid)) else { return 0 };
+    let (Some(thread), Some(process)) = (thread::existing(tid), followed(pid)) else {
+        return keep_own_stack(&context);
+    };
     thread.meter.start_at_return();
     let slot = probed.returned_slot();
     let mut leave = |domain| {

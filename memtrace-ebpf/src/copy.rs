@@ -2,17 +2,19 @@
 
 use memtrace_common::{
     MAX_STACK_COPY, PAGE_SIZE,
-    record::{Header, StackPage, kind},
     x86_64::{Memory, ucontext},
 };
 
 use crate::{
     kernel::{CONTINUE, STOP, current_task, field, find_vma, repeat, untyped},
     ring::{Ring, Share, Wake},
-    thread::{Thread, read_user},
+    thread::Thread,
 };
 
 const PAGE: u64 = PAGE_SIZE as u64;
+
+/// A function that calls no other can save registers this far below rsp.
+const RED_ZONE: u64 = 128;
 
 /// What is left to copy of a stack, or to search.
 #[repr(C)]
@@ -43,16 +45,21 @@ pub fn send_pages(thread: &mut Thread) -> bool {
 
 #[inline(never)]
 fn send_stack(thread: &mut Thread, sp: u64, limit: u64) -> bool {
-    thread.span.next = sp & !(PAGE - 1);
+    thread.span.next = sp.saturating_sub(RED_ZONE) & !7;
     thread.span.end = limit.min(sp.saturating_add(MAX_STACK_COPY as u64));
     // If the mapping can't be looked up just now, we copy more than we need.
     find_vma(sp, stop_at_end_of_mapping, &mut &mut *thread);
-    let pages = thread.span.end.wrapping_sub(thread.span.next).div_ceil(PAGE);
-    if Ring::with_room(pages * size_of::<StackPage>() as u64, Share::StackCopy, Wake::WhenFilling).is_none() {
+    // The first thread's frames end at the program's arguments, and its environment can take many pages.
+    let arguments = field!(field!(current_task(), task_mm), mm_start_stack);
+    if sp <= arguments {
+        thread.span.end = thread.span.end.min(arguments + 16);
+    }
+    let len = thread.span.end.wrapping_sub(thread.span.next);
+    if Ring::with_room(len, Share::StackCopy, Wake::WhenFilling).is_none() {
         return false;
     }
-    repeat(pages as u32, send_page, &mut &mut *thread);
-    true
+    repeat((len / PAGE + 2) as u32, send_page, &mut &mut *thread);
+    thread.span.next >= thread.span.end
 }
 
 #[inline(never)]
@@ -63,18 +70,12 @@ extern "C" fn stop_at_end_of_mapping(_task: u64, vma: u64, thread: &mut &mut Thr
 
 #[inline(always)]
 fn send_page(_: u64, thread: &mut &mut Thread) -> i64 {
-    let address = thread.span.next;
-    thread.span.next = address + PAGE;
-    let Some(ring) = Ring::with_room(size_of::<StackPage>() as u64, Share::Allocation, Wake::WhenFilling)
-    else {
+    let Thread { span, window, stack, .. } = &mut **thread;
+    let end = ((span.next | (PAGE - 1)) + 1).min(span.end);
+    if span.next >= end || !window.send(&stack.walk.header, span.next, end - span.next) {
         return STOP;
-    };
-    // A page that can't be read lies in a large buffer that was never touched; frames can follow it.
-    ring.build(|page: &mut StackPage| {
-        page.header = Header { kind: kind::STACK_PAGE, ..thread.stack.walk.header };
-        page.address = address;
-        read_user(address, &mut page.bytes)
-    });
+    }
+    span.next = end;
     CONTINUE
 }
 

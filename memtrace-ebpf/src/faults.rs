@@ -3,13 +3,12 @@
 //! A fault alone doesn't say what it costs: it may map the zero page, reuse a page that is no longer shared, or
 //! take a huge one. The allocation that follows it does.
 
-use aya_ebpf::{
-    macros::{map, raw_tracepoint},
-    maps::Array,
-    programs::RawTracePointContext,
-};
+use core::ptr::read_volatile;
+
+use aya_ebpf::{macros::map, maps::Array, programs::RawTracePointContext};
 use memtrace_common::{
     PAGE_SIZE,
+    hash::mix,
     paging::{WINDOW, sampled_page},
     record::{action, backing},
 };
@@ -18,6 +17,7 @@ use crate::{
     kernel::{NOT_MAPPED, field, find_vma, now, untyped},
     maps::{current_ids, followed},
     paging::{self, Change, VM_MAYSHARE, backing_of},
+    preemption::{Turn, with_spare},
     x86_64::{Syscall, fault, syscall},
 };
 
@@ -27,44 +27,71 @@ const SLOTS: u32 = 4096;
 const GFP_USER_PAGE: u32 = 0x0a;
 const GFP_ZERO: u32 = 0x100;
 
-/// A thread's last fault, on a cache line of its own.
 #[repr(C)]
+#[derive(Clone, Copy)]
 struct Fault {
     address: u64,
-    tid: u32,
     error: u32,
-    _padding: [u64; 6],
+}
+
+/// A thread's last fault, on a cache line of its own.
+#[repr(C)]
+struct Slot {
+    fault: Fault,
+    /// See [`Fault::check`]; 0 once a page has been allocated for it.
+    check: u64,
+    _padding: [u64; 5],
+}
+
+impl Fault {
+    /// Tells whose fault it is, and whether another thread has overwritten part of it.
+    #[inline(always)]
+    fn check(&self, tid: u32) -> u64 {
+        mix(self.address, u64::from(self.error) << 32 | u64::from(tid))
+    }
 }
 
 /// By thread id. Threads that share a slot can cost each other a sample, if they fault at the same moment.
 #[map]
-static FAULTS: Array<Fault> = Array::with_max_entries(SLOTS, 0);
+static FAULTS: Array<Slot> = Array::with_max_entries(SLOTS, 0);
 
 #[inline(always)]
-fn last_fault(tid: u32) -> Option<&'static mut Fault> {
+fn last_fault(tid: u32) -> Option<&'static mut Slot> {
     // SAFETY: it points into the map.
     FAULTS.get_ptr_mut(tid % SLOTS).map(|fault| unsafe { &mut *fault })
 }
 
-/// Also attached to the faults that the kernel takes for a process, as when `read` fills a new buffer.
-#[raw_tracepoint(tracepoint = "page_fault_user")]
-fn page_faulted(context: RawTracePointContext) -> u32 {
+// The first pair is also attached to the faults that the kernel takes for a process, as when `read` fills a new
+// buffer. Neither pair takes turns: a fault can be noted twice, and the first to see its page takes it from its slot.
+with_spare!(page_faulted, page_faulted_spare = note_fault);
+with_spare!(page_allocated, page_allocated_spare = note_page);
+
+#[inline(always)]
+fn note_fault(context: RawTracePointContext, _: Turn) -> u32 {
     let (_, tid) = current_ids();
-    if let Some(fault) = last_fault(tid) {
-        (fault.address, fault.tid, fault.error) = (context.arg(0), tid, context.arg(2));
+    if let Some(slot) = last_fault(tid) {
+        let fault = Fault { address: context.arg(0), error: context.arg(2) };
+        (slot.fault.address, slot.fault.error, slot.check) = (fault.address, fault.error, fault.check(tid));
     }
     0
 }
 
-#[raw_tracepoint(tracepoint = "mm_page_alloc")]
-fn page_allocated(context: RawTracePointContext) -> u32 {
+#[inline(always)]
+fn note_page(context: RawTracePointContext, _: Turn) -> u32 {
     let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
     if page == 0 || flags & GFP_USER_PAGE != GFP_USER_PAGE {
         return 0;
     }
     let (pid, tid) = current_ids();
-    let Some(fault) = last_fault(tid).filter(|fault| fault.tid == tid) else { return 0 };
-    fault.tid = 0;
+    let Some(slot) = last_fault(tid) else { return 0 };
+    // SAFETY: they are references. Each must be read exactly once.
+    let fault = unsafe {
+        Fault { address: read_volatile(&slot.fault.address), error: read_volatile(&slot.fault.error) }
+    };
+    if slot.check != fault.check(tid) {
+        return 0;
+    }
+    slot.check = 0;
     let len = (PAGE_SIZE as u64) << (order % 32);
     let address = fault.address & !(len - 1);
     if len < WINDOW && sampled_page(address).wrapping_sub(address) >= len {
@@ -73,7 +100,7 @@ fn page_allocated(context: RawTracePointContext) -> u32 {
     let Some(process) = followed(pid) else { return 0 };
     let mut change =
         Change { address, len, began: now(), action: action::TOUCH, backing: 0, wants_stack: true };
-    if describe(fault, flags, &mut change) {
+    if describe(&fault, flags, &mut change) {
         paging::report(process, tid, &change, change.began);
     }
     0

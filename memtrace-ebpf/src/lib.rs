@@ -18,6 +18,7 @@ mod maps;
 mod meter;
 mod outcome;
 mod paging;
+mod preemption;
 mod python;
 mod report;
 mod ring;

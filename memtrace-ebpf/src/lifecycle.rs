@@ -4,7 +4,7 @@
 use aya_ebpf::{Global, bindings::BPF_ANY, macros::raw_tracepoint, programs::RawTracePointContext};
 use aya_log_ebpf::warn;
 use memtrace_common::{
-    maps::{Process, heap},
+    maps::{Loss, Process, heap},
     record::{Exec, Exit, Fork, Header, Standing, flag, kind},
 };
 
@@ -12,8 +12,9 @@ use crate::{
     kernel::{current_task, field, opaque},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
+    preemption::{Turn, with_spare},
     python,
-    ring::{Ring, Share, Wake, emit, header},
+    ring::{Ring, Share, Wake, emit, header, wake_soon},
     tasks,
     thread::{self, read_user},
 };
@@ -36,9 +37,16 @@ fn scope_flag(task: u64) -> u16 {
     if field!(task, task_perf_context) == 0 { flag::OUT_OF_SCOPE } else { 0 }
 }
 
-#[raw_tracepoint(tracepoint = "task_newtask")]
-fn task_created(context: RawTracePointContext) -> u32 {
+with_spare!(task_created, task_created_spare = note_fork);
+with_spare!(program_replaced, program_replaced_spare = note_exec);
+with_spare!(task_ended, task_ended_spare = note_exit);
+
+#[inline(always)]
+fn note_fork(context: RawTracePointContext, turn: Turn) -> u32 {
     let (task, clone_flags): (u64, u64) = (context.arg(0), context.arg(1));
+    if !turn.takes(|| field!(task, task_tid as u32).into()) {
+        return 0;
+    }
     let (parent_pid, tid) = current_ids();
     let Some(parent) = followed(parent_pid) else { return 0 };
     if clone_flags & CLONE_THREAD != 0 {
@@ -53,10 +61,10 @@ fn task_created(context: RawTracePointContext) -> u32 {
     };
     let header = header(kind::FORK, shares | scope_flag(task), parent.image, tid);
     let python = python::loaded_in(parent);
-    let child = Process { image, books, heap_so_far, forked_at: header.time, python, ..*parent };
+    let child = Process { image, books, heap_so_far, since: header.time, python, ..*parent };
     if let Err(error) = PROCESSES.insert(pid, child, BPF_ANY.into()) {
         warn!(&context, "can't follow the new process {}: error {}", pid, error);
-        count_loss(parent.image);
+        count_loss(parent.image, Loss::ProcessesFull);
         return 0;
     }
     emit(parent.image, Share::Lifecycle, Wake::WhenFilling, |record| {
@@ -75,8 +83,11 @@ struct ExecRecord<const CAPACITY: usize> {
     arguments: [u8; CAPACITY],
 }
 
-#[raw_tracepoint(tracepoint = "sched_process_exec")]
-fn program_replaced(context: RawTracePointContext) -> u32 {
+#[inline(always)]
+fn note_exec(context: RawTracePointContext, turn: Turn) -> u32 {
+    if !turn.takes(|| field!(current_task(), task_mm)) {
+        return 0;
+    }
     let (pid, tid) = current_ids();
     // A thread that execs takes over the process's id.
     thread::forget(context.arg::<u32>(1));
@@ -125,8 +136,11 @@ fn send_exec<const CAPACITY: usize>(exec: &Exec, arguments: u64) {
     });
 }
 
-#[raw_tracepoint(tracepoint = "sched_process_exit")]
-fn task_ended(_: RawTracePointContext) -> u32 {
+#[inline(always)]
+fn note_exit(_: RawTracePointContext, turn: Turn) -> u32 {
+    if !turn.takes(current_task) {
+        return 0;
+    }
     let (pid, tid) = current_ids();
     let had_state = thread::forget(tid);
     let Some(process) = followed(pid) else { return 0 };
@@ -176,9 +190,10 @@ fn cgroup_changed(context: RawTracePointContext) -> u32 {
 #[inline(never)]
 fn offer(pid: u32) -> u32 {
     if SENDS_CANDIDATES.load() != 0
-        && let Some(ring) = Ring::with_room(size_of::<Header>() as u64, Share::Allocation, Wake::Now)
+        && let Some(ring) = Ring::with_room(size_of::<Header>() as u64, Share::Allocation, Wake::WhenFilling)
     {
         ring.send(&header(kind::CANDIDATE, 0, 0, pid), size_of::<Header>() as u64);
+        wake_soon();
     }
     0
 }

@@ -1,7 +1,9 @@
 //! Telling the daemon of new executable mappings. A process can be gone before the daemon could read its `/proc`
 //! entry, so everything needed to find the file is sent from here.
 
-use aya_ebpf::helpers::bpf_probe_read_kernel_str_bytes;
+use aya_ebpf::{
+    helpers::bpf_probe_read_kernel_str_bytes, macros::raw_tracepoint, programs::RawTracePointContext,
+};
 use memtrace_common::{
     maps::{FileStamp, Process},
     record::{Header, Mapping, NAME_CAPACITY, PATH_CAPACITY, flag, kind},
@@ -14,7 +16,7 @@ use crate::{
     },
     maps::{current_ids, followed, new_id},
     python,
-    ring::{Share, Wake, emit, header},
+    ring::{Share, Wake, emit, header, wake_soon},
     syscalls::MAP_ANONYMOUS,
     x86_64::{Syscall, syscall},
 };
@@ -31,6 +33,7 @@ struct Code {
     /// A `struct file`, or 0.
     file: u64,
     file_offset: u64,
+    device: u64,
     /// These two are wide, since the verifier wants no byte left unset.
     executable: u64,
     flags: u64,
@@ -55,6 +58,10 @@ pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64)
         if call.argument(3) & MAP_ANONYMOUS == 0 {
             // By its descriptor, since looking up the mapping fails while another thread is making one.
             (code.file, code.file_offset) = (open_file(call.argument(4)), call.argument(5));
+            // Under overlayfs, the descriptor is not that of the file that is mapped.
+            if find_vma(result, note_device, &mut code.device) != 0 {
+                code.device = device_of(code.file);
+            }
         }
         send_mapping(&mut code);
     } else {
@@ -90,9 +97,10 @@ fn send_mapping_at(address: u64, code: &mut Code) {
 
 #[inline(never)]
 fn send_missed(image: u64) {
-    emit(image, Share::Lifecycle, Wake::Now, |record: &mut Header| {
+    emit(image, Share::Lifecycle, Wake::WhenFilling, |record: &mut Header| {
         *record = header(kind::MAPPING_MISSED, 0, image, current_ids().1);
     });
+    wake_soon();
 }
 
 #[inline(never)]
@@ -101,20 +109,39 @@ extern "C" fn note_mapping(_task: u64, vma: u64, code: &mut Code) -> i64 {
     (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
     code.executable = field!(vma, vma_flags) & PROT_EXEC;
     (code.file, code.file_offset) = (field!(vma, vma_file), field!(vma, vma_page_offset) << 12);
+    code.device = device_of(code.file);
     0
+}
+
+#[inline(always)]
+fn device_of(file: u64) -> u64 {
+    field!(field!(field!(file, file_inode), inode_file_system), file_system_device as u32).into()
+}
+
+#[inline(never)]
+extern "C" fn note_device(_task: u64, vma: u64, device: &mut u64) -> i64 {
+    *device = device_of(field!(untyped(vma), vma_file));
+    0
+}
+
+/// Not attached: the daemon maps a file and runs this with the address, for the device that a record would name. 0 if
+/// another of its threads is changing the mappings.
+#[raw_tracepoint]
+fn find_device(context: RawTracePointContext) -> u32 {
+    let mut device = 0;
+    find_vma(context.arg(0), note_device, &mut device);
+    device as u32
 }
 
 checked_once!(send_mapping = send(code: Code));
 
 #[inline(always)]
 fn send(code: &Code) -> bool {
-    // The daemon has to open a file while it is still there.
-    let wake = if code.file == 0 { Wake::WhenFilling } else { Wake::Now };
-    emit(code.image, Share::Lifecycle, wake, |record: &mut Mapping| {
+    let sent = emit(code.image, Share::Lifecycle, Wake::WhenFilling, |record: &mut Mapping| {
         record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
         (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
         if code.file != 0 {
-            record.file_offset = code.file_offset;
+            (record.file_offset, record.device) = (code.file_offset, code.device);
             stamp_file(code.file, &mut record.stamp);
             if let Some(process) = followed(current_ids().0) {
                 python::note_mapping(process, &record.stamp, code.start, code.end, code.file_offset);
@@ -126,7 +153,12 @@ fn send(code: &Code) -> bool {
         } else {
             record.stamp = FileStamp::default();
         }
-    })
+    });
+    // The daemon has to open a file while it is still there.
+    if code.file != 0 {
+        wake_soon();
+    }
+    sent
 }
 
 /// A path that is being followed from the file up to the root of its mount namespace.

@@ -8,14 +8,19 @@ use aya_ebpf::{
     macros::map,
     maps::{Array, HashMap},
 };
-use memtrace_common::maps::{MAX_PROCESSES, Process, counter};
+use memtrace_common::maps::{Loss, Losses, MAX_PROCESSES, NO_TREE, Process, counter};
+
+use crate::kernel::opaque;
 
 #[map]
 pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 
 /// How many events each image has lost. The daemon removes an entry when its image has ended.
 #[map]
-static LOSSES: HashMap<u64, u64> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+static LOSSES: HashMap<u64, Losses> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
+
+/// All zero. The programs have no room for it on their stacks.
+static NO_LOSSES: Losses = [0; _];
 
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(counter::COUNT, 0);
@@ -30,8 +35,9 @@ pub fn current_ids() -> (u32, u32) {
 /// The process `pid`, if it is followed.
 #[inline(always)]
 pub fn followed(pid: u32) -> Option<&'static mut Process> {
-    // SAFETY: a map's value stays allocated while a program that looked it up runs.
-    PROCESSES.get_ptr_mut(pid).map(|process| unsafe { &mut *process })
+    // SAFETY: a map's value stays allocated while a program that looked it up runs. A removed one can be reused at
+    // once, so the daemon first sets `NO_TREE`, and waits for the programs that are running.
+    PROCESSES.get_ptr_mut(pid).map(|process| unsafe { &mut *process }).filter(|it| it.tree != NO_TREE)
 }
 
 /// Adds to a word that other CPUs add to as well, and returns what it held.
@@ -67,11 +73,12 @@ pub fn sent_epoch() -> u64 {
 
 /// Counts one event that the daemon will never see.
 #[inline(never)]
-pub fn count_loss(image: u64) {
+pub fn count_loss(image: u64, cause: Loss) {
     increment(COUNTERS.get_ptr_mut(counter::LOST));
     if LOSSES.get_ptr_mut(image).is_none() {
         // If this fails, another CPU got there first, or the map is full and only the total counts.
-        let _ = LOSSES.insert(image, 0, BPF_NOEXIST.into());
+        let _ = LOSSES.insert(image, &NO_LOSSES, BPF_NOEXIST.into());
     }
-    increment(LOSSES.get_ptr_mut(image));
+    let index = opaque(cause as u64).min(Loss::ALL.len() as u64 - 1) as usize;
+    increment(LOSSES.get_ptr_mut(image).map(|losses| losses.cast::<u64>().wrapping_add(index)));
 }

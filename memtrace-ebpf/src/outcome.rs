@@ -2,9 +2,9 @@
 
 use memtrace_common::{
     PAGE_SIZE,
-    maps::{Process, heap},
+    maps::{Loss, Process, heap},
     record::{Block, Header, NO_STACK, flag, kind, report::DEVICE_SELECTED},
-    site::{domain, manner, shape},
+    site::{LARGEST_CACHED, domain, manner, shape},
 };
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     report,
     ring::{Share, Wake, emit, header},
     samples,
-    thread::{Thread, user_word},
+    thread::{Probe, Thread, user_word},
     walk,
 };
 
@@ -34,9 +34,9 @@ pub fn multiply(size: u64, count: u64) -> u64 {
 #[inline(always)]
 pub fn finish(thread: &mut Thread, process: &Process, tid: u32, result: u64) {
     if settle(thread, process, tid, result) {
-        match walk::capture(thread, process, tid) {
+        match walk::capture(thread, process, tid, Probe::Uprobe) {
             Some(stack) => send(thread, process, tid, stack, result as u32),
-            None => count_loss(process.books),
+            None => count_loss(process.books, Loss::RingFull),
         }
     }
 }
@@ -79,7 +79,7 @@ fn settle(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool
         return false;
     }
     if find_block(thread, result).is_none() {
-        count_loss(process.books);
+        count_loss(process.books, Loss::Unreadable);
         return false;
     }
     let call = &thread.call;
@@ -96,6 +96,7 @@ fn settle(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool
     }
     Thread::calls(&mut thread.calls, call.domain).latest().inner = call.out;
     if (call.manner & manner::THROWS != 0 && call.out == call.inner)
+        || (call.manner & manner::LARGE_ONLY != 0 && call.size <= LARGEST_CACHED)
         || (call.mode == heap::SAMPLED && !samples::is_chosen(call.size))
     {
         return end_resize(thread, process, tid);
@@ -120,7 +121,7 @@ fn send(thread: &Thread, process: &Process, tid: u32, stack: u64, status: u32) {
     let (address, size) = (call.out, call.size);
     let sampled = call.mode == heap::SAMPLED && address != 0;
     if sampled && !samples::remember(process, address) {
-        return count_loss(process.books);
+        return count_loss(process.books, Loss::SamplesFull);
     }
     let ran_out = call.domain != domain::HEAP && address == 0 && status == CUDA_OUT_OF_MEMORY;
     let kind = if address == 0 { kind::FAIL } else { kind::ALLOCATE };

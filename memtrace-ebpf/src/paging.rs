@@ -1,7 +1,7 @@
 //! Sending what happens to ranges and pages.
 
 use memtrace_common::{
-    maps::Process,
+    maps::{Loss, Process},
     record::{NO_STACK, Paging, backing, kind},
 };
 
@@ -10,7 +10,8 @@ use crate::{
     maps::count_loss,
     meter,
     ring::{Share, Wake, emit, header},
-    thread, walk,
+    thread::{self, Probe},
+    walk,
     x86_64::Syscall,
 };
 
@@ -52,16 +53,16 @@ pub fn backing_of(file: u64, shared: bool) -> u16 {
 /// Sends the change, with the stack from which the thread has entered the kernel if it wants one.
 #[inline(always)]
 pub fn report(process: &Process, tid: u32, change: &Change, started: u64) {
-    let mut stack = Some(NO_STACK);
+    let mut stack = Ok(NO_STACK);
     if change.wants_stack {
-        stack = thread::get_or_create(tid).and_then(|thread| {
+        stack = thread::get_or_create(tid).ok_or(Loss::NoThreadState).and_then(|thread| {
             Syscall::current().save_frame(&mut thread.stack.walk.registers);
-            walk::capture(thread, process, tid)
+            walk::capture(thread, process, tid, Probe::Tracepoint).ok_or(Loss::RingFull)
         });
     }
     match stack {
-        Some(stack) => send(process, tid, change, stack),
-        None => count_loss(process.books),
+        Ok(stack) => send(process, tid, change, stack),
+        Err(cause) => count_loss(process.books, cause),
     }
     meter::charge_since(process, started);
 }

@@ -2,14 +2,14 @@
 //! can't pass a return probe, and their arguments go to the daemon as they are.
 
 use memtrace_common::{
-    maps::Process,
+    maps::{Loss, Process},
     record::{NO_STACK, Report, kind, report},
 };
 
 use crate::{
     maps::count_loss,
     ring::{Share, Wake, emit, header},
-    thread::{Thread, user_word},
+    thread::{Probe, Thread, user_word},
     walk,
     x86_64::Probed,
 };
@@ -28,7 +28,9 @@ pub fn entered(thread: &mut Thread, process: &Process, tid: u32, probed: Probed,
     if wants_stack {
         let slot = probed.return_slot();
         thread.stack.walk.registers = probed.caller(slot, user_word(slot).unwrap_or(0));
-        let Some(id) = walk::capture(thread, process, tid) else { return count_loss(process.books) };
+        let Some(id) = walk::capture(thread, process, tid, Probe::Uprobe) else {
+            return count_loss(process.books, Loss::RingFull);
+        };
         stack = id;
     }
     send(thread, process, tid, what, stack);

@@ -10,11 +10,19 @@ use aya_ebpf::{
         bpf_get_smp_processor_id, bpf_ringbuf_discard, bpf_ringbuf_output, bpf_ringbuf_query,
         bpf_ringbuf_reserve, bpf_ringbuf_submit,
     },
-    macros::btf_map,
+    macros::{btf_map, raw_tracepoint},
+    programs::RawTracePointContext,
 };
-use memtrace_common::{maps::MAX_CPUS, record::Header};
+use memtrace_common::{
+    maps::{Loss, MAX_CPUS, counter},
+    record::Header,
+};
 
-use crate::{kernel::now, maps::count_loss};
+use crate::{
+    kernel::now,
+    maps::{count_loss, shared_counter},
+    preemption::has_spares,
+};
 
 /// The daemon makes the rings, at [`RING_SIZE`]; the size here is only the template's.
 #[btf_map]
@@ -37,6 +45,35 @@ pub enum Share {
 pub enum Wake {
     Now,
     WhenFilling,
+}
+
+/// In a tracepoint's program, takes the place of [`Wake::Now`] once the record is sent.
+///
+/// The daemon's real-time thread would preempt the program, and the kernel would skip it for other tasks meanwhile.
+/// Where that can happen, it is left to [`wake_daemon`], at the end of the system call.
+#[inline(always)]
+pub fn wake_soon() {
+    match shared_counter(counter::WAKE_WANTED) {
+        Some(wanted) if has_spares() => *wanted = 1,
+        _ => wake_now(),
+    }
+}
+
+#[inline(always)]
+pub fn wake_now() {
+    if let Some(ring) = Ring::with_room(8, Share::Lifecycle, Wake::Now) {
+        ring.build(|_: &mut u64| false);
+    }
+}
+
+/// Attached behind the spares. If it is skipped, the next system call on the machine will do.
+#[raw_tracepoint(tracepoint = "sys_exit")]
+fn wake_daemon(_: RawTracePointContext) -> u32 {
+    if let Some(wanted) = shared_counter(counter::WAKE_WANTED).filter(|wanted| **wanted != 0) {
+        *wanted = 0;
+        wake_now();
+    }
+    0
 }
 
 /// A header stamped with the present time.
@@ -91,7 +128,7 @@ impl Ring {
             if filled {
                 bpf_ringbuf_submit((&raw mut *record).cast(), self.wake);
             } else {
-                bpf_ringbuf_discard((&raw mut *record).cast(), BPF_RB_NO_WAKEUP.into());
+                bpf_ringbuf_discard((&raw mut *record).cast(), self.wake);
             }
             filled
         }
@@ -108,7 +145,7 @@ pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) 
         })
     });
     if !sent {
-        count_loss(image);
+        count_loss(image, Loss::RingFull);
     }
     sent
 }

@@ -21,7 +21,7 @@ pub struct Sent {
 impl Sent {
     #[inline(always)]
     pub fn find(id: u64, image: u64) -> Option<Self> {
-        let tag = mix(id, image ^ (sent_epoch() << 40));
+        let tag = mix(id, image ^ sent_epoch().rotate_left(40));
         Some(Self { slot: SENT.get_ptr_mut(tag as u32 % SLOTS)?, tag })
     }
 

@@ -11,7 +11,8 @@ use aya_ebpf::{
 };
 use memtrace_common::{
     PAGE_SIZE,
-    maps::Process,
+    hash::mix,
+    maps::{DAEMON_ID_BIT, Loss, Process},
     record::{NO_STACK, action, backing},
 };
 
@@ -20,6 +21,7 @@ use crate::{
     mapping,
     maps::{count_loss, current_ids, followed},
     paging::{self, Change, VM_MAYSHARE, backing_of},
+    preemption::{Turn, with_spare},
     x86_64::{Syscall, syscall},
 };
 
@@ -35,6 +37,9 @@ const MADV_REMOVE: u32 = 9;
 const MADV_POPULATE_WRITE: u32 = 23;
 const MADV_DONTNEED_LOCKED: u32 = 24;
 
+/// In nanoseconds.
+const LONGEST_CALL: u64 = 1_000_000_000;
+
 /// For each thread that is in a call that can release memory: when it began, and where the break was.
 #[map]
 static ENTERED: HashMap<u32, [u64; 2]> = HashMap::with_max_entries(16_384, 0);
@@ -49,6 +54,7 @@ fn releases(number: u64) -> bool {
     matches!(number, syscall::MUNMAP | syscall::MREMAP | syscall::BRK | syscall::MADVISE | syscall::SHMDT)
 }
 
+/// It has no spare: if it is skipped, the return counts the loss.
 #[raw_tracepoint(tracepoint = "sys_enter")]
 fn syscall_entered(context: RawTracePointContext) -> u32 {
     let (call, number): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
@@ -75,13 +81,18 @@ fn syscall_entered(context: RawTracePointContext) -> u32 {
     0
 }
 
-#[raw_tracepoint(tracepoint = "sys_exit")]
-fn syscall_returned(context: RawTracePointContext) -> u32 {
+with_spare!(syscall_returned, syscall_returned_spare = note_return);
+
+#[inline(always)]
+fn note_return(context: RawTracePointContext, turn: Turn) -> u32 {
     let (call, result): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
     let number = Syscall::current_number();
     if !releases(number)
         && !matches!(number, syscall::MMAP | syscall::SHMAT | syscall::MPROTECT | syscall::PKEY_MPROTECT)
     {
+        return 0;
+    }
+    if !turn.takes(|| mix(mix(number, result), call.argument(0))) {
         return 0;
     }
     let (pid, tid) = current_ids();
@@ -113,8 +124,8 @@ fn has_failed(result: u64) -> bool {
 fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: &mut Change) -> bool {
     if releases(number) && change.began == 0 {
         // A call that was under way when the process was first followed is older than the trace.
-        if process.forked_at != 0 {
-            count_loss(process.books);
+        if process.image & DAEMON_ID_BIT == 0 || now() > process.since + LONGEST_CALL {
+            count_loss(process.books, Loss::Skipped);
         }
         return false;
     }
@@ -134,7 +145,7 @@ fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: 
             action::MAP
         }
         syscall::SHMAT => {
-            count_loss(process.books);
+            count_loss(process.books, Loss::Unreadable);
             return false;
         }
         syscall::MUNMAP => action::UNMAP,

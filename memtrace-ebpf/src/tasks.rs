@@ -1,7 +1,10 @@
 //! Telling the daemon at once of each task that begins or ends, on kernels where it has to pin their probes.
 
 use aya_ebpf::{Global, bindings::BPF_RB_FORCE_WAKEUP, macros::map, maps::RingBuf};
-use memtrace_common::{maps::Process, record::Task};
+use memtrace_common::{
+    maps::{Loss, Process},
+    record::Task,
+};
 
 use crate::{maps::count_loss, ring::header};
 
@@ -17,7 +20,7 @@ pub fn send(kind: u16, process: &Process, [pid, tid, origin]: [u32; 3]) {
     if SENDS_TASKS.load() != 0 {
         let task = Task { header: header(kind, 0, process.books, tid), tree: process.tree, pid, origin };
         if TASKS.output::<Task>(&task, BPF_RB_FORCE_WAKEUP.into()).is_err() {
-            count_loss(process.books);
+            count_loss(process.books, Loss::RingFull);
         }
     }
 }

@@ -13,12 +13,18 @@ use memtrace_common::{
     MAX_FRAMES, PAGE_SIZE,
     calls::{Call, Calls},
     maps::{FileStamp, MAX_THREADS},
-    record::Walk,
+    record::{Header, StackPage, Walk, kind},
     site::domain,
     x86_64::{Memory, Registers, Rule, base},
 };
 
-use crate::{copy::Span, kernel::opaque, meter::Meter, python};
+use crate::{
+    copy::Span,
+    kernel::opaque,
+    meter::Meter,
+    python,
+    ring::{Ring, Share, Wake},
+};
 
 #[map]
 static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(MAX_THREADS, BPF_F_NO_PREALLOC);
@@ -37,6 +43,8 @@ pub struct Thread {
     pub arguments: [u64; 8],
     /// The hash of the process's `space`, during a walk.
     pub space: u64,
+    /// What the present walk is for.
+    pub probe: Probe,
     /// Where the last walk ended.
     pub stack_top: u64,
     /// When it last woke the daemon for a missing rule.
@@ -49,6 +57,13 @@ pub struct Thread {
     pub stack: StackRecord,
     pub window: Window,
     pub python: python::State,
+}
+
+#[repr(u64)]
+#[derive(Clone, Copy)]
+pub enum Probe {
+    Uprobe,
+    Tracepoint,
 }
 
 #[repr(C)]
@@ -69,10 +84,12 @@ pub struct StackRecord {
 /// A copy of part of one page of the stack. Reading a page costs little more than reading a word.
 #[repr(C)]
 pub struct Window {
-    /// The address of the first byte.
-    start: u64,
     /// How many addresses, from `start` on, have a whole word in the window.
     words: u64,
+    /// With the next two, this is a [`StackPage`] and its bytes.
+    header: Header,
+    /// The address of the first byte.
+    start: u64,
     bytes: [u8; PAGE_SIZE + 8],
 }
 
@@ -128,6 +145,22 @@ impl Window {
         let string =
             unsafe { bpf_probe_read_user_str_bytes(address as *const u8, &mut self.bytes[..PAGE_SIZE]) };
         string.map_or(0, |string| string.len() as u64)
+    }
+
+    /// Sends up to a page of the stack, as part of the walk with this header. This spoils the window. False if the
+    /// ring has no room.
+    #[inline(always)]
+    pub fn send(&mut self, walk: &Header, address: u64, len: u64) -> bool {
+        self.words = 0;
+        self.header = Header { kind: kind::STACK_PAGE, ..*walk };
+        self.start = address;
+        // A page that can't be read lies in a large buffer that was never touched; frames can follow it.
+        if !read_user(address, &mut self.bytes[..opaque(len).min(PAGE_SIZE as u64) as usize]) {
+            return true;
+        }
+        Ring::with_room(len, Share::Allocation, Wake::WhenFilling).is_some_and(|ring| {
+            ring.send(&self.header, size_of::<StackPage>() as u64 + opaque(len).min(PAGE_SIZE as u64))
+        })
     }
 
     /// Must begin each walk. If the last one ended at a `top` that is near, one read of no more than that will do.

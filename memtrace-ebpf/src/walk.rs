@@ -12,10 +12,10 @@ use crate::{
     copy,
     kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
     python,
-    ring::{Ring, Share, Wake, header},
+    ring::{Ring, Share, Wake, header, wake_now, wake_soon},
     rules::{self, HotRules},
     sent::Sent,
-    thread::Thread,
+    thread::{Probe, Thread},
 };
 
 /// How many frames one round of the loop can pass by the quick way. Each round is a call.
@@ -28,8 +28,9 @@ const BETWEEN_WAKES: u64 = 500_000;
 /// Walks the stack from `thread.stack.walk.registers`, makes sure that the daemon has or can work out its
 /// frames, and returns what a record should call it. `None` if the ring has no room.
 #[inline(always)]
-pub fn capture(thread: &mut Thread, process: &Process, tid: u32) -> Option<u64> {
+pub fn capture(thread: &mut Thread, process: &Process, tid: u32, probe: Probe) -> Option<u64> {
     thread.stack.walk.header.tid = tid;
+    thread.probe = probe;
     Some(take_stack(thread, process)).filter(|&id| id != NO_STACK)
 }
 
@@ -72,7 +73,7 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
     let Some(sent) = Sent::find(id, process.books) else { return NO_STACK };
     if !sent.is_marked() {
         (walk.id, walk.header) = (id, header(kind::STACK, 0, process.books, tid));
-        if !send(thread, Wake::WhenFilling) {
+        if !send(thread) {
             return NO_STACK;
         }
         sent.mark();
@@ -94,15 +95,22 @@ fn send_copy(thread: &mut Thread) -> bool {
         (thread.woke_daemon, thread.missed) = (time, 0);
     }
     thread.missed |= site;
-    send(thread, if wakes { Wake::Now } else { Wake::WhenFilling })
+    let sent = send(thread);
+    match thread.probe {
+        _ if !wakes => {}
+        Probe::Uprobe => wake_now(),
+        Probe::Tracepoint => wake_soon(),
+    }
+    sent
 }
 
 #[inline(never)]
-fn send(thread: &mut Thread, wake: Wake) -> bool {
+fn send(thread: &mut Thread) -> bool {
     let stack = &thread.stack;
     let len = size_of::<Walk>() as u64 + 8 * opaque(stack.walk.depth.into()).min(MAX_FRAMES as u64);
     thread.python.send(&stack.walk.header)
-        && Ring::with_room(len, Share::Allocation, wake).is_some_and(|ring| ring.send(stack, len))
+        && Ring::with_room(len, Share::Allocation, Wake::WhenFilling)
+            .is_some_and(|ring| ring.send(stack, len))
 }
 
 /// The address that return probes put on the running process's stacks.

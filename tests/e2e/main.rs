@@ -18,6 +18,7 @@ mod heap;
 mod limits;
 mod page;
 mod paging;
+mod preemption;
 mod python;
 mod reports;
 mod stacks;

@@ -3,6 +3,7 @@
 use std::{env, fs, path::Path, process::Command};
 
 use anyhow::{Context, ensure};
+use tempfile::TempDir;
 
 use crate::{
     ebpf::{self, find_program},
@@ -53,15 +54,60 @@ pub fn apt_install(packages: &[&str]) -> anyhow::Result<()> {
         .run()
 }
 
-/// Puts the files of Debian's `packages` under `prefix`, and runs none of their scripts.
-pub fn apt_unpack(packages: &[&str], prefix: &Path) -> anyhow::Result<()> {
-    say(&format!("unpacking from Debian into {}: {}", prefix.display(), packages.join(" ")));
-    let downloads = tempfile::tempdir()?;
-    Command::new("apt-get").current_dir(&downloads).args(["download", "-qq"]).args(packages).read()?;
-    for entry in fs::read_dir(&downloads)? {
-        Command::new("dpkg-deb").arg("--extract").arg(entry?.path()).arg(prefix).run()?;
+/// Where apt looks for packages.
+pub enum Sources {
+    /// Those of the machine.
+    System,
+    /// One suite of the machine's Debian mirror. Its lists are kept in this folder, and the machine's are left alone.
+    Suite(TempDir),
+}
+
+impl Sources {
+    pub fn suite(name: &str) -> anyhow::Result<Self> {
+        apt_install(&["debian-archive-keyring"])?;
+        apt_update()?;
+        let mirrors =
+            Command::new("apt-get").args(["indextargets", "--format=$(REPO_URI)", "Label: Debian"]).read()?;
+        let mirror = mirrors.lines().next().context("apt has no Debian mirror among its sources")?;
+        let folder = tempfile::tempdir()?;
+        for part in ["lists/partial", "parts", "cache"] {
+            fs::create_dir_all(folder.path().join(part))?;
+        }
+        let keys = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
+        fs::write(folder.path().join("sources.list"), format!("deb [{keys}] {mirror} {name} main\n"))?;
+        let sources = Self::Suite(folder);
+        sources.apt("apt-get").args(["update", "-qq"]).read()?;
+        Ok(sources)
     }
-    Ok(())
+
+    /// apt-get or apt-cache, set to use these sources.
+    pub fn apt(&self, program: &str) -> Command {
+        let mut apt = Command::new(program);
+        if let Self::Suite(folder) = self {
+            let places = [
+                ("Etc::sourcelist", "sources.list"),
+                ("Etc::sourceparts", "parts"),
+                ("State::lists", "lists"),
+                ("Cache", "cache"),
+            ];
+            apt.args(
+                places
+                    .map(|(option, name)| format!("-oDir::{option}={}", folder.path().join(name).display())),
+            );
+        }
+        apt
+    }
+
+    /// Puts the files of `packages` under `prefix`, and runs none of their scripts.
+    pub fn unpack(&self, packages: &[&str], prefix: &Path) -> anyhow::Result<()> {
+        say(&format!("unpacking from Debian into {}: {}", prefix.display(), packages.join(" ")));
+        let downloads = tempfile::tempdir()?;
+        self.apt("apt-get").current_dir(&downloads).args(["download", "-qq"]).args(packages).read()?;
+        for entry in fs::read_dir(&downloads)? {
+            Command::new("dpkg-deb").arg("--extract").arg(entry?.path()).arg(prefix).run()?;
+        }
+        Ok(())
+    }
 }
 
 /// Installs `packages` from conda-forge into `prefix`.

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     ebpf::find_program,
-    setup::{apt_install, apt_unpack, apt_update, conda_install},
+    setup::{Sources, apt_install, apt_update, conda_install},
     shell::{Run, say},
 };
 
@@ -89,7 +89,9 @@ pub fn memray() -> anyhow::Result<PathBuf> {
 pub fn for_tests() -> anyhow::Result<PathBuf> {
     if find_program("apt-get").is_some() {
         apt_install(DEBIAN)?;
-        once("prometheus", PROMETHEUS, |prefix| apt_update().and_then(|()| apt_unpack(PROMETHEUS, prefix)))?;
+        once("prometheus", PROMETHEUS, |prefix| {
+            apt_update().and_then(|()| Sources::System.unpack(PROMETHEUS, prefix))
+        })?;
     }
     conda("grpcurl", &["grpcurl"])?;
     // For pprof, and for a program with an allocator of its own.

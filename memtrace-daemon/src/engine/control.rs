@@ -113,7 +113,7 @@ impl Engine {
     }
 
     fn lost_events(&self) -> u64 {
-        self.maps.lost() + self.strays
+        self.maps.lost() + self.strays + self.skipped_runs
     }
 
     /// The part of the daemon's status that the engine knows.

@@ -19,7 +19,8 @@ pub use self::{
 };
 use self::{notices::Incidents, pressure::Pressure, trees::TreeState, upkeep::Upkeep};
 use crate::{
-    kernel::{Delivery, Drain, Maps, Merge, Record},
+    clock,
+    kernel::{Delivery, Drain, Maps, Merge, Record, Skips},
     process::{End, Ended, Files, Image, ImageId, MappedFile, Mapping, Part, TreeId},
     stack::Unwinder,
     worker::{self, Job, Stopped},
@@ -78,6 +79,10 @@ pub struct Engine {
     copied_stacks: u64,
     /// Records that belonged to no image that we know.
     strays: u64,
+    /// Events that the kernel has kept from the programs.
+    skipped_runs: u64,
+    /// When some were last counted, and how many.
+    last_skipped: (u64, u64),
 }
 
 #[derive(Clone)]
@@ -123,6 +128,8 @@ impl Engine {
             events: 0,
             copied_stacks: 0,
             strays: 0,
+            skipped_runs: 0,
+            last_skipped: (0, 0),
         }
     }
 
@@ -130,6 +137,7 @@ impl Engine {
     pub fn start(
         mut self,
         deliveries: Receiver<Delivery<Job<Self>>>,
+        mut skips: Skips,
         mut between_batches: impl FnMut() + Send + 'static,
     ) -> io::Result<()> {
         thread::Builder::new().name("engine".into()).spawn(move || {
@@ -140,6 +148,7 @@ impl Engine {
                 match delivery {
                     Delivery::Message(job) => job(&mut self),
                     Delivery::Records(parcel) => {
+                        self.note_skipped_runs(skips.count_new());
                         merge.feed(&parcel.batch, |bytes| match Record::decode(bytes) {
                             Some(record) => self.apply(record),
                             None => self.strays += 1,
@@ -153,11 +162,24 @@ impl Engine {
         Ok(())
     }
 
+    /// They may be of any process that is running, or whose start is still on its way to us.
+    fn note_skipped_runs(&mut self, runs: u64) {
+        if runs > 0 && !self.running.is_empty() {
+            self.skipped_runs += runs;
+            self.last_skipped = (clock::now(), runs);
+            self.running.values_mut().for_each(|image| image.skipped_runs += runs);
+        }
+    }
+
     fn ask(&self, tree: TreeId, need: Need) {
         (self.request)(Request::For(tree, need));
     }
 
-    fn open(&mut self, image: Image) {
+    fn open(&mut self, mut image: Image) {
+        let (counted, runs) = self.last_skipped;
+        if image.identity.started < counted {
+            image.skipped_runs = runs;
+        }
         self.join(image.identity.tree, image.identity.holder);
         self.announce_start(&image);
         if let Some(owner) = image.shares.and_then(|owner| self.running.get_mut(&owner)) {
@@ -194,7 +216,7 @@ impl Engine {
             }
         }
         let lost = self.maps.lost_by(id.0);
-        if lost > 0 {
+        if lost.iter().any(|&count| count > 0) {
             self.maps.forget_losses(id.0);
         }
         if !image.stand_in {

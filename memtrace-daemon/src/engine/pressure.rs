@@ -96,7 +96,7 @@ impl Engine {
 
     fn drop_process(&mut self, pid: u32, id: ImageId) {
         if self.maps.is_running(pid, id.0) {
-            self.maps.remove_process(pid);
+            self.maps.unfollow(&[pid]);
         }
         self.stop_following([id].into(), Gap::MemoryLimit("it is no longer followed"));
     }

@@ -65,7 +65,7 @@ impl Engine {
             }
             Event::PythonStack(frames) => return image.stacks.add_python_frames(header, frames),
             Event::CodePiece(piece, bytes) => return self.unwinder.add_code_piece(image, piece, bytes),
-            Event::StackPage(page) => return image.stacks.add_page(page),
+            Event::StackPage(page, bytes) => return image.stacks.add_page(page, bytes),
             Event::StackCopy(walk, addresses) => {
                 self.copied_stacks += 1;
                 return self.unwinder.finish(image, walk, addresses);

@@ -105,7 +105,7 @@ impl Engine {
         if let Some(audit) = self.upkeep.audit.take_if(|audit| audit.time < time) {
             self.settle(audit);
         }
-        let lost = self.maps.lost();
+        let lost = self.maps.lost() + self.skipped_runs;
         if self.upkeep.audit.is_none() && lost != self.upkeep.lost_at_audit {
             self.upkeep.lost_at_audit = lost;
             self.upkeep.audit = Some(self.audit());

@@ -37,7 +37,7 @@ pub struct Parcel {
 
 impl Drop for Parcel {
     fn drop(&mut self) {
-        self.backlog.fetch_sub(self.batch.bytes(), Ordering::Relaxed);
+        self.backlog.fetch_sub(self.batch.weight(), Ordering::Relaxed);
     }
 }
 
@@ -91,35 +91,28 @@ fn run<M>(
     run_before_other_threads();
     let backlog = Arc::new(AtomicUsize::new(0));
     let mut events = vec![EpollEvent::empty(); rings.len() + 1];
-    let (mut messages, mut complete_until, mut timeout) = (Vec::new(), 0, ROUND_MILLISECONDS);
+    let mut timeout = ROUND_MILLISECONDS;
     loop {
         let _ = epoll.wait(&mut events, timeout);
+        // If the reader has gone, so have its parcels.
         while backlog.load(Ordering::Relaxed) > max_backlog {
-            deliveries
-                .send(Delivery::Records(Parcel { batch: Batch::default(), backlog: backlog.clone() }))
-                .ok()?;
             thread::sleep(Duration::from_millis(2));
         }
-        messages.extend(posted.try_iter());
+        let messages: Vec<M> = posted.try_iter().collect();
 
         let started = clock::now();
-        let mut batch = Batch::with_capacity(rings.iter().map(|ring| ring.pending() + 4096).sum());
-        let mut complete = true;
+        let mut batch =
+            Batch::with_capacity(rings.iter().map(|ring| ring.pending() + ring.pending().min(4096)).sum());
         for ring in &mut rings {
-            complete &= ring.drain(|record| batch.push(record));
+            ring.drain(|record| batch.push(record));
         }
-        if complete {
-            complete_until = started;
-        }
-        batch.complete_until = complete_until;
-        backlog.fetch_add(batch.bytes(), Ordering::Relaxed);
+        batch.complete_until = started;
+        backlog.fetch_add(batch.weight(), Ordering::Relaxed);
         deliveries.send(Delivery::Records(Parcel { batch, backlog: backlog.clone() })).ok()?;
-        if complete {
-            messages.drain(..).try_for_each(|message| deliveries.send(Delivery::Message(message))).ok()?;
-        }
+        messages.into_iter().try_for_each(|message| deliveries.send(Delivery::Message(message))).ok()?;
         // The programs wake us when a ring passes a mark, which one that is already past it will not do.
-        let filling = rings.iter().any(|ring| ring.pending() > ring.size() / 32);
-        timeout = if !complete || filling { 1 } else { ROUND_MILLISECONDS };
+        let is_urgent = |ring: &Ring| ring.has_unfinished() || ring.pending() > ring.size() / 32;
+        timeout = if rings.iter().any(is_urgent) { 1 } else { ROUND_MILLISECONDS };
     }
 }
 

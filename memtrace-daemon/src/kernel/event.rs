@@ -20,7 +20,7 @@ pub enum Event<'a> {
     ResizeFreed,
     Stack(&'a Walk, &'a [u64]),
     StackCopy(&'a Walk, &'a [u64]),
-    StackPage(&'a StackPage),
+    StackPage(&'a StackPage, &'a [u8]),
     Fork(&'a Fork),
     Exec(&'a Exec, &'a [u8]),
     Exit(u32),
@@ -43,7 +43,7 @@ impl Event<'_> {
             Self::Resize(_)
                 | Self::Stack(..)
                 | Self::StackCopy(..)
-                | Self::StackPage(_)
+                | Self::StackPage(..)
                 | Self::PythonStack(_)
                 | Self::CodePiece(..)
         )
@@ -77,7 +77,7 @@ impl<'a> Record<'a> {
             kind::RESIZE_FREED => Event::ResizeFreed,
             kind::STACK => walk(bytes).map(|(walk, addresses)| Event::Stack(walk, addresses))?,
             kind::STACK_COPY => walk(bytes).map(|(walk, addresses)| Event::StackCopy(walk, addresses))?,
-            kind::STACK_PAGE => Event::StackPage(whole(bytes)?),
+            kind::STACK_PAGE => split(bytes).map(|(page, bytes)| Event::StackPage(page, bytes))?,
             kind::FORK => Event::Fork(whole(bytes)?),
             kind::EXEC => {
                 let (exec, rest) = split::<Exec>(bytes)?;

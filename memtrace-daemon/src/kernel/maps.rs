@@ -1,7 +1,8 @@
 //! The daemon's side of the programs' maps.
 
 use std::{
-    os::fd::{AsRawFd, OwnedFd},
+    fs::File,
+    os::fd::OwnedFd,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
@@ -10,13 +11,16 @@ use aya::{
     Ebpf,
     maps::{Array, HashMap, Map, MapData, MapError},
 };
-use aya_obj::generated::{bpf_attr, bpf_cmd::BPF_PROG_TEST_RUN};
+use memmap2::MmapOptions;
 use memtrace_common::{
-    maps::{Process, Spent, counter, sample_key},
+    PAGE_SIZE,
+    maps::{Losses, NO_TREE, Process, Spent, counter, heap, sample_key},
     python::{Interpreter, Loaded},
     site::Site,
     x86_64::Rule,
 };
+
+use super::{command, descriptor};
 
 /// Lets aya move a type that bytemuck has checked.
 #[repr(transparent)]
@@ -39,7 +43,7 @@ pub struct Maps {
     processes: Shared<u32, Plain<Process>>,
     sites: Shared<u64, Plain<Site>>,
     rules: Shared<u64, u64>,
-    losses: Shared<u64, u64>,
+    losses: Shared<u64, Plain<Losses>>,
     interpreters: Shared<u64, Plain<Interpreter>>,
     loaded: Shared<u64, Plain<Loaded>>,
     samples: Shared<u64, u8>,
@@ -47,6 +51,8 @@ pub struct Maps {
     counters: Mutex<Array<MapData, u64>>,
     /// The program behind [`Self::reassign`].
     reassign: OwnedFd,
+    /// The program behind [`Self::device_of`].
+    find_device: OwnedFd,
 }
 
 pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
@@ -54,9 +60,10 @@ pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &st
 }
 
 impl Maps {
-    pub(super) fn take(ebpf: &mut Ebpf, reassign: OwnedFd) -> anyhow::Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
         Ok(Self {
-            reassign,
+            reassign: descriptor(ebpf, "reassign")?,
+            find_device: descriptor(ebpf, "find_device")?,
             samples: Shared(Mutex::new(take(ebpf, "SAMPLES")?)),
             spent: Shared(Mutex::new(take(ebpf, "SPENT")?)),
             processes: Shared(Mutex::new(take(ebpf, "PROCESSES")?)),
@@ -70,7 +77,7 @@ impl Maps {
     }
 
     pub fn process(&self, pid: u32) -> Option<Process> {
-        self.processes.lock().get(&pid, 0).ok().map(|process| process.0)
+        self.processes.lock().get(&pid, 0).ok().map(|process| process.0).filter(|it| it.tree != NO_TREE)
     }
 
     /// Whether the process `pid` has not exited, and has not moved on from `image`.
@@ -80,7 +87,9 @@ impl Maps {
 
     /// Every followed process. One that starts or ends meanwhile may be missed, and others listed twice.
     pub fn processes(&self) -> Vec<(u32, Process)> {
-        self.processes.lock().iter().flatten().map(|(pid, process)| (pid, process.0)).collect()
+        let processes = self.processes.lock();
+        let all = processes.iter().flatten().map(|(pid, process)| (pid, process.0));
+        all.filter(|(_, process)| process.tree != NO_TREE).collect()
     }
 
     /// Makes the programs follow `pid`. Fails if they already do.
@@ -88,23 +97,47 @@ impl Maps {
         self.processes.lock().insert(pid, Plain(process), aya_obj::generated::BPF_NOEXIST.into())
     }
 
-    /// Says whether the process was still there.
+    /// Removes the entry of a process that has exited, and says whether it was still there.
     pub fn remove_process(&self, pid: u32) -> bool {
         self.processes.lock().remove(&pid).is_ok()
     }
 
+    /// Stops following running processes.
+    ///
+    /// A preempted program may still be using an entry, whose memory the next fork would get. So each is marked first,
+    /// and removed once the programs that were running have ended.
+    pub fn unfollow(&self, pids: &[u32]) {
+        for &pid in pids {
+            if self.reassign(pid, NO_TREE, heap::OFF).is_err() {
+                self.remove_process(pid);
+            }
+        }
+        // This waits for an RCU grace period. A kernel with `nohz_full` refuses, and we then take the small risk.
+        let _ = rustix::thread::membarrier(rustix::thread::MembarrierCommand::Global);
+        let mut processes = self.processes.lock();
+        for pid in pids {
+            if processes.get(pid, 0).is_ok_and(|process| process.0.tree == NO_TREE) {
+                let _ = processes.remove(pid);
+            }
+        }
+    }
+
     /// Gives a followed process another tree, or another way to trace its heap.
     pub fn reassign(&self, pid: u32, tree: u64, heap: u32) -> std::io::Result<()> {
-        let arguments = [pid.into(), tree, heap.into()];
-        // SAFETY: all zero is a valid `bpf_attr`, the call gets its true size, and the arguments outlive it.
-        let status = unsafe {
-            let mut attributes: bpf_attr = std::mem::zeroed();
-            attributes.test.prog_fd = self.reassign.as_raw_fd() as u32;
-            attributes.test.ctx_in = arguments.as_ptr() as u64;
-            attributes.test.ctx_size_in = size_of::<[u64; 3]>() as u32;
-            libc::syscall(libc::SYS_bpf, BPF_PROG_TEST_RUN as i32, &raw mut attributes, size_of::<bpf_attr>())
-        };
-        if status == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
+        command::run(&self.reassign, &[pid.into(), tree, heap.into()]).map(drop)
+    }
+
+    /// The device that a record would name for a mapping of `file`. `stat` gives another under overlayfs and Btrfs.
+    pub fn device_of(&self, file: &File) -> Option<u64> {
+        let mapping = MmapOptions::new().len(PAGE_SIZE).map_raw_read_only(file).ok()?;
+        for _ in 0..1000 {
+            match command::run(&self.find_device, &[mapping.as_ptr() as u64]).ok()? {
+                // Another of our threads is changing the mappings.
+                0 => std::thread::sleep(std::time::Duration::from_micros(50)),
+                device => return Some(device.into()),
+            }
+        }
+        None
     }
 
     /// For sampled blocks whose frees no longer matter.
@@ -145,6 +178,11 @@ impl Maps {
         let _ = self.rules.lock().insert(frame_key, rule.to_bits(), 0);
     }
 
+    pub fn remove_rule(&self, frame_key: u64) {
+        // It may have been pushed out already.
+        let _ = self.rules.lock().remove(&frame_key);
+    }
+
     pub fn add_interpreter(&self, file_key: u64, interpreter: Interpreter) {
         // Without it, stacks lack their Python frames, and say so. The same goes for the next.
         let _ = self.interpreters.lock().insert(file_key, Plain(interpreter), 0);
@@ -174,8 +212,8 @@ impl Maps {
     }
 
     /// How many of those were `image`'s.
-    pub fn lost_by(&self, image: u64) -> u64 {
-        self.losses.lock().get(&image, 0).unwrap_or(0)
+    pub fn lost_by(&self, image: u64) -> Losses {
+        self.losses.lock().get(&image, 0).map(|losses| losses.0).unwrap_or_default()
     }
 
     pub fn forget_losses(&self, image: u64) {

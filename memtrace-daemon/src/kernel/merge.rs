@@ -30,8 +30,9 @@ impl Batch {
         }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.words.len() * 8
+    /// About how much memory it takes. An empty one counts too, or any number could pile up.
+    pub fn weight(&self) -> usize {
+        self.words.capacity() * 8 + 128
     }
 
     fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {

@@ -1,12 +1,14 @@
 //! The eBPF programs: loading them, their maps, and getting their records out in order.
 
 mod btf;
+mod command;
 mod drain;
 mod event;
 mod maps;
 mod merge;
 mod ring;
 pub mod support;
+mod tracepoints;
 
 use std::{
     os::fd::{AsFd, OwnedFd},
@@ -17,7 +19,7 @@ use anyhow::{Context, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{MapData, RingBuf},
-    programs::{Program, ProgramError, RawTracePoint},
+    programs::{Program, ProgramError},
 };
 use aya_log::EbpfLogger;
 
@@ -26,6 +28,7 @@ pub use self::{
     event::{Event, Record},
     maps::Maps,
     merge::Merge,
+    tracepoints::Skips,
 };
 use self::{maps::Plain, ring::Ring};
 
@@ -46,6 +49,7 @@ pub struct Kernel {
     pub rings: Vec<Ring>,
     /// See [`Options::tasks`].
     pub tasks: RingBuf<MapData>,
+    pub skips: Skips,
     /// Why page faults can't be traced, if they can't.
     pub no_faults: Option<String>,
     pub log: EbpfLogger<&'static dyn log::Log>,
@@ -66,23 +70,9 @@ pub struct Options {
     pub tasks: bool,
     /// Each process that is not followed is announced when it changes its program or its cgroup.
     pub candidates: bool,
+    /// Each tracepoint's program gets a spare, for when the kernel skips it.
+    pub spares: bool,
 }
-
-/// Each program, and its tracepoint. A call's end comes after its start, which it needs.
-const TRACEPOINTS: [(&str, &str); 6] = [
-    ("task_created", "task_newtask"),
-    ("program_replaced", "sched_process_exec"),
-    ("task_ended", "sched_process_exit"),
-    ("victim_chosen", "mark_victim"),
-    ("syscall_entered", "sys_enter"),
-    ("syscall_returned", "sys_exit"),
-];
-
-const FAULT_TRACEPOINTS: [(&str, &str); 3] = [
-    ("page_faulted", "page_fault_user"),
-    ("page_faulted", "page_fault_kernel"),
-    ("page_allocated", "mm_page_alloc"),
-];
 
 /// Loads the programs, and attaches none.
 fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>)> {
@@ -94,27 +84,25 @@ fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>)> {
         .override_global("SAMPLE_INTERVAL", &options.sample_interval, true)
         .override_global("SENDS_TASKS", &u64::from(options.tasks), true)
         .override_global("SENDS_CANDIDATES", &u64::from(options.candidates), true)
+        .override_global("HAS_SPARES", &u64::from(options.spares), true)
         .load(OBJECT)?;
     let rings = ring::create(&mut ebpf, options.ring_size)
         .context("can't make the rings; try a smaller --ring-size")?;
-    verify(&mut ebpf)?;
+    verify(&mut ebpf, options.spares)?;
     Ok((ebpf, rings))
 }
 
 /// Loads the programs, and attaches all but those of uprobes.
 pub fn load(options: &Options) -> anyhow::Result<Kernel> {
     let (mut ebpf, rings) = prepare(options)?;
-    TRACEPOINTS.into_iter().try_for_each(|pair| attach(&mut ebpf, pair))?;
-    let no_faults = FAULT_TRACEPOINTS.into_iter().try_for_each(|pair| attach(&mut ebpf, pair)).err();
-    if options.candidates {
-        attach(&mut ebpf, ("cgroup_changed", "cgroup_attach_task"))?;
-    }
+    let (skips, no_faults) = tracepoints::attach_all(&mut ebpf, options)?;
     let [entry, exit] =
         if options.idle_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
     let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
-    let (log, reassign) = (EbpfLogger::init(&mut ebpf)?, descriptor(&mut ebpf, "reassign")?);
+    let log = EbpfLogger::init(&mut ebpf)?;
     Ok(Kernel {
-        maps: Maps::take(&mut ebpf, reassign)?,
+        maps: Maps::take(&mut ebpf)?,
+        skips,
         tasks: maps::take(&mut ebpf, "TASKS")?,
         no_faults: no_faults.map(|error| error.to_string()),
         programs,
@@ -144,7 +132,7 @@ fn refusal(name: &str, error: &ProgramError) -> anyhow::Error {
 }
 
 /// The verifier takes most of the daemon's start, so it gets all the programs at once.
-fn verify(ebpf: &mut Ebpf) -> anyhow::Result<()> {
+fn verify(ebpf: &mut Ebpf, spares: bool) -> anyhow::Result<()> {
     let load = |name: &str, program: &mut Program| {
         let loaded = match program {
             Program::RawTracePoint(program) => program.load(),
@@ -155,7 +143,8 @@ fn verify(ebpf: &mut Ebpf) -> anyhow::Result<()> {
     };
     thread::scope(|scope| {
         let spawn = |(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program));
-        let loading: Vec<_> = ebpf.programs_mut().map(spawn).collect();
+        let needed = ebpf.programs_mut().filter(|(name, _)| spares || !name.ends_with(tracepoints::SPARE));
+        let loading: Vec<_> = needed.map(spawn).collect();
         loading
             .into_iter()
             .try_for_each(|thread| thread?.join().map_err(|_| anyhow!("loading has panicked"))?)
@@ -164,12 +153,6 @@ fn verify(ebpf: &mut Ebpf) -> anyhow::Result<()> {
 
 fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> anyhow::Result<&'a mut Program> {
     ebpf.program_mut(name).with_context(|| format!("no program {name}"))
-}
-
-fn attach(ebpf: &mut Ebpf, (name, tracepoint): (&str, &str)) -> anyhow::Result<()> {
-    let program: &mut RawTracePoint = program(ebpf, name)?.try_into()?;
-    program.attach(tracepoint).with_context(|| format!("can't attach to the tracepoint {tracepoint}"))?;
-    Ok(())
 }
 
 fn descriptor(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<OwnedFd> {

@@ -1,7 +1,7 @@
 //! One CPU's ring buffer.
 //!
-//! aya's reader can't tell an empty ring from one whose next record is still being written, and the merge by
-//! time depends on that difference.
+//! aya's reader stops at a record that is still being written. Its writer may have been preempted, for any length of
+//! time, and the merge needs the records behind it.
 
 use std::{
     os::fd::{AsFd, AsRawFd, BorrowedFd},
@@ -28,6 +28,10 @@ pub struct Ring {
     /// One page that starts with the kernel's position, then the data twice over, so that no record wraps.
     producer: MmapRaw,
     size: u64,
+    /// How far we have read.
+    read_until: u64,
+    /// The positions before that of the records that were still being written. The first keeps the ring from being reused.
+    unfinished: Vec<u64>,
 }
 
 /// Makes a ring for each CPU that is online. A CPU that comes online later shares one.
@@ -56,7 +60,7 @@ impl Ring {
             .offset(PAGE_SIZE as u64)
             .len(PAGE_SIZE + 2 * size as usize)
             .map_raw_read_only(fd)?;
-        Ok(Self { map, consumer, producer, size: size.into() })
+        Ok(Self { map, consumer, producer, size: size.into(), read_until: 0, unfinished: Vec::new() })
     }
 
     pub fn size(&self) -> u64 {
@@ -68,38 +72,47 @@ impl Ring {
         unsafe { &*page.as_ptr().cast() }
     }
 
-    /// How many bytes wait to be read.
+    /// How many bytes have been added since the last [`Self::drain`].
     pub fn pending(&self) -> u64 {
-        Self::position(&self.producer).load(Ordering::Acquire)
-            - Self::position(&self.consumer).load(Ordering::Relaxed)
+        Self::position(&self.producer).load(Ordering::Acquire) - self.read_until
     }
 
-    /// Passes on the records that are there now. Returns false if one that is still being written hides others.
-    pub fn drain(&mut self, mut record: impl FnMut(&[u8])) -> bool {
-        let consumed = Self::position(&self.consumer);
+    /// Whether a record was still being written at the last [`Self::drain`].
+    pub fn has_unfinished(&self) -> bool {
+        !self.unfinished.is_empty()
+    }
+
+    /// Passes on every record that has been committed, each thread's in their order.
+    pub fn drain(&mut self, mut record: impl FnMut(&[u8])) {
+        // First, so that a thread's next record is not passed on without the one that it was writing.
         let end = Self::position(&self.producer).load(Ordering::Acquire);
-        let mut position = consumed.load(Ordering::Relaxed);
-        let mut complete = true;
-        while position < end {
-            // SAFETY: the offset is inside the data, where the kernel has written an aligned header.
-            let (start, word) = unsafe {
-                let start = self.producer.as_ptr().add(PAGE_SIZE + (position % self.size) as usize);
-                (start, (*start.cast::<AtomicU32>()).load(Ordering::Acquire))
-            };
-            let len = word & !(BPF_RINGBUF_BUSY_BIT | BPF_RINGBUF_DISCARD_BIT);
-            let next = position + (HEADER + u64::from(len)).next_multiple_of(8);
-            if word & BPF_RINGBUF_BUSY_BIT != 0 {
-                complete = next >= end;
-                break;
+        let mut unfinished = std::mem::take(&mut self.unfinished);
+        unfinished.retain(|&position| !self.pass_on(position, &mut record).1);
+        while self.read_until < end {
+            let (next, is_finished) = self.pass_on(self.read_until, &mut record);
+            if !is_finished {
+                unfinished.push(self.read_until);
             }
-            if word & BPF_RINGBUF_DISCARD_BIT == 0 {
-                // SAFETY: a committed record is no longer than the ring, and is ours until we move past it.
-                record(unsafe { slice::from_raw_parts(start.add(HEADER as usize), len as usize) });
-            }
-            position = next;
+            self.read_until = next;
         }
-        consumed.store(position, Ordering::Release);
-        complete
+        let consumed = unfinished.first().copied().unwrap_or(self.read_until);
+        Self::position(&self.consumer).store(consumed, Ordering::Release);
+        self.unfinished = unfinished;
+    }
+
+    /// Returns the position of the next record, and whether this one was finished.
+    fn pass_on(&self, position: u64, record: &mut impl FnMut(&[u8])) -> (u64, bool) {
+        // SAFETY: the offset is inside the data, where the kernel has written an aligned header.
+        let (start, word) = unsafe {
+            let start = self.producer.as_ptr().add(PAGE_SIZE + (position % self.size) as usize);
+            (start, (*start.cast::<AtomicU32>()).load(Ordering::Acquire))
+        };
+        let len = word & !(BPF_RINGBUF_BUSY_BIT | BPF_RINGBUF_DISCARD_BIT);
+        if word == len {
+            // SAFETY: a committed record is no longer than the ring, and is ours until we move past it.
+            record(unsafe { slice::from_raw_parts(start.add(HEADER as usize), len as usize) });
+        }
+        (position + (HEADER + u64::from(len)).next_multiple_of(8), word & BPF_RINGBUF_BUSY_BIT == 0)
     }
 }
 

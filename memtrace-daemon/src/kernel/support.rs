@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{FAULT_TRACEPOINTS, Options, btf, prepare};
+use super::{Options, btf, prepare, tracepoints};
 use crate::probe::has_unswappable_scopes;
 
 /// The inode of the first pid namespace is a constant in the kernel.
@@ -41,6 +41,14 @@ fn has_seccomp_fault(version: Version) -> bool {
 /// Whether a return probe kills a process that has a seccomp filter such as Docker's.
 pub fn return_probes_can_kill() -> bool {
     has_seccomp_fault(parse_version(&release()))
+}
+
+/// Whether a tracepoint's program can be preempted. Many builds of Linux 7 ignore a request for no preemption, and only
+/// debugfs would tell. The runs that they skip are still counted.
+pub fn preempts_tracepoints() -> bool {
+    let options = procfs::cmdline().unwrap_or_default();
+    let mode = options.iter().rev().find_map(|option| option.strip_prefix("preempt="));
+    parse_version(&release()) >= (7, 0, 0) && !matches!(mode, Some("none" | "voluntary"))
 }
 
 fn judge_kernel(release: &str) -> (Outcome, String) {
@@ -93,7 +101,7 @@ fn page_faults() -> (Outcome, String) {
     let types = fs::read(btf::PATH).unwrap_or_default();
     let is_missing =
         |name: &&str| memchr::memmem::rfind(&types, format!("btf_trace_{name}\0").as_bytes()).is_none();
-    match FAULT_TRACEPOINTS.into_iter().map(|(_, tracepoint)| tracepoint).find(is_missing) {
+    match tracepoints::FAULTS.iter().flat_map(|attachment| attachment.1).copied().find(is_missing) {
         None => (Outcome::Ok, "can be traced".into()),
         Some(name) => {
             (Outcome::Limited, format!("there is no tracepoint {name}, and so no domain `resident`"))
@@ -118,6 +126,7 @@ pub fn try_programs() -> Option<Check> {
         idle_probes: false,
         tasks: true,
         candidates: true,
+        spares: preempts_tracepoints(),
     };
     let outcome = match prepare(&options) {
         Ok(_) => (Outcome::Ok, "the kernel accepts them".into()),

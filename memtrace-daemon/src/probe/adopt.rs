@@ -22,7 +22,7 @@ impl Follower {
             for (parent, parent_image, done) in std::mem::take(&mut generation) {
                 for &child in children.get(&parent).into_iter().flatten() {
                     if child == std::process::id()
-                        || self.maps.process(child).is_some_and(|it| it.tree != tree.0 || it.forked_at > done)
+                        || self.maps.process(child).is_some_and(|it| it.tree != tree.0 || it.since > done)
                         || requester.is_some_and(|user| running::owner(child) != Some(user))
                     {
                         continue;
@@ -76,8 +76,16 @@ impl Follower {
         // The engine must know the image before the kernel sends anything about it.
         self.introduce(identity, launcher)?;
         let (tree, python) = (tree.id.0, Default::default());
-        let process =
-            Process { image: id, books: id, space: id, forked_at: 0, tree, heap, heap_so_far: heap, python };
+        let process = Process {
+            image: id,
+            books: id,
+            space: id,
+            since: clock::now(),
+            tree,
+            heap,
+            heap_so_far: heap,
+            python,
+        };
         let added = self.maps.add_process(pid, process);
         // If it exited just before, nothing else would take the entry out, and the pid's next owner would get it.
         if added.is_err() || (!running::has_memory(pid) && self.maps.remove_process(pid)) {
@@ -135,8 +143,8 @@ impl Follower {
 
     pub(super) fn remove_members(&self, tree: TreeId) -> Result<u32, Stopped> {
         // A member can fork between our listing and its removal.
-        while self.kernel_members(tree)?.into_iter().filter(|&pid| self.maps.remove_process(pid)).count() > 0
-        {
+        while let members @ [_, ..] = &self.kernel_members(tree)?[..] {
+            self.maps.unfollow(members);
         }
         self.engine.call(move |engine| engine.unfollow(tree))
     }

@@ -57,7 +57,7 @@ impl Follower {
         match tree.parent.and_then(|parent| self.index_of(parent)) {
             Some(parent) => drop(self.enlist(parent, None, |_| Ok(vec![pid]))?),
             None => {
-                self.maps.remove_process(pid);
+                self.maps.unfollow(&[pid]);
                 self.engine.call(move |engine| {
                     engine.stop_following([ImageId(member.image)].into(), Gap::Unfollowed)
                 })?;

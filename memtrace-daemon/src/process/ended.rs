@@ -166,7 +166,7 @@ mod tests {
     fn end(ended: &mut Ended, tree: u64, id: u64, seconds: u64, oom_killed: bool) {
         let found = Identity::found(ImageId(id), None, TreeId(tree), HeapMode::Off, 0);
         let image = Image::new(Identity { oom_killed, ..found }, Mappings::default());
-        ended.add(image.close(End::Exit(None), seconds * SECOND, 0));
+        ended.add(image.close(End::Exit(None), seconds * SECOND, Default::default()));
     }
 
     fn ids(ended: &Ended) -> Vec<u64> {

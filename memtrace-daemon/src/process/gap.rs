@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::atomic::Ordering};
 
-use memtrace_common::paging::WINDOW_PAGES;
+use memtrace_common::{maps::Loss, paging::WINDOW_PAGES};
 
 use super::{HeapMode, MappedFile, Part, Probed, Probing, Summary, text};
 use crate::{memory::Domain, report::units::count, stack::Cut};
@@ -30,7 +30,9 @@ pub enum Gap {
     NoFaults(String),
     /// The perf map's name, and why it is not used.
     PerfMapRefused(String, &'static str),
-    LostEvents(u64),
+    LostEvents(Loss, u64),
+    /// The kernel has skipped the programs this often, for processes that it doesn't name.
+    SkippedRuns(u64),
     /// Its start or end was among the lost events.
     LostLifecycle,
     TruncatedStacks(Cut, u64),
@@ -61,7 +63,7 @@ impl Gap {
             Self::NoFaults(_) => "resident_off",
             Self::Unseen => "unseen_blocks",
             Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
-            Self::LostEvents(_) | Self::LostLifecycle => "lost_events",
+            Self::LostEvents(..) | Self::SkippedRuns(_) | Self::LostLifecycle => "lost_events",
             Self::TruncatedStacks(..) => "truncated_stacks",
             Self::ProbesRefused(_)
             | Self::AllocatorNotProbed(..)
@@ -105,12 +107,15 @@ impl Gap {
             Self::Is32Bit => "it is a 32-bit program, so none of its memory is counted".into(),
             Self::NoFaults(why) => format!("its resident pages are not counted: {why}"),
             Self::PerfMapRefused(name, why) => format!("/tmp/{name} is not used, so its JIT frames have no names: {why}"),
-            Self::LostEvents(lost) => format!(
-                "{} lost because the daemon fell behind, so its figures may be too high or too low; \
-                 a larger --ring-size helps",
-                count(*lost, "event", "events")
+            Self::LostEvents(cause, lost) => {
+                format!("{} lost, so its figures may be too high or too low: {}", count(*lost, "event", "events"), explain(*cause))
+            }
+            Self::SkippedRuns(runs) => format!(
+                "while it ran, the kernel skipped the probes for up to {} on this machine, because another task was \
+                 preempted in them; it may lack a child, a mapping or some pages",
+                count(*runs, "event", "events")
             ),
-            Self::LostLifecycle => "the record of its start or its end was lost; a larger --ring-size helps".into(),
+            Self::LostLifecycle => "the record of its start or its end was among the events that were lost".into(),
             Self::TruncatedStacks(cut, calls) => {
                 let calls = count(*calls, "call or page fault has", "calls or page faults have");
                 format!("{calls} an incomplete stack: {}", cut.reason())
@@ -130,6 +135,17 @@ impl Gap {
                 format!("{path} could not be opened in time or has been overwritten, so its frames have no names")
             }
         }
+    }
+}
+
+fn explain(cause: Loss) -> &'static str {
+    match cause {
+        Loss::RingFull => "the daemon fell behind; a larger --ring-size helps",
+        Loss::NoThreadState => "too many threads are traced, or the kernel had no memory for another",
+        Loss::SamplesFull => "too many sampled blocks are live; a larger --sample-interval helps",
+        Loss::ProcessesFull => "too many processes are followed, so some of its children are not",
+        Loss::Unreadable => "the result of a call could not be read",
+        Loss::Skipped => "the kernel skipped a probe, because another task was preempted in it",
     }
 }
 
@@ -205,11 +221,13 @@ fn in_books(summary: &Summary) -> Vec<Gap> {
             }
         }
     }
-    let lost = (summary.lost_events > 0).then_some(Gap::LostEvents(summary.lost_events));
+    let lost = Loss::ALL.into_iter().zip(summary.losses).filter(|&(_, lost)| lost > 0);
+    let lost = lost.map(|(cause, lost)| Gap::LostEvents(cause, lost));
+    let skipped = (summary.skipped_runs > 0).then_some(Gap::SkippedRuns(summary.skipped_runs));
     let gap = |(cut, calls)| match cut {
         Cut::Unseen => Gap::Unseen,
         Cut::Shed => Gap::MemoryLimit("stacks that held nothing, then or at the peak, were summed into one"),
         _ => Gap::TruncatedStacks(cut, calls),
     };
-    lost.into_iter().chain(cuts.into_iter().map(gap)).collect()
+    lost.chain(skipped).chain(cuts.into_iter().map(gap)).collect()
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
-use memtrace_common::python::Loaded;
+use memtrace_common::{maps::Losses, python::Loaded};
 
 use super::{
     FileId, HeapMode, MappedFile, Mapping, Mappings, Part, PerfMap, Probing,
@@ -122,6 +122,8 @@ pub struct Image {
     pub above_threshold: bool,
     /// When it was last announced to have run out of memory on a GPU.
     pub ran_out_at: Option<u64>,
+    /// How many events the kernel has kept from the programs while it ran, of any process on the machine.
+    pub skipped_runs: u64,
     /// Every file that it has had mapped, and since when.
     files: HashMap<FileId, (Arc<MappedFile>, u64)>,
 }
@@ -132,7 +134,9 @@ pub struct Summary {
     pub identity: Identity,
     /// How and when it ended.
     pub end: Option<(End, u64)>,
-    pub lost_events: u64,
+    pub losses: Losses,
+    /// See [`Image::skipped_runs`].
+    pub skipped_runs: u64,
     pub is_python: bool,
     pub gaps: Vec<Gap>,
     pub heap_so_far: u32,
@@ -159,6 +163,7 @@ impl Image {
             rss_floor: u64::MAX,
             above_threshold: false,
             ran_out_at: None,
+            skipped_runs: 0,
             identity,
             stand_in: false,
             shares: None,
@@ -212,11 +217,12 @@ impl Image {
         }
     }
 
-    pub fn summary(&self, lost_events: u64) -> Summary {
+    pub fn summary(&self, losses: Losses) -> Summary {
         Summary {
             identity: self.identity.clone(),
             end: self.ended,
-            lost_events,
+            losses,
+            skipped_runs: self.skipped_runs,
             is_python: self.python.is_some(),
             gaps: self
                 .gaps
@@ -240,8 +246,8 @@ impl Image {
     }
 
     /// Closes the books, and lets go of the files that neither a frame nor a gap can need.
-    pub fn close(self, end: End, time: u64, lost_events: u64) -> Summary {
-        let mut summary = Summary { end: Some((end, time)), ..self.summary(lost_events) };
+    pub fn close(self, end: End, time: u64, losses: Losses) -> Summary {
+        let mut summary = Summary { end: Some((end, time)), ..self.summary(losses) };
         let in_stacks = summary.files_in_stacks();
         let parts = Part::traced(summary.heap_so_far != 0);
         let matters =

@@ -150,7 +150,7 @@ impl Session {
                 .map(|(kind, detail)| proto::Note { kind: kind.into(), detail: detail.into() })
                 .into_iter()
                 .collect(),
-            lost_events: image.lost_events,
+            lost_events: image.losses.iter().sum(),
             gaps: gaps
                 .iter()
                 .map(|gap| proto::Gap { kind: gap.kind().into(), detail: gap.detail() })

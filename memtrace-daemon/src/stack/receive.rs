@@ -60,8 +60,8 @@ impl ImageStacks {
         self.parts.remove(&header.tid).filter(|parts| parts.time == header.time).unwrap_or_default()
     }
 
-    pub fn add_page(&mut self, page: &StackPage) {
-        self.parts(&page.header).pages.add(page);
+    pub fn add_page(&mut self, page: &StackPage, bytes: &[u8]) {
+        self.parts(&page.header).pages.add(page.address, bytes);
     }
 
     pub fn add_python_frames(&mut self, header: &Header, frames: &[record::PythonFrame]) {

@@ -91,8 +91,9 @@ impl Tracer {
             idle_probes,
             tasks: needs_pins,
             candidates: settings.chooses,
+            spares: kernel::support::preempts_tracepoints(),
         };
-        let Kernel { attached, maps, programs, rings, tasks, no_faults, mut log } =
+        let Kernel { attached, maps, programs, rings, tasks, skips, no_faults, mut log } =
             kernel::load(&options).context("can't load the eBPF programs")?;
         let (maps, ring_bytes) = (Arc::new(maps), rings.len() as u64 * u64::from(ring_size));
         let prober = Prober::new(programs, maps.clone(), settings.safe_returns)
@@ -126,7 +127,7 @@ impl Tracer {
         let limits =
             engine::Settings { keep_ended: settings.keep_exited, max_memory, sample_interval, rss_threshold };
         Engine::new(maps.clone(), limits, request, newsroom.clone())
-            .start(deliveries, move || log.flush())?;
+            .start(deliveries, skips, move || log.flush())?;
 
         let (handle, pins) =
             (engine.clone(), needs_pins.then(|| Pins::start(tasks, engine.clone())).transpose()?);

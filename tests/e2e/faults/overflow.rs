@@ -79,5 +79,8 @@ fn a_child_that_the_full_map_of_processes_cannot_take_runs_and_its_parent_is_mar
         marked.map(|it| (it.pid.to_string(), it.lost_events)).collect::<Vec<_>>(),
         [(target.pid.clone(), 1)]
     );
+    let gaps: Vec<_> =
+        report.processes.iter().flat_map(|it| &it.gaps).filter(|it| it.kind == "lost_events").collect();
+    assert!(matches!(gaps[..], [gap] if gap.detail.contains("too many processes")), "{gaps:?}");
     assert_eq!(calm.order("a"), "ok");
 }

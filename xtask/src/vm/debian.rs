@@ -7,7 +7,7 @@ use anyhow::Context;
 
 use crate::{
     ebpf::find_program,
-    setup::{apt_install, apt_unpack, apt_update},
+    setup::{Sources, apt_install, apt_update},
     shell::Run,
     tools,
 };
@@ -21,7 +21,7 @@ pub fn emulator() -> anyhow::Result<PathBuf> {
         .context("the guests are made from Debian 12's packages, and there is no apt-get")?;
     let prefix = tools::once("qemu", QEMU, |prefix| {
         apt_update()?;
-        apt_unpack(QEMU, prefix)
+        Sources::System.unpack(QEMU, prefix)
     })?;
     let needs = Command::new("apt-cache").args(["depends", "--important", QEMU[0]]).read()?;
     let needs = needs.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
@@ -39,21 +39,35 @@ fn newest(listing: &str) -> Option<&str> {
 }
 
 pub struct Kernel {
+    pub release: String,
     pub image: PathBuf,
     pub modules: PathBuf,
 }
 
 /// The cloud kernel of `series` that was the newest when it was first asked for.
 pub fn kernel(series: &str) -> anyhow::Result<Kernel> {
-    let pattern = format!(r"^linux-image-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
+    // Debian 13's backports have Linux 7, with the image and the modules in packages of their own.
+    let is_backport = series.starts_with("7.");
+    let kind = if is_backport { "binary" } else { "image" };
+    let pattern = format!(r"^linux-{kind}-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."));
     let prefix = tools::once(&format!("linux-{series}"), &[&pattern], |prefix| {
-        apt_update()?;
-        let listing = Command::new("apt-cache").args(["search", "--names-only", &pattern]).read()?;
-        let package = newest(&listing)
-            .with_context(|| format!("apt has no package like {pattern}. Debian 12 has both kernels"))?;
-        apt_unpack(&[package], prefix)
+        let sources = if is_backport {
+            Sources::suite("trixie-backports")?
+        } else {
+            apt_update().map(|()| Sources::System)?
+        };
+        let listing = sources.apt("apt-cache").args(["search", "--names-only", &pattern]).read()?;
+        let image = newest(&listing).with_context(|| format!("apt has no package like {pattern}"))?;
+        let modules = is_backport.then(|| image.replace("binary", "modules"));
+        sources.unpack(&Vec::from_iter([image].into_iter().chain(modules.as_deref())), prefix)
     })?;
-    let modules = fs::read_dir(prefix.join("lib/modules"))?.next().context("the kernel has no modules")??;
-    let image = prefix.join(format!("boot/vmlinuz-{}", modules.file_name().display()));
-    Ok(Kernel { image, modules: modules.path().join("kernel") })
+    let folder = prefix.join(if is_backport { "usr/lib/modules" } else { "lib/modules" });
+    let entry = fs::read_dir(folder)?.next().context("the kernel has no modules")??;
+    let release = entry.file_name().display().to_string();
+    let image = if is_backport {
+        entry.path().join("vmlinuz")
+    } else {
+        prefix.join(format!("boot/vmlinuz-{release}"))
+    };
+    Ok(Kernel { release, image, modules: entry.path().join("kernel") })
 }

@@ -22,7 +22,7 @@ use crate::{
 
 const MEMORY: &str = "4G";
 
-/// What virtiofs needs, each after its own needs. A kernel that lacks one has it built in.
+/// What virtiofs and the tests' mounts need, each after its own needs. A kernel that lacks one has it built in.
 const MODULES: &[&str] = &[
     "drivers/virtio/virtio_ring",
     "drivers/virtio/virtio",
@@ -31,6 +31,8 @@ const MODULES: &[&str] = &[
     "drivers/virtio/virtio_pci",
     "fs/fuse/fuse",
     "fs/fuse/virtiofs",
+    "drivers/block/loop",
+    "fs/overlayfs/overlay",
 ];
 
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off init_on_alloc=0 transparent_hugepage=madvise";
@@ -39,6 +41,8 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitig
 pub struct Guest<'a> {
     pub series: &'a str,
     pub cpus: u32,
+    /// The value of the kernel's option `preempt`.
+    pub preempt: &'a str,
     /// After this long it is taken to have hung.
     pub limit: Duration,
     /// Whether each line of its output begins with the series.
@@ -99,8 +103,8 @@ impl Guest<'_> {
     /// Runs `command` as root, passes on its output, and returns its exit status.
     pub fn run(self, command: &Command) -> anyhow::Result<u8> {
         let (emulator, kernel) = (debian::emulator()?, debian::kernel(self.series)?);
-        let name = kernel.image.file_name().unwrap_or_default().to_string_lossy().replace("vmlinuz-", "");
-        say(&format!("booting Linux {name} on {} CPU{}", self.cpus, if self.cpus == 1 { "" } else { "s" }));
+        let cpus = if self.cpus == 1 { "1 CPU".into() } else { format!("{} CPUs", self.cpus) };
+        say(&format!("booting Linux {} on {cpus}, with preempt={}", kernel.release, self.preempt));
 
         // Cargo gives this folder to tests, which keep the programs that they have built in it.
         let writable = target_dir().join("tmp");
@@ -159,7 +163,8 @@ impl Guest<'_> {
             // Emulating five levels of page tables is slow, and so is copying memory a byte at a time.
             .args(["-cpu", "max,la57=off,erms=off,fsrm=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
-            .args(["-machine", "q35,memory-backend=memory", "-serial", "stdio", "-append", KERNEL_OPTIONS])
+            .args(["-machine", "q35,memory-backend=memory", "-serial", "stdio"])
+            .args(["-append", &format!("{KERNEL_OPTIONS} preempt={}", self.preempt)])
             .args(["-chardev", &format!("socket,id=files,path={}", socket.display())])
             .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"]);
         qemu

@@ -1,4 +1,4 @@
-//! The end-to-end tests, or any command, on the oldest kernels that memtrace supports.
+//! The end-to-end tests, or any command, on the oldest kernel that memtrace supports and on later ones.
 
 mod debian;
 mod guest;
@@ -17,7 +17,9 @@ use crate::{
     test,
 };
 
-const KERNELS: [&str; 2] = ["6.1", "6.12"];
+const KERNELS: [&str; 3] = ["6.1", "6.12", "7.2"];
+
+const PREEMPTION_MODES: [&str; 4] = ["none", "voluntary", "lazy", "full"];
 
 /// The kernel swaps perf contexts only between tasks on one CPU, so these also run in a guest that has no other.
 const DEEP_TREES: &[&str] = &["tree::a_chain_of", "tree::daemons_that_outlive"];
@@ -30,17 +32,19 @@ const CORE: &[&str] = &[
     "errors::doctor",
     "faults::targets::a_seccomp_filter",
     "heap::counts_each_function",
+    "preemption::no_uprobe",
     "python::attaching_to_a_running",
     "stacks::hard_stacks_are_whole_with_no_frame",
 ];
 
-const CORE_LIMIT: Duration = Duration::from_mins(15);
+const CORE_LIMIT: Duration = Duration::from_mins(20);
 const LIMIT: Duration = Duration::from_hours(4);
 
 #[derive(Default)]
 struct Options {
     kernels: Vec<&'static str>,
     cpus: Option<u32>,
+    preempt: Option<&'static str>,
     core: bool,
     filters: Vec<OsString>,
     command: Option<Vec<OsString>>,
@@ -57,13 +61,19 @@ impl Options {
                 "--kernel" => {
                     let wanted = value();
                     let kernel = KERNELS.into_iter().find(|series| *series == wanted);
-                    options
-                        .kernels
-                        .push(kernel.with_context(|| format!("--kernel takes {}", KERNELS.join(" or ")))?);
+                    options.kernels.push(
+                        kernel.with_context(|| format!("--kernel takes one of {}", KERNELS.join(", ")))?,
+                    );
                 }
                 "--cpus" => {
                     let cpus = value().parse().ok().filter(|cpus| (1..=64).contains(cpus));
                     options.cpus = Some(cpus.context("--cpus takes a number from 1 to 64")?);
+                }
+                "--preempt" => {
+                    let wanted = value();
+                    let mode = PREEMPTION_MODES.into_iter().find(|mode| *mode == wanted);
+                    let modes = PREEMPTION_MODES.join(", ");
+                    options.preempt = Some(mode.with_context(|| format!("--preempt takes one of {modes}"))?);
                 }
                 "--core" => options.core = true,
                 "--" => options.command = Some(words.by_ref().cloned().collect()),
@@ -78,6 +88,11 @@ impl Options {
         options.kernels.dedup();
         Ok(options)
     }
+
+    /// Full preemption is the hardest on the probes. 6.1 keeps Debian's default, so that one guest has it.
+    fn preempt(&self, series: &str) -> &'static str {
+        self.preempt.unwrap_or(if series == "6.1" { "voluntary" } else { "full" })
+    }
 }
 
 /// Returns the status to exit with.
@@ -90,14 +105,20 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
     ensure!(!options.core && options.filters.is_empty(), "give either tests or a command, not both");
     let (program, arguments) = words.split_first().context("there is no command after --")?;
     let mut worst = 0;
-    for series in options.kernels {
-        let guest = Guest { series, cpus: options.cpus.unwrap_or(2), limit: LIMIT, is_labelled: false };
+    for &series in &options.kernels {
+        let guest = Guest {
+            series,
+            preempt: options.preempt(series),
+            cpus: options.cpus.unwrap_or(2),
+            limit: LIMIT,
+            is_labelled: false,
+        };
         worst = worst.max(guest.run(Command::new(program).args(arguments))?);
     }
     Ok(worst)
 }
 
-/// The core set, on both kernels.
+/// The core set, on each kernel.
 pub fn core(environment: &test::Environment) -> anyhow::Result<()> {
     run_tests(&Options { kernels: KERNELS.into(), core: true, ..Options::default() }, environment)
 }
@@ -135,7 +156,13 @@ fn run_tests(options: &Options, environment: &test::Environment) -> anyhow::Resu
                 command.env("MEMTRACE_TEST_PYTHONS", "/usr/bin/python3");
             }
             let limit = if options.core { CORE_LIMIT } else { LIMIT };
-            let guest = Guest { series, cpus: *cpus, limit, is_labelled: options.kernels.len() > 1 };
+            let guest = Guest {
+                series,
+                preempt: options.preempt(series),
+                cpus: *cpus,
+                limit,
+                is_labelled: options.kernels.len() > 1,
+            };
             if guest.run(command.arg("--include-ignored").args(filters))? != 0 {
                 failed.push(format!("--kernel {series} --cpus {cpus}"));
             }
