@@ -5,7 +5,12 @@
 
 use core::ptr::read_volatile;
 
-use aya_ebpf::{macros::map, maps::Array, programs::RawTracePointContext};
+use aya_ebpf::{
+    EbpfContext,
+    macros::{map, raw_tracepoint, tracepoint},
+    maps::Array,
+    programs::{RawTracePointContext, TracePointContext},
+};
 use memtrace_common::{
     PAGE_SIZE,
     hash::mix,
@@ -17,7 +22,8 @@ use crate::{
     kernel::{NOT_MAPPED, field, find_vma, now, untyped},
     maps::{current_ids, followed},
     paging::{self, Change, VM_MAYSHARE, backing_of},
-    preemption::{Turn, with_spare},
+    preemption::PASS_ON,
+    ring::deliver_wake,
     x86_64::{Syscall, fault, syscall},
 };
 
@@ -61,13 +67,10 @@ fn last_fault(tid: u32) -> Option<&'static mut Slot> {
     FAULTS.get_ptr_mut(tid % SLOTS).map(|fault| unsafe { &mut *fault })
 }
 
-// The first pair is also attached to the faults that the kernel takes for a process, as when `read` fills a new
-// buffer. Neither pair takes turns: a fault can be noted twice, and the first to see its page takes it from its slot.
-with_spare!(page_faulted, page_faulted_spare = note_fault);
-with_spare!(page_allocated, page_allocated_spare = note_page);
-
-#[inline(always)]
-fn note_fault(context: RawTracePointContext, _: Turn) -> u32 {
+/// Also attached to the faults that the kernel takes for a process, as when `read` fills a new buffer. Interrupts are
+/// off, so it is never preempted.
+#[raw_tracepoint(tracepoint = "page_fault_user")]
+fn page_faulted(context: RawTracePointContext) -> u32 {
     let (_, tid) = current_ids();
     if let Some(slot) = last_fault(tid) {
         let fault = Fault { address: context.arg(0), error: context.arg(2) };
@@ -76,12 +79,31 @@ fn note_fault(context: RawTracePointContext, _: Turn) -> u32 {
     0
 }
 
-#[inline(always)]
-fn note_page(context: RawTracePointContext, _: Turn) -> u32 {
-    let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
-    if page == 0 || flags & GFP_USER_PAGE != GFP_USER_PAGE {
-        return 0;
+#[tracepoint]
+fn page_allocated_first(context: TracePointContext) -> u32 {
+    let event = untyped(context.as_ptr() as u64);
+    let flags = field!(event, new_page_flags as u32);
+    if is_user_page(flags) && field!(event, new_page_number) != u64::MAX {
+        note_page(field!(event, new_page_order as u32), flags);
+        deliver_wake();
     }
+    PASS_ON
+}
+
+#[raw_tracepoint(tracepoint = "mm_page_alloc")]
+fn page_allocated(context: RawTracePointContext) -> u32 {
+    let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
+    if page != 0 && is_user_page(flags) { note_page(order, flags) } else { 0 }
+}
+
+#[inline(always)]
+fn is_user_page(flags: u32) -> bool {
+    flags & GFP_USER_PAGE == GFP_USER_PAGE
+}
+
+/// The two programs need not take turns: the one that sees the page first takes its fault from the slot.
+#[inline(always)]
+fn note_page(order: u32, flags: u32) -> u32 {
     let (pid, tid) = current_ids();
     let Some(slot) = last_fault(tid) else { return 0 };
     // SAFETY: they are references. Each must be read exactly once.

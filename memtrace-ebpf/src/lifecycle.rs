@@ -1,7 +1,12 @@
 //! Probes on fork, exec, exit and the out-of-memory killer. They keep the set of followed processes with no help from the daemon, so a
 //! child is a member before its first instruction.
 
-use aya_ebpf::{Global, bindings::BPF_ANY, macros::raw_tracepoint, programs::RawTracePointContext};
+use aya_ebpf::{
+    EbpfContext, Global,
+    bindings::BPF_ANY,
+    macros::{raw_tracepoint, tracepoint},
+    programs::{RawTracePointContext, TracePointContext},
+};
 use aya_log_ebpf::warn;
 use memtrace_common::{
     maps::{Loss, Process, heap},
@@ -9,10 +14,10 @@ use memtrace_common::{
 };
 
 use crate::{
-    kernel::{current_task, field, opaque},
+    kernel::{current_task, field, offset, opaque, untyped},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
-    preemption::{Turn, with_spare},
+    preemption::{PASS_ON, Turn},
     python,
     ring::{Ring, Share, Wake, emit, header, wake_soon},
     tasks,
@@ -37,24 +42,36 @@ fn scope_flag(task: u64) -> u16 {
     if field!(task, task_perf_context) == 0 { flag::OUT_OF_SCOPE } else { 0 }
 }
 
-with_spare!(task_created, task_created_spare = note_fork);
-with_spare!(program_replaced, program_replaced_spare = note_exec);
-with_spare!(task_ended, task_ended_spare = note_exit);
+#[tracepoint]
+fn task_created_first(context: TracePointContext) -> u32 {
+    let event = untyped(context.as_ptr() as u64);
+    let tid = field!(event, new_task_tid as u32);
+    // The event doesn't point to the new task. With CLONE_PARENT it is not our child, and our own events have to tell.
+    let child = field!(current_task(), task_last_child).wrapping_sub(offset!(task_sibling));
+    let task = if field!(child, task_tid as u32) == tid { child } else { current_task() };
+    note_fork(&context, task, tid, field!(event, new_task_flags), Turn::First);
+    PASS_ON
+}
+
+#[raw_tracepoint(tracepoint = "task_newtask")]
+fn task_created(context: RawTracePointContext) -> u32 {
+    let task: u64 = context.arg(0);
+    note_fork(&context, task, field!(task, task_tid as u32), context.arg(1), Turn::Spare)
+}
 
 #[inline(always)]
-fn note_fork(context: RawTracePointContext, turn: Turn) -> u32 {
-    let (task, clone_flags): (u64, u64) = (context.arg(0), context.arg(1));
-    if !turn.takes(|| field!(task, task_tid as u32).into()) {
+fn note_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u64, turn: Turn) -> u32 {
+    if !turn.takes(|| new_tid.into()) {
         return 0;
     }
     let (parent_pid, tid) = current_ids();
     let Some(parent) = followed(parent_pid) else { return 0 };
     if clone_flags & CLONE_THREAD != 0 {
-        tasks::send(kind::FORK, parent, [parent_pid, field!(task, task_tid as u32), tid]);
+        tasks::send(kind::FORK, parent, [parent_pid, new_tid, tid]);
         return 0;
     }
 
-    let (pid, image) = (field!(task, task_tgid as u32), new_id());
+    let (pid, image) = (new_tid, new_id());
     let (books, heap_so_far, shares) = match clone_flags & CLONE_VM {
         0 => (image, parent.heap, 0),
         _ => (parent.books, parent.heap_so_far, flag::SHARES_MEMORY),
@@ -63,7 +80,7 @@ fn note_fork(context: RawTracePointContext, turn: Turn) -> u32 {
     let python = python::loaded_in(parent);
     let child = Process { image, books, heap_so_far, since: header.time, python, ..*parent };
     if let Err(error) = PROCESSES.insert(pid, child, BPF_ANY.into()) {
-        warn!(&context, "can't follow the new process {}: error {}", pid, error);
+        warn!(context, "can't follow the new process {}: error {}", pid, error);
         count_loss(parent.image, Loss::ProcessesFull);
         return 0;
     }
@@ -74,8 +91,15 @@ fn note_fork(context: RawTracePointContext, turn: Turn) -> u32 {
     0
 }
 
-/// `BINPRM_FLAGS_ENFORCE_NONDUMP`: the user may run the file, and not read it.
-const UNREADABLE_PROGRAM: u32 = 1;
+/// Whether its user may read its memory. That is not so for a program that they may run, and not read.
+#[inline(always)]
+fn is_dumpable(task: u64, mm: u64) -> bool {
+    const BY_OWNER: u32 = 1;
+    match offset!(task_exec_state) {
+        0 => field!(mm, mm_flags as u32) & 3 == BY_OWNER,
+        _ => field!(field!(task, task_exec_state), exec_state_dumpable as u32) == BY_OWNER,
+    }
+}
 
 #[repr(C)]
 struct ExecRecord<const CAPACITY: usize> {
@@ -83,14 +107,25 @@ struct ExecRecord<const CAPACITY: usize> {
     arguments: [u8; CAPACITY],
 }
 
+#[tracepoint]
+fn program_replaced_first(context: TracePointContext) -> u32 {
+    note_exec(field!(untyped(context.as_ptr() as u64), exec_old_tid as u32), Turn::First);
+    PASS_ON
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+fn program_replaced(context: RawTracePointContext) -> u32 {
+    note_exec(context.arg(1), Turn::Spare)
+}
+
 #[inline(always)]
-fn note_exec(context: RawTracePointContext, turn: Turn) -> u32 {
+fn note_exec(old_tid: u32, turn: Turn) -> u32 {
     if !turn.takes(|| field!(current_task(), task_mm)) {
         return 0;
     }
     let (pid, tid) = current_ids();
     // A thread that execs takes over the process's id.
-    thread::forget(context.arg::<u32>(1));
+    thread::forget(old_tid);
     let Some(process) = followed(pid) else { return offer(pid) };
 
     let task = current_task();
@@ -102,7 +137,7 @@ fn note_exec(context: RawTracePointContext, turn: Turn) -> u32 {
         || field!(credentials, credentials_gid as u32)
             != field!(credentials, credentials_effective_gid as u32)
         || field!(credentials, credentials_capabilities) != 0
-        || field!(context.arg::<u64>(2), exec_flags as u32) & UNREADABLE_PROGRAM != 0;
+        || !is_dumpable(task, mm);
     let exec = Exec {
         uid,
         privileged: privileged.into(),
@@ -113,7 +148,7 @@ fn note_exec(context: RawTracePointContext, turn: Turn) -> u32 {
     };
     (process.image, process.books, process.space) = (exec.next, exec.next, exec.next);
     (process.python.file_key, process.heap_so_far) = (0, process.heap);
-    tasks::send(kind::EXEC, process, [pid, tid, context.arg(1)]);
+    tasks::send(kind::EXEC, process, [pid, tid, old_tid]);
     if exec.arguments_len <= 1024 {
         send_exec::<1024>(&exec, start);
     } else {
@@ -136,8 +171,19 @@ fn send_exec<const CAPACITY: usize>(exec: &Exec, arguments: u64) {
     });
 }
 
+#[tracepoint]
+fn task_ended_first(_: TracePointContext) -> u32 {
+    note_exit(Turn::First);
+    PASS_ON
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+fn task_ended(_: RawTracePointContext) -> u32 {
+    note_exit(Turn::Spare)
+}
+
 #[inline(always)]
-fn note_exit(_: RawTracePointContext, turn: Turn) -> u32 {
+fn note_exit(turn: Turn) -> u32 {
     if !turn.takes(current_task) {
         return 0;
     }

@@ -2,8 +2,10 @@
 //!
 //! A uprobe's program is then simply run twice at once, so it must have no state that belongs to the CPU.
 //!
-//! A tracepoint's program can be preempted from Linux 7.0, and the kernel then skips it for every other task on
-//! that CPU. On such a kernel the daemon attaches a spare behind each one, which does the work if the first was skipped.
+//! A raw tracepoint's program can be preempted from Linux 7.0, and the kernel then skips it for every other task on
+//! that CPU. On such a kernel the daemon attaches a second program, named `…_first`, ahead of it. That one does the work,
+//! and the usual one is its spare. The first is attached to the tracepoint's perf event, so it is never preempted, and
+//! only skipped while a task is preempted in the bpf system call.
 
 use aya_ebpf::{
     EbpfContext, Global,
@@ -14,7 +16,10 @@ use aya_ebpf::{
 
 use crate::maps::current_ids;
 
-/// Not 0 if the spares are attached.
+/// What a perf event's program returns, so that other users of the event still get it.
+pub const PASS_ON: u32 = 1;
+
+/// Not 0 if the first programs are attached.
 #[unsafe(no_mangle)]
 static HAS_SPARES: Global<u64> = Global::new(0);
 
@@ -46,6 +51,7 @@ pub fn has_spares() -> bool {
 #[derive(Clone, Copy)]
 pub enum Turn {
     First,
+    /// Where there is no first, it takes every event.
     Spare,
 }
 
@@ -71,19 +77,3 @@ impl Turn {
         }
     }
 }
-
-/// Defines a tracepoint's program and its spare, which both call `$body` with the context and their [`Turn`].
-macro_rules! with_spare {
-    ($first:ident, $spare:ident = $body:ident) => {
-        #[aya_ebpf::macros::raw_tracepoint]
-        fn $first(context: RawTracePointContext) -> u32 {
-            $body(context, Turn::First)
-        }
-
-        #[aya_ebpf::macros::raw_tracepoint]
-        fn $spare(context: RawTracePointContext) -> u32 {
-            $body(context, Turn::Spare)
-        }
-    };
-}
-pub(crate) use with_spare;

@@ -10,8 +10,7 @@ use aya_ebpf::{
         bpf_get_smp_processor_id, bpf_ringbuf_discard, bpf_ringbuf_output, bpf_ringbuf_query,
         bpf_ringbuf_reserve, bpf_ringbuf_submit,
     },
-    macros::{btf_map, raw_tracepoint},
-    programs::RawTracePointContext,
+    macros::btf_map,
 };
 use memtrace_common::{
     maps::{Loss, MAX_CPUS, counter},
@@ -50,7 +49,7 @@ pub enum Wake {
 /// In a tracepoint's program, takes the place of [`Wake::Now`] once the record is sent.
 ///
 /// The daemon's real-time thread would preempt the program, and the kernel would skip it for other tasks meanwhile.
-/// Where that can happen, it is left to [`wake_daemon`], at the end of the system call.
+/// Where that can happen, it is left to [`deliver_wake`].
 #[inline(always)]
 pub fn wake_soon() {
     match shared_counter(counter::WAKE_WANTED) {
@@ -66,14 +65,13 @@ pub fn wake_now() {
     }
 }
 
-/// Attached behind the spares. If it is skipped, the next system call on the machine will do.
-#[raw_tracepoint(tracepoint = "sys_exit")]
-fn wake_daemon(_: RawTracePointContext) -> u32 {
+/// Ends the programs that are never preempted, such as the one at the end of each system call on the machine.
+#[inline(always)]
+pub fn deliver_wake() {
     if let Some(wanted) = shared_counter(counter::WAKE_WANTED).filter(|wanted| **wanted != 0) {
         *wanted = 0;
         wake_now();
     }
-    0
 }
 
 /// A header stamped with the present time.

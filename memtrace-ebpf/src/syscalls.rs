@@ -5,9 +5,9 @@
 
 use aya_ebpf::{
     bindings::BPF_ANY,
-    macros::{map, raw_tracepoint},
+    macros::{map, raw_tracepoint, tracepoint},
     maps::HashMap,
-    programs::RawTracePointContext,
+    programs::{RawTracePointContext, TracePointContext},
 };
 use memtrace_common::{
     PAGE_SIZE,
@@ -21,7 +21,8 @@ use crate::{
     mapping,
     maps::{count_loss, current_ids, followed},
     paging::{self, Change, VM_MAYSHARE, backing_of},
-    preemption::{Turn, with_spare},
+    preemption::{PASS_ON, Turn},
+    ring::deliver_wake,
     x86_64::{Syscall, syscall},
 };
 
@@ -54,15 +55,27 @@ fn releases(number: u64) -> bool {
     matches!(number, syscall::MUNMAP | syscall::MREMAP | syscall::BRK | syscall::MADVISE | syscall::SHMDT)
 }
 
-/// It has no spare: if it is skipped, the return counts the loss.
+#[tracepoint]
+fn syscall_entered_first(_: TracePointContext) -> u32 {
+    note_entry(Syscall::current_number(), Turn::First);
+    PASS_ON
+}
+
 #[raw_tracepoint(tracepoint = "sys_enter")]
 fn syscall_entered(context: RawTracePointContext) -> u32 {
-    let (call, number): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
+    note_entry(context.arg(1), Turn::Spare)
+}
+
+#[inline(always)]
+fn note_entry(number: u64, turn: Turn) -> u32 {
     if !releases(number) && number != syscall::EXIT_GROUP {
         return 0;
     }
-    let (pid, tid) = current_ids();
+    let (call, (pid, tid)) = (Syscall::current(), current_ids());
     let Some(process) = followed(pid).filter(|_| call.is_64_bit()) else { return 0 };
+    if !turn.takes(|| mix(number, call.argument(0))) {
+        return 0;
+    }
     if number == syscall::EXIT_GROUP {
         paging::send(process, tid, &Change { action: action::COUNT, ..Change::default() }, NO_STACK);
         return 0;
@@ -81,17 +94,28 @@ fn syscall_entered(context: RawTracePointContext) -> u32 {
     0
 }
 
-with_spare!(syscall_returned, syscall_returned_spare = note_return);
+#[tracepoint]
+fn syscall_returned_first(_: TracePointContext) -> u32 {
+    note_return(Turn::First);
+    deliver_wake();
+    PASS_ON
+}
+
+#[raw_tracepoint(tracepoint = "sys_exit")]
+fn syscall_returned(_: RawTracePointContext) -> u32 {
+    note_return(Turn::Spare)
+}
 
 #[inline(always)]
-fn note_return(context: RawTracePointContext, turn: Turn) -> u32 {
-    let (call, result): (_, u64) = (Syscall(context.arg(0)), context.arg(1));
+fn note_return(turn: Turn) -> u32 {
     let number = Syscall::current_number();
     if !releases(number)
         && !matches!(number, syscall::MMAP | syscall::SHMAT | syscall::MPROTECT | syscall::PKEY_MPROTECT)
     {
         return 0;
     }
+    let call = Syscall::current();
+    let result = call.result();
     if !turn.takes(|| mix(mix(number, result), call.argument(0))) {
         return 0;
     }

@@ -117,6 +117,12 @@ impl Syscall {
         read(self.0 + offset_of!(pt_regs, orig_rax) as u64)
     }
 
+    /// Once the call has ended.
+    #[inline(always)]
+    pub fn result(self) -> u64 {
+        read(self.0 + offset_of!(pt_regs, rax) as u64)
+    }
+
     #[inline(always)]
     pub fn argument(self, index: usize) -> u64 {
         const OFFSETS: [usize; 6] = [

@@ -8,7 +8,7 @@ use std::{
 use aya::programs::{ProgramInfo, loaded_programs};
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info, bpf_prog_type};
 
-use crate::support::{Daemon, Sandbox, skip};
+use crate::support::{Daemon, Sandbox, is_guest, skip};
 
 /// `add r9, gs:[…]`, with which the kernel's compiler finds this CPU's stack. It has no other use for r9.
 const FINDS_PRIVATE_STACK: &[u8] = &[0x65, 0x4c, 0x03, 0x0c, 0x25];
@@ -55,10 +55,12 @@ fn no_uprobe_program_has_a_private_stack() {
     }
     uprobes.sort();
     assert_eq!(uprobes, ["call_entered", "call_returned", "do_nothing"].map(|name| (name.to_owned(), false)));
-    // A tracepoint's program is never run twice at once. It shows that we would know a private stack if we saw one.
-    let has_private_stacks =
-        procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 13, 0);
-    assert_eq!(others.iter().any(|(_, is_private)| *is_private), has_private_stacks, "{others:?}");
+    // A tracepoint's program is never run twice at once. In Debian's kernels, it shows that we would know a private
+    // stack if we saw one.
+    if is_guest() {
+        let is_recent = procfs::KernelVersion::current().unwrap() >= procfs::KernelVersion::new(6, 13, 0);
+        assert_eq!(others.iter().any(|(_, is_private)| *is_private), is_recent, "{others:?}");
+    }
 }
 
 mod guest {

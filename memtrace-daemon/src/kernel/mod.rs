@@ -6,8 +6,10 @@ mod drain;
 mod event;
 mod maps;
 mod merge;
+pub mod perf;
 mod ring;
 pub mod support;
+mod tracefs;
 mod tracepoints;
 
 use std::{
@@ -28,6 +30,7 @@ pub use self::{
     event::{Event, Record},
     maps::Maps,
     merge::Merge,
+    tracefs::Tracefs,
     tracepoints::Skips,
 };
 use self::{maps::Plain, ring::Ring};
@@ -70,7 +73,7 @@ pub struct Options {
     pub tasks: bool,
     /// Each process that is not followed is announced when it changes its program or its cgroup.
     pub candidates: bool,
-    /// Each tracepoint's program gets a spare, for when the kernel skips it.
+    /// Each tracepoint that can be preempted gets two programs, since the kernel may skip one.
     pub spares: bool,
 }
 
@@ -136,6 +139,7 @@ fn verify(ebpf: &mut Ebpf, spares: bool) -> anyhow::Result<()> {
     let load = |name: &str, program: &mut Program| {
         let loaded = match program {
             Program::RawTracePoint(program) => program.load(),
+            Program::TracePoint(program) => program.load(),
             Program::UProbe(program) => program.load(),
             _ => Ok(()),
         };
@@ -143,7 +147,7 @@ fn verify(ebpf: &mut Ebpf, spares: bool) -> anyhow::Result<()> {
     };
     thread::scope(|scope| {
         let spawn = |(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program));
-        let needed = ebpf.programs_mut().filter(|(name, _)| spares || !name.ends_with(tracepoints::SPARE));
+        let needed = ebpf.programs_mut().filter(|(name, _)| spares || !name.ends_with(tracepoints::FIRST));
         let loading: Vec<_> = needed.map(spawn).collect();
         loading
             .into_iter()

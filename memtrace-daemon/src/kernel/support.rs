@@ -5,8 +5,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path};
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Options, btf, prepare, tracepoints};
-use crate::probe::has_unswappable_scopes;
+use super::{Options, btf, perf::has_unswappable_scopes, prepare, tracepoints};
 
 /// The inode of the first pid namespace is a constant in the kernel.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -101,7 +100,7 @@ fn page_faults() -> (Outcome, String) {
     let types = fs::read(btf::PATH).unwrap_or_default();
     let is_missing =
         |name: &&str| memchr::memmem::rfind(&types, format!("btf_trace_{name}\0").as_bytes()).is_none();
-    match tracepoints::FAULTS.iter().flat_map(|attachment| attachment.1).copied().find(is_missing) {
+    match tracepoints::FAULTS.iter().map(|attachment| attachment.tracepoint).find(is_missing) {
         None => (Outcome::Ok, "can be traced".into()),
         Some(name) => {
             (Outcome::Limited, format!("there is no tracepoint {name}, and so no domain `resident`"))

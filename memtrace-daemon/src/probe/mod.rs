@@ -9,12 +9,10 @@ mod files;
 mod follow;
 mod inspect;
 mod lease;
-mod perf;
 mod pins;
 mod reassign;
 mod set;
 mod sites;
-mod tracefs;
 mod tree;
 mod writers;
 mod x86_64;
@@ -23,7 +21,6 @@ pub use self::{
     budget::WORTH_A_WARNING,
     choose::{Selector, cgroup_path},
     follow::{FollowError, Follower, Order, Settings},
-    perf::has_unswappable_scopes,
     pins::Pins,
     set::Prober,
 };

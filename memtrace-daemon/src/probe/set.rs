@@ -12,8 +12,8 @@ use std::{
 
 use memtrace_common::site::{role, site_key};
 
-use super::{lease::Lease, perf, sites::ProbeSite, tracefs::Tracefs};
-use crate::kernel::{Maps, ProbePrograms};
+use super::{lease::Lease, sites::ProbeSite};
+use crate::kernel::{Maps, ProbePrograms, Tracefs, perf};
 
 /// What it takes to make probes.
 pub struct Prober {

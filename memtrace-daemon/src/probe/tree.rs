@@ -4,8 +4,11 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use hashbrown::HashSet;
 
-use super::{budget::Budget, choose::Selector, lease::Lease, perf, pins::Pins, set::ProbeSet};
-use crate::process::{HeapMode, ImageId, MappedFile, Part, Probed, Probing, TreeId, running};
+use super::{budget::Budget, choose::Selector, lease::Lease, pins::Pins, set::ProbeSet};
+use crate::{
+    kernel::perf,
+    process::{HeapMode, ImageId, MappedFile, Part, Probed, Probing, TreeId, running},
+};
 
 /// A thread that starts while we look may have come from one that we had not reached, so we look again. One that
 /// comes from a thread that we had reached needs nothing, so a program that never stops starting them is fine.

@@ -84,7 +84,7 @@ impl Tracer {
     pub fn start(settings: Settings) -> anyhow::Result<Self> {
         let Settings { heap, sample_interval, max_overhead, max_memory, ring_size, rss_threshold, .. } =
             settings;
-        let (idle_probes, needs_pins) = (heap == HeapMode::Floor, !probe::has_unswappable_scopes());
+        let (idle_probes, needs_pins) = (heap == HeapMode::Floor, !kernel::perf::has_unswappable_scopes());
         let options = kernel::Options {
             ring_size,
             sample_interval,

@@ -77,7 +77,12 @@ impl Tracefs {
 
     /// The number by which perf knows the event.
     pub fn id(&self, name: &str) -> io::Result<u64> {
-        self.read(&format!("events/{}/{name}/id", self.group))?.trim().parse().map_err(io::Error::other)
+        self.id_in(&self.group, name)
+    }
+
+    /// The same for an event of any group, such as one of the kernel's tracepoints.
+    pub fn id_in(&self, group: &str, name: &str) -> io::Result<u64> {
+        self.read(&format!("events/{group}/{name}/id"))?.trim().parse().map_err(io::Error::other)
     }
 
     /// Fails while a perf event of it is open.
