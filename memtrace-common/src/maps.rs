@@ -123,15 +123,34 @@ pub mod counter {
     pub const TRAP_TIME: u32 = 3;
     /// Not 0 if a tracepoint's program has left it to another to wake the daemon.
     pub const WAKE_WANTED: u32 = 4;
+    /// For each [`Tracepoint`](super::Tracepoint) from here on: the events that only its spare program has seen.
+    pub const SEEN_BY_SPARE: u32 = 5;
     /// The size of the map.
-    pub const COUNT: u32 = 5;
+    pub const COUNT: u32 = SEEN_BY_SPARE + super::Tracepoint::COUNT as u32;
+}
+
+/// The tracepoints whose skipped runs are a loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum Tracepoint {
+    Fork,
+    Exec,
+    Exit,
+    SystemCallEnd,
+    NewPage,
+}
+
+impl Tracepoint {
+    /// How many there are.
+    pub const COUNT: usize = 5;
 }
 
 /// What tells one file's contents from another's, in terms that the kernel and `stat` agree on.
 ///
 /// The device is left out, and the inode number cut short, because overlayfs shows `stat` other values than
-/// those of the file that is really mapped. So two mounts of one disk image have files with the same stamp, which
-/// share their unwind rules but not their probes. [`Mapping::device`](crate::record::Mapping::device) tells them apart.
+/// those of the file that is really mapped. So two mounts of one disk image, or two snapshots on one Btrfs device, have
+/// files with the same stamp. They share their unwind rules but not their probes, and
+/// [`Mapping::inode`](crate::record::Mapping::inode) tells them apart.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct FileStamp {

@@ -81,7 +81,6 @@ kernel_offsets! {
     inode_number = "inode" "i_ino",
     inode_device = "inode" "i_rdev",
     inode_file_system = "inode" "i_sb",
-    file_system_device = "super_block" "s_dev",
     file_system_magic = "super_block" "s_magic",
     inode_size = "inode" "i_size",
     inode_modified_seconds = "inode" "i_mtime_sec" | "__i_mtime.tv_sec" | "i_mtime.tv_sec",

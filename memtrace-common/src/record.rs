@@ -383,9 +383,9 @@ pub struct Mapping {
     pub file_offset: u64,
     /// The file; all zero if there is none.
     pub stamp: FileStamp,
-    /// The device that holds the file, as the kernel numbers it. Under overlayfs that is the layer's, unless another
-    /// thread was changing the mappings.
-    pub device: u64,
+    /// Tells the file from others with its stamp, for as long as it is in use: it is made from the address of the
+    /// kernel's inode. Under overlayfs that is the layer's inode, unless another thread was changing the mappings.
+    pub inode: u64,
     /// How much of `path` is used.
     pub path_len: u64,
     /// The path's names, last first, each ended by a NUL.

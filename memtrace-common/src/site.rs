@@ -108,3 +108,24 @@ pub struct Site {
 pub const fn site_key(cookie: u64, address: u64) -> u64 {
     cookie << 12 | address & 0xfff
 }
+
+/// One instruction to probe.
+#[derive(Clone, Copy, Debug)]
+pub struct ProbeSite {
+    /// Where it is.
+    pub file_offset: u64,
+    /// How to read the call there.
+    pub site: Site,
+}
+
+impl Site {
+    /// Whether the call ends with a block.
+    pub fn has_result(self) -> bool {
+        matches!(self.role, role::ALLOCATE | role::RESIZE)
+    }
+
+    /// Whether that is seen by a return probe.
+    pub fn needs_return_probe(self) -> bool {
+        self.has_result() && self.manner & manner::BY_RET == 0
+    }
+}

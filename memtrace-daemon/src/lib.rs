@@ -21,6 +21,7 @@ mod process;
 mod report;
 mod saved;
 mod service;
+mod share;
 mod snapshot;
 mod stack;
 mod sudo;

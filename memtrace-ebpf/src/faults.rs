@@ -7,13 +7,14 @@ use core::ptr::read_volatile;
 
 use aya_ebpf::{
     EbpfContext,
-    macros::{map, raw_tracepoint, tracepoint},
+    macros::{map, raw_tracepoint},
     maps::Array,
-    programs::{RawTracePointContext, TracePointContext},
+    programs::RawTracePointContext,
 };
 use memtrace_common::{
     PAGE_SIZE,
     hash::mix,
+    maps::Tracepoint,
     paging::{WINDOW, sampled_page},
     record::{action, backing},
 };
@@ -22,7 +23,7 @@ use crate::{
     kernel::{NOT_MAPPED, field, find_vma, now, untyped},
     maps::{current_ids, followed},
     paging::{self, Change, VM_MAYSHARE, backing_of},
-    preemption::PASS_ON,
+    preemption::{Turn, first_program},
     ring::deliver_wake,
     x86_64::{Syscall, fault, syscall},
 };
@@ -79,19 +80,19 @@ fn page_faulted(context: RawTracePointContext) -> u32 {
     0
 }
 
-#[tracepoint]
-fn page_allocated_first(context: TracePointContext) -> u32 {
+first_program!(page_allocated_first, |context| {
+    Turn::First.begin(Tracepoint::NewPage);
     let event = untyped(context.as_ptr() as u64);
     let flags = field!(event, new_page_flags as u32);
     if is_user_page(flags) && field!(event, new_page_number) != u64::MAX {
         note_page(field!(event, new_page_order as u32), flags);
         deliver_wake();
     }
-    PASS_ON
-}
+});
 
 #[raw_tracepoint(tracepoint = "mm_page_alloc")]
 fn page_allocated(context: RawTracePointContext) -> u32 {
+    Turn::Spare.begin(Tracepoint::NewPage);
     let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
     if page != 0 && is_user_page(flags) { note_page(order, flags) } else { 0 }
 }

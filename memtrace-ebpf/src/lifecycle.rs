@@ -2,14 +2,11 @@
 //! child is a member before its first instruction.
 
 use aya_ebpf::{
-    EbpfContext, Global,
-    bindings::BPF_ANY,
-    macros::{raw_tracepoint, tracepoint},
-    programs::{RawTracePointContext, TracePointContext},
+    EbpfContext, Global, bindings::BPF_ANY, macros::raw_tracepoint, programs::RawTracePointContext,
 };
 use aya_log_ebpf::warn;
 use memtrace_common::{
-    maps::{Loss, Process, heap},
+    maps::{Loss, Process, Tracepoint, heap},
     record::{Exec, Exit, Fork, Header, Standing, flag, kind},
 };
 
@@ -17,7 +14,7 @@ use crate::{
     kernel::{current_task, field, offset, opaque, untyped},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
-    preemption::{PASS_ON, Turn},
+    preemption::{Turn, first_program},
     python,
     ring::{Ring, Share, Wake, emit, header, wake_soon},
     tasks,
@@ -42,16 +39,14 @@ fn scope_flag(task: u64) -> u16 {
     if field!(task, task_perf_context) == 0 { flag::OUT_OF_SCOPE } else { 0 }
 }
 
-#[tracepoint]
-fn task_created_first(context: TracePointContext) -> u32 {
+first_program!(task_created_first, |context| {
     let event = untyped(context.as_ptr() as u64);
     let tid = field!(event, new_task_tid as u32);
     // The event doesn't point to the new task. With CLONE_PARENT it is not our child, and our own events have to tell.
     let child = field!(current_task(), task_last_child).wrapping_sub(offset!(task_sibling));
     let task = if field!(child, task_tid as u32) == tid { child } else { current_task() };
     note_fork(&context, task, tid, field!(event, new_task_flags), Turn::First);
-    PASS_ON
-}
+});
 
 #[raw_tracepoint(tracepoint = "task_newtask")]
 fn task_created(context: RawTracePointContext) -> u32 {
@@ -61,6 +56,7 @@ fn task_created(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u64, turn: Turn) -> u32 {
+    turn.begin(Tracepoint::Fork);
     if !turn.takes(|| new_tid.into()) {
         return 0;
     }
@@ -107,11 +103,9 @@ struct ExecRecord<const CAPACITY: usize> {
     arguments: [u8; CAPACITY],
 }
 
-#[tracepoint]
-fn program_replaced_first(context: TracePointContext) -> u32 {
+first_program!(program_replaced_first, |context| {
     note_exec(field!(untyped(context.as_ptr() as u64), exec_old_tid as u32), Turn::First);
-    PASS_ON
-}
+});
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn program_replaced(context: RawTracePointContext) -> u32 {
@@ -120,6 +114,7 @@ fn program_replaced(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_exec(old_tid: u32, turn: Turn) -> u32 {
+    turn.begin(Tracepoint::Exec);
     if !turn.takes(|| field!(current_task(), task_mm)) {
         return 0;
     }
@@ -171,11 +166,9 @@ fn send_exec<const CAPACITY: usize>(exec: &Exec, arguments: u64) {
     });
 }
 
-#[tracepoint]
-fn task_ended_first(_: TracePointContext) -> u32 {
+first_program!(task_ended_first, |_| {
     note_exit(Turn::First);
-    PASS_ON
-}
+});
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn task_ended(_: RawTracePointContext) -> u32 {
@@ -184,6 +177,7 @@ fn task_ended(_: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_exit(turn: Turn) -> u32 {
+    turn.begin(Tracepoint::Exit);
     if !turn.takes(current_task) {
         return 0;
     }

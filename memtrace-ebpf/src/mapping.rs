@@ -1,9 +1,9 @@
 //! Telling the daemon of new executable mappings. A process can be gone before the daemon could read its `/proc`
 //! entry, so everything needed to find the file is sent from here.
 
-use aya_ebpf::{
-    helpers::bpf_probe_read_kernel_str_bytes, macros::raw_tracepoint, programs::RawTracePointContext,
-};
+use core::ffi::c_void;
+
+use aya_ebpf::{helpers::bpf_probe_read_kernel_str_bytes, programs::RawTracePointContext};
 use memtrace_common::{
     maps::{FileStamp, Process},
     record::{Header, Mapping, NAME_CAPACITY, PATH_CAPACITY, flag, kind},
@@ -33,7 +33,7 @@ struct Code {
     /// A `struct file`, or 0.
     file: u64,
     file_offset: u64,
-    device: u64,
+    inode: u64,
     /// These two are wide, since the verifier wants no byte left unset.
     executable: u64,
     flags: u64,
@@ -59,8 +59,8 @@ pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64)
             // By its descriptor, since looking up the mapping fails while another thread is making one.
             (code.file, code.file_offset) = (open_file(call.argument(4)), call.argument(5));
             // Under overlayfs, the descriptor is not that of the file that is mapped.
-            if find_vma(result, note_device, &mut code.device) != 0 {
-                code.device = device_of(code.file);
+            if find_vma(result, note_inode, &mut code.inode) != 0 {
+                code.inode = inode_of(code.file);
             }
         }
         send_mapping(&mut code);
@@ -109,28 +109,30 @@ extern "C" fn note_mapping(_task: u64, vma: u64, code: &mut Code) -> i64 {
     (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
     code.executable = field!(vma, vma_flags) & PROT_EXEC;
     (code.file, code.file_offset) = (field!(vma, vma_file), field!(vma, vma_page_offset) << 12);
-    code.device = device_of(code.file);
+    code.inode = inode_of(code.file);
     0
 }
 
+/// See [`Mapping::inode`]. It is never 0, and fits in a program's result.
 #[inline(always)]
-fn device_of(file: u64) -> u64 {
-    field!(field!(field!(file, file_inode), inode_file_system), file_system_device as u32).into()
+fn inode_of(file: u64) -> u64 {
+    (field!(file, file_inode) >> 7 | 1) & u64::from(u32::MAX)
 }
 
 #[inline(never)]
-extern "C" fn note_device(_task: u64, vma: u64, device: &mut u64) -> i64 {
-    *device = device_of(field!(untyped(vma), vma_file));
+extern "C" fn note_inode(_task: u64, vma: u64, inode: &mut u64) -> i64 {
+    *inode = inode_of(field!(untyped(vma), vma_file));
     0
 }
 
-/// Not attached: the daemon maps a file and runs this with the address, for the device that a record would name. 0 if
-/// another of its threads is changing the mappings.
-#[raw_tracepoint]
-fn find_device(context: RawTracePointContext) -> u32 {
-    let mut device = 0;
-    find_vma(context.arg(0), note_device, &mut device);
-    device as u32
+/// Not attached: the daemon maps a file and runs this with the address, for the inode that a record would name. 0 if
+/// another of its threads is changing the mappings. aya's macro would drop the result.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "raw_tp")]
+fn find_inode(context: *mut c_void) -> u32 {
+    let mut inode = 0;
+    find_vma(RawTracePointContext::new(context).arg(0), note_inode, &mut inode);
+    inode as u32
 }
 
 checked_once!(send_mapping = send(code: Code));
@@ -141,7 +143,7 @@ fn send(code: &Code) -> bool {
         record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
         (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
         if code.file != 0 {
-            (record.file_offset, record.device) = (code.file_offset, code.device);
+            (record.file_offset, record.inode) = (code.file_offset, code.inode);
             stamp_file(code.file, &mut record.stamp);
             if let Some(process) = followed(current_ids().0) {
                 python::note_mapping(process, &record.stamp, code.start, code.end, code.file_offset);

@@ -11,13 +11,26 @@ use aya_ebpf::{
     EbpfContext, Global,
     bindings::BPF_ANY,
     macros::map,
-    maps::{LruHashMap, ProgramArray},
+    maps::{Array, LruHashMap, ProgramArray},
 };
+use memtrace_common::maps::{Tracepoint, counter};
 
-use crate::maps::current_ids;
+use crate::maps::{add_to, current_ids, shared_counter};
 
-/// What a perf event's program returns, so that other users of the event still get it.
-pub const PASS_ON: u32 = 1;
+/// Defines a tracepoint's first program. Unlike aya's macro it returns 1, or the kernel would keep the event from
+/// everybody else who uses it through perf.
+macro_rules! first_program {
+    ($name:ident, |$context:pat_param| $body:block) => {
+        #[unsafe(no_mangle)]
+        #[unsafe(link_section = "tracepoint")]
+        fn $name(context: *mut core::ffi::c_void) -> u32 {
+            let $context = aya_ebpf::programs::TracePointContext::new(context);
+            $body
+            1
+        }
+    };
+}
+pub(crate) use first_program;
 
 /// Not 0 if the first programs are attached.
 #[unsafe(no_mangle)]
@@ -30,6 +43,12 @@ static NO_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 /// By thread, the event that a first program has handled, until the spare has seen that.
 #[map]
 static HANDLED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16_384, 0);
+
+const SLOTS: u32 = 4096;
+
+/// By thread id and [`Tracepoint`], on a cache line of its own: that id plus one, between the two programs.
+#[map]
+static BEGUN: Array<[u32; 16]> = Array::with_max_entries(SLOTS, 0);
 
 /// Ends a uprobe's program that has nothing to do. Each must have a path that leads here.
 ///
@@ -56,6 +75,28 @@ pub enum Turn {
 }
 
 impl Turn {
+    /// Must begin both programs, whatever the event. The kernel counts how often it skips the first, and this how
+    /// often the spare ran in its place, so the daemon can tell whether it skipped both.
+    #[inline(always)]
+    pub fn begin(self, tracepoint: Tracepoint) {
+        if !has_spares() {
+            return;
+        }
+        let (_, tid) = current_ids();
+        // SAFETY: it points into the map.
+        let Some(marks) = BEGUN.get_ptr_mut(tid % SLOTS).map(|marks| unsafe { &mut *marks }) else { return };
+        let mark = &mut marks[tracepoint as usize];
+        match self {
+            Self::First => *mark = tid + 1,
+            Self::Spare if *mark == tid + 1 => *mark = 0,
+            Self::Spare => {
+                if let Some(seen) = shared_counter(counter::SEEN_BY_SPARE + tracepoint as u32) {
+                    add_to(seen, 1);
+                }
+            }
+        }
+    }
+
     /// Whether this program is the one to handle the event. `event` must tell it from the thread's previous one,
     /// for which the spare may have been skipped.
     #[inline(always)]

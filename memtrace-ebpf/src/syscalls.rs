@@ -5,14 +5,14 @@
 
 use aya_ebpf::{
     bindings::BPF_ANY,
-    macros::{map, raw_tracepoint, tracepoint},
+    macros::{map, raw_tracepoint},
     maps::HashMap,
-    programs::{RawTracePointContext, TracePointContext},
+    programs::RawTracePointContext,
 };
 use memtrace_common::{
     PAGE_SIZE,
     hash::mix,
-    maps::{DAEMON_ID_BIT, Loss, Process},
+    maps::{DAEMON_ID_BIT, Loss, Process, Tracepoint},
     record::{NO_STACK, action, backing},
 };
 
@@ -21,7 +21,7 @@ use crate::{
     mapping,
     maps::{count_loss, current_ids, followed},
     paging::{self, Change, VM_MAYSHARE, backing_of},
-    preemption::{PASS_ON, Turn},
+    preemption::{Turn, first_program},
     ring::deliver_wake,
     x86_64::{Syscall, syscall},
 };
@@ -55,11 +55,9 @@ fn releases(number: u64) -> bool {
     matches!(number, syscall::MUNMAP | syscall::MREMAP | syscall::BRK | syscall::MADVISE | syscall::SHMDT)
 }
 
-#[tracepoint]
-fn syscall_entered_first(_: TracePointContext) -> u32 {
+first_program!(syscall_entered_first, |_| {
     note_entry(Syscall::current_number(), Turn::First);
-    PASS_ON
-}
+});
 
 #[raw_tracepoint(tracepoint = "sys_enter")]
 fn syscall_entered(context: RawTracePointContext) -> u32 {
@@ -94,12 +92,10 @@ fn note_entry(number: u64, turn: Turn) -> u32 {
     0
 }
 
-#[tracepoint]
-fn syscall_returned_first(_: TracePointContext) -> u32 {
+first_program!(syscall_returned_first, |_| {
     note_return(Turn::First);
     deliver_wake();
-    PASS_ON
-}
+});
 
 #[raw_tracepoint(tracepoint = "sys_exit")]
 fn syscall_returned(_: RawTracePointContext) -> u32 {
@@ -108,6 +104,7 @@ fn syscall_returned(_: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_return(turn: Turn) -> u32 {
+    turn.begin(Tracepoint::SystemCallEnd);
     let number = Syscall::current_number();
     if !releases(number)
         && !matches!(number, syscall::MMAP | syscall::SHMAT | syscall::MPROTECT | syscall::PKEY_MPROTECT)

@@ -7,11 +7,7 @@ use memtrace_proto::Status;
 use super::Engine;
 use crate::{
     clock,
-    process::{
-        Folded, Identity, Image, ImageId, MappedFile, Mapping, Mappings, Summary,
-        gap::Gap,
-        running::{FoundMapping, Source},
-    },
+    process::{Folded, Identity, Image, ImageId, Mappings, Summary, gap::Gap},
 };
 
 /// The books at one moment, with no names yet.
@@ -50,42 +46,7 @@ impl Engine {
 
     /// Forgets an image that was introduced and never traced.
     pub fn discard(&mut self, id: ImageId) {
-        self.take(id);
-    }
-
-    /// Adds the mappings that an image had before the programs were watching.
-    pub fn describe(&mut self, id: ImageId, found: Vec<FoundMapping>) {
-        for FoundMapping { start, end, offset, source } in found {
-            let is_anonymous = matches!(source, Source::Anonymous);
-            let file = self.file_from(source).map(|file| (file, offset));
-            let Some(image) = self.running.get(&id).filter(|_| is_anonymous || file.is_some()) else {
-                continue;
-            };
-            let mapping = Mapping { start, end, file };
-            // What the kernel has told us is newer.
-            if !image.mappings.overlaps(&mapping) {
-                let started = image.identity.started;
-                self.add_mapping(id, mapping, started);
-            }
-        }
-    }
-
-    /// Takes in files that processes are expected to map.
-    pub fn adopt_files(&mut self, sources: impl IntoIterator<Item = Source>) -> Vec<Arc<MappedFile>> {
-        let mut files: Vec<_> = sources.into_iter().filter_map(|source| self.file_from(source)).collect();
-        for (file, build) in files.iter().filter_map(|file| Some((file, file.python_build()?))) {
-            self.maps.add_interpreter(file.stamp.key(), build.interpreter);
-        }
-        files.dedup_by_key(|file| file.id);
-        files
-    }
-
-    fn file_from(&mut self, source: Source) -> Option<Arc<MappedFile>> {
-        match source {
-            Source::File(path, handle) => self.files.adopt(path, handle),
-            Source::Vdso => Some(self.files.vdso()),
-            Source::Anonymous => None,
-        }
+        self.take(id, clock::now());
     }
 
     pub fn note(&mut self, id: ImageId, gap: Gap) {

@@ -2,6 +2,8 @@
 
 mod calls;
 mod control;
+mod file_users;
+mod files;
 mod notices;
 mod pressure;
 mod python;
@@ -11,17 +13,22 @@ mod upkeep;
 
 use std::{io, sync::Arc, sync::mpsc::Receiver, thread};
 
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashMap;
 
 pub use self::{
     control::{Capture, Query},
+    file_users::Expected,
+    files::Closing,
     notices::{Listener, Notice},
 };
-use self::{notices::Incidents, pressure::Pressure, trees::TreeState, upkeep::Upkeep};
+use self::{
+    file_users::FileUsers, files::Closings, notices::Incidents, pressure::Pressure, trees::TreeState,
+    upkeep::Upkeep,
+};
 use crate::{
     clock,
     kernel::{Delivery, Drain, Maps, Merge, Record, Skips},
-    process::{End, Ended, Files, Image, ImageId, MappedFile, Mapping, Part, TreeId},
+    process::{End, Ended, FileId, Files, Image, ImageId, MappedFile, TreeId},
     stack::Unwinder,
     worker::{self, Job, Stopped},
 };
@@ -30,6 +37,10 @@ use crate::{
 pub enum Need {
     /// A file has been mapped that may hold an allocator.
     Probes(Arc<MappedFile>),
+    /// These files have had no user for a while.
+    Unprobe(Vec<FileId>),
+    /// This image has loaded Python, and may go on to load the libraries of its environment.
+    Libraries(ImageId),
     /// This process has no probes.
     Scope(u32, ImageId),
     /// The kernel follows this process, but the record of its start was lost.
@@ -68,9 +79,11 @@ pub struct Engine {
     /// How many running images each [`Identity::holder`](crate::process::Identity::holder) has.
     heirs: HashMap<ImageId, usize>,
     ended: Ended,
-    /// The images that were last unfollowed. A probe that was under way can still send a record of theirs.
-    unfollowed: HashSet<ImageId>,
+    /// The images that have just been unfollowed, and when. A probe that was under way can still send a record of theirs.
+    unfollowed: HashMap<ImageId, u64>,
     files: Files,
+    users: FileUsers,
+    closings: Closings,
     unwinder: Unwinder,
     upkeep: Upkeep,
     pressure: Pressure,
@@ -110,7 +123,9 @@ impl Engine {
         request: impl Fn(Request) + Send + 'static,
         listener: impl Listener + 'static,
     ) -> Self {
+        let kernel = maps.clone();
         Self {
+            files: Files::new(move |file| kernel.inode_of(file)),
             unwinder: Unwinder::new(maps.clone()),
             maps,
             request: Box::new(request),
@@ -122,8 +137,9 @@ impl Engine {
             settings,
             pressure: Pressure::default(),
             incidents: Incidents::default(),
-            unfollowed: HashSet::new(),
-            files: Files::default(),
+            unfollowed: HashMap::new(),
+            users: FileUsers::default(),
+            closings: Closings::default(),
             upkeep: Upkeep::default(),
             events: 0,
             copied_stacks: 0,
@@ -148,7 +164,7 @@ impl Engine {
                 match delivery {
                     Delivery::Message(job) => job(&mut self),
                     Delivery::Records(parcel) => {
-                        self.note_skipped_runs(skips.count_new());
+                        self.note_skipped_runs(skips.count_new(&self.maps));
                         merge.feed(&parcel.batch, |bytes| match Record::decode(bytes) {
                             Some(record) => self.apply(record),
                             None => self.strays += 1,
@@ -181,6 +197,9 @@ impl Engine {
             image.skipped_runs = runs;
         }
         self.join(image.identity.tree, image.identity.holder);
+        for used in image.files.values_mut() {
+            used.coverage = self.users.add(image.identity.tree, &used.file, image.identity.heap.is_on());
+        }
         self.announce_start(&image);
         if let Some(owner) = image.shares.and_then(|owner| self.running.get_mut(&owner)) {
             owner.sharers += 1;
@@ -193,11 +212,12 @@ impl Engine {
     }
 
     /// Takes an image out of the running ones.
-    fn take(&mut self, id: ImageId) -> Option<Image> {
+    fn take(&mut self, id: ImageId, time: u64) -> Option<Image> {
         let mut image = self.running.remove(&id)?;
         if image.python.is_some() {
             self.maps.set_loaded(id.0, None);
         }
+        image.files_in_use().for_each(|file| self.users.remove(image.identity.tree, file.id, time));
         self.leave(image.identity.tree, image.identity.holder);
         self.maps.forget_samples(id.0, &image.memory.heap.freeze());
         Some(image)
@@ -208,7 +228,7 @@ impl Engine {
             image.ended.get_or_insert((end, time));
             return;
         }
-        let Some(image) = self.take(id) else { return };
+        let Some(image) = self.take(id, time) else { return };
         if let Some(owner) = image.shares.and_then(|owner| self.running.get_mut(&owner)) {
             owner.sharers -= 1;
             if let (owner, Some((end, time))) = (owner.identity.id, owner.ended) {
@@ -221,21 +241,13 @@ impl Engine {
         }
         if !image.stand_in {
             self.announce_end(&image, end, time);
-            self.ended.add(image.close(end, time, lost));
-        }
-    }
-
-    /// Adds a mapping that an image has had since `time`.
-    fn add_mapping(&mut self, id: ImageId, mapping: Mapping, time: u64) {
-        self.look_for_python(id, &mapping);
-        let Some(image) = self.running.get_mut(&id) else { return };
-        let (tree, mut parts) = (image.identity.tree, Part::traced(image.identity.heap.is_on()));
-        let file = mapping.file.as_ref().map(|(file, _)| file.clone());
-        image.map(mapping, time);
-        if let Some(file) = file.filter(|file| {
-            file.preempts.get() == Some(&true) || parts.any(|part| file.awaits_probes(part, tree))
-        }) {
-            self.ask(tree, Need::Probes(file));
+            let mut summary = image.close(end, time, lost);
+            self.make_room_for(&mut summary);
+            let summary = Arc::new(summary);
+            if summary.perf_map.is_some() {
+                self.listener.close(Closing::PerfMap(summary.clone()));
+            }
+            self.ended.add(summary);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use memtrace_proto::event::Kind;
 
-use super::{Capture, Engine, Query};
+use super::{Capture, Closing, Engine, Query};
 use crate::{
     clock::{self, SECOND},
     memory::Rss,
@@ -34,6 +34,7 @@ pub trait Listener: Send {
     fn is_ready(&self) -> bool;
     fn wants_books(&self) -> bool;
     fn tell_incidents(&self, notices: Vec<Notice>, capture: Option<Capture>);
+    fn close(&self, closing: Closing);
 }
 
 /// The notices that wait for their capture. When a whole cgroup is killed, they share one.

@@ -2,7 +2,7 @@
 
 use memtrace_common::python::Loaded;
 
-use super::Engine;
+use super::{Engine, Need, Request};
 use crate::{
     process::{ImageId, Mapping, gap::Gap, python::ObjectAllocator, running, text},
     stack::python::Finding,
@@ -27,7 +27,9 @@ impl Engine {
         let loaded = Loaded { file_key: file.stamp.key(), anchor };
         self.maps.add_interpreter(loaded.file_key, build.interpreter);
         self.maps.set_loaded(id.0, Some(loaded));
-        image.python = Some((file.clone(), loaded));
+        if image.python.replace((file.clone(), loaded)).is_none() {
+            (self.request)(Request::For(image.identity.tree, Need::Libraries(id)));
+        }
 
         let identity = &mut image.identity;
         let setting = running::variable(identity.pid, "PYTHONMALLOC")

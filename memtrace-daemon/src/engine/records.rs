@@ -1,14 +1,7 @@
 //! What each of the kernel's records does to the books.
 
-use std::{
-    ffi::OsStr,
-    os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
-};
-
 use memtrace_common::{
-    maps::FileStamp,
-    record::{self, Exec, Fork, Standing, flag},
+    record::{Exec, Fork, Standing, action, flag},
     site::domain,
 };
 
@@ -17,7 +10,7 @@ use crate::{
     kernel::{Event, Record},
     ledger::At,
     memory::Rss,
-    process::{End, HeapMode, Identity, Image, ImageId, Mapping, Mappings, TreeId, gap::Gap, running, text},
+    process::{End, HeapMode, Identity, Image, ImageId, Mappings, TreeId, gap::Gap, running, text},
 };
 
 impl Engine {
@@ -30,7 +23,7 @@ impl Engine {
             // A thread's last record can come just after that of its process.
             let harmless = matches!(event, Event::ThreadExit)
                 || event.is_part_of_another()
-                || self.unfollowed.contains(&id);
+                || self.unfollowed.contains_key(&id);
             self.strays += u64::from(!harmless);
             return;
         };
@@ -48,6 +41,9 @@ impl Engine {
             }
             Event::Paging(record) => {
                 calls::paging(image, &mut self.unwinder, at, record);
+                if record.action == action::UNMAP {
+                    self.unmap(id, record);
+                }
                 Rss::from_pages(record.resident).into_iter().for_each(|rss| self.note_rss(id, at.time, rss));
             }
             Event::OomKill => self.note_oom_kill(id, at.time),
@@ -84,12 +80,17 @@ impl Engine {
                 self.close(id, End::Exec, header.time);
             }
             Event::Exit(status) => self.close(id, End::Exit(Some(status)), header.time),
-            Event::Mapping(mapping) => self.map(id, mapping),
+            Event::Mapping(mapping) => {
+                let tree = image.identity.tree;
+                self.map(id, tree, mapping)
+            }
             Event::MappingMissed => {
                 let pid = image.identity.pid;
                 let found = running::executable_mappings(pid);
                 if self.maps.is_running(pid, id.0) {
                     self.describe(id, found);
+                } else {
+                    image.note(Gap::MappingMissed);
                 }
             }
         }
@@ -107,26 +108,6 @@ impl Engine {
             self.ask(tree, Need::Scope(pid, id));
         }
         self.open(image);
-    }
-
-    fn map(&mut self, id: ImageId, record: &record::Mapping) {
-        let header = &record.header;
-        let file = match record.stamp {
-            FileStamp::VDSO => Some(self.files.vdso()),
-            stamp if stamp == FileStamp::default() => None,
-            stamp => {
-                let path = path_of(record);
-                let mut in_its_root = PathBuf::from(format!("/proc/{}/root", header.tid));
-                in_its_root.push(path.strip_prefix("/").unwrap_or(&path));
-                let places =
-                    [running::map_file(header.tid, record.start, record.end), in_its_root, path.clone()];
-                Some(self.files.find(stamp, path, &places))
-            }
-        };
-        let file = file.map(|file| (file, record.file_offset));
-        let mapping = Mapping { start: record.start, end: record.end, file };
-        let siblings = if header.flags & flag::BY_EXEC == 0 { Vec::new() } else { mapping.siblings() };
-        siblings.into_iter().chain([mapping]).for_each(|mapping| self.add_mapping(id, mapping, header.time));
     }
 }
 
@@ -152,7 +133,7 @@ fn forked(parent: &Image, fork: &Fork) -> Image {
     let mut child = Image::new(identity, parent.mappings.clone());
     (child.above_threshold, child.memory.rss.last) = (parent.above_threshold, parent.memory.rss.last);
     child.python = parent.python.clone();
-    child.gaps.extend(parent.gaps.iter().filter(|gap| matches!(gap, Gap::PythonUnreadable(..))).cloned());
+    child.gaps.extend(parent.gaps.iter().filter(|gap| gap.is_inherited(child.identity.heap, false)).cloned());
     child.stand_in = fork.header.flags & flag::SHARES_MEMORY != 0;
     child.shares = child.stand_in.then(|| parent.shares.unwrap_or(parent.identity.id));
     child
@@ -170,14 +151,7 @@ fn replaced(old: &Image, exec: &Exec, arguments: &[u8]) -> Image {
         owner: (exec.privileged == 0).then_some(exec.uid),
         ..placed(&old.identity, exec.standing)
     };
-    Image::new(identity, Mappings::default())
-}
-
-fn path_of(record: &record::Mapping) -> PathBuf {
-    let names = record.path.get(..record.path_len as usize).unwrap_or_default().split(|&byte| byte == 0);
-    let root = Path::new(if record.header.flags & flag::CUT == 0 { "/" } else { "…" });
-    names
-        .rev()
-        .filter(|name| !name.is_empty())
-        .fold(root.into(), |path, name| path.join(OsStr::from_bytes(name)))
+    let mut next = Image::new(identity, Mappings::default());
+    next.gaps.extend(old.gaps.iter().filter(|gap| gap.is_inherited(next.identity.heap, true)).cloned());
+    next
 }

@@ -1,14 +1,12 @@
 //! Which tree each image is in, and how its heap is traced.
 
-use std::sync::Arc;
-
-use hashbrown::{HashMap, HashSet};
+use hashbrown::HashSet;
 
 use super::{Engine, Need};
 use crate::{
     clock,
     ledger::Books,
-    process::{End, FileId, HeapMode, Image, ImageId, MappedFile, TreeId, gap::Gap},
+    process::{End, FileId, HeapMode, Image, ImageId, Part, TreeId, UsedFile, gap::Gap},
 };
 
 #[derive(Default)]
@@ -33,6 +31,7 @@ impl Engine {
 
     pub fn forget_tree(&mut self, tree: TreeId) {
         self.trees.remove(&tree);
+        self.users.remove_tree(tree, clock::now());
     }
 
     pub(super) fn join(&mut self, tree: TreeId, holder: Option<ImageId>) {
@@ -64,14 +63,11 @@ impl Engine {
         self.in_tree(tree).map(|image| image.identity.pid).collect()
     }
 
-    /// The files that the tree's running processes have had mapped.
-    pub fn files_in(&self, tree: TreeId) -> HashMap<FileId, Arc<MappedFile>> {
-        self.in_tree(tree).flat_map(Image::files).map(|file| (file.id, file.clone())).collect()
-    }
-
     /// Gives a gap to the tree's running processes that have had the file mapped.
     pub fn note_users(&mut self, tree: TreeId, file: FileId, gap: Gap) {
-        let uses = |image: &&mut Image| image.identity.tree == tree && image.files().any(|it| it.id == file);
+        let uses = |image: &&mut Image| {
+            image.identity.tree == tree && image.files.get(&file).is_some_and(UsedFile::is_loaded)
+        };
         self.running.values_mut().filter(uses).for_each(|image| image.note(gap.clone()));
     }
 
@@ -91,8 +87,8 @@ impl Engine {
             self.note(id, why.clone());
             self.close(id, End::Unfollow, clock::now());
         }
-        self.unfollowed = images;
-        self.unfollowed.len() as u32
+        self.unfollowed.extend(images.iter().map(|&id| (id, clock::now())));
+        images.len() as u32
     }
 
     /// Must be called before the kernel turns on the heap of these processes. Frees have been missed since it was
@@ -103,6 +99,7 @@ impl Engine {
                 (image.memory.heap, image.heap_so_far) = (Books::default(), 0);
                 image.gaps.retain(|gap| !matches!(gap, Gap::HeapStopped | Gap::OverBudget(_)));
             }
+            image.gaps.retain(|gap| *gap != Gap::HeapOffForMemory);
         }
     }
 
@@ -111,7 +108,18 @@ impl Engine {
     pub fn reassign(&mut self, pids: &HashSet<u32>, tree: TreeId, heap: HeapMode) -> Vec<(u32, ImageId)> {
         let (mut moved, mut left) = (Vec::new(), Vec::new());
         for image in self.running.values_mut().filter(|image| pids.contains(&image.identity.pid)) {
+            let was_on = image.identity.heap.is_on();
             self.maps.forget_samples(image.identity.id.0, &set_heap(image, heap));
+            for file in image.files_in_use() {
+                self.users.add(tree, file, heap.is_on());
+                self.users.remove(image.identity.tree, file.id, clock::now());
+            }
+            if heap.is_on() && !was_on {
+                for used in image.files.values_mut().filter(|used| used.is_loaded()) {
+                    used.coverage[Part::Heap as usize] =
+                        self.users.coverage(tree, used.file.id, Part::Heap).clone();
+                }
+            }
             let identity = &mut image.identity;
             if identity.tree != tree {
                 moved.push((identity.pid, identity.id));

@@ -81,6 +81,7 @@ impl Engine {
             self.look_up(id);
         }
         self.report_incidents(false);
+        self.close_idle_files(time);
         self.watch_memory(time);
         if time < self.upkeep.last_round + SECOND {
             return;
@@ -101,6 +102,8 @@ impl Engine {
             }
             self.files.sweep();
             self.unwinder.sweep();
+            self.unwinder.forget_files(|file| self.files.is_kept(file));
+            self.unfollowed.retain(|_, when| time < *when + 10 * SECOND);
         }
         if let Some(audit) = self.upkeep.audit.take_if(|audit| audit.time < time) {
             self.settle(audit);

@@ -14,7 +14,7 @@ use aya::{
 use memmap2::MmapOptions;
 use memtrace_common::{
     PAGE_SIZE,
-    maps::{Losses, NO_TREE, Process, Spent, counter, heap, sample_key},
+    maps::{Losses, NO_TREE, Process, Spent, Tracepoint, counter, heap, sample_key},
     python::{Interpreter, Loaded},
     site::Site,
     x86_64::Rule,
@@ -51,8 +51,8 @@ pub struct Maps {
     counters: Mutex<Array<MapData, u64>>,
     /// The program behind [`Self::reassign`].
     reassign: OwnedFd,
-    /// The program behind [`Self::device_of`].
-    find_device: OwnedFd,
+    /// The program behind [`Self::inode_of`].
+    find_inode: OwnedFd,
 }
 
 pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
@@ -63,7 +63,7 @@ impl Maps {
     pub(super) fn take(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
         Ok(Self {
             reassign: descriptor(ebpf, "reassign")?,
-            find_device: descriptor(ebpf, "find_device")?,
+            find_inode: descriptor(ebpf, "find_inode")?,
             samples: Shared(Mutex::new(take(ebpf, "SAMPLES")?)),
             spent: Shared(Mutex::new(take(ebpf, "SPENT")?)),
             processes: Shared(Mutex::new(take(ebpf, "PROCESSES")?)),
@@ -127,14 +127,14 @@ impl Maps {
         command::run(&self.reassign, &[pid.into(), tree, heap.into()]).map(drop)
     }
 
-    /// The device that a record would name for a mapping of `file`. `stat` gives another under overlayfs and Btrfs.
-    pub fn device_of(&self, file: &File) -> Option<u64> {
+    /// The [`inode`](memtrace_common::record::Mapping::inode) that a record would name for a mapping of `file`.
+    pub fn inode_of(&self, file: &File) -> Option<u64> {
         let mapping = MmapOptions::new().len(PAGE_SIZE).map_raw_read_only(file).ok()?;
         for _ in 0..1000 {
-            match command::run(&self.find_device, &[mapping.as_ptr() as u64]).ok()? {
+            match command::run(&self.find_inode, &[mapping.as_ptr() as u64]).ok()? {
                 // Another of our threads is changing the mappings.
                 0 => std::thread::sleep(std::time::Duration::from_micros(50)),
-                device => return Some(device.into()),
+                inode => return Some(inode.into()),
             }
         }
         None
@@ -204,6 +204,11 @@ impl Maps {
         let mut counters = self.counters();
         let epoch = counters.get(&counter::SENT_EPOCH, 0)?;
         counters.set(counter::SENT_EPOCH, epoch + 1, 0)
+    }
+
+    /// See [`counter::SEEN_BY_SPARE`].
+    pub fn seen_by_spare(&self, tracepoint: Tracepoint) -> u64 {
+        self.counters().get(&(counter::SEEN_BY_SPARE + tracepoint as u32), 0).unwrap_or(0)
     }
 
     /// How many events the programs have dropped.

@@ -8,6 +8,7 @@ mod maps;
 mod merge;
 pub mod perf;
 mod ring;
+mod skips;
 pub mod support;
 mod tracefs;
 mod tracepoints;
@@ -30,10 +31,10 @@ pub use self::{
     event::{Event, Record},
     maps::Maps,
     merge::Merge,
+    skips::Skips,
     tracefs::Tracefs,
-    tracepoints::Skips,
 };
-use self::{maps::Plain, ring::Ring};
+use self::{maps::Plain, ring::Ring, tracepoints::Attached};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("MEMTRACE_EBPF_OBJECT"));
 
@@ -46,7 +47,7 @@ pub struct ProbePrograms {
 /// Everything that was loaded.
 pub struct Kernel {
     /// Dropping this detaches the probes on fork, exec, exit and mmap.
-    pub attached: Ebpf,
+    pub attached: (Ebpf, Vec<OwnedFd>),
     pub maps: Maps,
     pub programs: ProbePrograms,
     pub rings: Vec<Ring>,
@@ -98,20 +99,21 @@ fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>)> {
 /// Loads the programs, and attaches all but those of uprobes.
 pub fn load(options: &Options) -> anyhow::Result<Kernel> {
     let (mut ebpf, rings) = prepare(options)?;
-    let (skips, no_faults) = tracepoints::attach_all(&mut ebpf, options)?;
+    let Attached { counted, links, no_faults } = Attached::all(&mut ebpf, options)?;
     let [entry, exit] =
         if options.idle_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
     let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
     let log = EbpfLogger::init(&mut ebpf)?;
+    let maps = Maps::take(&mut ebpf)?;
     Ok(Kernel {
-        maps: Maps::take(&mut ebpf)?,
-        skips,
+        skips: Skips::new(counted, &maps),
+        maps,
         tasks: maps::take(&mut ebpf, "TASKS")?,
         no_faults: no_faults.map(|error| error.to_string()),
         programs,
         rings,
         log,
-        attached: ebpf,
+        attached: (ebpf, links),
     })
 }
 

@@ -1,128 +1,95 @@
-//! Attaching the programs of tracepoints, and counting the runs that the kernel skips.
+//! Attaching the programs of tracepoints.
 
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Context;
 use aya::{Ebpf, programs::RawTracePoint};
+use memtrace_common::maps::Tracepoint;
 
-use super::{Options, Tracefs, command, descriptor, perf, program};
+use super::{Options, Tracefs, descriptor, perf, program, skips::Programs};
 
 /// Added to a program's name, it gives that of the one that goes ahead of it where tracepoints can be preempted.
 /// `preemption.rs`, among the programs, says why.
 pub const FIRST: &str = "_first";
-
-/// When it counts as a loss that the kernel has skipped an event.
-#[derive(Clone, Copy)]
-enum Counted {
-    Always,
-    /// Otherwise it only happens for the pages that interrupts allocate.
-    IfPreemptible,
-    /// Something else notices it, or makes up for it.
-    Never,
-}
 
 pub(super) struct Attachment {
     program: &'static str,
     pub tracepoint: &'static str,
     /// The group of its perf event, if it can be preempted and that matters.
     group: Option<&'static str>,
-    counted: Counted,
+    /// `None` if something else notices a skipped run, or makes up for it.
+    counted: Option<Tracepoint>,
 }
 
 const fn on(
     tracepoint: &'static str,
     program: &'static str,
     group: Option<&'static str>,
-    counted: Counted,
+    counted: Option<Tracepoint>,
 ) -> Attachment {
     Attachment { program, tracepoint, group, counted }
 }
 
 /// A call's end comes after its start, which it needs.
 const REQUIRED: &[Attachment] = &[
-    on("task_newtask", "task_created", Some("task"), Counted::Always),
-    on("sched_process_exec", "program_replaced", Some("sched"), Counted::Always),
-    on("sched_process_exit", "task_ended", Some("sched"), Counted::Always),
-    on("mark_victim", "victim_chosen", None, Counted::Always),
-    on("sys_enter", "syscall_entered", Some("raw_syscalls"), Counted::Never),
-    on("sys_exit", "syscall_returned", Some("raw_syscalls"), Counted::Always),
+    on("task_newtask", "task_created", Some("task"), Some(Tracepoint::Fork)),
+    on("sched_process_exec", "program_replaced", Some("sched"), Some(Tracepoint::Exec)),
+    on("sched_process_exit", "task_ended", Some("sched"), Some(Tracepoint::Exit)),
+    on("mark_victim", "victim_chosen", None, None),
+    on("sys_enter", "syscall_entered", Some("raw_syscalls"), None),
+    on("sys_exit", "syscall_returned", Some("raw_syscalls"), Some(Tracepoint::SystemCallEnd)),
 ];
 
 pub(super) const FAULTS: &[Attachment] = &[
-    on("page_fault_user", "page_faulted", None, Counted::Never),
-    on("page_fault_kernel", "page_faulted", None, Counted::Never),
-    on("mm_page_alloc", "page_allocated", Some("kmem"), Counted::IfPreemptible),
+    on("page_fault_user", "page_faulted", None, None),
+    on("page_fault_kernel", "page_faulted", None, None),
+    on("mm_page_alloc", "page_allocated", Some("kmem"), Some(Tracepoint::NewPage)),
 ];
 
-const CANDIDATES: &[Attachment] = &[on("cgroup_attach_task", "cgroup_changed", None, Counted::Never)];
+const CANDIDATES: &[Attachment] = &[on("cgroup_attach_task", "cgroup_changed", None, None)];
 
-/// A program, and how often it had been skipped at the last count.
-struct Program(OwnedFd, u64);
-
-impl Program {
-    fn new_skips(&mut self) -> u64 {
-        let now = command::skipped_runs(&self.0).unwrap_or(self.1);
-        now - std::mem::replace(&mut self.1, now)
-    }
-}
-
-/// Counts the events on this machine that no program has seen. The kernel doesn't say whose they were.
 #[derive(Default)]
-pub struct Skips {
-    /// The programs of each tracepoint. An event is only missed if all of them are skipped.
-    counted: Vec<Vec<Program>>,
+pub(super) struct Attached {
+    /// Those whose skipped runs are a loss.
+    pub counted: Vec<Programs>,
     /// Closing these detaches the programs of perf events.
-    links: Vec<OwnedFd>,
+    pub links: Vec<OwnedFd>,
+    /// Why page faults can't be traced, if they can't.
+    pub no_faults: Option<anyhow::Error>,
 }
 
-impl Skips {
-    /// At most this many events have been missed since the last call.
-    pub fn count_new(&mut self) -> u64 {
-        self.counted.iter_mut().filter_map(|programs| programs.iter_mut().map(Program::new_skips).min()).sum()
+impl Attached {
+    pub fn all(ebpf: &mut Ebpf, options: &Options) -> anyhow::Result<Self> {
+        let mut attached = Self::default();
+        attached.add_all(ebpf, REQUIRED, options.spares)?;
+        attached.no_faults = attached.add_all(ebpf, FAULTS, options.spares).err();
+        if options.candidates {
+            attached.add_all(ebpf, CANDIDATES, options.spares)?;
+        }
+        Ok(attached)
     }
 
-    fn attach(&mut self, ebpf: &mut Ebpf, attachments: &[Attachment], spares: bool) -> anyhow::Result<()> {
+    fn add_all(&mut self, ebpf: &mut Ebpf, attachments: &[Attachment], spares: bool) -> anyhow::Result<()> {
         attachments.iter().try_for_each(|attachment| {
-            self.attach_one(ebpf, attachment, spares)
+            self.add(ebpf, attachment, spares)
                 .with_context(|| format!("can't attach to the tracepoint {}", attachment.tracepoint))
         })
     }
 
     /// The kernel runs a tracepoint's programs in the order in which they were attached.
-    fn attach_one(&mut self, ebpf: &mut Ebpf, attachment: &Attachment, spares: bool) -> anyhow::Result<()> {
-        let &Attachment { program, tracepoint, group, counted } = attachment;
-        let mut programs = Vec::new();
+    fn add(&mut self, ebpf: &mut Ebpf, attachment: &Attachment, spares: bool) -> anyhow::Result<()> {
+        let &Attachment { program: name, tracepoint, group, counted } = attachment;
+        let mut first = None;
         if let Some(group) = group.filter(|_| spares) {
-            let first = descriptor(ebpf, &format!("{program}{FIRST}"))?;
             let event = Tracefs::open()?.id_in(group, tracepoint)?;
+            let first = first.insert(descriptor(ebpf, &format!("{name}{FIRST}"))?);
             self.links.push(perf::attach_program(event, first.as_fd(), 0)?);
-            programs.push(Program(first, 0));
         }
-        programs.push(attach_raw(ebpf, program, tracepoint)?);
-        if matches!((counted, spares), (Counted::Always, _) | (Counted::IfPreemptible, true)) {
-            self.counted.push(programs);
+        <&mut RawTracePoint>::try_from(program(ebpf, name)?)?.attach(tracepoint)?;
+        // With no preemption, it is only skipped for the pages that interrupts allocate.
+        if let Some(tracepoint) = counted.filter(|&it| spares || it != Tracepoint::NewPage) {
+            self.counted.push(Programs { tracepoint, first, last: descriptor(ebpf, name)? });
         }
         Ok(())
     }
-}
-
-fn attach_raw(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> anyhow::Result<Program> {
-    <&mut RawTracePoint>::try_from(program(ebpf, name)?)?.attach(tracepoint)?;
-    Ok(Program(descriptor(ebpf, name)?, 0))
-}
-
-/// Also returns why page faults can't be traced, if they can't.
-pub(super) fn attach_all(
-    ebpf: &mut Ebpf,
-    options: &Options,
-) -> anyhow::Result<(Skips, Option<anyhow::Error>)> {
-    let mut skips = Skips::default();
-    skips.attach(ebpf, REQUIRED, options.spares)?;
-    let no_faults = skips.attach(ebpf, FAULTS, options.spares).err();
-    if options.candidates {
-        skips.attach(ebpf, CANDIDATES, options.spares)?;
-    }
-    // Nothing is followed yet.
-    skips.count_new();
-    Ok((skips, no_faults))
 }

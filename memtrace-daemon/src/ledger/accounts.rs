@@ -1,15 +1,21 @@
 //! What each stack has done in one domain, and its share of the domain's peak. Every change takes constant time.
 
+mod merge;
+
 use std::hash::Hash;
 
 use hashbrown::HashMap;
 
+pub use self::merge::MergePlan;
 use super::{Amount, Counters, Timeline};
 
 const DOMAIN_TIMELINE_POINTS: usize = 512;
 const STACK_TIMELINE_POINTS: usize = 32;
 
-/// Ages are counted in ticks of 2^24 ns, about 17 ms, so that 32 bits last for two years.
+/// About how much memory an account takes, with a few points in its timeline.
+pub const ACCOUNT_WEIGHT: usize = size_of::<Account<usize>>() + 128;
+
+/// Ages are counted in ticks of 2^24 ns, about 17 ms, so that 32 bits last for two years. Later blocks seem that old.
 const TICK_BITS: u32 = 24;
 
 /// What is behind a range or a page.
@@ -107,7 +113,8 @@ impl<S: Eq> hashbrown::Equivalent<(S, Option<Backing>)> for Key<'_, S> {
 impl<S: Clone + Eq + Hash> Accounts<S> {
     #[inline]
     pub fn add(&mut self, time: u64, stack: &S, backing: Option<Backing>, amount: Amount) -> Charge {
-        let born = (time.saturating_sub(*self.origin.get_or_insert(time)) >> TICK_BITS) as u32;
+        let born =
+            (time.saturating_sub(*self.origin.get_or_insert(time)) >> TICK_BITS).min(u32::MAX.into()) as u32;
         let charge = Charge { account: self.open(stack, backing), born };
         let births = u128::from(amount.bytes) * u128::from(born);
         self.change(time, charge.account, births, |counters| {
@@ -185,13 +192,25 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         &self.total
     }
 
+    pub fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    pub fn peak_time(&self) -> u64 {
+        self.peak_time
+    }
+
+    pub fn stack_of(&self, charge: Charge) -> Option<&S> {
+        self.accounts[charge.account as usize].as_ref().map(|account| &account.stack)
+    }
+
     pub fn backing_of(&self, charge: Charge) -> Option<Backing> {
         self.accounts[charge.account as usize].as_ref()?.backing
     }
 
-    /// About how much memory they take, with a few points in each timeline.
+    /// About how much memory they take.
     pub fn weight(&self) -> usize {
-        self.index.len() * (size_of::<Account<S>>() + 128)
+        self.index.len() * ACCOUNT_WEIGHT
     }
 
     pub fn statement(&self) -> Statement<S> {

@@ -147,6 +147,11 @@ impl<V: Copy + Default> Blocks<V> {
         self.parts.iter().flat_map(|part| &part.slots).filter(|entry| entry.0 != 0)
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        let slots = self.parts.iter_mut().flat_map(|part| &mut part.slots);
+        slots.filter(|entry| entry.0 != 0).map(|(_, value)| value)
+    }
+
     pub fn len(&self) -> usize {
         self.parts.iter().map(|part| part.len).sum()
     }

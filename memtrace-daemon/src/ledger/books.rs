@@ -5,7 +5,7 @@ use std::hash::Hash;
 use hashbrown::HashMap;
 use memtrace_common::hash::{SEED, mix};
 
-use super::{Accounts, Amount, At, accounts::Charge, blocks::Blocks};
+use super::{Accounts, Amount, At, MergePlan, accounts::Charge, blocks::Blocks};
 
 const SIZE_BITS: u32 = 48;
 const SAMPLED: u64 = 1 << SIZE_BITS;
@@ -135,6 +135,17 @@ impl<S: Clone + Eq + Hash> Books<S> {
         let sampled =
             blocks.iter().filter(|(_, block)| block.bits & SAMPLED != 0).map(|&(address, _)| address);
         if self.interval == 0 { Vec::new() } else { sampled.collect() }
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<S>) {
+        let Some(renumbering) = self.accounts.merge(plan) else { return };
+        let of_threads = self.threads.values_mut().flat_map(|Thread { recent, resizing, .. }| {
+            recent
+                .iter_mut()
+                .map(|(_, block)| block)
+                .chain(resizing.iter_mut().filter_map(|(_, block)| block.as_mut()))
+        });
+        self.blocks.values_mut().chain(of_threads).for_each(|block| renumbering.apply(&mut block.charge));
     }
 
     pub fn block_count(&self) -> usize {

@@ -32,6 +32,14 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// Adds the figures of another stack of the same domain.
+    pub fn add(&mut self, other: &Self) {
+        let mut peak = self.peak;
+        peak.add(other.peak);
+        self.fold(other);
+        self.peak = peak;
+    }
+
     /// Adds another process's figures. Their peaks were at different times, so the higher one stands.
     pub fn fold(&mut self, other: &Self) {
         self.live.add(other.live);

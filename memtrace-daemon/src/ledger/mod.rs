@@ -14,7 +14,7 @@ mod tests;
 mod timeline;
 
 pub use self::{
-    accounts::{Account, Accounts, Backing, Statement},
+    accounts::{ACCOUNT_WEIGHT, Account, Accounts, Backing, MergePlan, Statement},
     books::Books,
     counters::{Amount, Counters},
     pages::{Lifted, Pages},

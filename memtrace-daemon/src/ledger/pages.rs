@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeMap, hash::Hash, ops::Range};
 
+use hashbrown::HashMap;
 use memtrace_common::paging::{WINDOW, WINDOW_PAGES, sampled_page};
 
-use super::{Accounts, Amount, Backing, accounts::Charge};
+use super::{Accounts, Amount, Backing, MergePlan, accounts::Charge};
 
 const SAMPLE: Amount = Amount { bytes: WINDOW, count: WINDOW_PAGES };
 
@@ -22,12 +23,21 @@ pub struct Lifted(Vec<(u64, Page)>);
 pub struct Pages<S> {
     pub accounts: Accounts<S>,
     pages: BTreeMap<u64, Page>,
+    /// The time of a peak, and what [`Self::outside_at_peak`] has of the pages that were released after it.
+    released_outside: (u64, HashMap<S, u64>),
 }
 
 impl<S> Default for Pages<S> {
     fn default() -> Self {
-        Self { accounts: Accounts::default(), pages: BTreeMap::new() }
+        Self { accounts: Accounts::default(), pages: BTreeMap::new(), released_outside: (0, HashMap::new()) }
     }
+}
+
+/// The stack of a page that is anonymous, and was there at the peak.
+fn toucher_at_peak<'a, S: Clone + Eq + Hash>(accounts: &'a Accounts<S>, page: &Page) -> Option<&'a S> {
+    let counts =
+        page.touched <= accounts.peak_time() && accounts.backing_of(page.charge) == Some(Backing::Anonymous);
+    accounts.stack_of(page.charge).filter(|_| counts)
 }
 
 impl<S: Clone + Eq + Hash> Pages<S> {
@@ -55,11 +65,39 @@ impl<S: Clone + Eq + Hash> Pages<S> {
         }
     }
 
-    /// Takes out the range's pages, except those that have been touched since `began`.
-    pub fn release(&mut self, time: u64, began: u64, range: Range<u64>) {
-        for (_, page) in self.pages.extract_if(range, |_, page| page.touched <= began) {
+    /// Takes out the range's pages, except those that have been touched since `began`. `is_heaps` tells whether the
+    /// heap has had blocks at an address.
+    pub fn release(&mut self, time: u64, began: u64, range: Range<u64>, is_heaps: impl Fn(u64) -> bool) {
+        let (peak_time, outside) = &mut self.released_outside;
+        if std::mem::replace(peak_time, self.accounts.peak_time()) != *peak_time {
+            outside.clear();
+        }
+        for (address, page) in self.pages.extract_if(range, |_, page| page.touched <= began) {
+            if let Some(stack) = toucher_at_peak(&self.accounts, &page).filter(|_| !is_heaps(address)) {
+                *outside.entry(stack.clone()).or_default() += WINDOW;
+            }
             self.accounts.subtract(time, page.charge, SAMPLE, false);
         }
+    }
+
+    /// By stack, the anonymous bytes that were resident at the peak, where the heap has had no blocks.
+    pub fn outside_at_peak(&self, is_heaps: impl Fn(u64) -> bool) -> HashMap<&S, u64> {
+        let (peak_time, released) = &self.released_outside;
+        let released = released.iter().filter(|_| *peak_time == self.accounts.peak_time());
+        let mut outside: HashMap<_, _> = released.map(|(stack, &bytes)| (stack, bytes)).collect();
+        for (&address, page) in &self.pages {
+            if let Some(stack) = toucher_at_peak(&self.accounts, page).filter(|_| !is_heaps(address)) {
+                *outside.entry(stack).or_default() += WINDOW;
+            }
+        }
+        outside
+    }
+
+    /// `lifted` are those of its pages that are being moved.
+    pub fn merge<'a>(&mut self, plan: &mut impl MergePlan<S>, lifted: impl Iterator<Item = &'a mut Lifted>) {
+        let Some(renumbering) = self.accounts.merge(plan) else { return };
+        self.pages.values_mut().for_each(|page| renumbering.apply(&mut page.charge));
+        lifted.flat_map(|it| &mut it.0).for_each(|(_, page)| renumbering.apply(&mut page.charge));
     }
 
     pub fn lift(&mut self, range: Range<u64>) -> Lifted {
@@ -125,15 +163,27 @@ mod tests {
         );
 
         let lifted = pages.lift(0..10 * MIB);
-        pages.release(3, 3, 0..10 * MIB);
+        pages.release(3, 3, 0..10 * MIB, |_| true);
         pages.put(4, lifted, 100 * MIB..109 * MIB);
         // An unmap of that place that began earlier.
-        pages.release(5, 3, 100 * MIB..109 * MIB);
+        pages.release(5, 3, 100 * MIB..109 * MIB, |_| true);
         assert_eq!(live(&pages), [("first", 8), ("second", 1)]);
 
         pages.touch(6, &"third", Backing::Anonymous, 90 * MIB..91 * MIB);
-        pages.release(7, 5, 90 * MIB..102 * MIB);
+        pages.release(7, 5, 90 * MIB..102 * MIB, |_| true);
         assert_eq!(live(&pages), [("first", 6), ("second", 1), ("third", 1)]);
+    }
+
+    #[test]
+    fn what_was_outside_the_heap_at_the_peak_is_known_after_its_release() {
+        let (mut pages, is_heaps) = (Pages::default(), |address| address < 8 * MIB);
+        pages.touch(1, &"earlier", Backing::Anonymous, 50 * MIB..52 * MIB);
+        pages.release(2, 2, 50 * MIB..52 * MIB, is_heaps);
+        pages.touch(3, &"both", Backing::Anonymous, 0..20 * MIB);
+        pages.touch(4, &"copier", Backing::Copied, 30 * MIB..40 * MIB);
+        pages.release(5, 5, 4 * MIB..16 * MIB, is_heaps);
+        pages.touch(6, &"later", Backing::Anonymous, 60 * MIB..61 * MIB);
+        assert_eq!(pages.outside_at_peak(is_heaps), [(&"both", 12 * MIB)].into());
     }
 
     #[test]

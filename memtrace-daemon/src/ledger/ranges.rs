@@ -4,7 +4,7 @@ use std::{hash::Hash, ops::Range};
 
 use rangemap::RangeMap;
 
-use super::{Accounts, Amount, Backing, accounts::Charge};
+use super::{Accounts, Amount, Backing, MergePlan, accounts::Charge};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Piece {
@@ -55,6 +55,15 @@ impl<S: Clone + Eq + Hash> Ranges<S> {
             self.pieces.remove(gone);
         }
         !older.is_empty()
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<S>) {
+        let Some(renumbering) = self.accounts.merge(plan) else { return };
+        let pieces = std::mem::take(&mut self.pieces).into_iter().map(|(range, mut piece)| {
+            renumbering.apply(&mut piece.charge);
+            (range, piece)
+        });
+        self.pieces = pieces.collect();
     }
 
     /// The piece that holds `address`.

@@ -8,12 +8,40 @@ use super::*;
 
 #[derive(Clone, Copy, Debug)]
 enum Event {
-    Allocate { stack: u8, address: u64, size: u64 },
-    Free { address: u64 },
-    Fail { stack: u8 },
-    BeginResize { address: u64 },
-    EndResize { released: bool },
+    Allocate {
+        stack: u8,
+        address: u64,
+        size: u64,
+    },
+    Free {
+        address: u64,
+    },
+    Fail {
+        stack: u8,
+    },
+    BeginResize {
+        address: u64,
+    },
+    EndResize {
+        released: bool,
+    },
     EndThread,
+    /// The accounts of the stacks from 2 up are merged into that of this one.
+    Merge {
+        into: u8,
+    },
+}
+
+struct MergeInto(u8);
+
+impl MergePlan<u8> for MergeInto {
+    fn applies_to(&self, _: usize) -> bool {
+        true
+    }
+
+    fn targets(&mut self, stacks: &[(&u8, u64)]) -> Vec<Option<u8>> {
+        stacks.iter().map(|&(&stack, _)| (stack >= 2).then_some(self.0)).collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -109,6 +137,10 @@ impl Model {
                 }
             }
             Event::EndResize { .. } => {}
+            Event::Merge { into } => {
+                let stacks = self.history.iter_mut().chain(&mut self.at_peak).map(|old| &mut old.stack);
+                stacks.chain(&mut self.failures).filter(|stack| **stack >= 2).for_each(|stack| *stack = into);
+            }
             Event::EndThread => {
                 self.apply(thread, Event::EndResize { released: false });
                 self.addresses.remove(&thread);
@@ -140,6 +172,7 @@ fn apply(books: &mut Books<u8>, at: At, event: Event) {
         Event::BeginResize { address } => books.begin_resize(at, address),
         Event::EndResize { released } => books.end_resize(at, released),
         Event::EndThread => books.end_thread(at),
+        Event::Merge { into } => books.merge(&mut MergeInto(into)),
     }
 }
 
@@ -149,6 +182,7 @@ fn event() -> impl Strategy<Value = Event> {
         8 => (stack.clone(), address.clone(), 0..6u64)
             .prop_map(|(stack, address, size)| Event::Allocate { stack, address, size }),
         6 => address.clone().prop_map(|address| Event::Free { address }),
+        1 => stack.clone().prop_map(|into| Event::Merge { into }),
         1 => stack.prop_map(|stack| Event::Fail { stack }),
         2 => address.prop_map(|address| Event::BeginResize { address }),
         2 => any::<bool>().prop_map(|released| Event::EndResize { released }),

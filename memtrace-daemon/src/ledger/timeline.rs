@@ -39,6 +39,32 @@ impl Timeline {
         }
     }
 
+    /// Adds another timeline. The maxima of the sum are upper bounds, since those of the two need not coincide.
+    pub fn add(&mut self, mut other: Self, limit: usize) {
+        while self.doublings != other.doublings {
+            if self.doublings < other.doublings { self.widen() } else { other.widen() }
+        }
+        let mut sides =
+            [std::mem::take(&mut self.points), other.points].map(|points| (points.into_iter().peekable(), 0));
+        while let Some(start) = sides.iter_mut().filter_map(|(points, _)| Some(points.peek()?.start)).min() {
+            let mut sum = Point { start, max: 0, end: 0 };
+            for (points, value) in &mut sides {
+                let point = points.next_if(|it| it.start == start).unwrap_or(Point {
+                    start,
+                    max: *value,
+                    end: *value,
+                });
+                *value = point.end;
+                sum.max = sum.max.saturating_add(point.max);
+                sum.end = sum.end.saturating_add(point.end);
+            }
+            self.points.push(sum);
+        }
+        while self.points.len() > limit {
+            self.widen();
+        }
+    }
+
     #[cold]
     fn open_interval(&mut self, time: u64, limit: usize) {
         while self.points.len() >= limit {
@@ -90,6 +116,18 @@ mod tests {
             .collect();
         assert_eq!(timeline.points(), expected);
         assert!((16..=32).contains(&expected.len()));
+    }
+
+    #[test]
+    fn a_sum_carries_each_value_through_the_others_changes() {
+        let [mut first, second] = [[(1, 10), (5, 4)], [(3, 7), (5, 1)]].map(|changes| {
+            let mut timeline = Timeline::default();
+            changes.into_iter().for_each(|(time, value)| timeline.record(time << FINEST, value, 32));
+            timeline
+        });
+        first.add(second, 32);
+        let found: Vec<_> = first.points().iter().map(|it| (it.start >> FINEST, it.max, it.end)).collect();
+        assert_eq!(found, [(1, 10, 10), (3, 17, 17), (5, 5, 5)]);
     }
 
     #[test]

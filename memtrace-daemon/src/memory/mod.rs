@@ -15,7 +15,7 @@ pub use self::{
     rss::{Rss, RssHistory},
 };
 use crate::{
-    ledger::{Accounts, Amount, At, Books, Pool, Statement},
+    ledger::{Accounts, Amount, At, Books, MergePlan, Pool, Statement},
     stack::StackRef,
 };
 
@@ -136,6 +136,11 @@ impl DomainSummary {
             .iter()
             .map(|account| &account.stack)
             .chain(extents.flat_map(|extent| &extent.stack))
+            .chain(
+                self.out_of_memory
+                    .iter()
+                    .flat_map(|it| it.live.iter().map(|(stack, _)| stack).chain([&it.stack])),
+            )
     }
 }
 
@@ -208,6 +213,18 @@ impl Memory {
             .filter_map(|it| it.shed(rest).then_some(()))
             .count()
             > 0
+    }
+
+    /// How many accounts each domain has.
+    pub fn account_counts(&self) -> impl Iterator<Item = usize> {
+        let paging = [&self.space.mapped.accounts, &self.space.resident.accounts];
+        self.books().map(|books| &books.accounts).chain(paging).map(Accounts::len)
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
+        self.heap.merge(plan);
+        self.others.values_mut().for_each(|ledger| ledger.books.merge(plan));
+        self.space.merge(plan);
     }
 
     /// Whether PyTorch gets memory from CUDA and its caching allocator has said nothing of it.

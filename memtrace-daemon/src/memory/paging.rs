@@ -11,7 +11,7 @@ use rangemap::RangeSet;
 
 use super::Rss;
 use crate::{
-    ledger::{At, Backing, Lifted, Pages, Ranges},
+    ledger::{At, Backing, Lifted, MergePlan, Pages, Ranges},
     stack::StackRef,
 };
 
@@ -66,7 +66,7 @@ impl AddressSpace {
                 let known = self.clear(time, record.began, whole.unwrap_or(range));
                 self.mapped.accounts.unknown_frees += u64::from(!known);
             }
-            (action::DISCARD, _) => self.resident.release(time, record.began, range),
+            (action::DISCARD, _) => self.release(time, record.began, range),
             (action::TOUCH, Some(stack)) => match self.mapped.at(range.start) {
                 // Only a fault knows what it has met.
                 Some((_, Backing::File)) if backing == Backing::Anonymous => {}
@@ -98,7 +98,7 @@ impl AddressSpace {
     fn finish_move(&mut self, time: u64, record: &Paging, Move { from, pages, .. }: Move, to: Range<u64>) {
         if pages.is_none() && from.start == to.start {
             let (kept, end) = (from.end.min(to.end), from.end.max(to.end));
-            self.resident.release(time, record.began, kept..end);
+            self.release(time, record.began, kept..end);
             self.unmap(time, record.began, from.start..end);
             return;
         }
@@ -128,9 +128,13 @@ impl AddressSpace {
         );
     }
 
+    fn release(&mut self, time: u64, began: u64, range: Range<u64>) {
+        self.resident.release(time, began, range, |address| self.arenas.contains(&address));
+    }
+
     /// Says whether any of the range was known to be mapped.
     fn clear(&mut self, time: u64, began: u64, range: Range<u64>) -> bool {
-        self.resident.release(time, began, range.clone());
+        self.release(time, began, range.clone());
         self.unmap(time, began, range)
     }
 
@@ -173,6 +177,16 @@ impl AddressSpace {
     /// The resident bytes in the heap's arenas.
     pub fn allocator_pages(&self) -> u64 {
         self.arenas.iter().map(|arena| self.resident.private_in(arena.clone())).sum()
+    }
+
+    /// See [`Pages::outside_at_peak`].
+    pub fn outside_heap(&self) -> HashMap<&StackRef, u64> {
+        self.resident.outside_at_peak(|address| self.arenas.contains(&address))
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
+        self.mapped.merge(plan);
+        self.resident.merge(plan, self.moves.values_mut().filter_map(|moving| moving.pages.as_mut()));
     }
 
     /// About how much memory it takes.

@@ -71,8 +71,8 @@ impl Selector {
 impl Follower {
     /// Follows whatever `selector` chooses, now and later, and says how many processes it has now.
     pub fn follow_chosen(&mut self, selector: Selector) -> anyhow::Result<u32> {
-        let index = self.plant(Root::Chosen(selector), self.settings.heap, None, Vec::new());
-        self.probe_expected(index)?;
+        let index = self.plant(Root::Chosen(selector), self.settings.heap, None);
+        self.probe_expected(index, &[])?;
         self.choose_all()?;
         Ok(self.members(self.trees[index].id)?.len() as u32)
     }

@@ -1,157 +1,197 @@
 //! Putting probes on the files that a tree's processes map, and taking them off.
 
-use std::{
-    io,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{fs::File, io, path::PathBuf, sync::Arc};
 
 use super::{
     Follower,
-    inspect::{self, Finding, inspect},
+    inspect::{self, allocators_in, preempts},
     set::ProbeSet,
-    tree::{Reach, Root, Scope, close_all, each_once},
+    tree::{Reach, Scope, close_all, each_once},
 };
 use crate::{
     clock,
-    process::{MappedFile, Part, Probing, running},
+    engine::Expected,
+    process::{
+        Coverage, FileId, ImageId, MappedFile, Part, open_regular,
+        running::{self, Source},
+    },
     worker::Stopped,
 };
 
 /// Each inherited scope makes every fork in its tree slower.
 const MAX_SCOPES: usize = 32;
 
-fn preempts(file: &MappedFile) -> bool {
-    *file.preempts.get_or_init(|| file.contents().is_some_and(inspect::preempts))
+fn open_all(paths: &[PathBuf]) -> Vec<Source> {
+    paths.iter().filter_map(|path| Some(Source::File(path.clone(), open_regular(path)?))).collect()
 }
 
 impl Follower {
-    /// For a tree that has no members yet.
-    pub(super) fn probe_expected(&mut self, index: usize) -> io::Result<()> {
+    /// For a tree that has no members yet: probes the host's libc, and the files at `paths`.
+    pub(super) fn probe_expected(&mut self, index: usize, paths: &[PathBuf]) -> io::Result<()> {
+        let id = self.trees[index].id;
+        let (common, own) = (open_all(&self.common_files), open_all(paths));
+        let (common, own) = self
+            .engine
+            .call(move |engine| {
+                (engine.expect(id, common, Expected::Always), engine.expect(id, own, Expected::UntilFirstUse))
+            })
+            .map_err(io::Error::other)?;
         let mapped = self.trees[index].root_pid().map(running::executable_mappings).unwrap_or_default();
-        let mapped = self.engine.call(|engine| engine.adopt_files(mapped.into_iter().map(|it| it.source)));
-        let preempting = mapped.map_err(io::Error::other)?.into_iter().filter(|file| preempts(file));
-        self.trees[index].expected.extend(preempting);
-        for file in self.trees[index].expected.clone() {
+        self.trees[index].preempts = own.iter().any(|file| preempts(file))
+            || mapped
+                .iter()
+                .any(|it| matches!(&it.source, Source::File(_, file) if inspect::imports_preemption(file)));
+        for (file, is_needed) in common.iter().map(|it| (it, true)).chain(own.iter().map(|it| (it, false))) {
             for part in Part::traced(self.trees[index].heap.is_on()) {
-                if let Some(scope) = self.new_scope(index, &file, part)? {
-                    self.trees[index].add_scope(scope, 0);
+                match self.probe_part(index, file, part) {
+                    // If not even libc can be probed, there is no point in going on.
+                    Err(error) if is_needed && error.raw_os_error().is_some() => return Err(error),
+                    Err(error) => self.note_failure(index, file, part, &error),
+                    Ok(()) => {}
                 }
             }
         }
-        self.note_scopes(index);
         Ok(())
+    }
+
+    /// Probes the libraries of the command's environment again, for a Python that starts after the last one has ended.
+    pub(super) fn probe_libraries(&mut self, index: usize, image: ImageId) -> Result<(), Stopped> {
+        let sources = open_all(&self.trees[index].libraries);
+        if sources.is_empty() {
+            return Ok(());
+        }
+        let files = self.engine.call(move |engine| engine.expect_for(image, sources))?;
+        files.iter().try_for_each(|file| self.probe_file(index, file))
     }
 
     /// Probes the allocators in a file, if it has any, in the whole tree: others are likely to map it too.
     pub(super) fn probe_file(&mut self, index: usize, file: &Arc<MappedFile>) -> Result<(), Stopped> {
-        let id = self.trees[index].id;
-        if self.trees[index].heap.is_on() && preempts(file) && !self.needs_safe_returns(index) {
-            self.trees[index].expected.push(file.clone());
-            self.drop_scopes(index, |scope| scope.part == Part::Heap);
+        if self.trees[index].heap.is_on() && preempts(file) && !self.needs_safe_returns(index, Part::Heap) {
+            self.trees[index].preempts = true;
+            self.drop_scopes(index, |scope| scope.part == Part::Heap)?;
             return self.probe_all(index);
         }
         for part in Part::traced(self.trees[index].heap.is_on()) {
-            let scope = self.new_scope(index, file, part).and_then(|scope| {
-                let Some(mut scope) = scope else { return Ok(None) };
-                let members =
-                    || self.members(id).unwrap_or_default().into_iter().filter(|&it| self.is_member(it, id));
-                each_once(|| members().collect(), |pid| scope.add(pid, None))?;
-                Ok(Some(scope))
-            });
-            match scope {
-                Ok(Some(scope)) => {
-                    self.trees[index].add_scope(scope, clock::now());
-                    self.note_scopes(index);
-                }
-                Ok(None) => {}
-                Err(error) => file.note_failure(part, id, format!("its probes could not be set: {error}")),
+            if let Err(error) = self.probe_part(index, file, part) {
+                self.note_failure(index, file, part, &error);
             }
         }
         Ok(())
     }
 
-    fn needs_safe_returns(&self, index: usize) -> bool {
+    fn needs_safe_returns(&self, index: usize, part: Part) -> bool {
         self.prober.as_ref().is_some_and(|prober| prober.by_ret)
-            || self.trees[index].expected.iter().any(|it| preempts(it))
+            || (part == Part::Heap && self.trees[index].preempts)
     }
 
-    /// `None` if the tree needs no new probes for this. The file is then marked with the reason.
-    fn new_scope(&mut self, index: usize, file: &Arc<MappedFile>, part: Part) -> io::Result<Option<Scope>> {
-        let by_ret = match part {
-            Part::Heap => self.needs_safe_returns(index),
-            Part::Devices => self.prober.as_ref().is_some_and(|prober| prober.by_ret),
+    fn probe_part(&mut self, index: usize, file: &Arc<MappedFile>, part: Part) -> io::Result<()> {
+        let id = self.trees[index].id;
+        // A file that is closed has no users, and those of one that has been overwritten get a gap.
+        let (Some(contents), Some(found)) = (file.contents(), allocators_in(file, part)) else {
+            return Ok(());
         };
-        let tree = &mut self.trees[index];
+        if found.sites.is_empty() {
+            return Ok(());
+        }
         // A file that has been touched has a new stamp, and the probes that it had.
-        if !file.awaits_probes(part, tree.id) || tree.covers(file, part) {
-            return Ok(None);
+        if let Some(since) = self.trees[index].covers(file, part) {
+            self.note_coverage(index, file, part, Coverage::Since(since));
+            return Ok(());
         }
-        if self.must_wait_for_writer(self.trees[index].id, file) {
-            return Ok(None);
+        if self.must_wait_for_writer(id, file) {
+            return Ok(());
         }
-        let (Some(set), tree) = (self.probes_for(file, part, by_ret)?, &self.trees[index]) else {
-            return Ok(None);
-        };
+        let tree = &self.trees[index];
         if tree.scopes.len() >= MAX_SCOPES && !matches!(tree.reach, Reach::Everywhere) {
-            return Err(io::Error::other(format!("the tree has {MAX_SCOPES} other allocators")));
+            return Err(io::Error::other(format!("its tree has {MAX_SCOPES} other allocators in use")));
         }
-        Scope::new(tree, set, file.clone(), part).map(Some)
+        let Some(set) = self.probes_for(index, file, &contents, part)? else { return Ok(()) };
+        let mut scope = Scope::new(tree, set, (file.clone(), contents), part)?;
+        let members =
+            || self.members(id).unwrap_or_default().into_iter().filter(|&it| self.is_member(it, id));
+        each_once(|| members().collect(), |pid| scope.add(pid, None, tree.scopes.len()))?;
+        scope.since = clock::now();
+        self.note_coverage(index, file, part, Coverage::Since(scope.since));
+        self.trees[index].scopes.push(scope);
+        self.note_scopes(index);
+        Ok(())
     }
 
-    /// The probes on a part of a file: those of another tree, or new ones.
-    fn probes_for(&self, file: &MappedFile, part: Part, by_ret: bool) -> io::Result<Option<Arc<ProbeSet>>> {
-        let Some(prober) = &self.prober else { return Ok(None) };
-        if let Some(scope) = self
-            .trees
-            .iter()
-            .flat_map(|tree| &tree.scopes)
-            .find(|scope| scope.is_on(file, part) && scope.set.by_ret == by_ret)
-        {
-            file.note_probing(part, None);
+    /// The probes on a part of a file: those of another tree, or new ones. `None` once the follower is closed.
+    fn probes_for(
+        &self,
+        index: usize,
+        file: &MappedFile,
+        contents: &File,
+        part: Part,
+    ) -> io::Result<Option<Arc<ProbeSet>>> {
+        let (Some(prober), Some(found)) = (&self.prober, allocators_in(file, part)) else { return Ok(None) };
+        let by_ret = self.needs_safe_returns(index, part);
+        let mut scopes = self.trees.iter().flat_map(|tree| &tree.scopes);
+        if let Some(scope) = scopes.find(|scope| scope.is_on(file, part) && scope.set.by_ret == by_ret) {
             return Ok(Some(scope.set.clone()));
         }
-        let contents = file.contents();
-        if contents.is_none() && matches!(*file.probing(part), Probing::Possible(_)) {
-            // It has been overwritten, and what we knew of it stands for the processes that had it.
-            return Ok(None);
+        let safe = by_ret.then(|| inspect::inspect(contents, part, true));
+        if let Some(why) = safe
+            .as_ref()
+            .and_then(|safe| safe.refusal.clone())
+            .filter(|why| found.refusal.as_ref() != Some(why))
+        {
+            return Err(io::Error::other(why));
         }
-        let Finding { sites, refusal, torch_without_trace } =
-            contents.map(|contents| inspect(contents, part, by_ret)).unwrap_or_default();
-        file.torch_without_trace.fetch_or(torch_without_trace, Ordering::Relaxed);
-        let no_probes = refusal.map(Probing::Impossible).or(sites.is_empty().then_some(Probing::Needless));
-        let contents = contents.filter(|_| no_probes.is_none());
-        file.note_probing(part, no_probes);
-        contents.map(|contents| Ok(Arc::new(ProbeSet::new(prober, contents, &sites, by_ret)?))).transpose()
+        let sites = &safe.as_ref().unwrap_or(found).sites;
+        let held = || self.trees[index].scopes.iter().map(|scope| scope.set.site_count()).sum();
+        prober.check_room(sites.len(), held)?;
+        Ok(Some(Arc::new(ProbeSet::new(prober, contents, sites, by_ret)?)))
     }
 
-    pub(super) fn drop_scopes(&mut self, index: usize, unwanted: impl Fn(&Scope) -> bool) {
-        close_all(self.trees[index].scopes.extract_if(.., |scope| unwanted(scope)));
+    fn note_failure(&self, index: usize, file: &Arc<MappedFile>, part: Part, error: &io::Error) {
+        let why = match error.raw_os_error() {
+            Some(_) => format!("its probes could not be set: {error}"),
+            None => error.to_string(),
+        };
+        self.note_coverage(index, file, part, Coverage::Failed(why.into()));
+    }
+
+    fn note_coverage(&self, index: usize, file: &Arc<MappedFile>, part: Part, coverage: Coverage) {
+        let (id, file) = (self.trees[index].id, file.clone());
+        self.engine.post(move |engine| engine.cover(id, &file, part, coverage));
+    }
+
+    /// Takes some of a tree's probes off, although their files may have users.
+    pub(super) fn drop_scopes(
+        &mut self,
+        index: usize,
+        unwanted: impl Fn(&Scope) -> bool,
+    ) -> Result<(), Stopped> {
+        let scopes = Vec::from_iter(self.trees[index].scopes.extract_if(.., |scope| unwanted(scope)));
+        for scope in &scopes {
+            scope.files.iter().for_each(|file| self.note_coverage(index, file, scope.part, Coverage::None));
+        }
         self.note_scopes(index);
+        // The engine must know before any call is missed.
+        let told = self.engine.call(|_| ());
+        close_all(scopes);
+        told
     }
 
-    /// A tree that never ends must let go of the files that its processes no longer use.
-    pub(super) fn drop_idle_scopes(&mut self, index: usize) -> Result<(), Stopped> {
-        let tree = &self.trees[index];
-        if let (Root::Chosen(_), id, [_, ..]) = (&tree.root, tree.id, &tree.scopes[..]) {
-            let mut used = self.engine.call(move |engine| engine.files_in(id))?;
-            used.extend(tree.expected.iter().map(|file| (file.id, file.clone())));
-            self.drop_scopes(index, |scope| !scope.files.iter().any(|file| used.contains_key(&file.id)));
-            // A process that has mapped one of them meanwhile has not asked for probes.
-            self.probe_all(index)?;
+    /// Takes the probes off those of `files` that still have no user in the tree.
+    pub(super) fn unprobe(&mut self, index: usize, files: Vec<FileId>) -> Result<(), Stopped> {
+        let id = self.trees[index].id;
+        let unused = self.engine.call(move |engine| engine.give_up_probes(id, files))?;
+        for scope in &mut self.trees[index].scopes {
+            scope.files.retain(|file| !unused.contains(&file.id));
         }
-        Ok(())
+        self.drop_scopes(index, |scope| scope.files.is_empty())
     }
 
     /// Probes whatever the tree's processes have mapped or are expected to.
     pub(super) fn probe_all(&mut self, index: usize) -> Result<(), Stopped> {
         let id = self.trees[index].id;
-        let mapped = self.engine.call(move |engine| engine.files_in(id))?.into_values();
-        self.trees[index]
-            .expected
-            .clone()
-            .into_iter()
-            .chain(mapped)
-            .try_for_each(|file| self.probe_file(index, &file))
+        let mut files = self.engine.call(move |engine| engine.files_in(id))?;
+        // The oldest first, so that libc is never the one that finds no room.
+        files.sort_by_key(|file| file.id.0);
+        files.iter().try_for_each(|file| self.probe_file(index, file))
     }
 
     fn note_scopes(&self, index: usize) {

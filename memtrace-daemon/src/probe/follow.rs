@@ -3,13 +3,13 @@
 //! Once a process is a member and its threads are in scope, the kernel carries both on to all that it starts.
 //! The follower only deals with what was there before, and with the few things that break that chain.
 
-use std::{ffi::OsString, io, sync::Arc, time::Duration};
+use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
 
 use memtrace_common::maps::DAEMON_ID_BIT;
 
 use super::{
     budget::Budget,
-    expected,
+    expected::{self, Survey},
     pins::Pins,
     set::Prober,
     tree::{Before, Reach, Root, Tree, close_all},
@@ -18,14 +18,14 @@ use crate::{
     clock,
     engine::{EngineHandle, Need, Request},
     kernel::Maps,
-    process::{HeapMode, Identity, MappedFile, TreeId, gap::Gap, open_regular, running},
+    process::{HeapMode, Identity, MappedFile, TreeId, gap::Gap, running},
     worker::Stopped,
 };
 
 /// Each tree takes descriptors and a place in the kernel's maps.
 const MAX_TREES_OF_A_USER: usize = 64;
 
-/// How long the ended processes of `--all` or a cgroup are kept. Their open files keep file systems from being unmounted.
+/// How long the ended processes of `--all` or a cgroup are kept.
 const CHOSEN_ARE_KEPT: u64 = 3600 * clock::SECOND;
 
 #[derive(Debug, thiserror::Error)]
@@ -85,7 +85,8 @@ pub struct Follower {
     /// `None` once it is closed.
     pub(super) prober: Option<Arc<Prober>>,
     /// Our own libraries, since nearly every process uses the same libc.
-    common_files: Vec<Arc<MappedFile>>,
+    pub(super) common_files: Vec<PathBuf>,
+    survey: Survey,
     pub(super) trees: Vec<Tree>,
     /// The files whose probes were taken off for a writer, and when.
     pub(super) yielded: Vec<(Arc<MappedFile>, u64)>,
@@ -96,9 +97,11 @@ pub struct Follower {
 impl Follower {
     pub fn new(maps: Arc<Maps>, engine: EngineHandle, prober: Prober, settings: Settings) -> Self {
         let ours = running::executable_mappings(std::process::id()).into_iter().map(|mapping| mapping.source);
-        let is_libc = |source: &_| matches!(source, running::Source::File(path, _) if path.to_string_lossy().contains("/libc"));
-        let common_files =
-            engine.call(move |engine| engine.adopt_files(ours.filter(is_libc))).unwrap_or_default();
+        let common_files = ours.filter_map(|source| match source {
+            running::Source::File(path, _) if path.to_string_lossy().contains("/libc") => Some(path),
+            _ => None,
+        });
+        let common_files = common_files.collect();
         let (prober, trees) = (Some(Arc::new(prober)), Vec::new());
         Self {
             maps,
@@ -106,6 +109,7 @@ impl Follower {
             settings,
             prober,
             common_files,
+            survey: Survey::default(),
             trees,
             yielded: Vec::new(),
             last_id: DAEMON_ID_BIT,
@@ -174,19 +178,18 @@ impl Follower {
         if order.requester.is_some() && theirs.count() >= MAX_TREES_OF_A_USER {
             return Err(FollowError::TooMany);
         }
-        let open =
-            |path: std::path::PathBuf| open_regular(&path).map(|handle| running::Source::File(path, handle));
-        let sources: Vec<_> = expected::files(pid, &order.launching).into_iter().filter_map(open).collect();
-        let expected = self.engine.call(|engine| engine.adopt_files(sources))?;
-        let index = self.plant(Root::Process(pid), heap, order.requester, expected);
+        let expected = expected::files(pid, &order.launching, heap.is_on(), &mut self.survey);
+        let index = self.plant(Root::Process(pid), heap, order.requester);
+        let paths = [&expected.linked[..], &expected.environment].concat();
+        self.trees[index].libraries = expected.environment;
         (self.trees[index].parent, self.trees[index].deadline) =
             (present.map(|parent| self.trees[parent].id), deadline(Before::NotFollowed));
-        let followed =
-            self.probe_expected(index).map_err(|error| FollowError::Refused(pid, error)).and_then(|()| {
-                match present {
-                    Some(parent) => Ok(self.split_off(parent, index, pid)?),
-                    None => self.adopt_all(index, pid, launcher),
-                }
+        let followed = self
+            .probe_expected(index, &paths)
+            .map_err(|error| FollowError::Refused(pid, error))
+            .and_then(|()| match present {
+                Some(parent) => Ok(self.split_off(parent, index, pid)?),
+                None => self.adopt_all(index, pid, launcher),
             });
         if followed.is_err() {
             self.dissolve(index)?;
@@ -195,13 +198,7 @@ impl Follower {
     }
 
     /// Adds a tree with no members, and returns its index.
-    pub(super) fn plant(
-        &mut self,
-        root: Root,
-        heap: HeapMode,
-        requester: Option<u32>,
-        expected: Vec<Arc<MappedFile>>,
-    ) -> usize {
+    pub(super) fn plant(&mut self, root: Root, heap: HeapMode, requester: Option<u32>) -> usize {
         let id = TreeId(self.new_id());
         let reach = match (&root, &self.settings.pins) {
             (Root::Chosen(selector), _) if selector.is_everything() => Reach::Everywhere,
@@ -210,8 +207,6 @@ impl Follower {
         };
         self.maps.meter(id.0, true);
         self.engine.post(move |engine| engine.tree(id).requester = requester);
-        let (expected, budget, scopes) =
-            ([&self.common_files[..], &expected].concat(), Budget::new(), Vec::new());
         self.trees.push(Tree {
             id,
             root,
@@ -220,9 +215,10 @@ impl Follower {
             parent: None,
             requester,
             deadline: None,
-            budget,
-            expected,
-            scopes,
+            budget: Budget::new(),
+            preempts: false,
+            libraries: Vec::new(),
+            scopes: Vec::new(),
         });
         self.trees.len() - 1
     }
@@ -296,6 +292,8 @@ impl Follower {
         let tree = self.trees[index].id;
         match need {
             Need::Probes(file) => self.probe_file(index, &file)?,
+            Need::Unprobe(files) => self.unprobe(index, files)?,
+            Need::Libraries(image) => self.probe_libraries(index, image)?,
             Need::Scope(pid, image) => self.add_to_scopes(index, pid, image),
             Need::Introduction(pid, image) => {
                 let heap = self.maps.process(pid).map_or(HeapMode::Off, |it| HeapMode::from_code(it.heap));
@@ -326,7 +324,6 @@ impl Follower {
             self.choose_all()?;
         }
         if self.ticks.is_multiple_of(60) {
-            (0..self.trees.len()).try_for_each(|index| self.drop_idle_scopes(index))?;
             for id in self.trees.iter().filter(|tree| tree.root_pid().is_none()).map(|tree| tree.id) {
                 self.engine
                     .post(move |engine| engine.expire(id, clock::now().saturating_sub(CHOSEN_ARE_KEPT)));

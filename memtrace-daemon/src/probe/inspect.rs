@@ -1,47 +1,61 @@
 //! Finding out whether a file holds an allocator.
 
-use std::{cell::LazyCell, fs::File, ops::Range};
+use std::{
+    cell::LazyCell,
+    fs::File,
+    ops::{ControlFlow, Range},
+};
 
+use hashbrown::HashSet;
 use memtrace_common::{
     record::report,
-    site::{Site, role},
+    site::{ProbeSite, Site, manner, role},
 };
 use object::{Object, ObjectSection};
 
 use super::{
     catalogue::{
-        self, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, GO_SECTION, JEMALLOC, JEMALLOC_SUFFIX, TRACES,
+        self, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, Function, GO_SECTION, JEMALLOC, JEMALLOC_BINS,
+        JEMALLOC_SUFFIX, TRACES,
     },
-    sites::{Code, ProbeSite},
+    inlining::inlined_slow_paths,
+    sites::Code,
 };
 use crate::{
     elf::{self, Elf, Segments, Symbols},
-    process::Part,
+    process::{Allocators, MappedFile, Part},
 };
 
-/// A library with more symbols than this is only searched for what it exports.
-const MAX_SYMBOLS: usize = 200_000;
+/// How many copies of jemalloc one file may have.
+const MAX_PREFIXES: usize = 4;
 
-/// How much of a file's constant data is searched for an allocator's messages.
-const MAX_SEARCH: u64 = 32 << 20;
+const ONLY_RESIDENT: &str = "The resident domain has its pages";
 
-#[derive(Default)]
-pub struct Finding {
-    pub sites: Vec<ProbeSite>,
-    /// Why it has an allocator that can't be probed.
-    pub refusal: Option<String>,
-    pub torch_without_trace: bool,
-}
-
-/// With `by_ret`, returns are to be seen at `ret` instructions, and not by return probes.
-pub fn inspect(file: &File, part: Part, by_ret: bool) -> Finding {
-    elf::with(file, |elf| Some(inspect_elf(&Code { file, elf, segments: Segments::of(elf), by_ret }, part)))
-        .unwrap_or_default()
+/// What a part of the file holds. The first call reads it; `None` if that was not possible.
+pub fn allocators_in(file: &MappedFile, part: Part) -> Option<&Allocators> {
+    let known = file.allocators(part);
+    known
+        .get()
+        .or_else(|| file.contents().map(|contents| known.get_or_init(|| inspect(&contents, part, false))))
 }
 
 /// Whether the file looks able to switch stacks from a timer's handler. If that interrupts a call that has a return
 /// probe, the kernel kills the process.
-pub fn preempts(file: &File) -> bool {
+pub fn preempts(file: &MappedFile) -> bool {
+    let known = &file.preempts;
+    known.get().or_else(|| file.contents().map(|it| known.get_or_init(|| imports_preemption(&it))))
+        == Some(&true)
+}
+
+/// Finds out what the gaps of a file's users depend on, before it is closed.
+pub fn inspect_now(file: &MappedFile, with_heap: bool) {
+    for part in Part::traced(with_heap) {
+        allocators_in(file, part);
+    }
+}
+
+/// See [`preempts`].
+pub fn imports_preemption(file: &File) -> bool {
     let imports_both = |elf: &Elf| {
         let symbols = Symbols::exported(elf);
         let imports =
@@ -51,85 +65,151 @@ pub fn preempts(file: &File) -> bool {
     elf::with(file, imports_both).unwrap_or(false)
 }
 
-fn inspect_elf(code: &Code, part: Part) -> Finding {
-    let (elf, allocators) = (code.elf, catalogue::allocators(part));
-    let exported = Symbols::exported(elf);
-    let is_in = |allocator: &Allocator, symbols: &Symbols| {
-        allocator.markers.iter().any(|it| symbols.find(it).is_some())
+/// Whether the symbols of a file name an allocator of each [`Part`]. This is much quicker than [`inspect`].
+pub fn has_markers(file: &File) -> [bool; 2] {
+    let check = |elf: &Elf| {
+        let tables = Symbols::select(elf, file, catalogue::may_matter)?;
+        Some([Part::Heap, Part::Devices].map(|part| !present(elf, &tables, part).is_empty()))
     };
-    // What is linked in statically is not exported. The full table of a huge library is not worth reading for that.
-    let worth_reading = elf::is_program(elf)
-        || allocators.iter().any(|it| is_in(it, &exported))
-        || Symbols::count(elf) < MAX_SYMBOLS;
-    let tables: Vec<_> = [exported].into_iter().chain(worth_reading.then(|| Symbols::all(elf))).collect();
-    let has = |name: &str| tables.iter().any(|symbols| symbols.find(name).is_some());
-    // From 3.13 Python has a mimalloc of its own, which it calls by private ways. A note tells of it.
-    let is_python = elf.section_by_name(".PyRuntime").is_some();
+    elf::with(file, check).unwrap_or_default()
+}
 
-    let present = allocators
-        .iter()
-        .filter(|it| it.markers.iter().any(|&it| has(it) && !(is_python && it == "mi_malloc")));
-    let mut present: Vec<_> = present.map(|allocator| (allocator, String::new())).collect();
+/// With `by_ret`, returns are to be seen at `ret` instructions, and not by return probes.
+pub fn inspect(file: &File, part: Part, by_ret: bool) -> Allocators {
+    let found = elf::with(file, |elf| {
+        let tables = Symbols::select(elf, file, catalogue::may_matter)?;
+        Some(inspect_elf(&Code { file, elf, segments: Segments::of(elf), by_ret }, &tables, part))
+    });
+    let unreadable =
+        || "its tables of symbols are damaged or too large, so it is not known whether it has one".into();
+    found.unwrap_or_else(|| Allocators {
+        refusal: elf::is_64_bit(file).then(unreadable),
+        ..Allocators::default()
+    })
+}
+
+fn has(tables: &[Symbols], name: &str) -> bool {
+    tables.iter().any(|symbols| symbols.find(name).is_some())
+}
+
+/// From 3.13 Python has a mimalloc of its own, which it calls by private ways. A note tells of it.
+fn is_pythons(elf: &Elf, allocator: &str) -> bool {
+    allocator == "mimalloc" && elf.section_by_name(".PyRuntime").is_some()
+}
+
+/// The allocators that a file's symbols name, each with the prefix of its functions.
+fn present(elf: &Elf, tables: &[Symbols], part: Part) -> Vec<(&'static Allocator, String)> {
+    let plain = catalogue::allocators(part).iter();
+    let plain =
+        plain.filter(|it| it.markers.iter().any(|marker| has(tables, marker)) && !is_pythons(elf, it.name));
     let prefixes =
         tables.iter().filter(|_| part == Part::Heap).flat_map(|symbols| symbols.prefixes(JEMALLOC_SUFFIX));
-    for prefix in prefixes.filter(|prefix| !prefix.is_empty() && has(&format!("{prefix}mallocx"))).take(4) {
-        present.push((&JEMALLOC, prefix.into()));
-    }
+    let mut prefixes: Vec<_> = prefixes.filter(|prefix| !prefix.is_empty()).take(64).collect();
+    prefixes.sort_unstable();
+    prefixes.dedup();
+    // A wrapper that somebody has given such a name has no other half.
+    prefixes.retain(|prefix| has(tables, &format!("{prefix}mallocx")));
+    plain.map(|it| (it, String::new())).chain(prefixes.into_iter().map(|it| (&JEMALLOC, it.into()))).collect()
+}
 
-    let index = LazyCell::new(|| Symbols::index(&tables));
-    let mut finding = Finding::default();
+fn inspect_elf(code: &Code, tables: &[Symbols; 2], part: Part) -> Allocators {
+    let mut found = Allocators::default();
+    let mut present = present(code.elf, tables, part);
+    if present.iter().filter(|(_, prefix)| !prefix.is_empty()).count() > MAX_PREFIXES {
+        found.refusal = Some(format!("it has more than {MAX_PREFIXES} copies of jemalloc"));
+        present.retain(|(_, prefix)| prefix.is_empty());
+    }
+    let index = LazyCell::new(|| Symbols::index(tables));
+    let mut is_malloc_refused = false;
     for (allocator, prefix) in &present {
-        let find = |name: &str| -> Option<Range<u64>> {
-            match name.contains('*') {
-                true => tables.iter().find_map(|symbols| symbols.find(name)),
-                // C++'s operators take no prefix, and are then somebody else's.
-                false => index.get(format!("{prefix}{name}").as_bytes()).cloned(),
-            }
-        };
-        let Some(sites) = code.sites(allocator, &find) else {
-            finding.refusal = Some("where its functions return can't be found".into());
+        // Those with no prefix have the same functions, and the first one's are those that are called.
+        if is_malloc_refused && prefix.is_empty() {
             continue;
+        }
+        let find = |name: &str| match name.contains('*') {
+            true => tables.iter().find_map(|symbols| symbols.find(name)),
+            // C++'s operators take no prefix, and are then somebody else's.
+            false => index.get(format!("{prefix}{name}").as_bytes()).cloned(),
         };
-        let is_trace = |site: Site| site.role == role::REPORT && site.shape == report::TRACE;
-        finding.torch_without_trace |=
-            allocator.functions().any(|it| is_trace(it.site)) && !sites.iter().any(|it| is_trace(it.site));
-        for site in sites {
-            if finding.sites.iter().all(|other| other.file_offset != site.file_offset) {
-                finding.sites.push(site);
+        let functions = allocator.functions().map(|function| (*function, find(function.name))).collect();
+        match sites_of(code, tables, allocator, prefix, functions) {
+            Ok(sites) => add_sites(&mut found, allocator, sites),
+            Err(why) => {
+                found.refusal = Some(why);
+                is_malloc_refused |= part == Part::Heap && prefix.is_empty();
             }
         }
     }
-    if part == Part::Heap && present.iter().all(|(_, prefix)| !prefix.is_empty()) {
-        let is_linker = has(DYNAMIC_LINKER) && elf.imports().is_ok_and(|imports| imports.is_empty());
-        let has_malloc =
-            if elf::is_program(elf) { has(ANY_ALLOCATOR) } else { tables[0].find(ANY_ALLOCATOR).is_some() };
-        if has_malloc && !is_linker {
-            finding.refusal = Some("it is none of glibc's, musl's, jemalloc, tcmalloc and mimalloc".into());
-        } else if present.is_empty() && !is_python {
-            finding.refusal = hidden_allocator(code.file, elf);
-        }
+    if part == Part::Heap && found.refusal.is_none() {
+        found.refusal =
+            unknown_malloc(code.elf, tables, &present).or_else(|| hidden_allocator(code, &present));
     }
-    finding
+    found
+}
+
+/// The error says why the allocator can't be probed.
+fn sites_of(
+    code: &Code,
+    tables: &[Symbols],
+    allocator: &Allocator,
+    prefix: &str,
+    mut functions: Vec<(Function, Option<Range<u64>>)>,
+) -> Result<Vec<ProbeSite>, String> {
+    if let Some(slow_paths) = inlined_slow_paths(code, tables, allocator, prefix) {
+        let (table, most) = JEMALLOC_BINS;
+        let has_usual_sizes = tables
+            .iter()
+            .find_map(|it| it.find_ending(prefix, table))
+            .is_some_and(|it| it.end - it.start <= most);
+        let sites =
+            allocator.slow_paths.as_ref().and_then(|it| it.for_large_blocks).filter(|_| has_usual_sizes);
+        let sites = sites.ok_or(format!("{}'s fast paths are inlined. {ONLY_RESIDENT}", allocator.name))?;
+        functions.extend(sites.iter().map(|&site| catalogue::function("", site)).zip(slow_paths));
+        functions.iter_mut().for_each(|(function, _)| function.site.manner |= manner::LARGE_ONLY);
+    }
+    code.sites(&functions).ok_or("where its functions return can't be found".into())
+}
+
+fn add_sites(found: &mut Allocators, allocator: &Allocator, sites: Vec<ProbeSite>) {
+    let is_trace = |site: Site| site.role == role::REPORT && site.shape == report::TRACE;
+    found.torch_without_trace |=
+        allocator.functions().any(|it| is_trace(it.site)) && !sites.iter().any(|it| is_trace(it.site));
+    found.large_only |= sites.iter().any(|it| it.site.manner & manner::LARGE_ONLY != 0);
+    let mut taken: HashSet<_> = found.sites.iter().map(|it| it.file_offset).collect();
+    found.sites.extend(sites.into_iter().filter(|site| taken.insert(site.file_offset)));
+}
+
+fn unknown_malloc(elf: &Elf, tables: &[Symbols; 2], present: &[(&Allocator, String)]) -> Option<String> {
+    let is_linker = || has(tables, DYNAMIC_LINKER) && elf.imports().is_ok_and(|imports| imports.is_empty());
+    // What a library keeps to itself takes nobody's place.
+    let has_malloc = has(if elf::is_program(elf) { tables } else { &tables[..1] }, ANY_ALLOCATOR);
+    (has_malloc && present.iter().all(|(_, prefix)| !prefix.is_empty()) && !is_linker())
+        .then(|| "it is none of glibc's, musl's, jemalloc, tcmalloc and mimalloc".into())
 }
 
 /// Such a program still calls the C library's malloc now and then, so its heap would look small and healthy.
-fn hidden_allocator(file: &File, elf: &Elf) -> Option<String> {
-    if elf.section_by_name(GO_SECTION).is_some() {
-        return Some("Go's runtime has an allocator of its own. The resident domain has its pages".into());
+fn hidden_allocator(code: &Code, present: &[(&Allocator, String)]) -> Option<String> {
+    if code.elf.section_by_name(GO_SECTION).is_some() {
+        return Some(format!("Go's runtime has an allocator of its own. {ONLY_RESIDENT}"));
     }
-    let constants = elf.section_by_name(".rodata").filter(|_| Symbols::count(elf) == 0)?;
-    let constants = Segments::of(elf).read(file, constants.address(), constants.size().min(MAX_SEARCH))?;
+    let constants = code.elf.section_by_name(".rodata").filter(|_| Symbols::count(code.elf) == 0)?;
+    let (start, len) = constants.file_range()?;
+    let mut traces = TRACES.map(|(name, message)| (name, message, false));
+    elf::scan(code.file, start..start.checked_add(len)?, 64, |_, piece| {
+        traces
+            .iter_mut()
+            .for_each(|(_, message, found)| *found |= memchr::memmem::find(piece, message).is_some());
+        ControlFlow::Continue(())
+    });
     // memtrace itself has all the messages.
-    match TRACES
-        .iter()
-        .filter(|(_, message)| memchr::memmem::find(&constants, message).is_some())
-        .collect::<Vec<_>>()[..]
-    {
-        [(name, _)] => {
-            Some(format!("it has {name} linked in, and no symbols. The resident domain has its pages"))
-        }
-        _ => None,
+    if traces.iter().all(|(_, _, found)| *found) {
+        return None;
     }
+    let is_hidden =
+        |name: &&str| present.iter().all(|(it, _)| it.name != *name) && !is_pythons(code.elf, name);
+    let hidden: Vec<_> = traces.iter().filter(|it| it.2).map(|it| it.0).filter(is_hidden).collect();
+    (!hidden.is_empty())
+        .then(|| format!("it has {} linked in, and no symbols. {ONLY_RESIDENT}", hidden.join(" and ")))
 }
 
 #[cfg(test)]

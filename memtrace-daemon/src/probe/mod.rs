@@ -7,6 +7,7 @@ mod choose;
 mod expected;
 mod files;
 mod follow;
+mod inlining;
 mod inspect;
 mod lease;
 mod pins;
@@ -21,6 +22,7 @@ pub use self::{
     budget::WORTH_A_WARNING,
     choose::{Selector, cgroup_path},
     follow::{FollowError, Follower, Order, Settings},
+    inspect::inspect_now,
     pins::Pins,
     set::Prober,
 };

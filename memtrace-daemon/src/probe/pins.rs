@@ -22,10 +22,12 @@ use crate::{
     engine::EngineHandle,
     kernel::run_before_other_threads,
     process::{ImageId, TreeId, gap::Gap},
+    share,
 };
 
 struct Pinned {
     image: ImageId,
+    tree: TreeId,
     /// When it got its events; never, if that failed.
     since: u64,
     /// The tasks that can swap with each other have the same. It is the id of the one that the others came from.
@@ -100,9 +102,16 @@ impl State {
         let (tid, time, image) = (task.header.tid, task.header.time, ImageId(task.header.image));
         match task.header.kind {
             kind::FORK => {
-                let Some(sets) = self.sets.get(&TreeId(task.tree)) else { return Vec::new() };
-                let events: io::Result<Vec<_>> =
-                    sets.iter().map(|set| Ok((set.pin(tid)?, set.clone()))).collect();
+                let tree = TreeId(task.tree);
+                let Some(sets) = self.sets.get(&tree) else { return Vec::new() };
+                let held = || 2 * sets.len() * self.tasks.values().filter(|it| it.tree == tree).count();
+                let pin = |set: &Arc<ProbeSet>| match set.pin(tid)? {
+                    events if events.iter().all(|it| share::is_fair_descriptor(it, held)) => {
+                        Ok((events, set.clone()))
+                    }
+                    _ => Err(share::exceeded("descriptors")),
+                };
+                let events: io::Result<Vec<_>> = sets.iter().map(pin).collect();
                 let since = if events.is_ok() { clock::now() } else { u64::MAX };
                 // A task that was found running was pinned as it came into scope.
                 let family = self
@@ -111,7 +120,8 @@ impl State {
                     .filter(|parent| parent.since > time)
                     .map_or(tid, |it| it.family);
                 self.latest = self.latest.max(since);
-                self.tasks.insert(tid, Pinned { image, since, family, events: events.unwrap_or_default() });
+                self.tasks
+                    .insert(tid, Pinned { image, tree, since, family, events: events.unwrap_or_default() });
             }
             kind::EXEC => {
                 if let Some(pinned) = self.tasks.remove(&task.origin) {

@@ -21,7 +21,7 @@ impl Follower {
         let changed = self.enlist(index, why, |follower| follower.kernel_members(id))?;
         self.trees[index].budget.restart(self.maps.spent(id.0).unwrap_or_default());
         if !heap.is_on() {
-            self.drop_scopes(index, |scope| scope.part == Part::Heap);
+            self.drop_scopes(index, |scope| scope.part == Part::Heap)?;
         }
         Ok(changed)
     }

@@ -6,14 +6,23 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
 
-use memtrace_common::site::{role, site_key};
+use memtrace_common::{
+    maps::MAX_SITES,
+    site::{ProbeSite, role, site_key},
+};
 
-use super::{lease::Lease, sites::ProbeSite};
-use crate::kernel::{Maps, ProbePrograms, Tracefs, perf};
+use super::lease::Lease;
+use crate::{
+    kernel::{Maps, ProbePrograms, Tracefs, perf},
+    share,
+};
+
+/// Several times what any allocator has.
+const MAX_SITES_IN_FILE: usize = 1024;
 
 /// What it takes to make probes.
 pub struct Prober {
@@ -24,12 +33,32 @@ pub struct Prober {
     /// Returns are seen at `ret` instructions, and not by return probes.
     pub(super) by_ret: bool,
     last_cookie: AtomicU64,
+    /// How many entries the kernel's map of sites has.
+    sites: AtomicUsize,
 }
 
 impl Prober {
     pub fn new(programs: ProbePrograms, maps: Arc<Maps>, by_ret: bool) -> io::Result<Self> {
         let (tracefs, unswappable) = (Tracefs::open()?, perf::has_unswappable_scopes());
-        Ok(Self { tracefs, programs, maps, unswappable, by_ret, last_cookie: AtomicU64::new(0) })
+        Ok(Self {
+            tracefs,
+            programs,
+            maps,
+            unswappable,
+            by_ret,
+            last_cookie: AtomicU64::new(0),
+            sites: AtomicUsize::new(0),
+        })
+    }
+
+    /// Fails unless a tree may have `more` sites. `held` counts those that it has.
+    pub fn check_room(&self, more: usize, held: impl FnOnce() -> usize) -> io::Result<()> {
+        if more > MAX_SITES_IN_FILE {
+            return Err(io::Error::other(format!("it would take more than {MAX_SITES_IN_FILE} probes")));
+        }
+        let is_fair =
+            share::is_fair(self.sites.load(Ordering::Relaxed) + more, MAX_SITES as usize, || held() + more);
+        if is_fair { Ok(()) } else { Err(share::exceeded("probes")) }
     }
 }
 
@@ -53,6 +82,7 @@ impl Event {
                 let key = site_key(cookie, probe.file_offset);
                 prober.maps.add_site(key, probe.site).map_err(io::Error::other)?;
                 event.site_keys.push(key);
+                prober.sites.fetch_add(1, Ordering::Relaxed);
             }
         }
         event.id = prober.tracefs.id(&event.name)?;
@@ -71,6 +101,7 @@ impl Drop for Event {
             tracing::warn!("can't remove the probe {}: {error}. The next start will", self.name);
         }
         self.site_keys.iter().for_each(|&key| self.prober.maps.remove_site(key));
+        self.prober.sites.fetch_sub(self.site_keys.len(), Ordering::Relaxed);
     }
 }
 
@@ -106,11 +137,15 @@ impl ProbeSet {
         for group in [without_collisions(&entries), without_collisions(&rets)].concat() {
             events.push(Event::new(prober, file, &group, false)?);
         }
-        let returning: Vec<_> = sites.iter().copied().filter(ProbeSite::needs_return_probe).collect();
+        let returning: Vec<_> = sites.iter().copied().filter(|it| it.site.needs_return_probe()).collect();
         if !returning.is_empty() {
             events.push(Event::new(prober, file, &returning, true)?);
         }
         Ok(Self { events, by_ret, lease })
+    }
+
+    pub fn site_count(&self) -> usize {
+        self.events.iter().map(|event| event.site_keys.len()).sum()
     }
 
     /// How many steps [`Self::open_scope`] takes.

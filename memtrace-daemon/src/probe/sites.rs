@@ -2,10 +2,10 @@
 
 use std::{fs::File, ops::Range};
 
-use memtrace_common::site::{Site, manner, role};
+use memtrace_common::site::{ProbeSite, Site, manner};
 
 use super::{
-    catalogue::{Allocator, Function, REFUSAL, RETURN},
+    catalogue::{Function, REFUSAL, RETURN},
     x86_64,
 };
 use crate::{
@@ -22,23 +22,6 @@ const MAX_PARTS: usize = 64;
 /// These return their first argument.
 const FILLERS: [&[u8]; 2] = [b"memset", b"memcpy"];
 
-/// One instruction to probe.
-#[derive(Clone, Copy, Debug)]
-pub struct ProbeSite {
-    pub file_offset: u64,
-    pub site: Site,
-}
-
-impl ProbeSite {
-    pub fn needs_return_probe(&self) -> bool {
-        has_result(self.site) && self.site.manner & manner::BY_RET == 0
-    }
-}
-
-fn has_result(site: Site) -> bool {
-    matches!(site.role, role::ALLOCATE | role::RESIZE)
-}
-
 pub struct Code<'a, 'data, 'file> {
     pub file: &'a File,
     pub elf: &'a Elf<'data, 'file>,
@@ -52,15 +35,11 @@ impl Code<'_, '_, '_> {
         self.segments.read(self.file, range.start, range.end.checked_sub(range.start)?.min(MAX_FUNCTION_LEN))
     }
 
-    /// `None` if it can't be found where one of the functions returns.
-    pub fn sites(
-        &self,
-        allocator: &Allocator,
-        find: &dyn Fn(&str) -> Option<Range<u64>>,
-    ) -> Option<Vec<ProbeSite>> {
+    /// Each function comes with its addresses, if the file has it. `None` if it can't be found where one of them returns.
+    pub fn sites(&self, wanted: &[(Function, Option<Range<u64>>)]) -> Option<Vec<ProbeSite>> {
         let mut functions: Vec<(&Function, Range<u64>)> = Vec::new();
-        for function in allocator.functions() {
-            let found = find(function.name).filter(|_| !function.fallback || functions.is_empty());
+        for (function, found) in wanted {
+            let found = found.clone().filter(|_| !function.fallback || functions.is_empty());
             let is_new = |range: &Range<u64>| functions.iter().all(|(_, other)| other.start != range.start);
             functions.extend(found.filter(is_new).map(|range| (function, range)));
         }
@@ -75,10 +54,10 @@ impl Code<'_, '_, '_> {
             let (offset, mut site) = x86_64::cheap_site(&code, function.site).unwrap_or(stepped);
             site.manner |= if self.by_ret { manner::BY_RET } else { 0 };
             entries.push((range.start + offset, site));
-            if has_result(site) && site.manner & manner::BY_RET != 0 {
+            if site.has_result() && site.manner & manner::BY_RET != 0 {
                 let table = table.get_or_insert_with(|| UnwindTable::read(self.file)).as_ref()?;
                 let is_probed = |address| {
-                    functions.iter().any(|(it, range)| range.start == address && has_result(it.site))
+                    functions.iter().any(|(it, range)| range.start == address && it.site.has_result())
                 };
                 returns.extend(self.returns(table, function, range, &is_probed)?);
             }

@@ -1,13 +1,14 @@
 //! The perf events that keep one followed tree in the scope of its probes.
 
-use std::{io, os::fd::OwnedFd, sync::Arc};
+use std::{fs::File, io, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 use hashbrown::HashSet;
 
 use super::{budget::Budget, choose::Selector, lease::Lease, pins::Pins, set::ProbeSet};
 use crate::{
     kernel::perf,
-    process::{HeapMode, ImageId, MappedFile, Part, Probed, Probing, TreeId, running},
+    process::{HeapMode, ImageId, MappedFile, Part, TreeId, running},
+    share,
 };
 
 /// A thread that starts while we look may have come from one that we had not reached, so we look again. One that
@@ -20,10 +21,13 @@ pub struct Scope {
     events: Vec<(Option<ImageId>, OwnedFd)>,
     pub set: Arc<ProbeSet>,
     pub part: Part,
-    /// The file, under each stamp that it has had.
+    /// The file as it was when the probes were set, and a descriptor that stays open for as long as they do.
+    pub probed: (Arc<MappedFile>, Arc<File>),
+    /// The file, under each stamp by which the tree's processes know it.
     pub files: Vec<Arc<MappedFile>>,
     tree: TreeId,
-    since: u64,
+    /// From when it has held the whole tree.
+    pub since: u64,
     reach: Reach,
 }
 
@@ -37,24 +41,41 @@ pub enum Reach {
 }
 
 impl Scope {
-    pub fn new(tree: &Tree, set: Arc<ProbeSet>, file: Arc<MappedFile>, part: Part) -> io::Result<Self> {
+    pub fn new(
+        tree: &Tree,
+        set: Arc<ProbeSet>,
+        probed: (Arc<MappedFile>, Arc<File>),
+        part: Part,
+    ) -> io::Result<Self> {
         let mut events = Vec::new();
         match &tree.reach {
             Reach::Inherited => {}
             Reach::Pinned(pins) => pins.add(tree.id, &set),
             Reach::Everywhere => events.extend(set.open_everywhere()?.into_iter().map(|event| (None, event))),
         }
-        Ok(Self { events, set, part, files: vec![file], tree: tree.id, since: 0, reach: tree.reach.clone() })
+        Ok(Self {
+            events,
+            set,
+            part,
+            files: vec![probed.0.clone()],
+            probed,
+            tree: tree.id,
+            since: 0,
+            reach: tree.reach.clone(),
+        })
     }
 
     /// Whether these probes are on that part of `file`, and still fit its contents.
     pub fn is_on(&self, file: &MappedFile, part: Part) -> bool {
-        self.part == part && self.files[0].shares_inode(file) && self.files[0].contents().is_some()
+        self.part == part && self.probed.0.shares_inode(file) && self.probed.0.is_unchanged(&self.probed.1)
     }
 
     /// Whether the file has been overwritten, or is about to be.
     pub fn is_outdated(&self) -> bool {
-        let Some(contents) = self.files[0].contents() else { return true };
+        let (file, contents) = &self.probed;
+        if !file.is_unchanged(contents) {
+            return true;
+        }
         // A writer may have kept us from it so far.
         let lease = self
             .set
@@ -65,8 +86,12 @@ impl Scope {
     }
 
     /// Brings every thread of `pid` into scope. With a `holder`, the events can be closed before the tree ends.
-    pub fn add(&mut self, pid: u32, holder: Option<ImageId>) -> io::Result<()> {
+    /// The tree has `others` scopes besides this one.
+    pub fn add(&mut self, pid: u32, holder: Option<ImageId>, others: usize) -> io::Result<()> {
         let mut keep = |opened: io::Result<Vec<OwnedFd>>| match opened {
+            Ok(events) if !share::is_fair_descriptor(&events[0], || self.events.len() * (others + 1)) => {
+                Err(share::exceeded("descriptors"))
+            }
             Ok(events) => {
                 self.events.extend(events.into_iter().map(|event| (holder, event)));
                 Ok(())
@@ -85,17 +110,10 @@ impl Scope {
             each_once(|| running::threads(pid), |tid| keep(self.set.open_scope(step, tid).map(|it| vec![it])))
         })
     }
-
-    fn mark(&self, file: &MappedFile, active: bool) {
-        if let Probing::Possible(trees) = &mut *file.probing(self.part) {
-            trees.insert(self.tree, Probed { since: self.since, active, failure: None });
-        }
-    }
 }
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        self.files.iter().for_each(|file| self.mark(file, false));
         if let Reach::Pinned(pins) = &self.reach {
             pins.remove(self.tree, &self.set);
         }
@@ -142,8 +160,10 @@ pub struct Tree {
     pub requester: Option<u32>,
     pub deadline: Option<(u64, Before)>,
     pub budget: Budget,
-    /// Probed before anyone maps them.
-    pub expected: Vec<Arc<MappedFile>>,
+    /// Whether one of its files may switch stacks from a signal handler.
+    pub preempts: bool,
+    /// The libraries of its command's Python environment that hold allocators.
+    pub libraries: Vec<PathBuf>,
     pub scopes: Vec<Scope>,
 }
 
@@ -152,25 +172,19 @@ impl Tree {
         if let Root::Process(pid) = self.root { Some(pid) } else { None }
     }
 
-    /// Adds a scope that has held the whole tree from the time `since`.
-    pub fn add_scope(&mut self, mut scope: Scope, since: u64) {
-        scope.since = since;
-        scope.mark(&scope.files[0], true);
-        self.scopes.push(scope);
-    }
-
-    /// Whether the tree has probes on this file already, under another stamp. If so, the file is marked.
-    pub fn covers(&mut self, file: &Arc<MappedFile>, part: Part) -> bool {
-        let Some(scope) = self.scopes.iter_mut().find(|scope| scope.is_on(file, part)) else { return false };
-        file.note_probing(part, None);
-        scope.mark(file, true);
-        scope.files.push(file.clone());
-        true
+    /// If the tree has probes on this file already, perhaps under another stamp: since when.
+    pub fn covers(&mut self, file: &Arc<MappedFile>, part: Part) -> Option<u64> {
+        let scope = self.scopes.iter_mut().find(|scope| scope.is_on(file, part))?;
+        if scope.files.iter().all(|known| known.id != file.id) {
+            scope.files.push(file.clone());
+        }
+        Some(scope.since)
     }
 
     /// Brings a running process into every scope.
     pub fn add_process(&mut self, pid: u32, holder: Option<ImageId>) -> io::Result<()> {
-        self.scopes.iter_mut().try_for_each(|scope| scope.add(pid, holder))
+        let others = self.scopes.len().saturating_sub(1);
+        self.scopes.iter_mut().try_for_each(|scope| scope.add(pid, holder, others))
     }
 
     pub fn close_events_of(&mut self, holder: ImageId) {

@@ -14,7 +14,7 @@ const PAUSE: u64 = 5 * SECOND;
 
 /// For a file that is known to take leases.
 fn has_writer(file: &MappedFile) -> bool {
-    file.contents().is_some_and(|contents| Lease::take(contents).is_none())
+    file.contents().is_some_and(|contents| Lease::take(&contents).is_none())
 }
 
 impl Follower {
@@ -25,11 +25,12 @@ impl Follower {
             if files.is_empty() {
                 continue;
             }
-            let is_on_them = |scope: &Scope| files.iter().any(|file| file.id == scope.files[0].id);
+            let is_on_them =
+                |scope: &Scope| files.iter().any(|file| scope.files.iter().any(|it| it.id == file.id));
             let leased =
                 self.trees[index].scopes.iter().filter(|it| is_on_them(it) && it.set.lease.get().is_some());
-            self.yielded.extend(leased.map(|scope| (scope.files[0].clone(), clock::now())));
-            self.drop_scopes(index, is_on_them);
+            self.yielded.extend(leased.map(|scope| (scope.probed.0.clone(), clock::now())));
+            self.drop_scopes(index, is_on_them)?;
             files.into_iter().for_each(|file| self.note_writer(self.trees[index].id, file));
         }
         let before = self.yielded.len();

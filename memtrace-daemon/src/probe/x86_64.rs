@@ -146,6 +146,32 @@ pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
         .then(|| address.wrapping_add(first.ip_rel_memory_address()))
 }
 
+/// In bytes, of those that [`possible_calls`] finds.
+pub const LONGEST_CALL: u64 = 6;
+
+/// The addresses in `code`, which starts at `address`, whose bytes read as a call or a jump to one of `targets`, or
+/// as a call through one of `slots`. Nothing is decoded, but other bytes will hardly ever have those 40 bits.
+pub fn possible_calls(
+    code: &[u8],
+    address: u64,
+    targets: &[u64],
+    slots: &[u64],
+) -> impl Iterator<Item = u64> {
+    const CALL: u8 = 0xe8;
+    const JUMP: u8 = 0xe9;
+    const INDIRECT_CALL: [u8; 2] = [0xff, 0x15];
+    let found = memchr::memchr3_iter(CALL, JUMP, INDIRECT_CALL[1], code).filter(move |&at| {
+        let Some(distance) = code[at + 1..].first_chunk() else { return false };
+        let target =
+            address.wrapping_add(at as u64 + 5).wrapping_add_signed(i32::from_le_bytes(*distance).into());
+        match code[at] {
+            CALL | JUMP => targets.contains(&target),
+            _ => code[..=at].ends_with(&INDIRECT_CALL) && slots.contains(&target),
+        }
+    });
+    found.map(move |at| address.wrapping_add(at as u64))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

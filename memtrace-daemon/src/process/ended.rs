@@ -6,13 +6,21 @@ use std::{
 };
 
 use super::{
-    ImageId, Summary, TreeId,
+    Coverage, FileId, ImageId, Part, Summary, TreeId, UsedFile,
     gap::{self, Gap},
 };
-use crate::{clock::SECOND, ledger::Counters, memory::Domain};
+use crate::{
+    clock::SECOND,
+    ledger::{Counters, MergePlan},
+    memory::Domain,
+    stack::StackRef,
+};
 
 /// The most stacks that the kept images may have between them.
 const MAX_ACCOUNTS: usize = 500_000;
+
+/// Memory pressure folds none of the largest few, which are what the user has come for.
+const ALWAYS_KEPT: usize = 8;
 
 /// An image that ended this long ago makes room for any other tree's.
 const STALE: u64 = 3600 * SECOND;
@@ -69,7 +77,7 @@ impl Ended {
         Self { kept: BTreeMap::new(), count: 0, limit, accounts: 0, folded: Folded::default() }
     }
 
-    pub fn add(&mut self, summary: Summary) {
+    pub fn add(&mut self, summary: Arc<Summary>) {
         self.accounts += weight(&summary);
         let (order, now) = (self.folded.images + self.count as u64, ended_at(&summary));
         let peak = summary
@@ -79,7 +87,7 @@ impl Ended {
             .max()
             .unwrap_or(0);
         let rank = (if summary.identity.oom_killed { u64::MAX } else { peak }, order);
-        self.kept.entry(summary.identity.tree).or_default().insert(rank, Arc::new(summary));
+        self.kept.entry(summary.identity.tree).or_default().insert(rank, summary);
         self.count += 1;
         while self.count > self.limit || (self.accounts > MAX_ACCOUNTS && self.count > 1) {
             self.fold_one(now);
@@ -88,9 +96,29 @@ impl Ended {
 
     /// Folds the smaller half. Says whether there were any.
     pub fn halve(&mut self) -> bool {
-        let half = self.count.div_ceil(2);
+        let half = self.count.div_ceil(2).min(self.count.saturating_sub(ALWAYS_KEPT));
         (0..half).for_each(|_| self.fold_one(0));
         half > 0
+    }
+
+    /// How many accounts each of their domains has.
+    pub fn account_counts(&self) -> impl Iterator<Item = usize> {
+        self.iter().flat_map(|summary| &summary.domains).map(|domain| domain.statement.accounts.len())
+    }
+
+    /// Whether taking in `summary` would push others out, for the number of their stacks.
+    pub fn is_crowded_by(&self, summary: &Summary) -> bool {
+        self.count > 0 && self.accounts + weight(summary) > MAX_ACCOUNTS
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
+        for summary in self.kept.values_mut().flat_map(BTreeMap::values_mut) {
+            if summary.domains.iter().any(|domain| plan.applies_to(domain.statement.accounts.len())) {
+                self.accounts -= weight(summary);
+                Arc::make_mut(summary).merge(plan);
+                self.accounts += weight(summary);
+            }
+        }
     }
 
     /// About how much memory they take, besides their stacks.
@@ -149,6 +177,18 @@ impl Ended {
         }
     }
 
+    /// Notes that a tree has had probes on a part of a file `since` some time, which was found out after these had ended.
+    pub fn cover(&mut self, tree: TreeId, file: FileId, part: Part, since: u64) {
+        let is_it = |used: &UsedFile| {
+            used.file.id == file && since <= used.mapped && used.coverage[part as usize] == Coverage::None
+        };
+        for summary in self.kept.get_mut(&tree).into_iter().flat_map(BTreeMap::values_mut) {
+            if let Some(index) = summary.files.iter().position(is_it) {
+                Arc::make_mut(summary).files[index].coverage[part as usize] = Coverage::Since(since);
+            }
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.count
     }
@@ -166,7 +206,7 @@ mod tests {
     fn end(ended: &mut Ended, tree: u64, id: u64, seconds: u64, oom_killed: bool) {
         let found = Identity::found(ImageId(id), None, TreeId(tree), HeapMode::Off, 0);
         let image = Image::new(Identity { oom_killed, ..found }, Mappings::default());
-        ended.add(image.close(End::Exit(None), seconds * SECOND, Default::default()));
+        ended.add(image.close(End::Exit(None), seconds * SECOND, Default::default()).into());
     }
 
     fn ids(ended: &Ended) -> Vec<u64> {

@@ -1,11 +1,15 @@
 //! The reasons why a process's numbers or stacks can be incomplete, and how each is put to the user.
 
-use std::{collections::BTreeMap, sync::atomic::Ordering};
+use std::collections::BTreeMap;
 
-use memtrace_common::{maps::Loss, paging::WINDOW_PAGES};
+use memtrace_common::{maps::Loss, paging::WINDOW_PAGES, site::LARGEST_CACHED};
 
-use super::{HeapMode, MappedFile, Part, Probed, Probing, Summary, text};
-use crate::{memory::Domain, report::units::count, stack::Cut};
+use super::{Coverage, HeapMode, Part, Summary, UsedFile, text};
+use crate::{
+    memory::Domain,
+    report::units::{bytes, count},
+    stack::Cut,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gap {
@@ -18,6 +22,8 @@ pub enum Gap {
     UnreliableKernel,
     Unfollowed,
     HeapOff,
+    /// Some of its code was mapped while it could not be looked up, and it had gone before we could ask again.
+    MappingMissed,
     /// Its heap was turned on as it ran.
     HeapStarted,
     HeapStopped,
@@ -25,6 +31,9 @@ pub enum Gap {
     OverBudget(HeapMode),
     /// The daemon was short of memory, and has done this.
     MemoryLimit(&'static str),
+    /// The daemon was short of memory, and has turned off its heap or that of an ancestor.
+    HeapOffForMemory,
+    StacksMerged,
     Is32Bit,
     /// Page faults can't be traced, for this reason.
     NoFaults(String),
@@ -36,7 +45,12 @@ pub enum Gap {
     /// Its start or end was among the lost events.
     LostLifecycle,
     TruncatedStacks(Cut, u64),
+    /// This and the next five have the path of a file.
     ProbedLate(String),
+    NotYetProbed(String),
+    /// It could not be read before it had gone.
+    NotInspected(String),
+    OnlyLargeBlocks(String),
     AllocatorNotProbed(String, String),
     /// The probes were taken off this file for a writer.
     Written(String),
@@ -51,15 +65,25 @@ pub enum Gap {
 }
 
 impl Gap {
+    /// Whether it holds for a child with this `heap` too. Across an exec, only if it doesn't come from the program.
+    pub fn is_inherited(&self, heap: HeapMode, across_exec: bool) -> bool {
+        match self {
+            Self::ProbesRefused(_) => true,
+            Self::HeapOffForMemory => !heap.is_on(),
+            Self::PythonUnreadable(..) | Self::MappingMissed => !across_exec,
+            _ => false,
+        }
+    }
+
     pub fn kind(&self) -> &'static str {
         match self {
             Self::AttachedLate | Self::HeapStarted => "attached_late",
-            Self::ProbesDropped | Self::ProbedLate(_) => "probed_late",
+            Self::ProbesDropped | Self::ProbedLate(_) | Self::NotYetProbed(_) => "probed_late",
             Self::UnreliableKernel => "unreliable_kernel",
             Self::Unfollowed => "unfollowed",
             Self::HeapOff | Self::HeapStopped => "heap_off",
             Self::OverBudget(_) => "over_budget",
-            Self::MemoryLimit(_) => "memory_limit",
+            Self::MemoryLimit(_) | Self::HeapOffForMemory | Self::StacksMerged => "memory_limit",
             Self::NoFaults(_) => "resident_off",
             Self::Unseen => "unseen_blocks",
             Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
@@ -67,10 +91,14 @@ impl Gap {
             Self::TruncatedStacks(..) => "truncated_stacks",
             Self::ProbesRefused(_)
             | Self::AllocatorNotProbed(..)
+            | Self::OnlyLargeBlocks(_)
             | Self::Written(_)
             | Self::NoAllocator
             | Self::Is32Bit => "allocator_not_probed",
-            Self::UnreadableFile(_) | Self::PerfMapRefused(..) => "unreadable_file",
+            Self::UnreadableFile(_)
+            | Self::NotInspected(_)
+            | Self::MappingMissed
+            | Self::PerfMapRefused(..) => "unreadable_file",
             Self::PythonUnreadable(..) => "python_unreadable",
         }
     }
@@ -104,6 +132,11 @@ impl Gap {
             Self::OverBudget(HeapMode::Off) => "its probes cost more than --max-overhead, so its heap was turned off".into(),
             Self::OverBudget(_) => "its probes cost more than --max-overhead, so its heap has been sampled since".into(),
             Self::MemoryLimit(remedy) => format!("the daemon was near --max-memory, so {remedy}"),
+            Self::HeapOffForMemory => "the daemon was near --max-memory, so its heap was turned off".into(),
+            Self::StacksMerged => {
+                "its smallest stacks were merged into their callers, to stay within the daemon's limits; \
+                 the totals are exact".into()
+            }
             Self::Is32Bit => "it is a 32-bit program, so none of its memory is counted".into(),
             Self::NoFaults(why) => format!("its resident pages are not counted: {why}"),
             Self::PerfMapRefused(name, why) => format!("/tmp/{name} is not used, so its JIT frames have no names: {why}"),
@@ -111,7 +144,7 @@ impl Gap {
                 format!("{} lost, so its figures may be too high or too low: {}", count(*lost, "event", "events"), explain(*cause))
             }
             Self::SkippedRuns(runs) => format!(
-                "while it ran, the kernel skipped the probes for up to {} on this machine, because another task was \
+                "while it ran, the kernel skipped the probes for {} on this machine, because another task was \
                  preempted in them; it may lack a child, a mapping or some pages",
                 count(*runs, "event", "events")
             ),
@@ -123,6 +156,14 @@ impl Gap {
             Self::ProbedLate(path) => {
                 format!("the allocator in {path} was probed a moment after it was loaded; any calls before that are not counted")
             }
+            Self::NotYetProbed(path) => format!("the allocator in {path} had not been probed yet, so its calls are not counted"),
+            Self::NotInspected(path) => format!("{path} could not be read in time, so any allocator in it is not counted"),
+            Self::MappingMissed => "it ended before some of its code could be looked up, so any allocator in that is not counted".into(),
+            Self::OnlyLargeBlocks(path) => format!(
+                "blocks of up to {} from the jemalloc in {path} are not counted, because its fast paths are inlined. \
+                 The resident domain has their pages",
+                bytes(LARGEST_CACHED)
+            ),
             Self::AllocatorNotProbed(path, why) => format!("calls to the allocator in {path} are not counted: {why}"),
             Self::Written(path) => {
                 format!("{path} was opened for writing, so its probes were taken off; calls in that time are not counted")
@@ -132,7 +173,7 @@ impl Gap {
             }
             Self::PythonUnreadable(path, why) => format!("the Python in {path} can't be read, so its code has only native frames: {why}"),
             Self::UnreadableFile(path) => {
-                format!("{path} could not be opened in time or has been overwritten, so its frames have no names")
+                format!("{path} could not be read in time or has been overwritten, so its frames have no names")
             }
         }
     }
@@ -151,59 +192,56 @@ fn explain(cause: Loss) -> &'static str {
 
 /// Every gap of a process that is known before its frames are named.
 pub fn all(summary: &Summary) -> Vec<Gap> {
-    if summary.files.iter().any(|(file, _)| file.is_32_bit) {
+    if summary.files.iter().any(|used| used.file.is_32_bit) {
         return vec![Gap::Is32Bit];
     }
     [summary.gaps.clone(), in_books(summary), in_probing(summary)].concat()
 }
 
-/// Each part of each file that should have been probed, and when the file was mapped.
-fn parts(summary: &Summary) -> impl Iterator<Item = (&MappedFile, Part, u64)> {
-    summary.files.iter().flat_map(|(file, mapped)| {
-        let heap = summary.heap_so_far != 0 && summary.heap_stopped.is_none_or(|stopped| *mapped < stopped);
-        Part::traced(heap).map(move |part| (&**file, part, *mapped))
-    })
-}
-
-fn is_in_time(summary: &Summary, probing: &Probing, mapped: u64) -> bool {
-    match probing {
-        _ if mapped <= summary.caught_up => true,
-        Probing::Possible(trees) => trees.get(&summary.identity.tree).is_some_and(|it| it.since <= mapped),
-        Probing::Needless | Probing::Impossible(_) => true,
-        Probing::NotInspected => false,
+/// The gap of a process for which a part of a file was not probed from the moment that it was loaded. Another gap
+/// covers the files that the process had when the probes `caught_up` with it.
+pub fn if_late(used: &UsedFile, part: Part, caught_up: u64) -> Option<Gap> {
+    let path = || text::path(&used.file.path);
+    match &used.coverage[part as usize] {
+        Coverage::Failed(why) => Some(Gap::AllocatorNotProbed(path(), why.to_string())),
+        _ if !used.is_late(part) || used.mapped <= caught_up => None,
+        Coverage::Since(_) => Some(Gap::ProbedLate(path())),
+        Coverage::None => Some(Gap::NotYetProbed(path())),
     }
-}
-
-pub fn was_probed_in_time(summary: &Summary) -> bool {
-    parts(summary).all(|(file, part, mapped)| is_in_time(summary, &file.probing(part), mapped))
 }
 
 /// What the state of the probes on a process's files means for its figures.
 fn in_probing(summary: &Summary) -> Vec<Gap> {
-    let (mut gaps, mut has_allocator) = (Vec::new(), false);
+    let mut gaps = Vec::new();
+    let mut has_allocator = false;
     let uses_torch = summary.domains.iter().any(|it| matches!(it.domain, Domain::Torch(_)));
-    for (file, part, mapped) in parts(summary) {
-        let gap = match &*file.probing(part) {
-            Probing::Needless => continue,
-            Probing::Impossible(why) => Some(Gap::AllocatorNotProbed(text::path(&file.path), why.clone())),
-            Probing::Possible(trees)
-                if let Some(Probed { failure: Some(why), .. }) = trees.get(&summary.identity.tree) =>
-            {
-                Some(Gap::AllocatorNotProbed(text::path(&file.path), why.clone()))
+    for used in &summary.files {
+        let path = || text::path(&used.file.path);
+        let heap =
+            summary.heap_so_far != 0 && summary.heap_stopped.is_none_or(|stopped| used.mapped < stopped);
+        for part in Part::traced(heap) {
+            let allocators = used.file.allocators(part).get();
+            has_allocator |= part == Part::Heap && allocators.is_none_or(|it| !it.is_empty());
+            let found = match allocators {
+                None => vec![Some(Gap::NotInspected(path()))],
+                Some(allocators) if allocators.is_empty() => continue,
+                Some(allocators) => vec![
+                    allocators.refusal.clone().map(|why| Gap::AllocatorNotProbed(path(), why)),
+                    allocators.large_only.then(|| Gap::OnlyLargeBlocks(path())),
+                    if_late(used, part, summary.caught_up)
+                        .filter(|_| !summary.gaps.contains(&Gap::Written(path()))),
+                    (uses_torch && allocators.torch_without_trace).then_some(Gap::TorchWithoutTrace),
+                ],
+            };
+            for gap in found.into_iter().flatten() {
+                if !gaps.contains(&gap) && !summary.gaps.contains(&gap) {
+                    gaps.push(gap);
+                }
             }
-            probing @ Probing::Possible(_) if !is_in_time(summary, probing, mapped) => {
-                Some(Gap::ProbedLate(text::path(&file.path)))
-            }
-            _ => None,
-        };
-        gaps.extend(gap.filter(|gap| !gaps.contains(gap)));
-        has_allocator |= part == Part::Heap;
-        if part == Part::Devices && uses_torch && file.torch_without_trace.load(Ordering::Relaxed) {
-            gaps.push(Gap::TorchWithoutTrace);
         }
     }
     gaps.extend(match summary.heap_so_far {
-        0 => Some(Gap::HeapOff),
+        0 => (!summary.gaps.contains(&Gap::HeapOffForMemory)).then_some(Gap::HeapOff),
         _ => (!has_allocator).then_some(Gap::NoAllocator),
     });
     gaps
@@ -229,5 +267,6 @@ fn in_books(summary: &Summary) -> Vec<Gap> {
         Cut::Shed => Gap::MemoryLimit("stacks that held nothing, then or at the peak, were summed into one"),
         _ => Gap::TruncatedStacks(cut, calls),
     };
-    lost.chain(skipped).chain(cuts.into_iter().map(gap)).collect()
+    let merged = summary.accounts().any(|account| account.stack.merged).then_some(Gap::StacksMerged);
+    lost.chain(skipped).chain(merged).chain(cuts.into_iter().map(gap)).collect()
 }

@@ -1,12 +1,12 @@
 //! One run of one program: what a process is from its fork or exec to its next exec or its exit.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 use memtrace_common::{maps::Losses, python::Loaded};
 
 use super::{
-    FileId, HeapMode, MappedFile, Mapping, Mappings, Part, PerfMap, Probing,
+    Coverage, FileId, HeapMode, MappedFile, Mapping, Mappings, OutsideHeap, Part, PerfMap, UsedFile,
     gap::{self, Gap},
     place,
     python::ObjectAllocator,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     clock,
-    ledger::Account,
+    ledger::{Account, MergePlan},
     memory::{DomainSummary, Memory, RssHistory},
     stack::{ImageStacks, Place, StackRef},
 };
@@ -124,8 +124,10 @@ pub struct Image {
     pub ran_out_at: Option<u64>,
     /// How many events the kernel has kept from the programs while it ran, of any process on the machine.
     pub skipped_runs: u64,
-    /// Every file that it has had mapped, and since when.
-    files: HashMap<FileId, (Arc<MappedFile>, u64)>,
+    /// Every file that it has had mapped.
+    pub files: HashMap<FileId, UsedFile>,
+    /// The files that are kept open and probed while it runs, because it may load them.
+    pub expects: Vec<Arc<MappedFile>>,
 }
 
 /// All that a snapshot needs of an image.
@@ -146,14 +148,16 @@ pub struct Summary {
     pub rss: RssHistory,
     /// The resident bytes in the heap's arenas.
     pub allocator_pages: u64,
+    pub outside_heap: Option<OutsideHeap>,
     pub perf_map: Option<Arc<PerfMap>>,
     pub domains: Vec<DomainSummary>,
-    pub files: Vec<(Arc<MappedFile>, u64)>,
+    pub files: Vec<UsedFile>,
 }
 
 impl Image {
     pub fn new(identity: Identity, mappings: Mappings) -> Self {
-        let files = mappings.files().map(|file| (file.id, (file.clone(), identity.started))).collect();
+        let files =
+            mappings.files().map(|file| (file.id, UsedFile::new(file.clone(), identity.started))).collect();
         Self {
             perf_map: None,
             heap_so_far: identity.heap.code(),
@@ -175,6 +179,7 @@ impl Image {
             mappings,
             python: None,
             files,
+            expects: Vec::new(),
         }
     }
 
@@ -183,32 +188,56 @@ impl Image {
         if self.stand_in { self.identity.parent } else { Some(self.identity.id) }
     }
 
-    pub fn map(&mut self, mapping: Mapping, time: u64) {
+    /// Adds a mapping. If its file was not loaded before, `load` is called, and gives the file's coverage in the tree.
+    pub fn map(&mut self, mapping: Mapping, time: u64, load: impl FnOnce(&Arc<MappedFile>) -> [Coverage; 2]) {
         if let Some((file, _)) = &mapping.file {
-            self.files.entry(file.id).or_insert_with(|| (file.clone(), time));
+            match self.files.get_mut(&file.id) {
+                Some(used) if used.is_loaded() => used.last_mapped = Some(time),
+                _ => {
+                    let used = UsedFile { coverage: load(file), ..UsedFile::new(file.clone(), time) };
+                    if let Some(earlier) = self.files.insert(file.id, used) {
+                        let heap = self.heap_so_far != 0 && self.heap_stopped.is_none();
+                        let late = Part::traced(heap)
+                            .filter_map(|part| gap::if_late(&earlier, part, self.caught_up));
+                        Vec::from_iter(late).into_iter().for_each(|gap| self.note(gap));
+                    }
+                }
+            }
         }
         self.mappings.insert(mapping);
+    }
+
+    /// Follows an unmapping that `began` at that time, and returns the files that it has unloaded.
+    pub fn unmap(&mut self, range: Range<u64>, began: u64) -> Vec<FileId> {
+        let was_there =
+            |file: &MappedFile| self.files.get(&file.id).is_some_and(|it| it.last_mapped <= Some(began));
+        if !self.mappings.remove(range, was_there) {
+            return Vec::new();
+        }
+        let left: HashSet<_> = self.mappings.files().map(|file| file.id).collect();
+        let gone = self.files.values_mut().filter(|used| used.is_loaded() && !left.contains(&used.file.id));
+        gone.map(|used| {
+            used.last_mapped = None;
+            used.file.id
+        })
+        .collect()
     }
 
     /// The file whose code made the innermost call of a stack.
     pub fn calling_file(&self, stack: &StackRef) -> Option<&MappedFile> {
         let Place::File(id, _) = stack.frames.first()?.place() else { return None };
-        self.files.get(&id).map(|(file, _)| &**file)
+        self.files.get(&id).map(|used| &*used.file)
     }
 
     /// Whether every call that it has made to CUDA has been probed.
     pub fn has_had_device_probes(&self) -> bool {
-        let is_late = |(file, mapped): &(Arc<MappedFile>, u64)| match &*file.probing(Part::Devices) {
-            Probing::Possible(trees) => trees.get(&self.identity.tree).is_some_and(|it| it.since > *mapped),
-            _ => false,
-        };
         !self.gaps.iter().any(|gap| matches!(gap, Gap::AttachedLate | Gap::ProbesDropped))
-            && !self.files.values().any(is_late)
+            && !self.files.values().any(|used| used.is_late(Part::Devices))
     }
 
-    /// Every file that it has had mapped.
-    pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
-        self.files.values().map(|(file, _)| file)
+    /// The files that are kept open for it.
+    pub fn files_in_use(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.files.values().filter(|used| used.is_loaded()).map(|used| &used.file).chain(&self.expects)
     }
 
     pub fn note(&mut self, gap: Gap) {
@@ -236,8 +265,9 @@ impl Image {
             caught_up: self.caught_up,
             rss: self.memory.rss.clone(),
             allocator_pages: self.memory.space.allocator_pages(),
+            outside_heap: OutsideHeap::of(self),
             perf_map: self.perf_map.clone().flatten(),
-            domains: match self.files().any(|file| file.is_32_bit) {
+            domains: match self.files.values().any(|used| used.file.is_32_bit) {
                 true => Vec::new(),
                 false => self.memory.summaries(self.heap_so_far != 0),
             },
@@ -250,15 +280,13 @@ impl Image {
         let mut summary = Summary { end: Some((end, time)), ..self.summary(losses) };
         let in_stacks = summary.files_in_stacks();
         let parts = Part::traced(summary.heap_so_far != 0);
-        let matters =
-            |file: &MappedFile| parts.clone().any(|part| !matches!(*file.probing(part), Probing::Needless));
-        summary.files.retain(|(file, _)| in_stacks.contains(&file.id) || file.is_32_bit || matters(file));
-        // Probes that are later taken off and put back must not count against it.
-        if gap::was_probed_in_time(&summary) {
-            summary.caught_up = u64::MAX;
-        }
+        let matters = |file: &MappedFile| {
+            file.is_32_bit
+                || parts.clone().any(|part| file.allocators(part).get().is_none_or(|it| !it.is_empty()))
+        };
+        summary.files.retain(|used| in_stacks.contains(&used.file.id) || matters(&used.file));
         // Its /tmp may go with it. A snapshot reports what is wrong with the file.
-        let _ = summary.perf_map.as_ref().map(|map| map.open());
+        summary.perf_map.iter().for_each(|map| map.hold());
         summary
     }
 }
@@ -266,6 +294,15 @@ impl Image {
 impl Summary {
     pub fn accounts(&self) -> impl Iterator<Item = &Account<StackRef>> + Clone {
         self.domains.iter().flat_map(|domain| &domain.statement.accounts)
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
+        self.domains.iter_mut().for_each(|domain| domain.statement.merge(plan));
+    }
+
+    /// The addresses of its frames that are in no file.
+    pub fn anonymous_frames(&self) -> impl Iterator<Item = u64> {
+        self.domains.iter().flat_map(DomainSummary::stacks).flat_map(|stack| stack.anonymous())
     }
 
     pub fn files_in_stacks(&self) -> HashSet<FileId> {
@@ -276,8 +313,6 @@ impl Summary {
             .collect::<HashSet<_>>()
             .into_iter()
             .flat_map(|stack| &stack.frames);
-        frames
-            .filter_map(|frame| if let Place::File(file, _) = frame.place() { Some(file) } else { None })
-            .collect()
+        frames.filter_map(|frame| frame.file()).collect()
     }
 }

@@ -1,8 +1,9 @@
 //! Which file is at which executable address of a process.
 //!
-//! Unmapping is not tracked: code can't run at an address until a new mapping has replaced the old one.
+//! Only the unmapping of a whole piece of a file is tracked, so that the file can be closed. Other stale entries do no
+//! harm: code can't run at an address until a new mapping has replaced the old one.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use memtrace_common::PAGE_SIZE;
 
@@ -25,7 +26,7 @@ impl Mapping {
     pub fn siblings(&self) -> Vec<Self> {
         let Some((file, offset)) = &self.file else { return Vec::new() };
         let segments =
-            file.contents().and_then(|contents| elf::with(contents, |elf| Some(Segments::of(elf))));
+            file.contents().and_then(|contents| elf::with(&contents, |elf| Some(Segments::of(elf))));
         let code: Vec<_> = segments.iter().flat_map(Segments::code).collect();
         // A mapping starts at the page that holds its segment's first byte.
         let Some((own, own_offset)) = code.iter().find(|(_, at)| at.wrapping_sub(*offset) < PAGE_SIZE as u64)
@@ -71,6 +72,18 @@ impl Mappings {
         }
     }
 
+    /// Removes the mappings of files that lie inside `range` and `were_there` when it was unmapped. Says whether there were any.
+    pub fn remove(&mut self, range: Range<u64>, were_there: impl Fn(&MappedFile) -> bool) -> bool {
+        let is_gone =
+            |it: &&Mapping| it.end <= range.end && it.file.as_ref().is_some_and(|(file, _)| were_there(file));
+        let gone: Vec<_> =
+            self.0.range(range.clone()).map(|(_, it)| it).filter(is_gone).map(|it| it.start).collect();
+        for start in &gone {
+            Arc::make_mut(&mut self.0).remove(start);
+        }
+        !gone.is_empty()
+    }
+
     pub fn overlaps(&self, mapping: &Mapping) -> bool {
         self.overlapping(mapping).next().is_some()
     }
@@ -99,16 +112,13 @@ impl Mappings {
 
 #[cfg(test)]
 mod tests {
-    use memtrace_common::maps::FileStamp;
-
     use super::*;
     use crate::process::Files;
 
     #[test]
     fn a_new_mapping_replaces_exactly_what_it_covers() {
-        let mut files = Files::default();
-        let [old, new] =
-            [1, 2].map(|size| files.find(FileStamp { size, ..FileStamp::default() }, "lib".into(), &[]));
+        let mut files = Files::new(|_| None);
+        let [old, new] = [(); 2].map(|()| files.unreadable("lib".into()));
         let mut mappings = Mappings::default();
         mappings.insert(Mapping { start: 100, end: 200, file: Some((old.clone(), 1000)) });
         let parent = mappings.clone();

@@ -8,7 +8,7 @@ use std::{
         fd::{AsRawFd, OwnedFd},
         unix::fs::MetadataExt,
     },
-    sync::OnceLock,
+    sync::{Mutex, MutexGuard, PoisonError},
     time::{Duration, SystemTime},
 };
 
@@ -21,15 +21,24 @@ use crate::elf::Cursor;
 const MAX_FILE: u64 = 256 << 20;
 const MAX_LINE: u64 = 4096;
 
+/// By address.
+pub type Names = BTreeMap<u64, Option<String>>;
+
+enum Source {
+    /// The process's own `/tmp`, in which the file has not been found yet.
+    Folder(OwnedFd),
+    File(File),
+    /// What was read once the process had ended, or why nothing was.
+    Closed(Result<Names, &'static str>),
+}
+
 pub struct PerfMap {
-    /// The process's own `/tmp`.
-    folder: OwnedFd,
     /// With the pid by which the process knows itself.
     pub name: String,
     uid: Option<u32>,
     /// A file from before this was left by an earlier owner of the pid.
     started: SystemTime,
-    file: OnceLock<File>,
+    source: Mutex<Source>,
 }
 
 impl PerfMap {
@@ -40,21 +49,19 @@ impl PerfMap {
             .or(open("/", place, Mode::empty()))
             .ok()?;
         Some(Self {
-            folder: openat2(root, "tmp", place, Mode::empty(), ResolveFlags::IN_ROOT).ok()?,
+            source: Mutex::new(Source::Folder(
+                openat2(root, "tmp", place, Mode::empty(), ResolveFlags::IN_ROOT).ok()?,
+            )),
             name: format!("perf-{}.map", running::own_pid(pid).unwrap_or(pid)),
             uid,
             started: SystemTime::now() - running::age(pid).unwrap_or(age) - Duration::from_secs(2),
-            file: OnceLock::new(),
         })
     }
 
-    /// Opens the file, if there is one, and holds it from then on. The error says why it is not to be trusted.
-    pub fn open(&self) -> Result<Option<&File>, &'static str> {
-        if let Some(file) = self.file.get() {
-            return Ok(Some(file));
-        }
+    /// Opens the file, if there is one. The error says why it is not to be trusted.
+    fn open(&self, folder: &OwnedFd) -> Result<Option<File>, &'static str> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let Ok(place) = openat(&self.folder, &self.name, flags, Mode::empty()).map(File::from) else {
+        let Ok(place) = openat(folder, &self.name, flags, Mode::empty()).map(File::from) else {
             return Ok(None);
         };
         let found = place
@@ -67,19 +74,54 @@ impl PerfMap {
         } else if found.uid() != 0 && Some(found.uid()) != self.uid {
             return Err("it belongs to another user");
         }
-        let file = open_regular(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref())
-            .ok_or("it can't be opened")?;
-        Ok(Some(self.file.get_or_init(|| file)))
+        open_regular(format!("/proc/self/fd/{}", place.as_raw_fd()).as_ref())
+            .ok_or("it can't be opened")
+            .map(Some)
+    }
+
+    /// Once the file has been found, it is held in place of its folder.
+    fn source(&self) -> Result<MutexGuard<'_, Source>, &'static str> {
+        let mut source = self.source.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Source::Folder(folder) = &*source
+            && let Some(file) = self.open(folder)?
+        {
+            *source = Source::File(file);
+        }
+        Ok(source)
+    }
+
+    /// Opens the file now, unless it is being read.
+    pub fn hold(&self) {
+        if self.source.try_lock().is_ok() {
+            // If it is refused, it will be again when it is read.
+            drop(self.source());
+        }
     }
 
     /// Fills in the names of the addresses in `names`.
-    pub fn name_all(&self, names: &mut BTreeMap<u64, Option<String>>) -> Result<(), &'static str> {
-        let Some(file) = self.open()? else { return Ok(()) };
-        // What follows may name the same addresses anew.
-        if file.metadata().is_ok_and(|it| it.len() > MAX_FILE) {
-            return Err("it is larger than 256 MiB");
+    pub fn name_all(&self, names: &mut Names) -> Result<(), &'static str> {
+        match &*self.source()? {
+            Source::Folder(_) => Ok(()),
+            // What follows may name the same addresses anew.
+            Source::File(file) if file.metadata().is_ok_and(|it| it.len() > MAX_FILE) => {
+                Err("it is larger than 256 MiB")
+            }
+            Source::File(file) => {
+                read(BufReader::new(Cursor::new(file).take(MAX_FILE)), names).map_err(|_| "it can't be read")
+            }
+            Source::Closed(kept) => {
+                let kept = kept.as_ref().map_err(|why| *why)?;
+                names.iter_mut().for_each(|(address, name)| *name = kept.get(address).cloned().flatten());
+                Ok(())
+            }
         }
-        read(BufReader::new(Cursor::new(file).take(MAX_FILE)), names).map_err(|_| "it can't be read")
+    }
+
+    /// Keeps the names of these addresses, and lets go of the file and its folder.
+    pub fn close(&self, addresses: impl Iterator<Item = u64>) {
+        let mut names = addresses.map(|address| (address, None)).collect();
+        let kept = self.name_all(&mut names).map(|()| names);
+        *self.source.lock().unwrap_or_else(PoisonError::into_inner) = Source::Closed(kept);
     }
 }
 
@@ -92,7 +134,7 @@ fn parse(line: &[u8]) -> Option<(std::ops::Range<u64>, &[u8])> {
 }
 
 /// Addresses are reused, and the latest name stands.
-fn read(mut input: impl BufRead, names: &mut BTreeMap<u64, Option<String>>) -> io::Result<()> {
+fn read(mut input: impl BufRead, names: &mut Names) -> io::Result<()> {
     let (mut line, mut allowance) = (Vec::new(), 100_000 + 64 * names.len());
     while input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
         // A line with no end is still being written.

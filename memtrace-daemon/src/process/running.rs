@@ -26,6 +26,8 @@ pub struct FoundMapping {
 
 pub enum Source {
     File(PathBuf, File),
+    /// A file that could not be opened.
+    Unreadable(PathBuf),
     Vdso,
     Anonymous,
 }
@@ -207,8 +209,14 @@ fn parse_mapping(tid: u32, line: &str) -> Option<FoundMapping> {
     } else {
         let link = map_file(tid, start, end);
         let path = fs::read_link(&link).ok()?.into_os_string().into_vec();
-        let path = path.strip_suffix(b" (deleted)").unwrap_or(&path).to_vec();
-        Source::File(std::ffi::OsString::from_vec(path).into(), open_regular(&link)?)
+        let path =
+            std::ffi::OsString::from_vec(path.strip_suffix(b" (deleted)").unwrap_or(&path).into()).into();
+        match open_regular(&link) {
+            Some(file) => Source::File(path, file),
+            // A device holds no allocator, and a process that has gone needs none.
+            None if fs::metadata(&link).ok()?.is_file() => Source::Unreadable(path),
+            None => Source::Anonymous,
+        }
     };
     Some(FoundMapping { start, end, offset, source })
 }

@@ -16,7 +16,7 @@ use crate::{
     ledger::{Backing, Counters, Timeline},
     memory::{Domain, DomainSummary},
     process::{
-        End, Identity, ImageId, Summary,
+        End, Identity, ImageId, OutsideHeap, Summary,
         gap::{self, Gap},
         place,
         python::{self, ObjectAllocator},
@@ -146,9 +146,9 @@ impl Session {
                 "" if image.is_python => python::label(identity, image.accounts()).unwrap_or_default(),
                 title => title.into(),
             },
-            notes: note
-                .map(|(kind, detail)| proto::Note { kind: kind.into(), detail: detail.into() })
-                .into_iter()
+            notes: (note.map(|(kind, detail)| (kind, detail.into())).into_iter())
+                .chain(image.outside_heap.as_ref().map(OutsideHeap::note))
+                .map(|(kind, detail)| proto::Note { kind: kind.into(), detail })
                 .collect(),
             lost_events: image.losses.iter().sum(),
             gaps: gaps

@@ -20,6 +20,7 @@ pub struct Tables<'a> {
     /// With inlining, one address is several frames.
     frame_indexes: HashMap<Frame, std::ops::Range<u32>>,
     python_indexes: HashMap<(Interned<Function>, Option<u32>), u32>,
+    merged_index: Option<u32>,
     pub stacks: Vec<proto::Stack>,
     stack_indexes: HashMap<StackRef, u32>,
     /// What the present process's perf map calls its addresses. These frames, and their stacks, are its own.
@@ -32,11 +33,16 @@ impl<'a> Tables<'a> {
         symbols.sweep();
         Self {
             symbols,
-            files: images.iter().flat_map(|image| &image.files).map(|(file, _)| (file.id, file)).collect(),
+            files: images
+                .iter()
+                .flat_map(|image| &image.files)
+                .map(|used| (used.file.id, &used.file))
+                .collect(),
             unreadable: HashSet::new(),
             frames: Vec::new(),
             frame_indexes: HashMap::new(),
             python_indexes: HashMap::new(),
+            merged_index: None,
             stacks: Vec::new(),
             stack_indexes: HashMap::new(),
             jit_names: BTreeMap::new(),
@@ -68,6 +74,7 @@ impl<'a> Tables<'a> {
         }
         let index = self.stacks.len() as u32;
         let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
+        frames.extend(stack.merged.then(|| self.merged_frame()));
         for (at, &native) in stack.frames.iter().enumerate() {
             // What is inlined into the evaluator works for the Python frames, so it is further in.
             let mut inlined = self.frame(native);
@@ -87,6 +94,15 @@ impl<'a> Tables<'a> {
         });
         self.stack_indexes.insert(stack.clone(), index);
         index
+    }
+
+    /// Without it, a caller would seem to have made the calls itself.
+    fn merged_frame(&mut self) -> u32 {
+        *self.merged_index.get_or_insert_with(|| {
+            let function = Some("[merged callees]".into());
+            self.frames.push(proto::Frame { kind: Kind::Native.into(), function, ..Default::default() });
+            self.frames.len() as u32 - 1
+        })
     }
 
     fn python_frame(&mut self, PythonFrame { function, line, .. }: &PythonFrame) -> u32 {

@@ -2,6 +2,7 @@
 
 mod debug_file;
 mod intern;
+mod merge;
 mod pages;
 pub mod python;
 mod receive;
@@ -20,6 +21,7 @@ use memtrace_common::{
 
 pub use self::{
     intern::Interned,
+    merge::Merger,
     python::Function,
     receive::{ImageStacks, Unwinder},
     symbols::Symbols,
@@ -51,6 +53,16 @@ impl Frame {
             }
             Place::Anonymous(address) => (1 << Self::TAG_SHIFT) | (address % (1 << Self::TAG_SHIFT)),
         })
+    }
+
+    pub fn file(self) -> Option<FileId> {
+        if let Place::File(file, _) = self.place() { Some(file) } else { None }
+    }
+
+    /// In its file, or else its address.
+    fn offset(self) -> u64 {
+        let (Place::File(_, offset) | Place::Anonymous(offset)) = self.place();
+        offset
     }
 
     pub fn place(self) -> Place {
@@ -111,7 +123,7 @@ impl Cut {
     }
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PythonFrame {
     pub function: Interned<Function>,
     pub line: Option<u32>,
@@ -129,6 +141,8 @@ pub struct Stack {
     pub cut: Option<Cut>,
     /// Whether some of it was walked by frame pointers.
     pub guessed: bool,
+    /// Whether it stands for longer stacks that begin with its frames, and were merged to save memory.
+    pub merged: bool,
 }
 
 impl Stack {
@@ -141,6 +155,7 @@ impl Stack {
             python,
             cut,
             guessed,
+            merged: false,
         }
     }
 

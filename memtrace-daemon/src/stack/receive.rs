@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use memtrace_common::{
     MAX_FRAMES, MAX_STACK_COPY,
     record::{self, COPIED_STACK, CodePiece, Header, StackPage, Walk, end},
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     clock,
     kernel::Maps,
-    process::{Identity, Image, Mappings, PerfMap},
+    process::{FileId, Identity, Image, Mappings, PerfMap},
 };
 
 /// What a thread has sent ahead of a walk.
@@ -74,9 +74,20 @@ impl ImageStacks {
         self.codes.end_thread(tid);
     }
 
+    /// About how much memory the ids take, without their stacks.
+    pub fn weight(&self) -> usize {
+        self.by_id.capacity() * 25
+    }
+
+    /// The same for their stacks, which can't be dropped while the kernel may use the ids.
+    pub fn weight_of_stacks(&self) -> usize {
+        self.by_id.values().map(|(stack, _)| stack.weight()).sum()
+    }
+
     /// Drops the ids that were last sent before `time`. The kernel must have been told to send them again.
     pub fn forget_before(&mut self, time: u64) {
         self.by_id.retain(|_, (_, sent)| *sent >= time);
+        self.by_id.shrink_to_fit();
         self.codes.forget_before(time);
     }
 }
@@ -85,6 +96,8 @@ pub struct Unwinder {
     rules: Rules,
     stacks: Interner<Stack>,
     functions: Interner<Function>,
+    /// The offsets that stacks have had in each file, which have to be named before it is closed.
+    offsets: HashMap<FileId, HashSet<u64>>,
     /// How many ids have been defined.
     pub definitions: u64,
     /// About how much memory the stacks take.
@@ -97,6 +110,7 @@ impl Unwinder {
             rules: Rules::new(maps),
             stacks: Interner::default(),
             functions: Interner::default(),
+            offsets: HashMap::new(),
             definitions: 0,
             weight: 0,
         }
@@ -215,10 +229,31 @@ impl Unwinder {
             let age = Duration::from_nanos(clock::now().saturating_sub(started));
             image.perf_map = Some(PerfMap::locate(pid, uid, age).map(Arc::new));
         }
-        let (weight, before) = (stack.weight(), self.stacks.len());
+        self.intern(stack)
+    }
+
+    pub fn intern(&mut self, stack: Stack) -> StackRef {
+        let before = self.stacks.len();
         let stack = self.stacks.intern(stack);
-        self.weight += weight * (self.stacks.len() - before);
+        if self.stacks.len() > before {
+            self.weight += stack.weight();
+            for run in stack.frames.chunk_by(|a, b| a.file() == b.file()) {
+                if let Some(file) = run[0].file() {
+                    self.offsets.entry(file).or_default().extend(run.iter().map(|frame| frame.offset()));
+                }
+            }
+        }
         stack
+    }
+
+    /// For a file that is about to be closed: drops its table, and returns the offsets that need names.
+    pub fn release(&mut self, file: FileId) -> Vec<u64> {
+        self.rules.forget(file);
+        self.offsets.get(&file).into_iter().flatten().copied().collect()
+    }
+
+    pub fn forget_files(&mut self, is_kept: impl Fn(FileId) -> bool) {
+        self.offsets.retain(|&file, _| is_kept(file));
     }
 
     /// What memory is charged to when there is no stack for it.

@@ -18,6 +18,8 @@ use crate::{
 
 struct FileRules {
     file: Weak<MappedFile>,
+    /// If not, the rules only say that nothing is known.
+    was_read: bool,
     table: Option<UnwindTable>,
     /// The key under which the kernel looks for this file's rules. It changes if the file is touched.
     key: u64,
@@ -29,11 +31,17 @@ impl FileRules {
     fn of<'a>(files: &'a mut HashMap<FileId, Self>, file: &Arc<MappedFile>) -> &'a mut Self {
         files.entry(file.id).or_insert_with(|| {
             let contents = file.contents();
-            let table = contents.and_then(UnwindTable::read);
-            if let (Some(build), Some(contents), Some(table)) = (file.python_build(), contents, &table) {
+            let table = contents.as_deref().and_then(UnwindTable::read);
+            if let (Some(build), Some(contents), Some(table)) = (file.python_build(), &contents, &table) {
                 build.find_evaluator_parts(contents, table);
             }
-            Self { file: Arc::downgrade(file), table, key: file.stamp.key(), learned: HashMap::new() }
+            Self {
+                file: Arc::downgrade(file),
+                was_read: contents.is_some(),
+                table,
+                key: file.stamp.key(),
+                learned: HashMap::new(),
+            }
         })
     }
 }
@@ -58,6 +66,9 @@ impl Rules {
 
     /// The rule at `offset` in `file`. The kernel is taught it the first time, and again if it has missed it since.
     pub fn learn(&mut self, file: &Arc<MappedFile>, offset: u64, miss: Option<Miss>) -> Rule {
+        if self.files.get(&file.id).is_some_and(|rules| !rules.was_read) && file.contents().is_some() {
+            self.forget(file.id);
+        }
         let rules = FileRules::of(&mut self.files, file);
         if let Some(miss) = miss.filter(|miss| miss.file_key != rules.key) {
             rules.key = miss.file_key;
@@ -68,7 +79,7 @@ impl Rules {
             Some(&(rule, _)) => rule,
             None => match &rules.table {
                 Some(table) => table.rule(offset, &mut self.context).unwrap_or(Rule::new(base::UNKNOWN, 0)),
-                None if file.contents().is_some() => Rule::new(base::FRAME_POINTER, 0),
+                None if rules.was_read => Rule::new(base::FRAME_POINTER, 0),
                 None => Rule::new(base::UNKNOWN, 0),
             },
         };
@@ -90,7 +101,14 @@ impl Rules {
         })
     }
 
-    /// Drops the tables of files that have been closed.
+    /// Drops a file's table. The kernel keeps its rules, unless the next process may have better luck with the file.
+    pub fn forget(&mut self, file: FileId) {
+        if let Some(rules) = self.files.remove(&file).filter(|rules| !rules.was_read) {
+            rules.learned.keys().for_each(|&offset| self.maps.remove_rule(frame_key(rules.key, offset)));
+        }
+    }
+
+    /// Drops the tables of files that are no longer kept.
     pub fn sweep(&mut self) {
         self.files.retain(|_, rules| rules.file.strong_count() > 0);
     }

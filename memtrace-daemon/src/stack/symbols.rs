@@ -26,6 +26,8 @@ use crate::{
 struct Reader {
     symbolizer: Symbolizer,
     segments: Segments,
+    /// A source names its descriptor.
+    _contents: Arc<File>,
     /// Best first.
     sources: Vec<Source<'static>>,
     /// With its stamp when it was opened.
@@ -33,7 +35,8 @@ struct Reader {
 }
 
 impl Reader {
-    fn open(binary: &MappedFile, contents: &File, debug_folders: &[PathBuf]) -> Option<Self> {
+    fn open(binary: &MappedFile, handle: Arc<File>, debug_folders: &[PathBuf]) -> Option<Self> {
+        let contents = &*handle;
         let (segments, has_dwarf) = elf::with(contents, |elf| {
             Some((Segments::of(elf), elf.section_by_name(".debug_info").is_some()))
         })?;
@@ -47,7 +50,7 @@ impl Reader {
             dwarf.map(|file| source(file, true)).into_iter().chain([source(contents, false)]).collect();
         let symbolizer = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
         let debug_file = debug_file.map(|file| (stamp(&file), file)).map(|(stamp, file)| (file, stamp));
-        Some(Self { symbolizer, segments, sources, debug_file })
+        Some(Self { symbolizer, segments, sources, debug_file, _contents: handle })
     }
 
     fn is_stale(&self) -> bool {
@@ -88,6 +91,9 @@ impl Symbols {
     /// The frames at `offset` in `file`, innermost first: more than one where functions were inlined. The flag
     /// is false if the file could not be read.
     pub fn name(&mut self, file: &Arc<MappedFile>, offset: u64) -> (Vec<Frame>, bool) {
+        if let Some(frames) = file.names().get(&offset) {
+            return (frames.clone(), true);
+        }
         let symbols = self.files.entry(file.id).or_default();
         if let Some(frames) = symbols.named.get(&offset) {
             return (frames.clone(), true);
@@ -112,12 +118,22 @@ impl Symbols {
         (symbols.named.entry(offset).or_insert(frames).clone(), true)
     }
 
+    /// Names the frames at `offsets`, has the file keep those names, and lets go of it.
+    pub fn keep_names(&mut self, file: &Arc<MappedFile>, offsets: &[u64]) {
+        for &offset in offsets {
+            if let (frames, true) = self.name(file, offset) {
+                file.names().insert(offset, frames);
+            }
+        }
+        self.files.remove(&file.id);
+    }
+
     /// Frees all that has been parsed and named.
     pub fn clear(&mut self) {
         self.files = HashMap::new();
     }
 
-    /// Drops the symbols of files that have been closed.
+    /// Drops the symbols of files that are no longer kept.
     pub fn sweep(&mut self) {
         self.files.retain(|_, symbols| symbols.file.strong_count() > 0);
     }

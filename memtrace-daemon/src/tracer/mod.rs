@@ -68,7 +68,7 @@ pub struct Tracer {
     heap: HeapMode,
     max_memory: u64,
     ring_bytes: u64,
-    _attached: aya::Ebpf,
+    _attached: (aya::Ebpf, Vec<std::os::fd::OwnedFd>),
 }
 
 fn own_memory() -> u64 {
@@ -180,6 +180,9 @@ impl Tracer {
             (self.engine.clone(), self.follower.clone(), self.newsroom.session.clone());
         let take = move |symbols: Option<&mut Symbols>| {
             let pids = query.pids.clone();
+            // What the processes have mapped so far gets its probes first, or would show as not yet probed.
+            engine.call(|_| ())?;
+            follower.call(|_| ())?;
             let mut capture = engine.call(move |engine| engine.capture(&query))?;
             subset.narrow(&mut capture);
             if let Some(&pid) =

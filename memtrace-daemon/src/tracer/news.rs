@@ -9,7 +9,8 @@ use memtrace_proto::{Event, Snapshot, event::Kind};
 use tokio::sync::broadcast;
 
 use crate::{
-    engine::{Capture, Listener, Notice},
+    engine::{Capture, Closing, Listener, Notice},
+    probe,
     report::event::describe,
     snapshot::Session,
     stack::Symbols,
@@ -94,6 +95,19 @@ impl Listener for Newsroom {
                 let _ = this.subscribers.send(news);
             }
             this.waiting.fetch_sub(1, Ordering::Relaxed);
+        }));
+    }
+
+    fn close(&self, closing: Closing) {
+        self.symbols.post(Box::new(move |symbols| match closing {
+            Closing::File { file, offsets, with_heap, generation } => {
+                probe::inspect_now(&file, with_heap);
+                symbols.keep_names(&file, &offsets);
+                file.close(generation);
+            }
+            Closing::PerfMap(image) => {
+                image.perf_map.iter().for_each(|map| map.close(image.anonymous_frames()))
+            }
         }));
     }
 }

@@ -7,6 +7,9 @@ use memtrace_common::{
 
 use super::{Allocator, Function, NONE, THROWING, allocates, frees, function};
 
+/// How the mangled names of PyTorch's functions begin.
+pub const TORCH_NAMESPACE: &[u8] = b"_ZN3c10";
+
 /// Most of CUDA's functions take a place for the pointer, then the size.
 const fn cuda(domain: u8) -> Site {
     Site { out: 0, domain, ..allocates(1) }
@@ -23,6 +26,8 @@ const fn reports(what: u8) -> Site {
 const REGISTERS: Site = Site { shape: shape::REGISTERED, ..cuda(domain::PINNED) };
 
 pub const CUDA_RUNTIME: Allocator = Allocator {
+    name: "CUDA's runtime",
+    slow_paths: None,
     markers: &["cudaMalloc"],
     functions: &[&[
         function("cudaFree", frees(domain::RUNTIME)),
@@ -49,6 +54,8 @@ pub const CUDA_RUNTIME: Allocator = Allocator {
 };
 
 pub const CUDA_DRIVER: Allocator = Allocator {
+    name: "CUDA's driver",
+    slow_paths: None,
     markers: &["cuMemAlloc_v2"],
     functions: &[&[
         function("cuMemFree_v2", frees(domain::DRIVER)),
@@ -73,6 +80,8 @@ pub const CUDA_DRIVER: Allocator = Allocator {
 
 /// libc10. Its functions and the next one's can throw, and an exception can't pass a return probe.
 pub const TORCH: Allocator = Allocator {
+    name: "PyTorch",
+    slow_paths: None,
     markers: &["_ZN3c109alloc_cpuEm"],
     functions: &[&[
         function("_ZN3c108free_cpuEPv", frees(domain::TENSOR)),
@@ -85,6 +94,8 @@ pub const TORCH: Allocator = Allocator {
 /// libc10_cuda, whose functions are private. `record_trace` has had a device after its stream, as an int and then
 /// a char, since 2.2; before that it is silent.
 pub const TORCH_CUDA: Allocator = Allocator {
+    name: "PyTorch for CUDA",
+    slow_paths: None,
     markers: &["_ZN3c104cuda20CUDACachingAllocator9allocatorE"],
     functions: &[&[
         function(

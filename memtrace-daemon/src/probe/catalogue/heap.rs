@@ -2,7 +2,7 @@
 
 use memtrace_common::site::{Site, domain, role, shape};
 
-use super::{Allocator, Function, NONE, THROWING, allocates, frees, function};
+use super::{Allocator, Function, NONE, SlowPaths, THROWING, allocates, frees, function};
 
 /// A file that defines this, and is none of those below, is an allocator that we don't know.
 pub const ANY_ALLOCATOR: &str = "malloc";
@@ -12,6 +12,10 @@ pub const DYNAMIC_LINKER: &str = "__tls_get_addr";
 
 /// jemalloc can be built with any prefix, as Rust's is with `_rjem_`. What stands before this is that prefix.
 pub const JEMALLOC_SUFFIX: &str = "sdallocx";
+
+/// What the name of jemalloc's table of small sizes ends with, and its length with pages of 4 KiB, at most. With larger
+/// pages, more sizes count as small.
+pub const JEMALLOC_BINS: (&str, u64) = ("je_arena_bin_offsets", 39 * 4);
 
 /// Messages by which an allocator shows in a file that has been stripped of its symbols.
 pub const TRACES: [(&str, &[u8]); 3] =
@@ -79,14 +83,28 @@ const REPLACEMENTS: &[Function] = &[
     function("free_aligned_sized", FREES),
 ];
 
-pub const GLIBC: Allocator =
-    Allocator { markers: &["gnu_get_libc_version", "_int_malloc"], functions: &[STANDARD] };
+pub const GLIBC: Allocator = Allocator {
+    name: "glibc",
+    slow_paths: None,
+    markers: &["gnu_get_libc_version", "_int_malloc"],
+    functions: &[STANDARD],
+};
 
-pub const MUSL: Allocator =
-    Allocator { markers: &["__dls3", "__libc_malloc_impl", "__simple_malloc"], functions: &[STANDARD] };
+pub const MUSL: Allocator = Allocator {
+    name: "musl",
+    slow_paths: None,
+    markers: &["__dls3", "__libc_malloc_impl", "__simple_malloc"],
+    functions: &[STANDARD],
+};
 
 pub const JEMALLOC: Allocator = Allocator {
-    markers: &["mallocx"],
+    name: "jemalloc",
+    markers: &["mallocx", "sdallocx"],
+    slow_paths: Some(SlowPaths {
+        names: &["je_malloc_default", "je_free_default", "je_sdallocx_default"],
+        own: &["je_", "fallback_impl", "fallbackNewImpl", "DeleteImpl"],
+        for_large_blocks: Some(&[allocates(0), FREES, FREES]),
+    }),
     functions: &[
         REPLACEMENTS,
         STANDARD,
@@ -102,7 +120,9 @@ pub const JEMALLOC: Allocator = Allocator {
 
 /// That of gperftools.
 pub const TCMALLOC: Allocator = Allocator {
-    markers: &["tc_malloc"],
+    name: "tcmalloc",
+    markers: &["tc_malloc", "tc_free"],
+    slow_paths: None,
     functions: &[
         REPLACEMENTS,
         STANDARD,
@@ -126,7 +146,14 @@ pub const TCMALLOC: Allocator = Allocator {
 };
 
 pub const MIMALLOC: Allocator = Allocator {
-    markers: &["mi_malloc"],
+    name: "mimalloc",
+    // The linker drops the functions that a program doesn't call.
+    markers: &["mi_malloc", "mi_free", "_mi_malloc_generic"],
+    slow_paths: Some(SlowPaths {
+        names: &["_mi_malloc_generic", "_mi_free_generic", "mi_free_generic_local"],
+        own: &["mi_"],
+        for_large_blocks: None,
+    }),
     functions: &[
         REPLACEMENTS,
         STANDARD,

@@ -5,14 +5,29 @@ mod heap;
 
 use memtrace_common::site::{NO_ARGUMENT, Site, domain, manner, role, shape};
 
-pub use self::heap::{ANY_ALLOCATOR, DYNAMIC_LINKER, GO_SECTION, JEMALLOC, JEMALLOC_SUFFIX, TRACES};
+pub use self::heap::{
+    ANY_ALLOCATOR, DYNAMIC_LINKER, GO_SECTION, JEMALLOC, JEMALLOC_BINS, JEMALLOC_SUFFIX, TRACES,
+};
 use crate::process::Part;
 
 pub struct Allocator {
+    pub name: &'static str,
     /// Symbols that only this allocator defines. One is enough.
     pub markers: &'static [&'static str],
     /// Of aliases, the first decides how their address is probed.
     pub functions: &'static [&'static [Function]],
+    pub slow_paths: Option<SlowPaths>,
+}
+
+/// The functions that an allocator's fast paths fall back on. If other code calls them, link-time optimization has put
+/// the fast paths into that code, where no probe sees them.
+pub struct SlowPaths {
+    /// What their names end with.
+    pub names: &'static [&'static str],
+    /// Parts of the names of the allocator's own functions, besides those that are probed.
+    pub own: &'static [&'static str],
+    /// If every large block passes them: how each is read, in the order of `names`.
+    pub for_large_blocks: Option<&'static [Site]>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,7 +63,7 @@ pub const REFUSAL: Site = Site { role: role::REFUSE, manner: manner::STEPPED, ..
 /// The site on each `ret` of a function that gets no return probe.
 pub const RETURN: Site = Site { role: role::RETURN, manner: manner::STEPPED, ..NONE };
 
-const fn function(name: &'static str, site: Site) -> Function {
+pub const fn function(name: &'static str, site: Site) -> Function {
     Function { name, site, forwards: false, clears: false, fallback: false }
 }
 
@@ -73,8 +88,28 @@ pub fn allocators(part: Part) -> &'static [Allocator] {
     }
 }
 
+/// Whether a symbol whose name begins like this can be of use. Nearly all those of a large library are mangled.
+pub fn may_matter(name: &[u8]) -> bool {
+    const NESTED: [&[u8]; 6] = [b"_ZN", b"_ZZ", b"_ZT", b"_ZS", b"_ZG", b"_R"];
+    !NESTED.iter().any(|start| name.starts_with(start)) || name.starts_with(devices::TORCH_NAMESPACE)
+}
+
 impl Allocator {
     pub fn functions(&self) -> impl Iterator<Item = &'static Function> + Clone + use<> {
         self.functions.iter().copied().flatten()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_name_in_the_catalogue_is_passed_over() {
+        for allocator in HEAP.iter().chain(DEVICES) {
+            for name in allocator.functions().map(|it| it.name).chain(allocator.markers.iter().copied()) {
+                assert!(may_matter(name.as_bytes()), "{name}");
+            }
+        }
     }
 }

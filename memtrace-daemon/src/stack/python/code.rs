@@ -119,7 +119,7 @@ impl Objects for Header {
 /// constants, so the file has it.
 fn read_static((file, loaded): &(Arc<MappedFile>, Loaded), piece: &CodePiece) -> Contents {
     let (build, contents) = (file.python_build()?, file.contents()?);
-    let read = |address, len| build.read_static(contents, loaded.anchor, address, len);
+    let read = |address, len| build.read_static(&contents, loaded.anchor, address, len);
     let text =
         build.interpreter.text(piece.part, piece.address, &Header(read(piece.address, MAX_LOAD.into())?))?;
     Some((read(text.data, text.len.into())?, text.width))

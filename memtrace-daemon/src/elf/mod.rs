@@ -2,23 +2,28 @@
 //!
 //! They are read and not mapped, because a mapped file that shrinks kills its reader with SIGBUS.
 
+mod symbols;
+
 use std::{
-    ffi::CStr,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
-    ops::Range,
+    ops::{ControlFlow, Range},
     os::unix::fs::FileExt,
 };
 
-use hashbrown::HashMap;
 use object::{
-    Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, RelocationTarget, SectionIndex,
-    elf::{DF_1_PIE, DT_FLAGS_1, ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, PT_INTERP, STT_FUNC, Sym64},
+    Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, Relocation, RelocationTarget,
+    elf::{DF_1_PIE, DT_FLAGS_1, ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, PT_INTERP, STT_FUNC},
     read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
-/// No allocator's function has a longer name.
-const MAX_NAME: usize = 256;
+pub use self::symbols::Symbols;
+
+/// The most of one table that is held in memory.
+const MAX_TABLE_LEN: u64 = 256 << 20;
+
+/// How much [`scan`] reads at a time.
+const PIECE_LEN: u64 = 2 << 20;
 
 /// A parsed file.
 pub type Elf<'a, 'file> = ElfFile64<'a, LittleEndian, Bounded<'a, 'file>>;
@@ -33,7 +38,6 @@ impl<'a> object::ReadRef<'a> for Bounded<'a, '_> {
     }
 
     fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
-        const MAX_TABLE_LEN: u64 = 256 << 20;
         if size > MAX_TABLE_LEN { Err(()) } else { self.0.read_bytes_at(offset, size) }
     }
 
@@ -77,6 +81,34 @@ impl Seek for Cursor<'_> {
 pub fn with<R>(file: &File, read: impl FnOnce(&Elf) -> Option<R>) -> Option<R> {
     let cache = ReadCache::new(Cursor::new(file));
     read(&Elf::parse(Bounded(&cache)).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?)
+}
+
+/// Whether the file begins as one that [`with`] would take.
+pub fn is_64_bit(file: &File) -> bool {
+    let mut start = [0; 5];
+    file.read_exact_at(&mut start, 0).is_ok() && start == *b"\x7fELF\x02"
+}
+
+/// Reads `range` of a file in pieces, each with its offset, until `visit` says that it is done. Each piece has the first
+/// `overlap` bytes of the next one too. False if the file ends first, or can't be read.
+pub fn scan(
+    file: &File,
+    range: Range<u64>,
+    overlap: u64,
+    mut visit: impl FnMut(u64, &[u8]) -> ControlFlow<()>,
+) -> bool {
+    let mut piece = Vec::new();
+    for start in range.clone().step_by(PIECE_LEN as usize) {
+        piece.resize((range.end - start).min(PIECE_LEN + overlap) as usize, 0);
+        if file.read_exact_at(&mut piece, start).is_err() {
+            return false;
+        }
+        // In a file of holes, a range can have any length. No real table or code has so many zeros.
+        if visit(start, &piece).is_break() || piece.iter().all(|&byte| byte == 0) {
+            break;
+        }
+    }
+    true
 }
 
 pub fn is_32_bit(file: &File) -> bool {
@@ -174,6 +206,11 @@ pub fn is_program(elf: &Elf) -> bool {
 /// The name of the symbol whose address the dynamic linker stores at `slot`, and its addresses if the file defines it.
 pub fn import_at<'a>(elf: &Elf<'a, '_>, slot: u64) -> Option<(&'a [u8], Option<Range<u64>>)> {
     let (_, relocation) = elf.dynamic_relocations()?.find(|&(address, _)| address == slot)?;
+    import_of(elf, &relocation)
+}
+
+/// The same for the slot that a relocation fills.
+pub fn import_of<'a>(elf: &Elf<'a, '_>, relocation: &Relocation) -> Option<(&'a [u8], Option<Range<u64>>)> {
     let RelocationTarget::Symbol(index) = relocation.target() else { return None };
     let (table, endian) = (elf.elf_dynamic_symbol_table(), elf.endian());
     let symbol = table.symbol(index).ok()?;
@@ -181,94 +218,4 @@ pub fn import_at<'a>(elf: &Elf<'a, '_>, slot: u64) -> Option<(&'a [u8], Option<R
         (symbol.st_value(endian), !symbol.is_undefined(endian) && symbol.st_type() == STT_FUNC);
     let addresses = is_own.then(|| start..start.saturating_add(symbol.st_size(endian)));
     Some((table.symbol_name(endian, symbol).ok()?, addresses))
-}
-
-/// One of a file's symbol tables.
-pub struct Symbols<'a> {
-    symbols: &'a [Sym64<LittleEndian>],
-    names: &'a [u8],
-}
-
-impl<'a> Symbols<'a> {
-    pub fn exported(elf: &Elf<'a, '_>) -> Self {
-        Self::new(
-            elf,
-            elf.elf_dynamic_symbol_table().symbols(),
-            elf.elf_dynamic_symbol_table().string_section(),
-        )
-    }
-
-    /// Empty if the file is stripped.
-    pub fn all(elf: &Elf<'a, '_>) -> Self {
-        Self::new(elf, elf.elf_symbol_table().symbols(), elf.elf_symbol_table().string_section())
-    }
-
-    fn new(elf: &Elf<'a, '_>, symbols: &'a [Sym64<LittleEndian>], names: SectionIndex) -> Self {
-        // One read for all the names, not one for each.
-        let names =
-            elf.elf_section_table().section(names).and_then(|section| section.data(elf.endian(), elf.data()));
-        Self { symbols, names: names.unwrap_or_default() }
-    }
-
-    /// How many [`Self::all`] would have.
-    pub fn count(elf: &Elf) -> usize {
-        elf.elf_symbol_table().len()
-    }
-
-    fn name(&self, symbol: &Sym64<LittleEndian>) -> Option<&'a [u8]> {
-        let name = self.names.get(symbol.st_name(LittleEndian) as usize..)?;
-        Some(&name[..memchr::memchr(0, &name[..name.len().min(MAX_NAME)])?])
-    }
-
-    /// The names that it leaves to other files.
-    pub fn imports(&self) -> impl Iterator<Item = &'a [u8]> {
-        self.symbols
-            .iter()
-            .filter(|symbol| symbol.is_undefined(LittleEndian))
-            .filter_map(|symbol| self.name(symbol))
-    }
-
-    /// The name and the addresses of each function.
-    fn functions(&self) -> impl Iterator<Item = (&'a [u8], Range<u64>)> {
-        let defined =
-            self.symbols.iter().filter(|it| !it.is_undefined(LittleEndian) && it.st_type() == STT_FUNC);
-        defined.filter_map(|symbol| {
-            let start = symbol.st_value(LittleEndian);
-            Some((self.name(symbol)?, start..start.checked_add(symbol.st_size(LittleEndian))?))
-        })
-    }
-
-    /// The functions by name, for when many are looked up. The earlier table counts.
-    pub fn index(tables: &[Self]) -> HashMap<&'a [u8], Range<u64>> {
-        tables.iter().rev().flat_map(Self::functions).collect()
-    }
-
-    /// What comes before `suffix` in the names of the functions that end with it.
-    pub fn prefixes(&self, suffix: &str) -> impl Iterator<Item = &'a str> {
-        self.functions()
-            .filter_map(move |(name, _)| str::from_utf8(name.strip_suffix(suffix.as_bytes())?).ok())
-    }
-
-    /// The addresses of what the file defines under `name`. A `*` in it stands for any part of a mangled name, but
-    /// not for the suffix of a compiler's clone, whose arguments can differ.
-    pub fn find(&self, name: &str) -> Option<Range<u64>> {
-        let (start, pattern) = name.split_once('*').map_or((name, None), |(start, rest)| (start, Some(rest)));
-        // Most searches find nothing, and this tells so much sooner.
-        memchr::memmem::find(self.names, start.as_bytes())?;
-        let is_named = |symbol: &Sym64<LittleEndian>| {
-            let rest = self
-                .names
-                .get(symbol.st_name(LittleEndian) as usize..)
-                .and_then(|it| it.strip_prefix(start.as_bytes()));
-            let rest = rest.and_then(|rest| CStr::from_bytes_until_nul(rest).ok()?.to_str().ok());
-            rest.is_some_and(|rest| match pattern {
-                None => rest.is_empty(),
-                Some(pattern) => !rest.contains('.') && pattern.split('*').all(|part| rest.contains(part)),
-            })
-        };
-        let symbol =
-            self.symbols.iter().find(|symbol| !symbol.is_undefined(LittleEndian) && is_named(symbol))?;
-        let start = symbol.st_value(LittleEndian);
-        Some(start..start.checked_add(symbol.st_size(LittleEndian))?)
-    }
 }
