@@ -2,17 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use crate::support::{Daemon, Report, Sandbox, Server, repository, skip, stdout, succeed, tool};
-
-/// A file in the compiler's folders.
-fn library(sandbox: &Sandbox, name: &str) -> Option<String> {
-    let path = stdout(sandbox.command("cc").arg(format!("-print-file-name={name}"))).trim().to_owned();
-    if path.contains('/') {
-        Some(path)
-    } else {
-        skip(&format!("it needs {name}, which `cargo xtask test` installs"))
-    }
-}
+use crate::support::{Daemon, Report, Sandbox, Server, library, repository, skip, succeed, tool};
 
 fn with_musl(sandbox: &Sandbox, name: &str, flags: &[&str]) -> Option<String> {
     let source = repository().join("tests/programs/any_allocator.c");

@@ -99,3 +99,37 @@ fn near_its_memory_limit_the_daemon_drops_idle_stacks_first_and_then_a_heap() {
         process.gaps
     );
 }
+
+#[test]
+fn near_its_memory_limit_the_daemon_merges_small_stacks_and_goes_on() {
+    const PATHS: u64 = 150_000;
+    let sandbox = need!(Sandbox::new());
+    let mut target = Server::spawn(sandbox.command(sandbox.program("many_paths")).arg(PATHS.to_string()));
+    let daemon = Daemon::start(&sandbox, &["--max-memory=64MiB", "--follow-pid", &target.pid]);
+    while target.order("") == "more" {
+        // This waits for the books, so that nothing is lost however slow the machine is.
+        status(&sandbox);
+    }
+    let report = daemon.snapshot();
+    let process = &report.processes[0];
+    assert_eq!((&*process.state, report.lost_events), ("running", 0));
+    assert_eq!(report.gap_kinds(), ["attached_late", "memory_limit"]);
+    let heap = process.heap();
+    assert_eq!(
+        (heap.counters.allocated_count, heap.counters.live_bytes),
+        (PATHS + 3, (3 << 20) + PATHS / 2 * 32)
+    );
+    assert_eq!(
+        (process.by("large").live_bytes, &process.stacks("large")[0].functions()[1]),
+        (3 << 20, &"main")
+    );
+
+    let merged = process.stacks("[merged callees]");
+    let under_north: u64 =
+        merged.iter().filter(|it| it.functions().contains(&"north")).map(|it| it.counters.live_bytes).sum();
+    assert!(
+        under_north > PATHS / 2 * 32 / 2 && heap.stacks.len() < 60_000,
+        "{under_north} B; {} stacks",
+        heap.stacks.len()
+    );
+}

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::support::{Report, Sandbox, Stack, repository, stdout, succeed, tool};
+use nix::sys::signal::Signal;
+
+use crate::support::{Daemon, Report, Sandbox, Server, Stack, repository, stdout, succeed, tool};
 
 /// The one stack of `leaf`. If the daemon's walk and the kernel's differed, there would be two.
 fn only<'a>(report: &'a Report, leaf: &str) -> &'a Stack {
@@ -196,4 +198,18 @@ fn a_binary_that_was_overwritten_gives_a_gap_and_no_wrong_names() {
         sandbox.trace(&["sh", "-c", &format!("{program} leaf 0; sleep 0.3; cp -p {other} {program}")]);
     let process = report.processes.iter().find(|process| process.command[0] == program).unwrap();
     assert_eq!((&*process.gaps[0].kind, process.by("?").live_bytes), ("unreadable_file", 10_000));
+}
+
+#[test]
+fn a_busy_new_call_site_has_whole_stacks_while_the_daemon_is_held_up() {
+    let sandbox = need!(Sandbox::new());
+    // The environment lies above the first thread's frames, and is no part of what has to be copied.
+    let mut target =
+        Server::spawn(sandbox.command(sandbox.program("batches")).env("LARGE", "x".repeat(100_000)));
+    let daemon = Daemon::start(&sandbox, &["--ring-size=4m", "--follow-pid", &target.pid]);
+    daemon.signal(Signal::SIGSTOP);
+    target.order("a");
+    daemon.signal(Signal::SIGCONT);
+    let report = daemon.snapshot();
+    assert_eq!((report.by("batch").live_count, report.gap_kinds()), (1000, vec!["attached_late"]));
 }

@@ -15,6 +15,7 @@ use crate::{
 const DEBIAN: &[&str] = &[
     "binutils",
     "curl",
+    "e2fsprogs",
     "g++",
     "libc6-dbg",
     "libjemalloc-dev",
@@ -97,6 +98,8 @@ pub fn for_tests() -> anyhow::Result<PathBuf> {
     // For pprof, and for a program with an allocator of its own.
     conda("go", &["go-nocgo"])?;
     memray()?;
+    // Each has allocators of its own linked in.
+    venv("bundled", &["duckdb==2.0.1", "pyarrow==27.0.0"])?;
     Ok(venv("python-tools", PYPI)?.join("bin"))
 }
 

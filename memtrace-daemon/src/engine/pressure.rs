@@ -61,8 +61,7 @@ fn limit_that_halves(mut counts: Vec<usize>) -> usize {
 
 impl Engine {
     fn weight(&self) -> usize {
-        let running: usize =
-            self.running.values().map(|it| it.memory.weight() + it.stacks.weight() + 4096).sum();
+        let running: usize = self.running.values().map(Image::weight).sum();
         running + self.ended.weight() + self.unwinder.weight
     }
 
@@ -185,7 +184,7 @@ impl Engine {
             .running
             .values()
             .filter(|it| it.sharers == 0 && self.maps.is_running(it.identity.pid, it.identity.id.0));
-        let Some(largest) = running.max_by_key(|image| image.memory.weight()) else { return false };
+        let Some(largest) = running.max_by_key(|image| image.weight()) else { return false };
         let (id, pid) = (largest.identity.id, largest.identity.pid);
         self.warn_of(&format!("no longer following process {pid}"));
         self.maps.unfollow(&[pid]);

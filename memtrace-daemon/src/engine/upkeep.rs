@@ -100,6 +100,9 @@ impl Engine {
                 None if self.unwinder.definitions > MAX_DEFINITIONS => self.resend_definitions(),
                 _ => {}
             }
+            self.running
+                .values_mut()
+                .for_each(|image| image.forget_unloaded(|file| self.unwinder.has_frames(file)));
             self.files.sweep();
             self.unwinder.sweep();
             self.unwinder.forget_files(|file| self.files.is_kept(file));

@@ -71,6 +71,13 @@ impl UsedFile {
         self.last_mapped.is_some()
     }
 
+    /// Whether it holds an allocator, or may, or says something else about its process's figures.
+    pub fn can_leave_gap(&self, with_heap: bool) -> bool {
+        self.file.is_32_bit
+            || Part::traced(with_heap)
+                .any(|part| self.file.allocators(part).get().is_none_or(|it| !it.is_empty()))
+    }
+
     /// Whether the part is known to have something to probe, and that has not been probed all along.
     pub fn is_late(&self, part: Part) -> bool {
         self.file.allocators(part).get().is_some_and(|it| !it.sites.is_empty())

@@ -240,6 +240,17 @@ impl Image {
         self.files.values().filter(|used| used.is_loaded()).map(|used| &used.file).chain(&self.expects)
     }
 
+    /// Forgets the files that it has unloaded, unless a gap or a stack can need them. A program can load any number.
+    pub fn forget_unloaded(&mut self, has_frames: impl Fn(FileId) -> bool) {
+        let with_heap = self.heap_so_far != 0;
+        self.files.retain(|&id, used| used.is_loaded() || has_frames(id) || used.can_leave_gap(with_heap));
+    }
+
+    /// About how much of the daemon's memory it takes, besides its stacks.
+    pub fn weight(&self) -> usize {
+        4096 + self.memory.weight() + self.stacks.weight() + self.files.len() * 256
+    }
+
     pub fn note(&mut self, gap: Gap) {
         if !self.gaps.contains(&gap) {
             self.gaps.push(gap);
@@ -279,12 +290,9 @@ impl Image {
     pub fn close(self, end: End, time: u64, losses: Losses) -> Summary {
         let mut summary = Summary { end: Some((end, time)), ..self.summary(losses) };
         let in_stacks = summary.files_in_stacks();
-        let parts = Part::traced(summary.heap_so_far != 0);
-        let matters = |file: &MappedFile| {
-            file.is_32_bit
-                || parts.clone().any(|part| file.allocators(part).get().is_none_or(|it| !it.is_empty()))
-        };
-        summary.files.retain(|used| in_stacks.contains(&used.file.id) || matters(&used.file));
+        summary
+            .files
+            .retain(|used| in_stacks.contains(&used.file.id) || used.can_leave_gap(summary.heap_so_far != 0));
         // Its /tmp may go with it. A snapshot reports what is wrong with the file.
         summary.perf_map.iter().for_each(|map| map.hold());
         summary

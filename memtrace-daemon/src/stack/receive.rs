@@ -252,6 +252,10 @@ impl Unwinder {
         self.offsets.get(&file).into_iter().flatten().copied().collect()
     }
 
+    pub fn has_frames(&self, file: FileId) -> bool {
+        self.offsets.contains_key(&file)
+    }
+
     pub fn forget_files(&mut self, is_kept: impl Fn(FileId) -> bool) {
         self.offsets.retain(|&file, _| is_kept(file));
     }

@@ -10,13 +10,4 @@ mod overflow;
 mod storage;
 mod targets;
 
-use crate::support::{Sandbox, Server};
-
-/// A shell that runs each order.
-fn shell(sandbox: &Sandbox) -> Server {
-    Server::spawn(
-        sandbox
-            .command("sh")
-            .args(["-c", r#"echo ready; while read order; do eval "$order"; echo $?; done"#]),
-    )
-}
+use crate::support::shell;

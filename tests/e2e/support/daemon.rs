@@ -104,6 +104,14 @@ impl Server {
     }
 }
 
+/// A shell that runs each order, and answers with its status.
+pub fn shell(sandbox: &Sandbox) -> Server {
+    Server::spawn(sandbox.command("sh").args(["-c", OBEY]))
+}
+
+/// Its script.
+pub const OBEY: &str = r#"echo ready; while read -r order; do eval "$order"; echo $?; done"#;
+
 impl Drop for Server {
     fn drop(&mut self) {
         // This closes its input first.

@@ -14,7 +14,7 @@ use std::{
 };
 
 pub use self::{
-    daemon::{Daemon, Server},
+    daemon::{Daemon, OBEY, Server, shell},
     report::{Frame, Process, Report, Stack},
     sandbox::Sandbox,
 };
@@ -53,6 +53,16 @@ pub fn tool(name: &str) -> Option<PathBuf> {
         env::split_paths(&env::var_os("PATH").unwrap()).map(|folder| folder.join(base)).collect();
     let found = installed.into_iter().chain(on_path).find(|path| path.is_file());
     found.or_else(|| skip(&format!("it needs {name}, which `cargo xtask test` installs")))
+}
+
+/// A file in the compiler's folders.
+pub fn library(sandbox: &Sandbox, name: &str) -> Option<String> {
+    let path = stdout(sandbox.command("cc").arg(format!("-print-file-name={name}"))).trim().to_owned();
+    if path.contains('/') {
+        Some(path)
+    } else {
+        skip(&format!("it needs {name}, which `cargo xtask test` installs"))
+    }
 }
 
 pub fn repository() -> PathBuf {

@@ -30,6 +30,7 @@ pub struct Process {
     pub exit_signal: Option<u32>,
     pub lost_events: u64,
     pub gaps: Vec<Gap>,
+    pub notes: Vec<Gap>,
     pub domains: Vec<Domain>,
     pub footprint: Option<Footprint>,
     pub cgroup: Option<String>,

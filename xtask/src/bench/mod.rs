@@ -2,6 +2,7 @@
 
 mod attach;
 mod attached;
+mod launches;
 mod load;
 mod page;
 mod pairs;
@@ -39,6 +40,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("attach-torch", torch::attach),
     ("import-torch", torch::import),
     ("idle", attach::idle),
+    ("launches", launches::run),
     ("page", page::run),
     ("shutdown", shutdown::run),
     ("soak", soak::run),

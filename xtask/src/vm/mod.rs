@@ -32,6 +32,7 @@ const CORE: &[&str] = &[
     "errors::doctor",
     "faults::targets::a_seccomp_filter",
     "heap::counts_each_function",
+    "held_files::an_unloaded",
     "preemption::no_uprobe",
     "python::attaching_to_a_running",
     "stacks::hard_stacks_are_whole_with_no_frame",
