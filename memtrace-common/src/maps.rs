@@ -53,6 +53,8 @@ pub const NO_TREE: u64 = 0;
 pub enum Loss {
     /// The ring had no room for it.
     RingFull,
+    /// The same for the record of some new code, which the process's children then lack too.
+    MappingDropped,
     /// There was no room for the thread's working memory.
     NoThreadState,
     /// There are [`MAX_SAMPLES`] live samples.
@@ -67,8 +69,9 @@ pub enum Loss {
 
 impl Loss {
     /// In the order of [`Losses`].
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::RingFull,
+        Self::MappingDropped,
         Self::NoThreadState,
         Self::SamplesFull,
         Self::ProcessesFull,

@@ -5,7 +5,7 @@ use core::ffi::c_void;
 
 use aya_ebpf::{helpers::bpf_probe_read_kernel_str_bytes, programs::RawTracePointContext};
 use memtrace_common::{
-    maps::{FileStamp, Process},
+    maps::{FileStamp, Loss, Process},
     record::{Header, Mapping, NAME_CAPACITY, PATH_CAPACITY, flag, kind},
 };
 
@@ -16,7 +16,7 @@ use crate::{
     },
     maps::{current_ids, followed, new_id},
     python,
-    ring::{Share, Wake, emit, header, wake_soon},
+    ring::{Share, Wake, emit_or_count, header, wake_soon},
     syscalls::MAP_ANONYMOUS,
     x86_64::{Syscall, syscall},
 };
@@ -97,7 +97,7 @@ fn send_mapping_at(address: u64, code: &mut Code) {
 
 #[inline(never)]
 fn send_missed(image: u64) {
-    emit(image, Share::Lifecycle, Wake::WhenFilling, |record: &mut Header| {
+    emit_or_count(Loss::MappingDropped, image, Share::Lifecycle, Wake::WhenFilling, |record: &mut Header| {
         *record = header(kind::MAPPING_MISSED, 0, image, current_ids().1);
     });
     wake_soon();
@@ -139,23 +139,29 @@ checked_once!(send_mapping = send(code: Code));
 
 #[inline(always)]
 fn send(code: &Code) -> bool {
-    let sent = emit(code.image, Share::Lifecycle, Wake::WhenFilling, |record: &mut Mapping| {
-        record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
-        (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
-        if code.file != 0 {
-            (record.file_offset, record.inode) = (code.file_offset, code.inode);
-            stamp_file(code.file, &mut record.stamp);
-            if let Some(process) = followed(current_ids().0) {
-                python::note_mapping(process, &record.stamp, code.start, code.end, code.file_offset);
+    let sent = emit_or_count(
+        Loss::MappingDropped,
+        code.image,
+        Share::Lifecycle,
+        Wake::WhenFilling,
+        |record: &mut Mapping| {
+            record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
+            (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
+            if code.file != 0 {
+                (record.file_offset, record.inode) = (code.file_offset, code.inode);
+                stamp_file(code.file, &mut record.stamp);
+                if let Some(process) = followed(current_ids().0) {
+                    python::note_mapping(process, &record.stamp, code.start, code.end, code.file_offset);
+                }
+                let mount = field!(code.file, file_mount).wrapping_sub(offset!(mount_public));
+                repeat(128, add_name, &mut Path { record, dentry: field!(code.file, file_dentry), mount });
+            } else if code.start == field!(field!(current_task(), task_mm), mm_vdso) {
+                record.stamp = FileStamp::VDSO;
+            } else {
+                record.stamp = FileStamp::default();
             }
-            let mount = field!(code.file, file_mount).wrapping_sub(offset!(mount_public));
-            repeat(128, add_name, &mut Path { record, dentry: field!(code.file, file_dentry), mount });
-        } else if code.start == field!(field!(current_task(), task_mm), mm_vdso) {
-            record.stamp = FileStamp::VDSO;
-        } else {
-            record.stamp = FileStamp::default();
-        }
-    });
+        },
+    );
     // The daemon has to open a file while it is still there.
     if code.file != 0 {
         wake_soon();

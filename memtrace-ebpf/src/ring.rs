@@ -136,6 +136,18 @@ impl Ring {
 /// Sends a record that `fill` writes in place, or counts it as lost by `image`. Says whether it was sent.
 #[inline(always)]
 pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) -> bool {
+    emit_or_count(Loss::RingFull, image, share, wake, fill)
+}
+
+/// The same, with the `cause` under which its loss is counted.
+#[inline(always)]
+pub fn emit_or_count<T>(
+    cause: Loss,
+    image: u64,
+    share: Share,
+    wake: Wake,
+    fill: impl FnOnce(&mut T),
+) -> bool {
     let sent = Ring::with_room(size_of::<T>() as u64, share, wake).is_some_and(|ring| {
         ring.build(|record| {
             fill(record);
@@ -143,7 +155,7 @@ pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) 
         })
     });
     if !sent {
-        count_loss(image, Loss::RingFull);
+        count_loss(image, cause);
     }
     sent
 }

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use serde_json::Value;
 
-use crate::support::{Daemon, Sandbox, Server, stdout, wait_until};
+use crate::support::{Daemon, Sandbox, Server, Stack, stdout, wait_until};
 
 fn follow<'a>(sandbox: &'a Sandbox, options: &[&str]) -> (Server, Daemon<'a>) {
     let server = Server::spawn(&mut sandbox.command(sandbox.program("busy")));
@@ -124,12 +124,10 @@ fn near_its_memory_limit_the_daemon_merges_small_stacks_and_goes_on() {
         (3 << 20, &"main")
     );
 
-    let merged = process.stacks("[merged callees]");
-    let under_north: u64 =
-        merged.iter().filter(|it| it.functions().contains(&"north")).map(|it| it.counters.live_bytes).sum();
-    assert!(
-        under_north > PATHS / 2 * 32 / 2 && heap.stacks.len() < 60_000,
-        "{under_north} B; {} stacks",
-        heap.stacks.len()
-    );
+    // Every small block is from one call site, which the merged stacks keep, with some of their callers.
+    let is_merged = |stack: &&Stack| stack.functions().contains(&"[merged calls]");
+    let merged: Vec<_> = heap.through("north").into_iter().filter(is_merged).collect();
+    assert!(merged.iter().map(|it| it.counters.live_bytes).sum::<u64>() > PATHS / 2 * 32 / 2);
+    assert_eq!(process.by("go_on").live_bytes, PATHS / 2 * 32);
+    assert!(heap.stacks.len() < 60_000, "{}", heap.stacks.len());
 }

@@ -47,6 +47,19 @@ fn an_allocator_that_nobody_knows_shows_in_a_note_with_its_module() {
 }
 
 #[test]
+fn a_process_that_moves_to_another_tree_keeps_its_gap() {
+    let sandbox = need!(Sandbox::new());
+    let library = sandbox.build("bundled.c", "libown.so", &["-shared", "-fPIC"]);
+    let script = format!("{}; exit", sandbox.program("loader"));
+    let mut target = Server::spawn(sandbox.command("sh").args(["-c", &script]));
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &target.pid]);
+    target.order(&format!("load {library}"));
+    let loader = daemon.snapshot().processes[1].pid.to_string();
+    succeed(&mut sandbox.ctl(&["follow", &loader, "--heap=sampled"]));
+    assert_eq!(kinds(&daemon.snapshot().processes[1]), ["probed_late"]);
+}
+
+#[test]
 fn an_inlined_mimalloc_is_a_gap() {
     let sandbox = need!(Sandbox::new());
     let process = with_library(&sandbox, &["-DINLINED"]);
@@ -61,7 +74,7 @@ fn duckdbs_inlined_jemalloc_has_its_large_blocks_counted_and_a_gap_for_the_rest(
     let script = "import duckdb, pathlib
 with duckdb.connect() as db:
     db.execute('create table t as select range from range(10000000)')
-    pathlib.Path('held').write_text(str(db.sql('select sum(memory_usage_bytes) from duckdb_memory()').fetchone()[0]))";
+    pathlib.Path('held').write_text(str(db.sql('select sum(memory_usage_bytes) from duckdb_memory()').fetchall()[0][0]))";
     let report = sandbox.trace(&[python.to_str().unwrap(), "-c", script]);
     let held: u64 = fs::read_to_string(sandbox.path("held")).unwrap().parse().unwrap();
     let blocks = report.processes[0].heap().under("duckdb::Allocator::AllocateData(unsigned long)");

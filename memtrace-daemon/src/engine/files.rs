@@ -19,7 +19,7 @@ use crate::{
     clock,
     process::{
         Coverage, FileId, Generation, HeapMode, ImageId, MappedFile, Mapping, Part, Sighting, Summary,
-        TreeId,
+        TreeId, crowds_its_disk, room_beside,
         running::{self, FoundMapping, Source},
     },
     share,
@@ -192,13 +192,16 @@ impl Engine {
         self.users.give_up(tree, files)
     }
 
-    /// Lets go of the files that have no user. A deleted one takes space, so it doesn't wait for another.
+    /// Lets go of the files that have no user. One that is in the way, or would be if it were deleted, doesn't wait for another.
     pub(super) fn close_idle_files(&mut self, time: u64) {
         let started = clock::now();
         if started < self.closings.next_look {
             return;
         }
-        let (unused, probed) = self.users.take_idle(time, |file| if_deleted(file).is_some());
+        let is_urgent = |file: &MappedFile| {
+            if_deleted(file).is_some() || file.descriptor().is_some_and(|it| crowds_its_disk(&it))
+        };
+        let (unused, probed) = self.users.take_idle(time, is_urgent);
         probed.into_iter().for_each(|(tree, files)| self.ask(tree, Need::Unprobe(files)));
         // The vDSO is a copy of our own.
         for unused in unused.into_iter().filter(|it| it.file.stamp != FileStamp::VDSO) {
@@ -221,10 +224,8 @@ impl Engine {
             let Some(metadata) = if_deleted(file) else { continue };
             let held = held.entry(metadata.dev()).or_default();
             let size = metadata.blocks() * 512;
-            let room = file.descriptor().and_then(|it| rustix::fs::fstatvfs(&it).ok());
-            if *held > 0
-                && room.is_some_and(|room| 2 * (*held + size) > room.f_bavail.saturating_mul(room.f_frsize))
-            {
+            let room = file.descriptor().and_then(|it| room_beside(&it));
+            if *held > 0 && room.is_some_and(|room| 2 * (*held + size) > room) {
                 file.close(*generation);
             } else {
                 *held += size;

@@ -20,6 +20,7 @@ pub use self::{
     file_users::Expected,
     files::Closing,
     notices::{Listener, Notice},
+    trees::Member,
 };
 use self::{
     file_users::FileUsers, files::Closings, notices::Incidents, pressure::Pressure, trees::TreeState,

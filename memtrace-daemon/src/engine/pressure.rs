@@ -85,6 +85,8 @@ impl Engine {
         self.forget_definitions();
         // The stacks whose ids it has sent since can only go in the next round. Nothing else is given up for them.
         let in_use: usize = self.running.values().map(|image| image.stacks.weight_of_stacks()).sum();
+        // Processes share stacks.
+        let in_use = in_use.min(self.unwinder.weight);
         // With room to spare, or we would be back at once.
         let target = allowed - allowed / 4;
         if self.weight() > target && self.shed_idle_stacks() {

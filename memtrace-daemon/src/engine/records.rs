@@ -1,6 +1,7 @@
 //! What each of the kernel's records does to the books.
 
 use memtrace_common::{
+    maps::Loss,
     record::{Exec, Fork, Standing, action, flag},
     site::domain,
 };
@@ -71,7 +72,10 @@ impl Engine {
                 image.stacks.end_thread(header.tid);
             }
             Event::Fork(fork) => {
-                let child = forked(image, fork);
+                let mut child = forked(image, fork);
+                if self.maps.lost_by(image.shares.unwrap_or(id).0)[Loss::MappingDropped as usize] > 0 {
+                    child.note(Gap::MappingMissed);
+                }
                 self.start_image(child, header.flags, Gap::AttachedLate);
             }
             Event::Exec(exec, arguments) => {

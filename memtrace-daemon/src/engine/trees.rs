@@ -19,6 +19,13 @@ pub struct TreeState {
     pub requester: Option<u32>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub pid: u32,
+    pub parent: u32,
+    pub image: ImageId,
+}
+
 impl Engine {
     pub fn tree(&mut self, tree: TreeId) -> &mut TreeState {
         self.trees.entry(tree).or_default()
@@ -61,6 +68,13 @@ impl Engine {
     /// The pids that are running in a tree.
     pub fn members(&self, tree: TreeId) -> Vec<u32> {
         self.in_tree(tree).map(|image| image.identity.pid).collect()
+    }
+
+    /// The same with the parent and the image of each, oldest first.
+    pub fn family(&self, tree: TreeId) -> Vec<Member> {
+        let mut all: Vec<_> = self.in_tree(tree).map(|image| &image.identity).collect();
+        all.sort_by_key(|identity| identity.started);
+        all.into_iter().map(|it| Member { pid: it.pid, parent: it.parent_pid, image: it.id }).collect()
     }
 
     /// Gives a gap to the tree's running processes that have had the file mapped.
@@ -109,6 +123,9 @@ impl Engine {
         let (mut moved, mut left) = (Vec::new(), Vec::new());
         for image in self.running.values_mut().filter(|image| pids.contains(&image.identity.pid)) {
             let was_on = image.identity.heap.is_on();
+            if image.identity.tree != tree || (heap.is_on() && !was_on) {
+                image.settle_probes();
+            }
             self.maps.forget_samples(image.identity.id.0, &set_heap(image, heap));
             for file in image.files_in_use() {
                 self.users.add(tree, file, heap.is_on());

@@ -16,7 +16,7 @@ use nix::sys::{
     eventfd::{EfdFlags, EventFd},
 };
 
-use super::{merge::Batch, ring::Ring};
+use super::{merge::Batch, ring::Ring, run_before_other_threads};
 use crate::clock;
 
 /// The longest that a record waits when nothing wakes us.
@@ -113,15 +113,5 @@ fn run<M>(
         // The programs wake us when a ring passes a mark, which one that is already past it will not do.
         let is_urgent = |ring: &Ring| ring.has_unfinished() || ring.pending() > ring.size() / 32;
         timeout = if rings.iter().any(is_urgent) { 1 } else { ROUND_MILLISECONDS };
-    }
-}
-
-/// A busy program can fill a ring within one time slice. Our work is in proportion to its, so it can't starve.
-pub fn run_before_other_threads() {
-    // SAFETY: the parameter is valid, and 0 means this thread.
-    if unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) } != 0
-    {
-        // Cgroups can forbid real-time threads.
-        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
     }
 }

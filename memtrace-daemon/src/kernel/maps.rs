@@ -2,6 +2,7 @@
 
 use std::{
     fs::File,
+    ops::{Deref, DerefMut},
     os::fd::OwnedFd,
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -20,7 +21,7 @@ use memtrace_common::{
     x86_64::Rule,
 };
 
-use super::{command, descriptor};
+use super::{command, descriptor, priority::Unpreempted};
 
 /// Lets aya move a type that bytemuck has checked.
 #[repr(transparent)]
@@ -31,24 +32,54 @@ pub struct Plain<T>(pub T);
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 /// aya wants `&mut` for a write, although each is one system call.
-struct Shared<K, V>(Mutex<HashMap<MapData, K, V>>);
+struct Shared<M> {
+    map: Mutex<M>,
+    /// Whether there are programs that would be skipped while we are preempted in that call.
+    has_spares: bool,
+}
 
-impl<K, V> Shared<K, V> {
-    fn lock(&self) -> MutexGuard<'_, HashMap<MapData, K, V>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+struct Locked<'a, M> {
+    map: MutexGuard<'a, M>,
+    _unpreempted: Option<Unpreempted>,
+}
+
+impl<M: TryFrom<Map, Error = MapError>> Shared<M> {
+    fn take(ebpf: &mut Ebpf, name: &str, has_spares: bool) -> anyhow::Result<Self> {
+        Ok(Self { map: Mutex::new(take(ebpf, name)?), has_spares })
+    }
+
+    fn lock(&self) -> Locked<'_, M> {
+        let map = self.map.lock().unwrap_or_else(PoisonError::into_inner);
+        Locked { map, _unpreempted: self.has_spares.then(Unpreempted::begin) }
     }
 }
 
+impl<M> Deref for Locked<'_, M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.map
+    }
+}
+
+impl<M> DerefMut for Locked<'_, M> {
+    fn deref_mut(&mut self) -> &mut M {
+        &mut self.map
+    }
+}
+
+type Table<K, V> = Shared<HashMap<MapData, K, V>>;
+
 pub struct Maps {
-    processes: Shared<u32, Plain<Process>>,
-    sites: Shared<u64, Plain<Site>>,
-    rules: Shared<u64, u64>,
-    losses: Shared<u64, Plain<Losses>>,
-    interpreters: Shared<u64, Plain<Interpreter>>,
-    loaded: Shared<u64, Plain<Loaded>>,
-    samples: Shared<u64, u8>,
-    spent: Shared<u64, Plain<Spent>>,
-    counters: Mutex<Array<MapData, u64>>,
+    processes: Table<u32, Plain<Process>>,
+    sites: Table<u64, Plain<Site>>,
+    rules: Table<u64, u64>,
+    losses: Table<u64, Plain<Losses>>,
+    interpreters: Table<u64, Plain<Interpreter>>,
+    loaded: Table<u64, Plain<Loaded>>,
+    samples: Table<u64, u8>,
+    spent: Table<u64, Plain<Spent>>,
+    counters: Shared<Array<MapData, u64>>,
     /// The program behind [`Self::reassign`].
     reassign: OwnedFd,
     /// The program behind [`Self::inode_of`].
@@ -60,19 +91,19 @@ pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &st
 }
 
 impl Maps {
-    pub(super) fn take(ebpf: &mut Ebpf) -> anyhow::Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, has_spares: bool) -> anyhow::Result<Self> {
         Ok(Self {
             reassign: descriptor(ebpf, "reassign")?,
             find_inode: descriptor(ebpf, "find_inode")?,
-            samples: Shared(Mutex::new(take(ebpf, "SAMPLES")?)),
-            spent: Shared(Mutex::new(take(ebpf, "SPENT")?)),
-            processes: Shared(Mutex::new(take(ebpf, "PROCESSES")?)),
-            sites: Shared(Mutex::new(take(ebpf, "SITES")?)),
-            rules: Shared(Mutex::new(take(ebpf, "RULES")?)),
-            losses: Shared(Mutex::new(take(ebpf, "LOSSES")?)),
-            interpreters: Shared(Mutex::new(take(ebpf, "INTERPRETERS")?)),
-            loaded: Shared(Mutex::new(take(ebpf, "LOADED")?)),
-            counters: Mutex::new(take(ebpf, "COUNTERS")?),
+            samples: Shared::take(ebpf, "SAMPLES", has_spares)?,
+            spent: Shared::take(ebpf, "SPENT", has_spares)?,
+            processes: Shared::take(ebpf, "PROCESSES", has_spares)?,
+            sites: Shared::take(ebpf, "SITES", has_spares)?,
+            rules: Shared::take(ebpf, "RULES", has_spares)?,
+            losses: Shared::take(ebpf, "LOSSES", has_spares)?,
+            interpreters: Shared::take(ebpf, "INTERPRETERS", has_spares)?,
+            loaded: Shared::take(ebpf, "LOADED", has_spares)?,
+            counters: Shared::take(ebpf, "COUNTERS", has_spares)?,
         })
     }
 
@@ -142,8 +173,10 @@ impl Maps {
 
     /// For sampled blocks whose frees no longer matter.
     pub fn forget_samples(&self, books: u64, addresses: &[u64]) {
-        let mut samples = self.samples.lock();
-        addresses.iter().for_each(|&address| drop(samples.remove(&sample_key(books, address))));
+        for some in addresses.chunks(256) {
+            let mut samples = self.samples.lock();
+            some.iter().for_each(|&address| drop(samples.remove(&sample_key(books, address))));
+        }
     }
 
     /// Starts or stops adding up what a tree's probes cost.
@@ -162,7 +195,7 @@ impl Maps {
 
     /// See [`counter::TRAP_TIME`].
     pub fn trap_time(&self) -> u64 {
-        self.counters().get(&counter::TRAP_TIME, 0).unwrap_or(0)
+        self.counters.lock().get(&counter::TRAP_TIME, 0).unwrap_or(0)
     }
 
     pub fn add_site(&self, key: u64, site: Site) -> Result<(), MapError> {
@@ -195,25 +228,21 @@ impl Maps {
         };
     }
 
-    fn counters(&self) -> MutexGuard<'_, Array<MapData, u64>> {
-        self.counters.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Makes the programs send each stack and code object again when they next meet it.
     pub fn resend_definitions(&self) -> Result<(), MapError> {
-        let mut counters = self.counters();
+        let mut counters = self.counters.lock();
         let epoch = counters.get(&counter::SENT_EPOCH, 0)?;
         counters.set(counter::SENT_EPOCH, epoch + 1, 0)
     }
 
     /// See [`counter::SEEN_BY_SPARE`].
     pub fn seen_by_spare(&self, tracepoint: Tracepoint) -> u64 {
-        self.counters().get(&(counter::SEEN_BY_SPARE + tracepoint as u32), 0).unwrap_or(0)
+        self.counters.lock().get(&(counter::SEEN_BY_SPARE + tracepoint as u32), 0).unwrap_or(0)
     }
 
     /// How many events the programs have dropped.
     pub fn lost(&self) -> u64 {
-        self.counters().get(&counter::LOST, 0).unwrap_or(0)
+        self.counters.lock().get(&counter::LOST, 0).unwrap_or(0)
     }
 
     /// How many of those were `image`'s.

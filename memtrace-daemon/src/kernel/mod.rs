@@ -7,6 +7,7 @@ mod event;
 mod maps;
 mod merge;
 pub mod perf;
+mod priority;
 mod ring;
 mod skips;
 pub mod support;
@@ -27,10 +28,11 @@ use aya::{
 use aya_log::EbpfLogger;
 
 pub use self::{
-    drain::{Delivery, Drain, run_before_other_threads},
+    drain::{Delivery, Drain},
     event::{Event, Record},
     maps::Maps,
     merge::Merge,
+    priority::run_before_other_threads,
     skips::Skips,
     tracefs::Tracefs,
 };
@@ -104,7 +106,7 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
         if options.idle_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
     let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
     let log = EbpfLogger::init(&mut ebpf)?;
-    let maps = Maps::take(&mut ebpf)?;
+    let maps = Maps::take(&mut ebpf, options.spares)?;
     Ok(Kernel {
         skips: Skips::new(counted, &maps),
         maps,

@@ -6,7 +6,7 @@ use memtrace_common::maps::Tracepoint;
 
 use super::{Maps, command};
 
-/// What is counted for one tracepoint.
+/// What has been counted for one tracepoint, since the start.
 #[derive(Clone, Copy, Default)]
 struct Tally {
     /// If it has a first program: how often that was skipped.
@@ -16,13 +16,28 @@ struct Tally {
     seen_by_spare: u64,
 }
 
-impl Tally {
-    /// An event is missed if every program is skipped for it.
-    fn missed_since(self, before: Self) -> u64 {
-        let by_last = self.last_skipped.saturating_sub(before.last_skipped);
-        let Some((now, earlier)) = self.first_skipped.zip(before.first_skipped) else { return by_last };
-        let made_up_for = self.seen_by_spare.saturating_sub(before.seen_by_spare);
-        now.saturating_sub(earlier).saturating_sub(made_up_for).min(by_last)
+/// Works out from each new tally how many events no program has seen.
+#[derive(Default)]
+struct Count {
+    before: Tally,
+    /// The figures are not read at one moment, so what is left over of each waits one round for its match.
+    left_of_first: i64,
+    left_of_last: i64,
+}
+
+impl Count {
+    fn missed(&mut self, now: Tally) -> u64 {
+        let before = std::mem::replace(&mut self.before, now);
+        let more = |now: u64, before: u64| now.wrapping_sub(before) as i64;
+        let by_last = more(now.last_skipped, before.last_skipped);
+        let Some((first, earlier)) = now.first_skipped.zip(before.first_skipped) else {
+            return by_last as u64;
+        };
+        let by_first = more(first, earlier) - more(now.seen_by_spare, before.seen_by_spare);
+        let missed = (self.left_of_first + by_first).min(self.left_of_last + by_last).max(0);
+        self.left_of_first = (self.left_of_first + by_first - missed).clamp(by_first.min(0), by_first.max(0));
+        self.left_of_last = (self.left_of_last + by_last - missed).min(by_last);
+        missed as u64
     }
 }
 
@@ -34,30 +49,34 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    fn tally(&self, maps: &Maps) -> Option<Tally> {
-        Some(Tally {
-            first_skipped: self.first.as_ref().map(command::skipped_runs).transpose().ok()?,
-            last_skipped: command::skipped_runs(&self.last).ok()?,
-            seen_by_spare: self.first.as_ref().map_or(0, |_| maps.seen_by_spare(self.tracepoint)),
-        })
+    fn tally(&self, maps: &Maps, before: Tally) -> Option<Tally> {
+        let first_skipped = self.first.as_ref().map(command::skipped_runs).transpose().ok()?;
+        let last_skipped = command::skipped_runs(&self.last).ok()?;
+        // Reading a map is what makes the kernel skip the first, so it is only done if there is something to explain.
+        let is_explained = first_skipped.is_none_or(|skipped| skipped == before.seen_by_spare);
+        let seen_by_spare =
+            if is_explained { before.seen_by_spare } else { maps.seen_by_spare(self.tracepoint) };
+        Some(Tally { first_skipped, last_skipped, seen_by_spare })
     }
 }
 
-pub struct Skips(Vec<(Programs, Tally)>);
+pub struct Skips(Vec<(Programs, Count)>);
 
 impl Skips {
     pub(super) fn new(programs: Vec<Programs>, maps: &Maps) -> Self {
-        let tallies: Vec<_> = programs.iter().map(|it| it.tally(maps).unwrap_or_default()).collect();
-        Self(programs.into_iter().zip(tallies).collect())
+        let start = |programs: Programs| {
+            let before = programs.tally(maps, Tally::default()).unwrap_or_default();
+            (programs, Count { before, ..Count::default() })
+        };
+        Self(programs.into_iter().map(start).collect())
     }
 
     /// How many events on this machine have been missed since the last call.
     pub fn count_new(&mut self, maps: &Maps) -> u64 {
-        let missed = |(programs, before): &mut (Programs, Tally)| {
-            let now = programs.tally(maps)?;
-            Some(now.missed_since(std::mem::replace(before, now)))
-        };
-        self.0.iter_mut().filter_map(missed).sum()
+        self.0
+            .iter_mut()
+            .filter_map(|(programs, count)| Some(count.missed(programs.tally(maps, count.before)?)))
+            .sum()
     }
 }
 
@@ -65,17 +84,25 @@ impl Skips {
 mod tests {
     use super::*;
 
+    /// Each round has the skips of the first and of the last so far, and the events that only the spare has seen.
+    fn missed(rounds: &[(u64, u64, u64)]) -> Vec<u64> {
+        let mut count =
+            Count { before: Tally { first_skipped: Some(0), ..Tally::default() }, ..Count::default() };
+        let tally = |&(first, last_skipped, seen_by_spare)| Tally {
+            first_skipped: Some(first),
+            last_skipped,
+            seen_by_spare,
+        };
+        rounds.iter().map(tally).map(|tally| count.missed(tally)).collect()
+    }
+
     #[test]
     fn an_event_is_only_missed_if_no_program_has_seen_it() {
-        let missed = |first_skipped: Option<u64>, last_skipped, seen_by_spare| {
-            let before = Tally { first_skipped: first_skipped.map(|_| 0), ..Tally::default() };
-            Tally { first_skipped, last_skipped, seen_by_spare }.missed_since(before)
-        };
-        assert_eq!(missed(None, 3, 0), 3);
-        // Each was skipped, for other events.
-        assert_eq!(missed(Some(5), 9, 5), 0);
-        assert_eq!(missed(Some(5), 9, 3), 2);
-        // The spare has yet to run.
-        assert_eq!(missed(Some(1), 0, 0), 0);
+        assert_eq!(Count::default().missed(Tally { last_skipped: 3, ..Tally::default() }), 3);
+        assert_eq!(missed(&[(5, 9, 5), (5, 9, 5), (10, 12, 8)]), [0, 0, 2]);
+        // The spare had yet to run.
+        assert_eq!(missed(&[(1, 0, 0), (1, 4, 1)]), [0, 0]);
+        // Both were skipped between the reads.
+        assert_eq!(missed(&[(0, 1, 0), (1, 1, 0), (1, 1, 0)]), [0, 1, 0]);
     }
 }

@@ -43,7 +43,7 @@ pub fn return_probes_can_kill() -> bool {
 }
 
 /// Whether a tracepoint's program can be preempted. Many builds of Linux 7 ignore a request for no preemption, and only
-/// debugfs would tell. The runs that they skip are still counted.
+/// debugfs would tell. The runs that they skip are still counted, except those for pages.
 pub fn preempts_tracepoints() -> bool {
     let options = procfs::cmdline().unwrap_or_default();
     let mode = options.iter().rev().find_map(|option| option.strip_prefix("preempt="));

@@ -6,13 +6,13 @@ use super::{
     Follower,
     inspect::{self, allocators_in, preempts},
     set::ProbeSet,
-    tree::{Reach, Scope, close_all, each_once},
+    tree::{Reach, Scope, close_all},
 };
 use crate::{
     clock,
     engine::Expected,
     process::{
-        Coverage, FileId, ImageId, MappedFile, Part, open_regular,
+        Coverage, FileId, ImageId, MappedFile, Part, crowds_its_disk, open_regular,
         running::{self, Source},
     },
     worker::Stopped,
@@ -20,6 +20,9 @@ use crate::{
 
 /// Each inherited scope makes every fork in its tree slower.
 const MAX_SCOPES: usize = 32;
+
+/// See [`Follower::probe_new_file`].
+const PROBATION: u64 = clock::SECOND / 2;
 
 fn open_all(paths: &[PathBuf]) -> Vec<Source> {
     paths.iter().filter_map(|path| Some(Source::File(path.clone(), open_regular(path)?))).collect()
@@ -62,6 +65,27 @@ impl Follower {
         }
         let files = self.engine.call(move |engine| engine.expect_for(image, sources))?;
         files.iter().try_for_each(|file| self.probe_file(index, file))
+    }
+
+    /// For a file that has just been mapped.
+    ///
+    /// Probes hold a file for a few tenths of a second after its last user. If it crowds its disk, that could be too long
+    /// for a loop that runs and deletes such files, so it has to stay in use for a while first.
+    pub(super) fn probe_new_file(&mut self, index: usize, file: Arc<MappedFile>) -> Result<(), Stopped> {
+        let tree = &mut self.trees[index];
+        let is_probed = tree.scopes.iter().any(|scope| scope.probed.0.shares_inode(&file));
+        if is_probed || preempts(&file) || !file.descriptor().is_some_and(|it| crowds_its_disk(&it)) {
+            return self.probe_file(index, &file);
+        }
+        inspect::inspect_now(&file, tree.heap.is_on());
+        tree.postponed.entry(file.id).or_insert((file, clock::now() + PROBATION));
+        Ok(())
+    }
+
+    pub(super) fn probe_postponed(&mut self, index: usize) -> Result<(), Stopped> {
+        let due =
+            Vec::from_iter(self.trees[index].postponed.extract_if(|_, (_, time)| *time <= clock::now()));
+        due.iter().try_for_each(|(_, (file, _))| self.probe_file(index, file))
     }
 
     /// Probes the allocators in a file, if it has any, in the whole tree: others are likely to map it too.
@@ -107,9 +131,7 @@ impl Follower {
         }
         let Some(set) = self.probes_for(index, file, &contents, part)? else { return Ok(()) };
         let mut scope = Scope::new(tree, set, (file.clone(), contents), part)?;
-        let members =
-            || self.members(id).unwrap_or_default().into_iter().filter(|&it| self.is_member(it, id));
-        each_once(|| members().collect(), |pid| scope.add(pid, None, tree.scopes.len()))?;
+        self.spread(id, |_| true, |member| scope.add(member.pid, None, tree.scopes.len()))?;
         scope.since = clock::now();
         self.note_coverage(index, file, part, Coverage::Since(scope.since));
         self.trees[index].scopes.push(scope);

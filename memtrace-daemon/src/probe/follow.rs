@@ -218,6 +218,7 @@ impl Follower {
             budget: Budget::new(),
             preempts: false,
             libraries: Vec::new(),
+            postponed: Default::default(),
             scopes: Vec::new(),
         });
         self.trees.len() - 1
@@ -291,7 +292,7 @@ impl Follower {
     fn meet_need(&mut self, index: usize, need: Need) -> Result<(), Stopped> {
         let tree = self.trees[index].id;
         match need {
-            Need::Probes(file) => self.probe_file(index, &file)?,
+            Need::Probes(file) => self.probe_new_file(index, file)?,
             Need::Unprobe(files) => self.unprobe(index, files)?,
             Need::Libraries(image) => self.probe_libraries(index, image)?,
             Need::Scope(pid, image) => self.add_to_scopes(index, pid, image),
@@ -311,6 +312,7 @@ impl Follower {
     fn tick(&mut self) -> Result<(), Stopped> {
         self.ticks += 1;
         self.make_way_for_writers()?;
+        (0..self.trees.len()).try_for_each(|index| self.probe_postponed(index))?;
         let is_due = |tree: &Tree| tree.deadline.is_some_and(|(time, _)| time <= clock::now());
         while let Some(index) = self.trees.iter().position(is_due) {
             match self.trees[index].deadline.take() {

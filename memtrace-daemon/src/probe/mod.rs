@@ -14,6 +14,7 @@ mod pins;
 mod reassign;
 mod set;
 mod sites;
+mod spread;
 mod tree;
 mod writers;
 mod x86_64;

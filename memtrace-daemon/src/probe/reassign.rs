@@ -2,8 +2,13 @@
 
 use hashbrown::HashSet;
 
-use super::{Follower, tree::MAX_PASSES};
+use super::{
+    Follower,
+    tree::{MAX_PASSES, Reach},
+};
 use crate::{
+    clock,
+    engine::Member,
     process::{HeapMode, ImageId, Part, TreeId, gap::Gap, running},
     worker::Stopped,
 };
@@ -66,6 +71,32 @@ impl Follower {
         Ok(())
     }
 
+    /// A child that was forked after its parent had moved, and before that had the tree's probes, has not inherited them.
+    fn probe_children(&mut self, index: usize, parents: &HashSet<u32>, moved: u64) {
+        let (tree, until) = (&self.trees[index], clock::now());
+        if parents.is_empty() || tree.scopes.is_empty() || matches!(tree.reach, Reach::Everywhere) {
+            return;
+        }
+        let was_forked_meanwhile =
+            |pid| self.maps.process(pid).is_some_and(|process| (moved..until).contains(&process.since));
+        let wanted = |it: &Member| {
+            !parents.contains(&it.pid) && parents.contains(&it.parent) && was_forked_meanwhile(it.pid)
+        };
+        let mut scopes = std::mem::take(&mut self.trees[index].scopes);
+        let others = scopes.len() - 1;
+        // It only fails if the engine has stopped.
+        let _ = self.spread(self.trees[index].id, wanted, |child| {
+            let added = scopes.iter_mut().try_for_each(|scope| scope.add(child.pid, None, others));
+            self.note(
+                child.pid,
+                child.image,
+                added.map_or_else(|error| Gap::ProbesRefused(error.to_string()), |()| Gap::AttachedLate),
+            );
+            Ok(())
+        });
+        self.trees[index].scopes = scopes;
+    }
+
     /// Gives the tree, its mode and its probes to each process in a list that grows meanwhile.
     fn enlist(
         &mut self,
@@ -74,6 +105,7 @@ impl Follower {
         list: impl Fn(&Self) -> Result<Vec<u32>, Stopped>,
     ) -> Result<u32, Stopped> {
         let (tree, heap, mut count) = (self.trees[index].id, self.trees[index].heap, 0);
+        let (began, mut arrivals) = (clock::now(), HashSet::new());
         for _ in 0..MAX_PASSES {
             let differs = |&pid: &u32| {
                 self.maps.process(pid).is_some_and(|it| (it.tree, it.heap) != (tree.0, heap.code()))
@@ -89,8 +121,10 @@ impl Follower {
             pids.retain(|&pid| self.maps.reassign(pid, tree.0, heap.code()).is_ok());
             count += pids.len() as u32;
             let moved = self.engine.call(move |engine| engine.reassign(&pids, tree, heap))?;
+            arrivals.extend(moved.iter().map(|&(pid, _)| pid));
             moved.into_iter().for_each(|(pid, image)| self.add_to_scopes(index, pid, image));
         }
+        self.probe_children(index, &arrivals, began);
         self.probe_all(index)?;
         self.engine.call(move |engine| engine.catch_up(tree, why))?;
         Ok(count)

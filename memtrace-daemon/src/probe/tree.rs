@@ -2,12 +2,12 @@
 
 use std::{fs::File, io, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use super::{budget::Budget, choose::Selector, lease::Lease, pins::Pins, set::ProbeSet};
 use crate::{
     kernel::perf,
-    process::{HeapMode, ImageId, MappedFile, Part, TreeId, running},
+    process::{FileId, HeapMode, ImageId, MappedFile, Part, TreeId, running},
     share,
 };
 
@@ -121,7 +121,7 @@ impl Drop for Scope {
 }
 
 /// Visits each id in a list that grows meanwhile.
-pub fn each_once<E>(
+fn each_once<E>(
     mut list: impl FnMut() -> Vec<u32>,
     mut visit: impl FnMut(u32) -> Result<(), E>,
 ) -> Result<(), E> {
@@ -164,6 +164,8 @@ pub struct Tree {
     pub preempts: bool,
     /// The libraries of its command's Python environment that hold allocators.
     pub libraries: Vec<PathBuf>,
+    /// The files that are to be probed at these times, if they are still open.
+    pub postponed: HashMap<FileId, (Arc<MappedFile>, u64)>,
     pub scopes: Vec<Scope>,
 }
 

@@ -16,6 +16,7 @@ use std::{
 use hashbrown::HashMap;
 use memtrace_common::maps::FileStamp;
 use memtrace_proto::Frame;
+use rustix::fs::{StatVfsMountFlags, fstatvfs};
 
 use super::{Allocators, Part};
 use crate::{elf, stack::python};
@@ -173,6 +174,19 @@ pub fn stamp(file: &File) -> Option<FileStamp> {
             .wrapping_mul(1_000_000_000)
             .wrapping_add(metadata.ctime_nsec() as u64),
     })
+}
+
+/// The free bytes of the file's file system, if that can be written to.
+pub fn room_beside(file: &File) -> Option<u64> {
+    let disk =
+        fstatvfs(file).ok().filter(|it| it.f_blocks > 0 && !it.f_flag.contains(StatVfsMountFlags::RDONLY))?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// Whether so few copies of the file would fill its file system that it must not be held after it has been deleted.
+pub fn crowds_its_disk(file: &File) -> bool {
+    const COPIES: u64 = 4;
+    room_beside(file).zip(file.metadata().ok()).is_some_and(|(room, it)| room / COPIES < it.blocks() * 512)
 }
 
 /// Opens a path that another process controls. Opening a FIFO would block, and opening a device can set it off.

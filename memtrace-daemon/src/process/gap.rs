@@ -18,11 +18,13 @@ pub enum Gap {
     ProbesDropped,
     /// The kernel refused to put the probes on the process, with this error.
     ProbesRefused(String),
+    /// It came from processes that kept ending before the probes could be put on them.
+    OutranProbes,
     /// A relative ended before its probes were pinned, and may have taken them along.
     UnreliableKernel,
     Unfollowed,
     HeapOff,
-    /// Some of its code was mapped while it could not be looked up, and it had gone before we could ask again.
+    /// The record of some of its code was lost, or that could not be looked up before it had gone.
     MappingMissed,
     /// Its heap was turned on as it ran.
     HeapStarted,
@@ -68,7 +70,7 @@ impl Gap {
     /// Whether it holds for a child with this `heap` too. Across an exec, only if it doesn't come from the program.
     pub fn is_inherited(&self, heap: HeapMode, across_exec: bool) -> bool {
         match self {
-            Self::ProbesRefused(_) => true,
+            Self::ProbesRefused(_) | Self::OutranProbes => true,
             Self::HeapOffForMemory => !heap.is_on(),
             Self::PythonUnreadable(..) | Self::MappingMissed => !across_exec,
             _ => false,
@@ -91,6 +93,7 @@ impl Gap {
             Self::TruncatedStacks(..) => "truncated_stacks",
             Self::ProbesRefused(_)
             | Self::AllocatorNotProbed(..)
+            | Self::OutranProbes
             | Self::OnlyLargeBlocks(_)
             | Self::Written(_)
             | Self::NoAllocator
@@ -112,6 +115,7 @@ impl Gap {
                     .into()
             }
             Self::ProbesRefused(error) => format!("the probes could not be put on it ({error}); its heap is not counted"),
+            Self::OutranProbes => "its ancestors came and went too fast to be given the probes of a new allocator".into(),
             Self::UnreliableKernel => {
                 "a relative exited just after it started, which before Linux 6.12 can take its probes off for a moment; \
                  some of its calls may not be counted".into()
@@ -158,7 +162,7 @@ impl Gap {
             }
             Self::NotYetProbed(path) => format!("the allocator in {path} had not been probed yet, so its calls are not counted"),
             Self::NotInspected(path) => format!("{path} could not be read in time, so any allocator in it is not counted"),
-            Self::MappingMissed => "it ended before some of its code could be looked up, so any allocator in that is not counted".into(),
+            Self::MappingMissed => "some of its code could not be looked up, so any allocator in that is not counted".into(),
             Self::OnlyLargeBlocks(path) => format!(
                 "blocks of up to {} from the jemalloc in {path} are not counted, because its fast paths are inlined. \
                  The resident domain has their pages",
@@ -182,6 +186,7 @@ impl Gap {
 fn explain(cause: Loss) -> &'static str {
     match cause {
         Loss::RingFull => "the daemon fell behind; a larger --ring-size helps",
+        Loss::MappingDropped => "the daemon fell behind as it loaded code; a larger --ring-size helps",
         Loss::NoThreadState => "too many threads are traced, or the kernel had no memory for another",
         Loss::SamplesFull => "too many sampled blocks are live; a larger --sample-interval helps",
         Loss::ProcessesFull => "too many processes are followed, so some of its children are not",
@@ -253,7 +258,9 @@ fn in_books(summary: &Summary) -> Vec<Gap> {
     for domain in &summary.domains {
         let per_call = if domain.domain == Domain::Resident { WINDOW_PAGES } else { 1 };
         for account in &domain.statement.accounts {
-            if let Some(cut) = account.stack.cut {
+            // Nested imports go that deep, and what is missing then is the interpreter's own frames.
+            let lacks_little = |cut: &Cut| *cut == Cut::TooDeep && account.stack.has_whole_python();
+            if let Some(cut) = account.stack.cut.filter(|cut| !lacks_little(cut)) {
                 *cuts.entry(cut).or_default() +=
                     account.counters.allocated.count / per_call + account.counters.failed;
             }
@@ -267,6 +274,7 @@ fn in_books(summary: &Summary) -> Vec<Gap> {
         Cut::Shed => Gap::MemoryLimit("stacks that held nothing, then or at the peak, were summed into one"),
         _ => Gap::TruncatedStacks(cut, calls),
     };
-    let merged = summary.accounts().any(|account| account.stack.merged).then_some(Gap::StacksMerged);
+    let merged =
+        summary.accounts().any(|account| account.stack.merged.is_some()).then_some(Gap::StacksMerged);
     lost.chain(skipped).chain(merged).chain(cuts.into_iter().map(gap)).collect()
 }

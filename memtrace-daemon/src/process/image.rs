@@ -196,15 +196,23 @@ impl Image {
                 _ => {
                     let used = UsedFile { coverage: load(file), ..UsedFile::new(file.clone(), time) };
                     if let Some(earlier) = self.files.insert(file.id, used) {
-                        let heap = self.heap_so_far != 0 && self.heap_stopped.is_none();
-                        let late = Part::traced(heap)
-                            .filter_map(|part| gap::if_late(&earlier, part, self.caught_up));
-                        Vec::from_iter(late).into_iter().for_each(|gap| self.note(gap));
+                        self.note_if_late(&earlier);
                     }
                 }
             }
         }
         self.mappings.insert(mapping);
+    }
+
+    fn note_if_late(&mut self, used: &UsedFile) {
+        for part in Part::traced(self.identity.heap.is_on()) {
+            gap::if_late(used, part, self.caught_up).into_iter().for_each(|gap| self.note(gap));
+        }
+    }
+
+    /// Notes the gaps that its files' probes have left so far. Must be called before it is probed anew, as it runs.
+    pub fn settle_probes(&mut self) {
+        Vec::from_iter(self.files.values().cloned()).iter().for_each(|used| self.note_if_late(used));
     }
 
     /// Follows an unmapping that `began` at that time, and returns the files that it has unloaded.

@@ -18,7 +18,7 @@ pub mod text;
 pub use self::{
     coverage::{Allocators, Coverage, Part, UsedFile},
     ended::{Ended, Folded},
-    file::{FileId, Generation, MappedFile, open_regular, stamp},
+    file::{FileId, Generation, MappedFile, crowds_its_disk, open_regular, room_beside, stamp},
     files::{Files, Sighting},
     heap::HeapMode,
     image::{End, Identity, Image, ImageId, Summary, TreeId},

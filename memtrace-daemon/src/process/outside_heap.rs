@@ -28,10 +28,10 @@ fn is_system_library(file: &MappedFile) -> bool {
     SYSTEM_LIBRARIES.iter().any(|start| name.starts_with(start.as_bytes()))
 }
 
-/// `None` for generated code, and for a stack that has lost its innermost frames.
+/// `None` for generated code, and for a stack that has lost some of its inner frames.
 fn toucher<'a>(image: &'a Image, stack: &Stack) -> Option<&'a MappedFile> {
     let mut files = stack.frames.iter().map(|frame| Some(&*image.files.get(&frame.file()?)?.file));
-    files.find(|file| !file.is_some_and(is_system_library))?.filter(|_| !stack.merged)
+    files.find(|file| !file.is_some_and(is_system_library))?.filter(|_| stack.merged.is_none())
 }
 
 impl OutsideHeap {

@@ -1,6 +1,9 @@
 //! Naming a snapshot's stacks and frames.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use hashbrown::{HashMap, HashSet};
 use memtrace_proto::{self as proto, frame::Kind};
@@ -8,7 +11,7 @@ use memtrace_proto::{self as proto, frame::Kind};
 use crate::{
     memory::DomainSummary,
     process::{FileId, MappedFile, Summary, gap::Gap, text},
-    stack::{Cut, Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
+    stack::{Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
 };
 
 /// The lists of frames and stacks, each entered once.
@@ -20,7 +23,7 @@ pub struct Tables<'a> {
     /// With inlining, one address is several frames.
     frame_indexes: HashMap<Frame, std::ops::Range<u32>>,
     python_indexes: HashMap<(Interned<Function>, Option<u32>), u32>,
-    merged_index: Option<u32>,
+    merged_indexes: HashMap<Kind, u32>,
     pub stacks: Vec<proto::Stack>,
     stack_indexes: HashMap<StackRef, u32>,
     /// What the present process's perf map calls its addresses. These frames, and their stacks, are its own.
@@ -42,7 +45,7 @@ impl<'a> Tables<'a> {
             frames: Vec::new(),
             frame_indexes: HashMap::new(),
             python_indexes: HashMap::new(),
-            merged_index: None,
+            merged_indexes: HashMap::new(),
             stacks: Vec::new(),
             stack_indexes: HashMap::new(),
             jit_names: BTreeMap::new(),
@@ -74,8 +77,13 @@ impl<'a> Tables<'a> {
         }
         let index = self.stacks.len() as u32;
         let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
-        frames.extend(stack.merged.then(|| self.merged_frame()));
-        for (at, &native) in stack.frames.iter().enumerate() {
+        let site = stack.merged.unwrap_or_default();
+        if stack.merged.is_some() {
+            frames.extend(stack.frames[..site.native.into()].iter().flat_map(|&frame| self.frame(frame)));
+            frames.extend(python.by_ref().take(site.python.into()).map(|frame| self.python_frame(frame)));
+            frames.push(self.merged_frame(if stack.python.is_empty() { Kind::Native } else { Kind::Python }));
+        }
+        for (at, &native) in stack.frames.iter().enumerate().skip(site.native.into()) {
             // What is inlined into the evaluator works for the Python frames, so it is further in.
             let mut inlined = self.frame(native);
             let outermost = inlined.next_back();
@@ -89,18 +97,19 @@ impl<'a> Tables<'a> {
         self.stacks.push(proto::Stack {
             frames,
             truncation: stack.cut.map_or("", |cut| cut.reason()).into(),
-            python_whole: !stack.python.is_empty() && stack.cut.is_none_or(Cut::is_native),
+            python_whole: stack.has_whole_python(),
             by_frame_pointers: stack.guessed,
         });
         self.stack_indexes.insert(stack.clone(), index);
         index
     }
 
-    /// Without it, a caller would seem to have made the calls itself.
-    fn merged_frame(&mut self) -> u32 {
-        *self.merged_index.get_or_insert_with(|| {
-            let function = Some("[merged callees]".into());
-            self.frames.push(proto::Frame { kind: Kind::Native.into(), function, ..Default::default() });
+    /// Stands where frames are left out. Without it, a caller would seem to have made the calls itself. Its kind makes
+    /// it show where only Python frames do.
+    fn merged_frame(&mut self, kind: Kind) -> u32 {
+        *self.merged_indexes.entry(kind).or_insert_with(|| {
+            let function = Some("[merged calls]".into());
+            self.frames.push(proto::Frame { kind: kind.into(), function, ..Default::default() });
             self.frames.len() as u32 - 1
         })
     }
@@ -149,9 +158,8 @@ impl<'a> Tables<'a> {
             return Vec::new();
         }
         let used = image.files_in_stacks();
-        self.unreadable
-            .intersection(&used)
-            .map(|id| Gap::UnreadableFile(text::path(&self.files[id].path)))
-            .collect()
+        // A file that is overwritten is a new one each time.
+        let paths: BTreeSet<_> = self.unreadable.intersection(&used).map(|id| &self.files[id].path).collect();
+        paths.into_iter().map(|path| Gap::UnreadableFile(text::path(path))).collect()
     }
 }

@@ -131,6 +131,13 @@ pub struct PythonFrame {
     pub inside: u16,
 }
 
+/// How many of a stack's innermost frames of each kind. Each is 0 or 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Innermost {
+    pub native: u8,
+    pub python: u8,
+}
+
 /// Both lists are innermost first.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Stack {
@@ -141,8 +148,8 @@ pub struct Stack {
     pub cut: Option<Cut>,
     /// Whether some of it was walked by frame pointers.
     pub guessed: bool,
-    /// Whether it stands for longer stacks that begin with its frames, and were merged to save memory.
-    pub merged: bool,
+    /// If it stands for several stacks, which were merged to save memory: where their other frames are left out.
+    pub merged: Option<Innermost>,
 }
 
 impl Stack {
@@ -155,8 +162,13 @@ impl Stack {
             python,
             cut,
             guessed,
-            merged: false,
+            merged: None,
         }
+    }
+
+    /// Whether it has Python frames, and lacks none of their callers.
+    pub fn has_whole_python(&self) -> bool {
+        !self.python.is_empty() && self.cut.is_none_or(Cut::is_native)
     }
 
     /// The addresses of its frames that are in no file.
