@@ -81,9 +81,9 @@ fn page_faulted(context: RawTracePointContext) -> u32 {
 }
 
 first_program!(page_allocated_first, |context| {
-    Turn::First.begin(Tracepoint::NewPage);
     let event = untyped(context.as_ptr() as u64);
     let flags = field!(event, new_page_flags as u32);
+    Turn::First.begin(Tracepoint::NewPage, flags);
     if is_user_page(flags) && field!(event, new_page_number) != u64::MAX {
         note_page(field!(event, new_page_order as u32), flags);
         deliver_wake();
@@ -92,8 +92,8 @@ first_program!(page_allocated_first, |context| {
 
 #[raw_tracepoint(tracepoint = "mm_page_alloc")]
 fn page_allocated(context: RawTracePointContext) -> u32 {
-    Turn::Spare.begin(Tracepoint::NewPage);
     let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
+    Turn::Spare.begin(Tracepoint::NewPage, flags);
     if page != 0 && is_user_page(flags) { note_page(order, flags) } else { 0 }
 }
 

@@ -56,7 +56,7 @@ fn task_created(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u64, turn: Turn) -> u32 {
-    turn.begin(Tracepoint::Fork);
+    turn.begin(Tracepoint::Fork, 0);
     if !turn.takes(|| new_tid.into()) {
         return 0;
     }
@@ -114,7 +114,7 @@ fn program_replaced(context: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_exec(old_tid: u32, turn: Turn) -> u32 {
-    turn.begin(Tracepoint::Exec);
+    turn.begin(Tracepoint::Exec, 0);
     if !turn.takes(|| field!(current_task(), task_mm)) {
         return 0;
     }
@@ -177,7 +177,7 @@ fn task_ended(_: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_exit(turn: Turn) -> u32 {
-    turn.begin(Tracepoint::Exit);
+    turn.begin(Tracepoint::Exit, 0);
     if !turn.takes(current_task) {
         return 0;
     }

@@ -46,9 +46,9 @@ static HANDLED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16_384, 0);
 
 const SLOTS: u32 = 4096;
 
-/// By thread id and [`Tracepoint`], on a cache line of its own: that id plus one, between the two programs.
+/// By thread id and [`Tracepoint`], on a cache line of its own: the event that is between the two programs, or 0.
 #[map]
-static BEGUN: Array<[u32; 16]> = Array::with_max_entries(SLOTS, 0);
+static BEGUN: Array<[u64; 8]> = Array::with_max_entries(SLOTS, 0);
 
 /// Ends a uprobe's program that has nothing to do. Each must have a path that leads here.
 ///
@@ -76,19 +76,20 @@ pub enum Turn {
 
 impl Turn {
     /// Must begin both programs, whatever the event. The kernel counts how often it skips the first, and this how
-    /// often the spare ran in its place, so the daemon can tell whether it skipped both.
+    /// often the spare ran in its place, so the daemon can tell whether it skipped both. `detail` tells the event from
+    /// one that happens inside the first program, which is skipped for it.
     #[inline(always)]
-    pub fn begin(self, tracepoint: Tracepoint) {
+    pub fn begin(self, tracepoint: Tracepoint, detail: u32) {
         if !has_spares() {
             return;
         }
         let (_, tid) = current_ids();
         // SAFETY: it points into the map.
         let Some(marks) = BEGUN.get_ptr_mut(tid % SLOTS).map(|marks| unsafe { &mut *marks }) else { return };
-        let mark = &mut marks[tracepoint as usize];
+        let (mark, own) = (&mut marks[tracepoint as usize], u64::from(detail) << 32 | u64::from(tid + 1));
         match self {
-            Self::First => *mark = tid + 1,
-            Self::Spare if *mark == tid + 1 => *mark = 0,
+            Self::First => *mark = own,
+            Self::Spare if *mark == own => *mark = 0,
             Self::Spare => {
                 if let Some(seen) = shared_counter(counter::SEEN_BY_SPARE + tracepoint as u32) {
                     add_to(seen, 1);

@@ -104,7 +104,7 @@ fn syscall_returned(_: RawTracePointContext) -> u32 {
 
 #[inline(always)]
 fn note_return(turn: Turn) -> u32 {
-    turn.begin(Tracepoint::SystemCallEnd);
+    turn.begin(Tracepoint::SystemCallEnd, 0);
     let number = Syscall::current_number();
     if !releases(number)
         && !matches!(number, syscall::MMAP | syscall::SHMAT | syscall::MPROTECT | syscall::PKEY_MPROTECT)

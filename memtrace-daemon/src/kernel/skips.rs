@@ -2,12 +2,13 @@
 
 use std::os::fd::OwnedFd;
 
-use memtrace_common::maps::Tracepoint;
+use memtrace_common::{maps::Tracepoint, paging::WINDOW_PAGES};
 
 use super::{Maps, command};
+use crate::clock::{self, SECOND};
 
 /// What has been counted for one tracepoint, since the start.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 struct Tally {
     /// If it has a first program: how often that was skipped.
     first_skipped: Option<u64>,
@@ -60,7 +61,29 @@ impl Programs {
     }
 }
 
-pub struct Skips(Vec<(Programs, Count)>);
+/// Missed pages, of which most are the kernel's own and only one in each window would have been traced. So fewer than a
+/// window's worth in a second are within the error of sampling, and are no loss.
+#[derive(Default)]
+struct MissedPages {
+    since: u64,
+    count: u64,
+}
+
+impl MissedPages {
+    /// Returns how many are to be counted as lost.
+    fn add(&mut self, time: u64, more: u64) -> u64 {
+        if time >= self.since + SECOND {
+            *self = Self { since: time, count: 0 };
+        }
+        self.count += more;
+        if self.count >= WINDOW_PAGES { std::mem::take(&mut self.count) } else { 0 }
+    }
+}
+
+pub struct Skips {
+    counts: Vec<(Programs, Count)>,
+    pages: MissedPages,
+}
 
 impl Skips {
     pub(super) fn new(programs: Vec<Programs>, maps: &Maps) -> Self {
@@ -68,15 +91,25 @@ impl Skips {
             let before = programs.tally(maps, Tally::default()).unwrap_or_default();
             (programs, Count { before, ..Count::default() })
         };
-        Self(programs.into_iter().map(start).collect())
+        Self { counts: programs.into_iter().map(start).collect(), pages: MissedPages::default() }
     }
 
     /// How many events on this machine have been missed since the last call.
     pub fn count_new(&mut self, maps: &Maps) -> u64 {
-        self.0
-            .iter_mut()
-            .filter_map(|(programs, count)| Some(count.missed(programs.tally(maps, count.before)?)))
-            .sum()
+        let missed = |(programs, count): &mut (Programs, Count)| {
+            let tally = programs.tally(maps, count.before)?;
+            let missed = Some(count.missed(tally)).filter(|&missed| missed > 0)?;
+            tracing::debug!(
+                "the kernel has skipped {missed} more events of {:?}: {tally:?}",
+                programs.tracepoint
+            );
+            Some(if programs.tracepoint == Tracepoint::NewPage {
+                self.pages.add(clock::now(), missed)
+            } else {
+                missed
+            })
+        };
+        self.counts.iter_mut().filter_map(missed).sum()
     }
 }
 
@@ -94,6 +127,15 @@ mod tests {
             seen_by_spare,
         };
         rounds.iter().map(tally).map(|tally| count.missed(tally)).collect()
+    }
+
+    #[test]
+    fn a_few_missed_pages_are_no_loss() {
+        let mut pages = MissedPages::default();
+        assert_eq!(
+            [(1, 20), (2, 20), (2, 20), (2, 1)].map(|(time, more)| pages.add(time * SECOND, more)),
+            [0, 0, 40, 0]
+        );
     }
 
     #[test]

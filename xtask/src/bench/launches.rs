@@ -33,7 +33,11 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         let is_done = AtomicBool::new(false);
         let counts = thread::scope(|scope| {
             for _ in 0..busy_threads {
-                scope.spawn(|| while !is_done.load(Ordering::Relaxed) {});
+                scope.spawn(|| {
+                    while !is_done.load(Ordering::Relaxed) {
+                        std::hint::spin_loop()
+                    }
+                });
             }
             let counts = COMMANDS.map(|command| with_gaps(bench, command));
             is_done.store(true, Ordering::Relaxed);

@@ -148,13 +148,17 @@ fn run_tests(options: &Options, environment: &test::Environment) -> anyhow::Resu
         ensure!(names.contains(&*filter), "no end-to-end test matches {filter}");
     }
 
-    let on_kernel = |series| {
+    let on_kernel = |series: &str| {
         let mut failed = Vec::new();
         for (cpus, filters) in &rounds {
             let mut command = Command::new(&tests);
             command.current_dir(workspace().join("memtrace-daemon")).envs(environment.clone());
             if options.core {
                 command.env("MEMTRACE_TEST_PYTHONS", "/usr/bin/python3");
+            }
+            // There, a daemon that is preempted as it makes its maps can cost another one events.
+            if series.starts_with("7.") {
+                command.arg("--test-threads=1");
             }
             let limit = if options.core { CORE_LIMIT } else { LIMIT };
             let guest = Guest {
