@@ -12,6 +12,7 @@ mod ctl;
 mod daemon;
 mod elf;
 mod engine;
+mod health;
 mod kernel;
 mod ledger;
 mod memory;

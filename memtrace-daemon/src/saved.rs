@@ -6,6 +6,7 @@ use std::{
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering},
+    time::SystemTime,
 };
 
 use anyhow::Context;
@@ -124,6 +125,16 @@ impl Store {
         let first = events.iter().min_by_key(|it| it.kind() == memtrace_proto::event::Kind::RssThreshold)?;
         let (time, pid) = (event::time(first).replace(['-', ':'], ""), first.process.as_ref()?.pid);
         let name = format!("{time}-{}-{pid}", event::kind_name(first.kind()));
+        self.save(name, events, snapshot)
+    }
+
+    /// Saves the books of a daemon that has failed.
+    pub fn keep_after_failure(&self, snapshot: Snapshot) -> Option<String> {
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
+        self.save(format!("{time}-daemon_failed-{}", std::process::id()), &[], snapshot)
+    }
+
+    fn save(&self, name: String, events: &[Event], snapshot: Snapshot) -> Option<String> {
         let named = |event: &Event| Event { saved_snapshot: name.clone(), ..event.clone() };
         let why = SavedSnapshot {
             events: events.iter().take(MAX_EVENTS).map(named).collect(),

@@ -1,11 +1,13 @@
 //! A thread that owns some state and runs jobs on it, in order.
 
-use std::{io, sync::mpsc, thread};
+use std::{io, sync::mpsc};
+
+use crate::health::Health;
 
 /// Work for the owner of a `T`.
 pub type Job<T> = Box<dyn FnOnce(&mut T) + Send>;
 
-/// The thread that a job was meant for has panicked.
+/// A job has panicked, or the thread that it was meant for.
 #[derive(Debug, thiserror::Error)]
 #[error("one of memtraced's threads has stopped; its log says why. Restart memtraced")]
 pub struct Stopped;
@@ -55,13 +57,18 @@ impl<T: 'static> Worker<T> {
 
 impl<T: 'static> Inbox<T> {
     /// Starts the thread. Its state is made there, so it need not be `Send`.
-    pub fn start(self, name: &str, state: impl FnOnce() -> T + Send + 'static) -> io::Result<()> {
-        thread::Builder::new().name(name.into()).spawn(move || {
+    pub fn start(
+        self,
+        name: &str,
+        health: &Health,
+        state: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<()> {
+        let shared = health.clone();
+        health.spawn(name, move || {
             let mut state = state();
             for job in self.0 {
-                job(&mut state);
+                shared.guard(|| job(&mut state));
             }
-        })?;
-        Ok(())
+        })
     }
 }

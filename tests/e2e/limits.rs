@@ -20,6 +20,11 @@ fn has(log: &Path, words: &str) -> bool {
     fs::read_to_string(log).unwrap().contains(words)
 }
 
+/// The daemon's own memory, which is what the limit is on.
+fn private_bytes(daemon: &Daemon) -> u64 {
+    procfs::process::Process::new(daemon.pid() as i32).unwrap().status().unwrap().rssanon.unwrap() << 10
+}
+
 fn status(sandbox: &Sandbox) -> Value {
     serde_json::from_str(&stdout(&mut sandbox.ctl(&["status", "--format=json"]))).unwrap()
 }
@@ -90,6 +95,8 @@ fn near_its_memory_limit_the_daemon_drops_idle_stacks_first_and_then_a_heap() {
     server.order("k");
     wait_until("the heap is turned off", || has(&sandbox.path("log"), "no longer tracing the heap"));
     server.order("l");
+    status(&sandbox);
+    assert!(private_bytes(&daemon) < 64 << 20, "{} B", private_bytes(&daemon));
     let process = daemon.snapshot().processes.remove(0);
     assert!(process.by("small").live_count > 100_000 && process.stacks("leak").is_empty());
     assert!(process.domain("resident", None).under("leak").live_bytes > 50 << 20);
@@ -109,6 +116,7 @@ fn near_its_memory_limit_the_daemon_merges_small_stacks_and_goes_on() {
     while target.order("") == "more" {
         // This waits for the books, so that nothing is lost however slow the machine is.
         status(&sandbox);
+        assert!(private_bytes(&daemon) < 64 << 20, "{} B", private_bytes(&daemon));
     }
     let report = daemon.snapshot();
     let process = &report.processes[0];

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Daemon, NOBODY, Report, Sandbox, Server, stdout, succeed};
+use crate::support::{Daemon, Gap, NOBODY, Report, Sandbox, Server, stdout, succeed};
 
 /// Starts `count` processes in one way, and checks that each has exactly its marked allocations.
 fn each_child_is_exact(way: &str, count: usize) -> Option<Report> {
@@ -123,7 +123,9 @@ fn a_set_uid_program_is_probed_again_and_says_so() {
     let report = sandbox.trace(&[&program, "daemon", "1"]);
     assert_eq!(report.processes[0].gaps[0].kind, "probed_late");
     let last = report.processes.last().unwrap();
-    assert!(last.by("marked").live_count == 10 || !last.gaps.is_empty(), "{last:?}");
+    let is_late = |gap: &Gap| matches!(&*gap.kind, "attached_late" | "probed_late");
+    assert!(last.gaps.iter().all(is_late), "{last:?}");
+    assert!(last.by("marked").live_count == 10 || last.gaps.iter().any(is_late), "{last:?}");
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub fn wait(
     )
 }
 
-/// The command's own status, except that a success whose file is missing is a failure.
+/// The command's own status, except that a success whose trace is not whole and saved is a failure.
 pub fn final_status(status: ExitStatus, saved: bool) -> ExitStatus {
     if status.success() && !saved { ExitStatus::from_raw(1 << 8) } else { status }
 }

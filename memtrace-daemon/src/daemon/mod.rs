@@ -6,6 +6,7 @@ mod config;
 pub(crate) mod launch;
 pub(crate) mod log;
 pub(crate) mod signals;
+mod supervise;
 
 use std::{
     io::{self, Write},
@@ -98,7 +99,7 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     let keeper = store
         .clone()
         .map(|store| Arc::new(move |events: &[_], snapshot| store.keep(events, snapshot)) as Keeper);
-    let server = Server::prepare(args, store)?;
+    let server = Server::prepare(args, store.clone())?;
     // Each thread that is found running takes two descriptors, and each mapped file one.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
@@ -116,6 +117,8 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
         debug_folders: args.debug_dir.clone(),
     })?);
 
+    supervise::start(tracer.clone())?;
+
     let traced = trace(args, &tracer, server, &socket, &signals, launcher).and_then(|status| {
         let wanted = status.is_some() || output.is_some();
         Ok((status, wanted.then(|| tracer.snapshot(Query::default(), Subset::All, true)).transpose()?))
@@ -125,11 +128,17 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     std::thread::scope(|scope| {
         // The kernel takes a while over this, and we need not wait to write.
         scope.spawn(|| tracer.close());
+        let has_failed = tracer.health().failed_thread().is_some();
+        if let Some(store) = store.filter(|_| has_failed)
+            && let Ok(snapshot) = tracer.snapshot(Query::default(), Subset::All, true)
+        {
+            store.keep_after_failure(snapshot);
+        }
         let (status, snapshot) = traced?;
         let saved = snapshot.is_none_or(|snapshot| {
             command::conclude(snapshot, status.is_some(), output.as_ref(), Format::Snapshot)
         });
-        Ok(command::final_status(status.unwrap_or_default(), saved))
+        Ok(command::final_status(status.unwrap_or_default(), saved && !has_failed))
     })
 }
 
@@ -164,7 +173,7 @@ fn trace(
     let Some(launcher) = launcher else {
         let following = count(followed.into(), "process", "processes");
         info!("following {following}; listening on {}", args.socket.display());
-        while !signals.asked_to_end(PollTimeout::NONE) {}
+        while !signals.asked_to_end(PollTimeout::from(250u8)) && tracer.health().failed_thread().is_none() {}
         return Ok(None);
     };
     let root = launcher.release()?;

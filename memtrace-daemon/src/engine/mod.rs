@@ -11,7 +11,7 @@ mod records;
 mod trees;
 mod upkeep;
 
-use std::{io, sync::Arc, sync::mpsc::Receiver, thread};
+use std::{io, sync::Arc, sync::mpsc::Receiver};
 
 use hashbrown::HashMap;
 
@@ -28,6 +28,7 @@ use self::{
 };
 use crate::{
     clock,
+    health::Health,
     kernel::{Delivery, Drain, Maps, Merge, Record, Skips},
     process::{End, Ended, FileId, Files, Image, ImageId, MappedFile, TreeId},
     stack::Unwinder,
@@ -155,16 +156,19 @@ impl Engine {
         mut self,
         deliveries: Receiver<Delivery<Job<Self>>>,
         mut skips: Skips,
+        health: Health,
         mut between_batches: impl FnMut() + Send + 'static,
     ) -> io::Result<()> {
-        thread::Builder::new().name("engine".into()).spawn(move || {
+        health.clone().spawn("engine", move || {
             // Until we have taught it a rule, the kernel copies whole stacks, which costs the target more.
             let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -10);
             let mut merge = Merge::default();
             for delivery in deliveries {
                 match delivery {
-                    Delivery::Message(job) => job(&mut self),
-                    Delivery::Records(parcel) => {
+                    Delivery::Message(job) => health.guard(|| job(&mut self)),
+                    // The probes are on their way off, so the books stay as they were.
+                    Delivery::Records(_) if health.failed_thread().is_some() => {}
+                    Delivery::Records(parcel) => health.guard(|| {
                         self.note_skipped_runs(skips.count_new(&self.maps));
                         merge.feed(&parcel.batch, |bytes| match Record::decode(bytes) {
                             Some(record) => self.apply(record),
@@ -172,11 +176,11 @@ impl Engine {
                         });
                         self.keep_up(parcel.batch.complete_until);
                         between_batches();
-                    }
+                    }),
                 }
+                health.note_progress();
             }
-        })?;
-        Ok(())
+        })
     }
 
     /// They may be of any process that is running, or whose start is still on its way to us.

@@ -17,7 +17,7 @@ use nix::sys::{
 };
 
 use super::{merge::Batch, ring::Ring, run_before_other_threads};
-use crate::clock;
+use crate::{clock, health::Health};
 
 /// The longest that a record waits when nothing wakes us.
 const ROUND_MILLISECONDS: u16 = 100;
@@ -55,7 +55,11 @@ impl<M> Clone for Drain<M> {
 
 impl<M: Send + 'static> Drain<M> {
     /// With `max_backlog` bytes waiting for the reader it stops draining, and the programs start to shed load.
-    pub fn start(rings: Vec<Ring>, max_backlog: usize) -> io::Result<(Self, mpsc::Receiver<Delivery<M>>)> {
+    pub fn start(
+        rings: Vec<Ring>,
+        max_backlog: usize,
+        health: &Health,
+    ) -> io::Result<(Self, mpsc::Receiver<Delivery<M>>)> {
         let wake = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         // By edge, because a ring that is in use is never empty for long.
@@ -66,9 +70,7 @@ impl<M: Send + 'static> Drain<M> {
         }
         let (messages, posted) = mpsc::channel();
         let (deliveries, delivered) = mpsc::channel();
-        thread::Builder::new()
-            .name("drain".into())
-            .spawn(move || run(rings, max_backlog, &epoll, &posted, &deliveries))?;
+        health.spawn("drain", move || _ = run(rings, max_backlog, &epoll, &posted, &deliveries))?;
         Ok((Self { messages, wake }, delivered))
     }
 

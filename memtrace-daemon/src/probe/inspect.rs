@@ -33,10 +33,14 @@ const ONLY_RESIDENT: &str = "The resident domain has its pages";
 
 /// What a part of the file holds. The first call reads it; `None` if that was not possible.
 pub fn allocators_in(file: &MappedFile, part: Part) -> Option<&Allocators> {
-    let known = file.allocators(part);
-    known
-        .get()
-        .or_else(|| file.contents().map(|contents| known.get_or_init(|| inspect(&contents, part, false))))
+    if file.allocators(part).get().is_none() {
+        // Most of the work is to read the symbols, and whoever wants the heap's part wants the other too.
+        let parts = Vec::from_iter(Part::traced(part == Part::Heap));
+        for (&part, found) in parts.iter().zip(inspect_parts(&*file.contents()?, &parts, false)) {
+            file.allocators(part).get_or_init(|| found);
+        }
+    }
+    file.allocators(part).get()
 }
 
 /// Whether the file looks able to switch stacks from a timer's handler. If that interrupts a call that has a return
@@ -76,15 +80,19 @@ pub fn has_markers(file: &File) -> [bool; 2] {
 
 /// With `by_ret`, returns are to be seen at `ret` instructions, and not by return probes.
 pub fn inspect(file: &File, part: Part, by_ret: bool) -> Allocators {
+    inspect_parts(file, &[part], by_ret).pop().unwrap_or_default()
+}
+
+fn inspect_parts(file: &File, parts: &[Part], by_ret: bool) -> Vec<Allocators> {
     let found = elf::with(file, |elf| {
         let tables = Symbols::select(elf, file, catalogue::may_matter)?;
-        Some(inspect_elf(&Code { file, elf, segments: Segments::of(elf), by_ret }, &tables, part))
+        let code = Code { file, elf, segments: Segments::of(elf), by_ret };
+        Some(parts.iter().map(|&part| inspect_elf(&code, &tables, part)).collect())
     });
-    let unreadable =
-        || "its tables of symbols are damaged or too large, so it is not known whether it has one".into();
-    found.unwrap_or_else(|| Allocators {
-        refusal: elf::is_64_bit(file).then(unreadable),
-        ..Allocators::default()
+    found.unwrap_or_else(|| {
+        let why = "its tables of symbols are damaged or too large, so it is not known whether it has one";
+        let refusal = elf::is_64_bit(file).then(|| why.to_owned());
+        parts.iter().map(|_| Allocators { refusal: refusal.clone(), ..Allocators::default() }).collect()
     })
 }
 

@@ -8,7 +8,6 @@ use std::{
     io,
     os::fd::{AsRawFd, BorrowedFd, OwnedFd},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    thread,
 };
 
 use aya::maps::{MapData, RingBuf};
@@ -20,6 +19,7 @@ use super::set::ProbeSet;
 use crate::{
     clock,
     engine::EngineHandle,
+    health::Health,
     kernel::run_before_other_threads,
     process::{ImageId, TreeId, gap::Gap},
     share,
@@ -49,10 +49,10 @@ struct State {
 pub struct Pins(Arc<Mutex<State>>);
 
 impl Pins {
-    pub fn start(mut ring: RingBuf<MapData>, engine: EngineHandle) -> io::Result<Self> {
+    pub fn start(mut ring: RingBuf<MapData>, engine: EngineHandle, health: &Health) -> io::Result<Self> {
         let pins = Self::default();
         let shared = pins.clone();
-        thread::Builder::new().name("pin".into()).spawn(move || {
+        health.spawn("pin", move || {
             run_before_other_threads();
             loop {
                 while let Some(record) = ring.next() {

@@ -23,6 +23,8 @@ pub enum Gap {
     /// A relative ended before its probes were pinned, and may have taken them along.
     UnreliableKernel,
     Unfollowed,
+    /// One of the daemon's threads has panicked.
+    DaemonFailed,
     HeapOff,
     /// The record of some of its code was lost, or that could not be looked up before it had gone.
     MappingMissed,
@@ -83,6 +85,7 @@ impl Gap {
             Self::ProbesDropped | Self::ProbedLate(_) | Self::NotYetProbed(_) => "probed_late",
             Self::UnreliableKernel => "unreliable_kernel",
             Self::Unfollowed => "unfollowed",
+            Self::DaemonFailed => "daemon_failed",
             Self::HeapOff | Self::HeapStopped => "heap_off",
             Self::OverBudget(_) => "over_budget",
             Self::MemoryLimit(_) | Self::HeapOffForMemory | Self::StacksMerged => "memory_limit",
@@ -121,6 +124,7 @@ impl Gap {
                  some of its calls may not be counted".into()
             }
             Self::Unfollowed => "it is no longer followed; its figures are from the moment that tracing stopped".into(),
+            Self::DaemonFailed => "memtraced has failed; the figures are from that moment, and may be wrong".into(),
             Self::Unseen => "some of PyTorch's blocks are older than the trace; they are in its totals, with no stacks".into(),
             Self::TorchWithoutTrace => {
                 "this PyTorch has no allocator trace (it came in 2.2), so segments are taken from cudaMalloc, \

@@ -13,17 +13,18 @@ use std::{
     net::{SocketAddr, TcpListener},
     os::unix::net::UnixListener,
     sync::{Arc, atomic::AtomicU64},
-    thread,
+    time::Duration,
 };
 
 use anyhow::Context;
-use memtrace_proto::memtrace_server::MemtraceServer;
+use memtrace_proto::memtrace_server::{MemtraceServer, SERVICE_NAME};
 use nix::unistd::Gid;
 use tonic::service::Routes;
+use tonic_health::{ServingStatus, server::HealthReporter};
 
 pub use self::socket::Socket;
 use self::{accept::Port, access::Gate, outbox::Outboxes};
-use crate::{daemon::args::Args, saved::Store, tracer::Tracer};
+use crate::{daemon::args::Args, health::Health, saved::Store, tracer::Tracer};
 
 /// No request needs more, and each open stream can make us hold one.
 const MAX_REQUEST: usize = 64 << 10;
@@ -78,6 +79,7 @@ impl Server {
     pub fn start(self, socket: UnixListener, tracer: Arc<Tracer>) -> anyhow::Result<()> {
         let Self { ports, group, store, max_memory, metrics_processes } = self;
         let outboxes = Outboxes::new(max_memory);
+        let health = tracer.health().clone();
         let state = Arc::new(State { tracer, store, outboxes, metrics_processes, refusals: 0.into() });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let site = http::Site { grpc: runtime.block_on(routes(state.clone()))?, state };
@@ -90,16 +92,29 @@ impl Server {
                 runtime.spawn(accept::tcp(tokio::net::TcpListener::from_std(listener)?, port, site.clone()));
             }
         }
-        thread::Builder::new()
-            .name("grpc".into())
-            .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(())
+        Ok(health.spawn("grpc", move || runtime.block_on(std::future::pending()))?)
+    }
+}
+
+/// Keeps the answers of `grpc.health.v1` true, for our service and for the server as a whole.
+async fn report_health(reporter: HealthReporter, health: Health) {
+    let mut was_working = true;
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let is_working = health.is_working();
+        if std::mem::replace(&mut was_working, is_working) != is_working {
+            let status = if is_working { ServingStatus::Serving } else { ServingStatus::NotServing };
+            for service in ["", SERVICE_NAME] {
+                reporter.set_service_status(service, status).await;
+            }
+        }
     }
 }
 
 async fn routes(state: Arc<State>) -> anyhow::Result<Routes> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<MemtraceServer<grpc::Service>>().await;
+    tokio::spawn(report_health(reporter, state.tracer.health().clone()));
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(memtrace_proto::DESCRIPTORS)

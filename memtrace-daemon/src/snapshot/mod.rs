@@ -13,6 +13,7 @@ use self::tables::Tables;
 use crate::{
     VERSION,
     engine::Capture,
+    health::Health,
     ledger::{Backing, Counters, Timeline},
     memory::{Domain, DomainSummary},
     process::{
@@ -32,6 +33,7 @@ pub struct Session {
     pub started_unix: u64,
     /// Gaps that every process has.
     pub gaps: Vec<Gap>,
+    pub health: Health,
 }
 
 impl Session {
@@ -42,6 +44,7 @@ impl Session {
         let mut tables = symbols.map(|symbols| Tables::new(symbols, &capture.images));
         for (index, image) in capture.images.iter().enumerate() {
             let mut gaps = [gap::all(image), self.gaps.clone()].concat();
+            gaps.extend(self.health.failed_thread().map(|_| Gap::DaemonFailed));
             if let Some(tables) = &mut tables {
                 gaps.extend(tables.begin(image));
                 for (domain, summary) in (0..).zip(&image.domains) {

@@ -23,6 +23,7 @@ pub use crate::engine::Query;
 use crate::{
     VERSION, clock,
     engine::{self, Engine, EngineHandle},
+    health::Health,
     kernel::{self, Drain, Kernel},
     probe::{self, FollowError, Follower, Order, Pins, Prober, Selector},
     process::{HeapMode, gap::Gap, running},
@@ -98,7 +99,9 @@ impl Tracer {
         let (maps, ring_bytes) = (Arc::new(maps), rings.len() as u64 * u64::from(ring_size));
         let prober = Prober::new(programs, maps.clone(), settings.safe_returns)
             .context("can't use tracefs, in which the probes are defined")?;
+        let health = Health::new();
         let session = Arc::new(Session {
+            health: health.clone(),
             started: clock::now(),
             started_unix: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
             gaps: no_faults
@@ -109,7 +112,7 @@ impl Tracer {
         });
 
         let (symbols, symbols_inbox) = Worker::new();
-        symbols_inbox.start("symbols", move || Symbols::new(settings.debug_folders))?;
+        symbols_inbox.start("symbols", &health, move || Symbols::new(settings.debug_folders))?;
         let (subscribers, keeper) = (broadcast::Sender::new(MAX_LAG), settings.keeper);
         let newsroom = Newsroom {
             session,
@@ -120,18 +123,22 @@ impl Tracer {
             incidents: Arc::default(),
         };
 
-        let (drain, deliveries) = Drain::start(rings, (max_memory / 8) as usize)?;
+        let (drain, deliveries) = Drain::start(rings, (max_memory / 8) as usize, &health)?;
         let (engine, (follower, follower_inbox)) = (EngineHandle(drain), Worker::<Follower>::new());
         let asked = follower.clone();
         let request = move |request| asked.post(Box::new(move |follower| follower.meet(request)));
         let limits =
             engine::Settings { keep_ended: settings.keep_exited, max_memory, sample_interval, rss_threshold };
-        Engine::new(maps.clone(), limits, request, newsroom.clone())
-            .start(deliveries, skips, move || log.flush())?;
+        Engine::new(maps.clone(), limits, request, newsroom.clone()).start(
+            deliveries,
+            skips,
+            health.clone(),
+            move || log.flush(),
+        )?;
 
         let (handle, pins) =
-            (engine.clone(), needs_pins.then(|| Pins::start(tasks, engine.clone())).transpose()?);
-        follower_inbox.start("follow", move || {
+            (engine.clone(), needs_pins.then(|| Pins::start(tasks, engine.clone(), &health)).transpose()?);
+        follower_inbox.start("follow", &health, move || {
             Follower::new(maps, handle, prober, probe::Settings { heap, max_overhead, pins })
         })?;
         // Parsing the kernel's BTF has left tens of megabytes free.
@@ -209,6 +216,10 @@ impl Tracer {
         })??;
         self.pss.fill(&mut snapshot);
         Ok(snapshot)
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.newsroom.session.health
     }
 
     /// The events from now on.

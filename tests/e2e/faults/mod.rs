@@ -7,6 +7,7 @@ mod daemon;
 mod damage;
 mod guest;
 mod overflow;
+mod stall;
 mod storage;
 mod targets;
 

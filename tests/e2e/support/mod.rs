@@ -15,7 +15,7 @@ use std::{
 
 pub use self::{
     daemon::{Daemon, OBEY, Server, shell},
-    report::{Frame, Process, Report, Stack},
+    report::{Frame, Gap, Process, Report, Stack},
     sandbox::Sandbox,
 };
 
