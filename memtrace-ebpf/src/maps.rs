@@ -77,6 +77,7 @@ pub fn count_loss(image: u64, cause: Loss) {
     increment(COUNTERS.get_ptr_mut(counter::LOST));
     if LOSSES.get_ptr_mut(image).is_none() {
         // If this fails, another CPU got there first, or the map is full and only the total counts.
+        #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]
         let _ = LOSSES.insert(image, &NO_LOSSES, BPF_NOEXIST.into());
     }
     let index = opaque(cause as u64).min(Loss::ALL.len() as u64 - 1) as usize;
