@@ -262,7 +262,8 @@ impl Interpreter {
     /// and calls no evaluator for them.
     #[inline(always)]
     fn is_delegating(&self, objects: &impl Objects) -> bool {
-        let (owner, top) = (objects.field(self.frame_owner), objects.field(self.frame_stack_top));
+        let owner = objects.field(self.frame_owner);
+        let top = objects.field(self.frame_stack_top);
         match self.style {
             style::BYTE_INDEX => owner != 0 && top != 0,
             style::WORD_INDEX => owner != 0 && top as i32 >= 0,
@@ -290,10 +291,12 @@ impl Interpreter {
     /// Finds the contents of the object at `address`, which is loaded, and is the given [`part`] of a code object.
     #[inline(always)]
     pub fn text(&self, which: u32, address: u64, objects: &impl Objects) -> Option<Text> {
-        let (mut data, mut width) = (address.wrapping_add(self.bytes_data.into()), 1);
+        let mut data = address.wrapping_add(self.bytes_data.into());
+        let mut width = 1;
         if which != part::LINES {
             let state = objects.field(self.text_state) >> (self.text_width_bit % 32);
-            let (compact, ascii) = (state & 8 != 0, state & 16 != 0);
+            let compact = state & 8 != 0;
+            let ascii = state & 16 != 0;
             data = address
                 .wrapping_add(if compact && ascii { self.ascii_data } else { self.compact_data }.into());
             if !compact {
@@ -363,7 +366,8 @@ mod tests {
                 is_entry,
             ]));
         }
-        let (mut cursor, mut seen) = (Cursor { frame: 100, ..Cursor::default() }, Vec::new());
+        let mut cursor = Cursor { frame: 100, ..Cursor::default() };
+        let mut seen = Vec::new();
         while cursor.frame != 0 {
             match interpreter.visit(ANCHOR, &mut cursor, &mut words) {
                 Visit::Frame => seen.push((cursor.instruction, cursor.call)),

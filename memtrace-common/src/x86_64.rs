@@ -278,7 +278,8 @@ mod tests {
 
     #[test]
     fn a_frame_pointer_is_followed_only_if_it_could_be_one() {
-        let (rule, mut stack) = (Rule::new(base::FRAME_POINTER, 0), &[(2000, 0), (2008, 0x501)][..]);
+        let rule = Rule::new(base::FRAME_POINTER, 0);
+        let mut stack = &[(2000, 0), (2008, 0x501)][..];
         let mut caller = after(rule, stack).unwrap();
         assert_eq!(caller, Registers { pc: 0x500, sp: 2016, bp: 0, bx: 3000, guesses: 1 });
         assert_eq!(step(&mut caller, rule, &mut stack), end::WHOLE);

@@ -76,7 +76,8 @@ mod tests {
 
     #[test]
     fn a_worker_that_panics_fails_the_daemon_and_keeps_its_state() {
-        let (health, (worker, inbox)) = (Health::new(), Worker::new());
+        let health = Health::new();
+        let (worker, inbox) = Worker::new();
         inbox.start("books", &health, || 7).unwrap();
         assert!(worker.call(|_| panic!("on purpose")).is_err());
         assert_eq!(worker.call(|state| *state).unwrap(), 7);

@@ -123,7 +123,8 @@ impl Store {
     pub fn keep(&self, events: &[Event], snapshot: Snapshot) -> Option<String> {
         // A kill matters more than the threshold that was passed on the way to it.
         let first = events.iter().min_by_key(|it| it.kind() == memtrace_proto::event::Kind::RssThreshold)?;
-        let (time, pid) = (event::time(first).replace(['-', ':'], ""), first.process.as_ref()?.pid);
+        let time = event::time(first).replace(['-', ':'], "");
+        let pid = first.process.as_ref()?.pid;
         let name = format!("{time}-{}-{pid}", event::kind_name(first.kind()));
         self.save(name, events, snapshot)
     }

@@ -39,7 +39,8 @@ fn do_nothing(_: ProbeContext) -> u32 {
 
 #[uprobe]
 fn call_entered(context: ProbeContext) -> u32 {
-    let (probed, (pid, tid)) = (Probed(context.regs), current_ids());
+    let probed = Probed(context.regs);
+    let (pid, tid) = current_ids();
     let Some(process) = followed(pid) else { return keep_own_stack(&context) };
     // SAFETY: it is this program's context, and a site is not changed while its probe is attached.
     let site = unsafe { SITES.get(site_key(bpf_get_attach_cookie(context.as_ptr()), probed.address())) };
@@ -63,7 +64,8 @@ fn call_entered(context: ProbeContext) -> u32 {
 
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
-    let (probed, (pid, tid)) = (Probed(context.regs), current_ids());
+    let probed = Probed(context.regs);
+    let (pid, tid) = current_ids();
     let (Some(thread), Some(process)) = (thread::existing(tid), followed(pid)) else {
         return keep_own_stack(&context);
     };
@@ -117,7 +119,8 @@ fn enter(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, site:
         return Some(0);
     }
 
-    let (block, is_heap) = (argument(thread, site.block), site.domain == domain::HEAP);
+    let block = argument(thread, site.block);
+    let is_heap = site.domain == domain::HEAP;
     let announced = block != 0 && (!is_heap || samples::release(process, block));
     if announced {
         let kind = if site.role == role::FREE { kind::FREE } else { kind::RESIZE };
@@ -132,7 +135,8 @@ fn enter(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, site:
         return None;
     }
     let count = if site.count == NO_ARGUMENT { 1 } else { argument(thread, site.count) };
-    let (size, out) = (argument(thread, site.size), argument(thread, site.out));
+    let size = argument(thread, site.size);
+    let out = argument(thread, site.out);
     let call = &mut thread.call;
     (call.slot, call.size, call.resized, call.out, call.rows, call.inner) =
         (slot, size, block, out, count, 0);

@@ -32,7 +32,8 @@ pub struct Span {
 pub fn send_pages(thread: &mut Thread) -> bool {
     let sp = thread.stack.walk.registers.sp;
     let task = current_task();
-    let (start, size) = (field!(task, task_signal_stack), field!(task, task_signal_stack_size));
+    let start = field!(task, task_signal_stack);
+    let size = field!(task, task_signal_stack_size);
     if sp.wrapping_sub(start) >= size {
         return send_stack(thread, sp, u64::MAX);
     }

@@ -132,7 +132,8 @@ fn note_page(order: u32, flags: u32) -> u32 {
 /// False if the page is not for the fault, or is a file's.
 #[inline(never)]
 fn describe(fault: &Fault, flags: u32, change: &mut Change) -> bool {
-    let (entry, writes) = (Syscall::current(), fault.error & fault::WRITE != 0);
+    let entry = Syscall::current();
+    let writes = fault.error & fault::WRITE != 0;
     // A fault that needed no page is still in its slot when a later system call allocates for the page cache.
     let is_current = match entry.number() {
         syscall::NONE => fault.error & fault::USER != 0,

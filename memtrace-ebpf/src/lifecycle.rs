@@ -67,7 +67,8 @@ fn note_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u
         return 0;
     }
 
-    let (pid, image) = (new_tid, new_id());
+    let pid = new_tid;
+    let image = new_id();
     let (books, heap_so_far, shares) = match clone_flags & CLONE_VM {
         0 => (image, parent.heap, 0),
         _ => (parent.books, parent.heap_so_far, flag::SHARES_MEMORY),

@@ -43,7 +43,8 @@ impl Meter {
             && let Some(usual) = shared_counter(counter::TRAP_TIME)
         {
             // Stepping towards each measurement finds the median.
-            let (taken, step) = (now() - self.ended, *usual / 16 + 1);
+            let taken = now() - self.ended;
+            let step = *usual / 16 + 1;
             *usual = match *usual {
                 0 => taken.min(2000),
                 usual if taken > usual => usual + step,

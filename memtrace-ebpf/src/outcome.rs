@@ -118,7 +118,8 @@ fn end_resize(thread: &Thread, process: &Process, tid: u32) -> bool {
 #[inline(never)]
 fn send(thread: &Thread, process: &Process, tid: u32, stack: u64, status: u32) {
     let call = &thread.call;
-    let (address, size) = (call.out, call.size);
+    let address = call.out;
+    let size = call.size;
     let sampled = call.mode == heap::SAMPLED && address != 0;
     if sampled && !samples::remember(process, address) {
         return count_loss(process.books, Loss::SamplesFull);

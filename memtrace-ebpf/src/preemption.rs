@@ -86,7 +86,8 @@ impl Turn {
         let (_, tid) = current_ids();
         // SAFETY: it points into the map.
         let Some(marks) = BEGUN.get_ptr_mut(tid % SLOTS).map(|marks| unsafe { &mut *marks }) else { return };
-        let (mark, own) = (&mut marks[tracepoint as usize], u64::from(detail) << 32 | u64::from(tid + 1));
+        let mark = &mut marks[tracepoint as usize];
+        let own = u64::from(detail) << 32 | u64::from(tid + 1);
         match self {
             Self::First => *mark = own,
             Self::Spare if *mark == own => *mark = 0,

@@ -137,8 +137,11 @@ fn find_rule_by_file(thread: &mut Thread, pc: u64) -> Option<(u64, u64)> {
 
 #[inline(never)]
 extern "C" fn note_place(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
-    let (vma, walk, place) = (untyped(vma), &mut thread.stack.walk, &mut thread.place);
-    let (start, file) = (field!(vma, vma_start), field!(vma, vma_file));
+    let vma = untyped(vma);
+    let walk = &mut thread.stack.walk;
+    let place = &mut thread.place;
+    let start = field!(vma, vma_start);
+    let file = field!(vma, vma_file);
     place.file_offset = walk.registers.pc - start;
     place.is_code = field!(vma, vma_flags) & PROT_EXEC;
     if file != 0 && place.is_code != 0 {

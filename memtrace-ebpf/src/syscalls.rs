@@ -69,7 +69,8 @@ fn note_entry(number: u64, turn: Turn) -> u32 {
     if !releases(number) && number != syscall::EXIT_GROUP {
         return 0;
     }
-    let (call, (pid, tid)) = (Syscall::current(), current_ids());
+    let call = Syscall::current();
+    let (pid, tid) = current_ids();
     let Some(process) = followed(pid).filter(|_| call.is_64_bit()) else { return 0 };
     if !turn.takes(|| mix(number, call.argument(0))) {
         return 0;
@@ -81,7 +82,8 @@ fn note_entry(number: u64, turn: Turn) -> u32 {
     // If this fails, the return counts the loss.
     let _ = ENTERED.insert(tid, [now(), field!(field!(current_task(), task_mm), mm_break)], BPF_ANY.into());
     if number == syscall::MREMAP {
-        let (address, len) = (call.argument(0), whole_pages(call.argument(1)));
+        let address = call.argument(0);
+        let len = whole_pages(call.argument(1));
         paging::send(
             process,
             tid,

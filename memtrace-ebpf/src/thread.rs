@@ -184,7 +184,8 @@ impl Window {
             unsafe { *(&raw const registers.sp).add(usize::from(rule.base.wrapping_sub(base::SP) & 1)) };
         let frame = from.wrapping_add(i64::from(rule.offset) as u64);
         let last = frame.wrapping_sub(8).wrapping_sub(self.start);
-        let (bp_below, bx_below) = (8 * u64::from(rule.bp_slot), 8 * u64::from(rule.bx_slot));
+        let bp_below = 8 * u64::from(rule.bp_slot);
+        let bx_below = 8 * u64::from(rule.bx_slot);
         // A register that is not saved is read from just above the frame, and then not used.
         let saved = |below: u64, old: u64| {
             let keep = below.wrapping_sub(1) as i64 >> 63;

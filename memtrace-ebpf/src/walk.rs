@@ -153,7 +153,8 @@ fn quick_steps(thread: &mut Thread) -> bool {
 #[inline(always)]
 fn quick_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
     let walk = &mut thread.stack.walk;
-    let (pc, depth) = (walk.registers.pc, walk.depth as usize);
+    let pc = walk.registers.pc;
+    let depth = walk.depth as usize;
     let found = rules::find_hot(hot, thread.space, pc)?;
     let rule = Rule::from_bits(found.rule);
     if depth >= MAX_FRAMES - 1 || !matches!(rule.base, base::SP | base::BP) {
@@ -174,7 +175,8 @@ fn visit_frame(thread: &mut Thread) -> i64 {
         find_hijacks(&mut walk.hijacks);
         walk.hijacks.undo(&mut walk.registers);
     }
-    let (pc, depth) = (walk.registers.pc, walk.depth);
+    let pc = walk.registers.pc;
+    let depth = walk.depth;
     thread.stack.addresses[depth as usize % MAX_FRAMES] = pc;
     thread.stack.walk.depth = depth + 1;
 

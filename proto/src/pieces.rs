@@ -22,11 +22,14 @@ impl Snapshot {
     /// Cuts the snapshot into pieces of about 1 MiB.
     pub fn into_pieces(self) -> impl Iterator<Item = Self> + Send {
         let mut info = self.info;
-        let (mut processes, mut frames) = (self.processes.into_iter(), self.frames.into_iter());
-        let (mut stacks, mut usages) = (self.stacks.into_iter(), self.usages.into_iter());
+        let mut processes = self.processes.into_iter();
+        let mut frames = self.frames.into_iter();
+        let mut stacks = self.stacks.into_iter();
+        let mut usages = self.usages.into_iter();
         let mut details = self.details.into_iter();
         iter::from_fn(move || {
-            let (mut piece, mut size) = (Self { info: info.take(), ..Self::default() }, 0);
+            let mut piece = Self { info: info.take(), ..Self::default() };
+            let mut size = 0;
             fill(&mut piece.processes, &mut processes, &mut size);
             fill(&mut piece.frames, &mut frames, &mut size);
             fill(&mut piece.stacks, &mut stacks, &mut size);
@@ -63,7 +66,8 @@ mod tests {
             usages: vec![Usage::default(); 10],
             ..Snapshot::default()
         };
-        let (mut appended, mut merged) = (Snapshot::default(), Snapshot::default());
+        let mut appended = Snapshot::default();
+        let mut merged = Snapshot::default();
         for piece in whole.clone().into_pieces() {
             assert!(piece.encoded_len() < PIECE_SIZE + 9000);
             merged.merge(&*piece.encode_to_vec()).unwrap();

@@ -82,7 +82,8 @@ fn the_same_work_has_the_same_books_on_every_allocator() {
             if allocator.ends_with("shared") { &[&[], &["--safe-returns"]] } else { &[&[]] };
         for options in ways {
             succeed(&mut sandbox.traced(options, &command));
-            let (report, allocator) = (sandbox.report(), format!("{allocator} {options:?}"));
+            let report = sandbox.report();
+            let allocator = format!("{allocator} {options:?}");
             // Debian's musl has no unwind information, so its returns can't be found, and stacks end inside it.
             if allocator.starts_with("musl") && !options.is_empty() {
                 assert!(report.gap_kinds().contains(&"allocator_not_probed"));

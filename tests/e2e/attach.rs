@@ -14,7 +14,8 @@ fn status(sandbox: &Sandbox) -> Value {
 #[test]
 fn covers_existing_threads_and_descendants_of_each_pid() {
     let sandbox = need!(Sandbox::new());
-    let (mut first, mut second) = (Server::start(&sandbox), Server::start(&sandbox));
+    let mut first = Server::start(&sandbox);
+    let mut second = Server::start(&sandbox);
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &first.pid, "--follow-pid", &second.pid]);
     for round in 1..=3 {
         first.order("a");
@@ -40,7 +41,8 @@ fn covers_existing_threads_and_descendants_of_each_pid() {
 #[test]
 fn a_client_can_follow_and_unfollow() {
     let sandbox = need!(Sandbox::new());
-    let (mut server, daemon) = (Server::start(&sandbox), Daemon::start(&sandbox, &[]));
+    let mut server = Server::start(&sandbox);
+    let daemon = Daemon::start(&sandbox, &[]);
     let pid = server.pid.clone();
     assert!(stdout(&mut sandbox.ctl(&["snapshot"])).contains("No process is followed"));
     assert!(stdout(&mut sandbox.ctl(&["follow", &pid])).contains("3 processes"));
@@ -87,7 +89,8 @@ fn keeps_serving_after_its_targets_and_writes_the_output_when_signalled() {
 #[test]
 fn every_event_is_either_counted_or_reported_lost() {
     let sandbox = need!(Sandbox::new());
-    let (mut busy, mut calm) = (Server::start(&sandbox), Server::start(&sandbox));
+    let mut busy = Server::start(&sandbox);
+    let mut calm = Server::start(&sandbox);
     let daemon =
         Daemon::start(&sandbox, &["--ring-size=256k", "--follow-pid", &busy.pid, "--follow-pid", &calm.pid]);
     calm.order("a");
@@ -112,7 +115,8 @@ fn every_event_is_either_counted_or_reported_lost() {
 
 #[test]
 fn a_title_that_a_process_gives_itself_is_its_label() {
-    let (sandbox, perl) = (need!(Sandbox::new()), need!(crate::support::tool("perl")));
+    let sandbox = need!(Sandbox::new());
+    let perl = need!(crate::support::tool("perl"));
     let script = r#"$| = 1; print "ready\n"; while (<STDIN>) { chomp; $0 = $_; print "ok\n" }"#;
     let mut server = Server::spawn(sandbox.command(perl).args(["-e", script]));
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);

@@ -68,7 +68,8 @@ fn signals_to_the_daemon_reach_the_command() {
 
 #[test]
 fn owns_the_terminal_and_gets_one_interrupt_for_one_ctrl_c() {
-    let (sandbox, perl) = (need!(Sandbox::new()), need!(crate::support::tool("perl")));
+    let sandbox = need!(Sandbox::new());
+    let perl = need!(crate::support::tool("perl"));
     let terminal = nix::pty::openpty(None, None).unwrap();
     let script = r#"$| = 1; $SIG{INT} = sub { $n++ }; open TTY, "/dev/tty" or die; print "ready\n";
                     sleep 1 until $n; select undef, undef, undef, 0.3; print "again\n"; exit $n * 10 + <TTY>"#;

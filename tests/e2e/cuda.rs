@@ -63,7 +63,8 @@ fn equals_pytorchs_own_account(torch: &Torch, setting: &str) {
     succeed(sandbox.command(torch.path("bin/python")).arg(file("compare.py")));
 
     let report = sandbox.report();
-    let (process, kinds) = (&report.processes[0], report.gap_kinds());
+    let process = &report.processes[0];
+    let kinds = report.gap_kinds();
     assert!(
         !kinds.contains(&"probed_late") && kinds.contains(&"torch_degraded") != torch.has_trace(),
         "{kinds:?}"
@@ -122,7 +123,8 @@ fn a_training_loop_with_spawned_workers() {
 
 #[test]
 fn after_a_late_attach_the_totals_are_right_and_the_unseen_part_is_shown() {
-    let (sandbox, grpcurl) = (need!(Sandbox::new()), need!(tool("grpcurl/bin/grpcurl")));
+    let sandbox = need!(Sandbox::new());
+    let grpcurl = need!(tool("grpcurl/bin/grpcurl"));
     for torch in need!(versions()) {
         let mut holder = Server::spawn(
             torch.over_stand_in(sandbox.command(torch.path("bin/python"))).arg(file("holder.py")),
@@ -162,7 +164,8 @@ fn after_a_late_attach_the_totals_are_right_and_the_unseen_part_is_shown() {
 
 #[test]
 fn a_library_that_nobody_foresaw_is_probed_once_it_is_mapped() {
-    let (sandbox, torch) = (need!(Sandbox::new()), need!(versions()).remove(0));
+    let sandbox = need!(Sandbox::new());
+    let torch = need!(versions()).remove(0);
     let script = format!(
         "LD_LIBRARY_PATH={} exec {} {}",
         torch.path("standin"),
@@ -179,7 +182,8 @@ fn a_library_that_nobody_foresaw_is_probed_once_it_is_mapped() {
 
 #[test]
 fn a_back_end_with_no_cache_says_so_and_shows_in_the_cuda_domain() {
-    let (sandbox, torch) = (need!(Sandbox::new()), need!(versions()).remove(0));
+    let sandbox = need!(Sandbox::new());
+    let torch = need!(versions()).remove(0);
     let script = "import os, torch\ntry: torch.empty(1 << 30, device='cuda')\nexcept RuntimeError: pass\n\
                   kept = torch.empty(1000, device='cuda'); os._exit(0)";
     let traced = sandbox.traced(&["--heap=off"], &[&torch.path("bin/python"), "-c", script]);
@@ -193,7 +197,8 @@ fn a_back_end_with_no_cache_says_so_and_shows_in_the_cuda_domain() {
 
 #[test]
 fn each_call_to_cuda_is_counted_once_on_its_device() {
-    let (sandbox, torch) = (need!(Sandbox::new()), need!(versions()).remove(0));
+    let sandbox = need!(Sandbox::new());
+    let torch = need!(versions()).remove(0);
     let [runtime, driver, folder] =
         ["standin/libcudart.so.13", "standin/libcuda.so.1", "standin"].map(|it| torch.path(it));
     let program = sandbox.build(
@@ -235,7 +240,8 @@ fn each_call_to_cuda_is_counted_once_on_its_device() {
 
 #[test]
 fn a_failing_call_in_the_real_runtime_is_counted_whether_shared_or_static() {
-    let (sandbox, torch) = (need!(Sandbox::new()), need!(versions()).remove(0));
+    let sandbox = need!(Sandbox::new());
+    let torch = need!(versions()).remove(0);
     let run_path = format!("-Wl,-rpath,{}", torch.path("real-cu13"));
     for library in ["real-cu13/libcudart.so.13", "real-cu13/libcudart_static.a"] {
         let program =
@@ -258,7 +264,8 @@ fn a_failing_call_in_the_real_runtime_is_counted_whether_shared_or_static() {
 
 #[test]
 fn a_cpp_program_on_the_real_allocator_can_still_catch_its_error() {
-    let (sandbox, torch) = (need!(Sandbox::new()), need!(versions()).remove(0));
+    let sandbox = need!(Sandbox::new());
+    let torch = need!(versions()).remove(0);
     let packages = stdout(
         sandbox
             .command(torch.path("bin/python"))

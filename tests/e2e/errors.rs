@@ -39,7 +39,8 @@ fn a_command_that_cannot_run_gets_a_shells_status() {
 #[test]
 fn only_a_process_can_be_followed() {
     let sandbox = need!(Sandbox::new());
-    let (server, daemon) = (Server::start(&sandbox), Daemon::start(&sandbox, &[]));
+    let server = Server::start(&sandbox);
+    let daemon = Daemon::start(&sandbox, &[]);
     let threads = fs::read_dir(format!("/proc/{}/task", server.pid)).unwrap();
     let thread =
         threads.map(|entry| entry.unwrap().file_name().into_string().unwrap()).find(|tid| *tid != server.pid);

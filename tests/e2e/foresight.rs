@@ -22,7 +22,8 @@ fn a_libc_or_an_allocator_on_the_run_path_or_the_library_path() {
     sandbox.build("plugin.c", "libmiddle.so", &flags);
     let middle = format!("-L{}", sandbox.path("").display());
     let build = |name, flags: &[&str]| sandbox.build("any_allocator.c", name, flags);
-    let (plain, runpath) = (build("plain", &[]), build("runpath", &["-Wl,-rpath,$ORIGIN/libc"]));
+    let plain = build("plain", &[]);
+    let runpath = build("runpath", &["-Wl,-rpath,$ORIGIN/libc"]);
     let rpath = build("rpath", &["-Wl,--disable-new-dtags,-rpath,$ORIGIN/libc"]);
     let indirect = build("indirect", &["-Wl,--no-as-needed,-rpath,$ORIGIN", &middle, "-lmiddle"]);
     for command in [&["env", "LD_LIBRARY_PATH=libc", &plain][..], &[&runpath], &[&rpath], &[&indirect]] {

@@ -6,7 +6,8 @@ use crate::support::{Daemon, Sandbox, Server, repository, stdout, succeed, text,
 
 #[test]
 fn a_generated_python_client_reads_a_snapshot_larger_than_its_message_limit() {
-    let (sandbox, python) = (need!(Sandbox::new()), need!(tool("python-tools/bin/python")));
+    let sandbox = need!(Sandbox::new());
+    let python = need!(tool("python-tools/bin/python"));
     let mut protoc = sandbox.command(&python);
     protoc
         .args(["-m", "grpc_tools.protoc", "--python_out=.", "--grpc_python_out=.", "-I"])
@@ -33,8 +34,10 @@ fn a_generated_python_client_reads_a_snapshot_larger_than_its_message_limit() {
 
 #[test]
 fn grpcurl_finds_and_calls_every_method_through_reflection() {
-    let (sandbox, grpcurl) = (need!(Sandbox::new()), need!(tool("grpcurl/bin/grpcurl")));
-    let (mut server, _daemon) = (Server::start(&sandbox), Daemon::start(&sandbox, &[]));
+    let sandbox = need!(Sandbox::new());
+    let grpcurl = need!(tool("grpcurl/bin/grpcurl"));
+    let mut server = Server::start(&sandbox);
+    let _daemon = Daemon::start(&sandbox, &[]);
     let command = |request: &str, words: &[&str]| {
         let mut command = sandbox.command(&grpcurl);
         command

@@ -18,7 +18,8 @@ pub fn in_cgroup(sandbox: &Sandbox, cgroup: &str, program: &str) -> Command {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn all_finds_a_leak_among_other_processes_and_labels_it() {
     let sandbox = need!(Sandbox::in_guest());
-    let (program, id) = (sandbox.program("busy"), "5f".repeat(32));
+    let program = sandbox.program("busy");
+    let id = "5f".repeat(32);
     let mut calm = Server::spawn(&mut sandbox.command(&program));
     let daemon = Daemon::start(&sandbox, &["--all"]);
     let mut leaking =
@@ -43,13 +44,15 @@ fn a_cgroup_is_followed_by_name_and_user_now_and_later() {
     let sandbox = need!(Sandbox::in_guest());
     let (busy, other) = (sandbox.program("busy"), sandbox.build("busy.c", "other", &[]));
     let start = |cgroup, program| Server::spawn(&mut in_cgroup(&sandbox, cgroup, program));
-    let (mut early, mut outside, mut misnamed) =
-        (start("job/a", &busy), start("jobless", &busy), start("job/a", &other));
+    let mut early = start("job/a", &busy);
+    let mut outside = start("jobless", &busy);
+    let mut misnamed = start("job/a", &other);
     let daemon = Daemon::start(
         &sandbox,
         &["--follow-cgroup=/sys/fs/cgroup/job", "--only-name=bu*", "--only-user=root"],
     );
-    let (mut late, mut moved) = (start("job/b", &busy), start("jobless", &busy));
+    let mut late = start("job/b", &busy);
+    let mut moved = start("jobless", &busy);
     let mut foreign =
         Server::spawn(std::os::unix::process::CommandExt::uid(&mut sandbox.command(&busy), NOBODY));
     for pid in [&foreign.pid, &moved.pid] {

@@ -70,7 +70,8 @@ fn family_is_exact(options: &[&str], flags: &[&str]) {
 fn blocks_that_other_threads_resize_and_free_come_out_exact() {
     let sandbox = need!(Sandbox::new());
     let report = sandbox.trace(&[&sandbox.program("handoff")]);
-    let (produced, enlarged) = (report.by("produce"), report.by("enlarge"));
+    let produced = report.by("produce");
+    let enlarged = report.by("enlarge");
     assert_eq!((produced.allocated_count, produced.live_count, produced.live_bytes), (80_008, 8, 16_000));
     assert_eq!(
         (enlarged.allocated_count, enlarged.live_count, enlarged.temporary_count),
@@ -82,7 +83,8 @@ fn blocks_that_other_threads_resize_and_free_come_out_exact() {
 }
 
 fn agrees_with_valgrind(command: &[&str]) {
-    let (sandbox, valgrind) = (need!(Sandbox::new()), need!(tool("valgrind")));
+    let sandbox = need!(Sandbox::new());
+    let valgrind = need!(tool("valgrind"));
     let log = text(&succeed(sandbox.command(valgrind).env("PERL_HASH_SEED", "1").args(command)).stderr);
     let usage = log.split_once("total heap usage:").unwrap().1.replace(',', "");
     let theirs: Vec<f64> = usage.split_whitespace().filter_map(|word| word.parse().ok()).take(3).collect();

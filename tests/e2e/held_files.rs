@@ -98,8 +98,8 @@ fn a_tree_that_loads_many_files_leaves_descriptors_for_another() {
     let sandbox = need!(Sandbox::new());
     let library =
         sandbox.build("plugin.c", "plugin.so", &["-shared", "-fPIC", "-DNAME=plugged", "-DFRAME=64"]);
-    let (mut greedy, mut modest) =
-        (Server::spawn(&mut sandbox.command(sandbox.program("loader"))), shell(&sandbox));
+    let mut greedy = Server::spawn(&mut sandbox.command(sandbox.program("loader")));
+    let mut modest = shell(&sandbox);
     sandbox.program("any_allocator");
     // Each CPU's ring takes one.
     let limit = 400 + 2 * aya::util::online_cpus().unwrap().len();

@@ -35,7 +35,9 @@ fn a_sampled_heap_is_estimated_without_bias_and_sends_nothing_for_the_rest() {
     let (mut server, daemon) = follow(&sandbox, &["--heap=sampled", "--sample-interval=10k"]);
     server.order("s");
     let report = daemon.snapshot();
-    let (small, large, passing) = (report.by("small"), report.by("large"), report.by("passing"));
+    let small = report.by("small");
+    let large = report.by("large");
+    let passing = report.by("passing");
     // A thousand samples have a standard error of 3%.
     for (estimate, truth) in [
         (small.live_bytes, 10_000_000),
@@ -88,7 +90,8 @@ fn near_its_memory_limit_the_daemon_drops_idle_stacks_first_and_then_a_heap() {
     wait_until("stacks are dropped", || has(&sandbox.path("log"), "stacks that hold nothing"));
     let report = daemon.snapshot();
     let heap = report.processes[0].heap();
-    let (stacks, calls) = (heap.stacks.len(), heap.counters.allocated_count + report.lost_events);
+    let stacks = heap.stacks.len();
+    let calls = heap.counters.allocated_count + report.lost_events;
     assert!(stacks < 60_000 && calls >= 65_536, "{stacks} stacks for {calls} calls");
     assert!(report.gap_kinds().contains(&"memory_limit") && !report.gap_kinds().contains(&"heap_off"));
 

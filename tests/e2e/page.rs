@@ -16,7 +16,8 @@ fn file(name: &str) -> String {
 
 /// Has memtracectl write a page, and plays a scene on it.
 fn play(sandbox: &Sandbox, scene: &str, arguments: &[&str]) {
-    let (node, chromium) = (need!(tool("node")), need!(tool("chromium")));
+    let node = need!(tool("node"));
+    let chromium = need!(tool("chromium"));
     if !repository().join("node_modules/playwright-core").exists() {
         need!(skip("it needs playwright-core, which `cargo xtask test` installs"))
     }

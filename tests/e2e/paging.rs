@@ -117,7 +117,8 @@ fn a_forked_python_worker_that_only_reads_is_shown_to_copy() {
 
 #[test]
 fn a_go_program_has_its_pages_by_function_and_a_gap_for_its_heap() {
-    let (sandbox, go) = (need!(Sandbox::new()), need!(tool("go/bin/go")));
+    let sandbox = need!(Sandbox::new());
+    let go = need!(tool("go/bin/go"));
     let mut build = sandbox.command(go);
     succeed(
         build

@@ -42,7 +42,8 @@ fn machine_code(program: &ProgramInfo) -> Vec<u8> {
 fn no_uprobe_program_has_a_private_stack() {
     let sandbox = need!(Sandbox::new());
     let daemon = Daemon::start(&sandbox, &[]);
-    let (mut uprobes, mut others) = (Vec::new(), Vec::new());
+    let mut uprobes = Vec::new();
+    let mut others = Vec::new();
     for program in programs_of(&daemon) {
         let code = machine_code(&program);
         if code.is_empty() {

@@ -95,7 +95,8 @@ fn stacks_equal_the_interpreters_own() {
 
 #[test]
 fn every_kind_of_worker_has_its_lines_and_a_label() {
-    let (sandbox, script) = (need!(Sandbox::new()), program("python_workers.py"));
+    let sandbox = need!(Sandbox::new());
+    let script = program("python_workers.py");
     for python in pythons().iter().filter(|python| !is_free_threaded(python)) {
         let report = sandbox.trace(&[python, &script]);
         let tasks: Vec<_> = of_size(&report, 777_777)
@@ -116,7 +117,8 @@ fn every_kind_of_worker_has_its_lines_and_a_label() {
 
 #[test]
 fn attaching_to_a_running_interpreter_gives_lines() {
-    let (sandbox, script) = (need!(Sandbox::new()), program("python_server.py"));
+    let sandbox = need!(Sandbox::new());
+    let script = program("python_server.py");
     for python in pythons().iter().filter(|python| !is_free_threaded(python)) {
         let mut server = Server::spawn(sandbox.command(python).arg(&script));
         let daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
@@ -132,7 +134,8 @@ fn attaching_to_a_running_interpreter_gives_lines() {
 
 #[test]
 fn the_example_shows_four_workers_with_their_lines() {
-    let (sandbox, python) = (need!(Sandbox::new()), need!(tool("python-tools/bin/python")));
+    let sandbox = need!(Sandbox::new());
+    let python = need!(tool("python-tools/bin/python"));
     sandbox
         .trace(&[python.to_str().unwrap(), repository().join("examples/spawn_workers.py").to_str().unwrap()]);
     let report =
@@ -186,9 +189,11 @@ fn the_report_says_when_small_objects_are_hidden_and_the_remedy_works() {
 
 #[test]
 fn an_embedded_interpreter_is_read_and_its_host_is_shown() {
-    let (sandbox, config) = (need!(Sandbox::new()), need!(tool("/usr/bin/python3-config")));
+    let sandbox = need!(Sandbox::new());
+    let config = need!(tool("/usr/bin/python3-config"));
     let flags = |option: &[&str]| stdout(sandbox.command(&config).args(option));
-    let (includes, shared) = (flags(&["--includes"]), flags(&["--ldflags", "--embed"]));
+    let includes = flags(&["--includes"]);
+    let shared = flags(&["--ldflags", "--embed"]);
     let archive = fs::read_dir(flags(&["--configdir"]).trim()).unwrap().map(|entry| entry.unwrap().path());
     let archive = archive.into_iter().find(|path| path.to_str().unwrap().ends_with("-pic.a")).unwrap();
     for link in [shared, format!("{} -lm -lz -lexpat", archive.display())] {
@@ -251,8 +256,10 @@ fn a_stack_of_more_than_256_python_frames_says_so() {
 
 #[test]
 fn the_five_largest_lines_at_the_peak_agree_with_memray() {
-    let (sandbox, python) = (need!(Sandbox::new()), need!(tool("memray/bin/python")));
-    let (python, script) = (python.to_str().unwrap(), program("dataframes.py"));
+    let sandbox = need!(Sandbox::new());
+    let python = need!(tool("memray/bin/python"));
+    let python = python.to_str().unwrap();
+    let script = program("dataframes.py");
     succeed(sandbox.command(python).args(["-m", "memray", "run", "--output=memray.bin", &script]));
     let theirs = stdout(sandbox.command(python).args([&program("memray_peak.py"), "memray.bin"]));
     let theirs: Vec<(String, u64)> = serde_json::from_str(&theirs).unwrap();

@@ -143,7 +143,8 @@ fn names_survive_the_process_and_its_binary() {
 
 #[test]
 fn separate_debug_files_are_found_by_link_and_by_build_id() {
-    let (sandbox, objcopy) = (need!(Sandbox::new()), need!(tool("objcopy")));
+    let sandbox = need!(Sandbox::new());
+    let objcopy = need!(tool("objcopy"));
     let objcopy = |arguments: &[&str]| succeed(sandbox.command(&objcopy).args(arguments));
     let linked = sandbox.build("names.cpp", "linked", &["-Wl,--build-id=none"]);
     objcopy(&["--only-keep-debug", "linked", "linked.debug"]);
@@ -165,8 +166,9 @@ fn separate_debug_files_are_found_by_link_and_by_build_id() {
 
 #[test]
 fn a_frame_with_no_name_has_an_offset_that_addr2line_understands() {
-    let (sandbox, objcopy, addr2line) =
-        (need!(Sandbox::new()), need!(tool("objcopy")), need!(tool("addr2line")));
+    let sandbox = need!(Sandbox::new());
+    let objcopy = need!(tool("objcopy"));
+    let addr2line = need!(tool("addr2line"));
     sandbox.build("names.cpp", "full", &["-no-pie"]);
     // A debug file of another build must not be believed.
     succeed(sandbox.command(objcopy).args(["--strip-all", "--add-gnu-debuglink=full", "full", "stripped"]));
@@ -191,7 +193,8 @@ fn a_frame_with_no_name_has_an_offset_that_addr2line_understands() {
 #[test]
 fn a_binary_that_was_overwritten_gives_a_gap_and_no_wrong_names() {
     let sandbox = need!(Sandbox::new());
-    let (program, other) = (sandbox.program("children"), sandbox.program("family"));
+    let program = sandbox.program("children");
+    let other = sandbox.program("family");
     // With the same size and time, as two reproducible builds can have.
     succeed(sandbox.command("sh").args(["-c", "truncate -s 1M children family; touch -r children family"]));
     let report =

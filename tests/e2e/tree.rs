@@ -101,7 +101,8 @@ fn small_exited_processes_are_folded_into_totals() {
 #[test]
 fn a_process_outside_the_tree_has_no_breakpoints() {
     let sandbox = need!(Sandbox::new());
-    let (mut inside, mut older) = (Server::start(&sandbox), Server::start(&sandbox));
+    let mut inside = Server::start(&sandbox);
+    let mut older = Server::start(&sandbox);
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &inside.pid]);
     let mut newer = Server::start(&sandbox);
     assert_eq!([inside.order("t"), older.order("t"), newer.order("t")], ["trapped", "ok", "ok"]);
@@ -161,7 +162,8 @@ fn another_libc_is_probed_once_it_is_mapped() {
     let libc = crate::support::stdout(sandbox.command("cc").arg("-print-file-name=libc.so.6"));
     fs::create_dir(sandbox.path("other libs")).unwrap();
     fs::copy(libc.trim(), sandbox.path("other libs/libc.so.6")).unwrap();
-    let (server, libraries) = (sandbox.program("server"), sandbox.path("other libs"));
+    let server = sandbox.program("server");
+    let libraries = sandbox.path("other libs");
     let mut server = Server::spawn(sandbox.command(server).env("LD_LIBRARY_PATH", libraries));
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
     server.order("a");

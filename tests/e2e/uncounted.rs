@@ -111,7 +111,8 @@ mod guest {
     #[ignore = "needs a guest: cargo xtask vm"]
     fn one_image_is_counted_once_in_each_of_its_mounts_and_overlays() {
         let sandbox = need!(Sandbox::in_guest());
-        let (program, libc) = (sandbox.program("batches"), need!(library(&sandbox, "libc.so.6")));
+        let program = sandbox.program("batches");
+        let libc = need!(library(&sandbox, "libc.so.6"));
         let run = |script: &str| drop(succeed(sandbox.command("sh").args(["-ec", script])));
         run(&format!(
             "PATH=$PATH:/usr/sbin; mkdir lib empty a b over-1 over-2; cp {libc} lib

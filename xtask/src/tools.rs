@@ -49,7 +49,8 @@ pub fn once(
     packages: &[&str],
     install: impl FnOnce(&Path) -> anyhow::Result<()>,
 ) -> anyhow::Result<PathBuf> {
-    let (prefix, wanted) = (folder().join(name), packages.join("\n"));
+    let prefix = folder().join(name);
+    let wanted = packages.join("\n");
     let receipt = prefix.join("installed-by-xtask");
     if fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
         if prefix.exists() {

@@ -98,7 +98,8 @@ impl Client {
     }
 
     pub fn processes(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
-        let (request, mut whole) = (ListProcessesRequest { pids: pids.into() }, Snapshot::default());
+        let request = ListProcessesRequest { pids: pids.into() };
+        let mut whole = Snapshot::default();
         wait!(self, each(self.service.list_processes(request), |piece| whole.append(piece)))?;
         checked(whole)
     }

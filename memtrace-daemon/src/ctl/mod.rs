@@ -113,8 +113,8 @@ fn run(Args { daemon: address, command }: Args) -> anyhow::Result<ExitCode> {
             print(|out| writeln!(out, "Stopped following {stopped} from pid {pid}."))?;
         }
         Command::Doctor { format } => {
-            let (mut diagnosis, daemon) =
-                (support::diagnose(), daemon().and_then(|mut client| client.status()));
+            let mut diagnosis = support::diagnose();
+            let daemon = daemon().and_then(|mut client| client.status());
             diagnosis.checks.extend(support::try_programs());
             print(|out| status::write_diagnosis(&diagnosis, &daemon, format, out))?;
             if diagnosis.checks.iter().any(|check| check.result() == check::Result::Failed) {

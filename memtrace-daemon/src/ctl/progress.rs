@@ -27,7 +27,8 @@ impl Progress {
         let bar =
             ProgressBar::hidden().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
         let painter = io::stderr().is_terminal().then(|| {
-            let ((stop, stopped), bar) = (mpsc::channel(), bar.clone());
+            let (stop, stopped) = mpsc::channel();
+            let bar = bar.clone();
             let paint = move || {
                 if stopped.recv_timeout(DELAY) == Err(RecvTimeoutError::Timeout) {
                     bar.set_draw_target(ProgressDrawTarget::stderr());

@@ -83,8 +83,10 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
     let launcher = Launcher::fork(&args.command, Account::behind_sudo().as_ref()).context("can't fork")?;
     log::start("memtracectl", false);
 
-    let (pid, mut client) = (launcher.pid.as_raw() as u32, Client::connect(address)?);
-    let (before, launching) = (client.status()?, opening(&args.command));
+    let pid = launcher.pid.as_raw() as u32;
+    let mut client = Client::connect(address)?;
+    let before = client.status()?;
+    let launching = opening(&args.command);
     let tree = client.follow(FollowRequest {
         pid,
         heap_mode: args.heap.name().into(),

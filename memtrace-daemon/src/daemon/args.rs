@@ -174,8 +174,9 @@ pub struct Network {
 
 impl Args {
     pub fn selector(&self) -> Option<Selector> {
-        let (cgroups, names, users) =
-            (self.follow_cgroup.clone(), self.only_name.clone(), self.only_user.clone());
+        let cgroups = self.follow_cgroup.clone();
+        let names = self.only_name.clone();
+        let users = self.only_user.clone();
         (self.all || !cgroups.is_empty()).then_some(Selector { cgroups, names, users })
     }
 }

@@ -42,7 +42,8 @@ fn linger(
     signals: &Signals,
     limit: Duration,
 ) -> anyhow::Result<()> {
-    let (start, mut told) = (Instant::now(), false);
+    let start = Instant::now();
+    let mut told = false;
     while let left @ 1.. = tree_size()?
         && start.elapsed() < limit
     {
@@ -76,8 +77,9 @@ pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>,
         return true;
     };
     let save = |output: &Output, format| {
-        let (mut snapshot, selection, path) =
-            (snapshot.clone(), Selection::default(), output.path().display());
+        let mut snapshot = snapshot.clone();
+        let selection = Selection::default();
+        let path = output.path().display();
         if format == Format::Snapshot {
             output.write(|out| report::file::write(snapshot, out))?;
             info!("wrote {path}; read it with `memtracectl report {path}`");

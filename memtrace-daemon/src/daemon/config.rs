@@ -61,7 +61,9 @@ fn flags(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsSt
     let is_given = |id: &str| {
         matches!(given.value_source(id), Some(ValueSource::CommandLine | ValueSource::EnvVariable))
     };
-    let (command, mut entries, mut flags) = (Args::command(), Vec::from_iter(table.get_ref()), Vec::new());
+    let command = Args::command();
+    let mut entries = Vec::from_iter(table.get_ref());
+    let mut flags = Vec::new();
     entries.sort_by_key(|(key, _)| key.span().start);
     for (key, value) in entries {
         let at = || place(key.span().start);

@@ -37,7 +37,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     fn format_event(&self, context: &FmtContext<S, N>, mut out: Writer, event: &Event) -> fmt::Result {
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
-        let (level, message) = (*event.metadata().level(), crate::report::printable(&message));
+        let level = *event.metadata().level();
+        let message = crate::report::printable(&message);
         if self.to_journal {
             return writeln!(out, "<{}>{message}", priority(level));
         }

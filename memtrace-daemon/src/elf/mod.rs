@@ -119,7 +119,8 @@ pub fn is_32_bit(file: &File) -> bool {
 /// The identity that the linker gave the file. Unlike [`with`], this reads no table of symbols.
 pub fn build_id(file: &File) -> Option<Vec<u8>> {
     let cache = ReadCache::new(Cursor::new(file));
-    let (data, endian) = (Bounded(&cache), LittleEndian);
+    let data = Bounded(&cache);
+    let endian = LittleEndian;
     let header = FileHeader64::<LittleEndian>::parse(data).ok()?;
     let in_sections =
         header.section_headers(endian, data).ok()?.iter().filter_map(|it| it.notes(endian, data).ok()?);
@@ -212,10 +213,11 @@ pub fn import_at<'a>(elf: &Elf<'a, '_>, slot: u64) -> Option<(&'a [u8], Option<R
 /// The same for the slot that a relocation fills.
 pub fn import_of<'a>(elf: &Elf<'a, '_>, relocation: &Relocation) -> Option<(&'a [u8], Option<Range<u64>>)> {
     let RelocationTarget::Symbol(index) = relocation.target() else { return None };
-    let (table, endian) = (elf.elf_dynamic_symbol_table(), elf.endian());
+    let table = elf.elf_dynamic_symbol_table();
+    let endian = elf.endian();
     let symbol = table.symbol(index).ok()?;
-    let (start, is_own) =
-        (symbol.st_value(endian), !symbol.is_undefined(endian) && symbol.st_type() == STT_FUNC);
+    let start = symbol.st_value(endian);
+    let is_own = !symbol.is_undefined(endian) && symbol.st_type() == STT_FUNC;
     let addresses = is_own.then(|| start..start.saturating_add(symbol.st_size(endian)));
     Some((table.symbol_name(endian, symbol).ok()?, addresses))
 }

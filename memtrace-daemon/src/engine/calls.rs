@@ -31,7 +31,8 @@ pub fn paging(image: &mut Image, unwinder: &mut Unwinder, at: At, record: &Pagin
 
 #[inline]
 pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block, sample_interval: u64) {
-    let (header, address) = (&block.header, block.address);
+    let header = &block.header;
+    let address = block.address;
     if header.domain() == domain::HEAP {
         let unknown;
         let stack = match image.stacks.get(at.thread, block.stack) {
@@ -73,8 +74,9 @@ pub fn outcome(image: &mut Image, unwinder: &mut Unwinder, at: At, block: &Block
 
 pub fn report(image: &mut Image, unwinder: &mut Unwinder, at: At, record: &Report) {
     let stack = (record.stack != NO_STACK).then(|| stack_of(image, unwinder, at, record.stack));
-    let (memory, arguments, unseen) =
-        (&mut image.memory, record.arguments, unwinder.empty_stack(Cut::Unseen));
+    let memory = &mut image.memory;
+    let arguments = record.arguments;
+    let unseen = unwinder.empty_stack(Cut::Unseen);
     match record.what as u8 {
         report::USAGE => memory.report_usage(at, arguments, stack.as_ref(), &unseen),
         report::TRACE => memory.report_trace(at, arguments, stack.as_ref()),

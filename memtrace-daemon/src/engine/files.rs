@@ -88,7 +88,8 @@ impl Engine {
             if image.mappings.overlaps(&Mapping { start, end, file: None }) {
                 continue;
             }
-            let (tree, started) = (image.identity.tree, image.identity.started);
+            let tree = image.identity.tree;
+            let started = image.identity.started;
             let file = self.file_from(tree, source).map(|file| (file, offset));
             self.add_mapping(id, Mapping { start, end, file }, started);
         }
@@ -205,8 +206,10 @@ impl Engine {
         probed.into_iter().for_each(|(tree, files)| self.ask(tree, Need::Unprobe(files)));
         // The vDSO is a copy of our own.
         for unused in unused.into_iter().filter(|it| it.file.stamp != FileStamp::VDSO) {
-            let (file, with_heap) = (unused.file, unused.with_heap);
-            let (offsets, generation) = (self.unwinder.release(file.id), file.generation());
+            let file = unused.file;
+            let with_heap = unused.with_heap;
+            let offsets = self.unwinder.release(file.id);
+            let generation = file.generation();
             self.closings.waiting.push((file.clone(), generation));
             self.listener.close(Closing::File { file, offsets, with_heap, generation });
         }

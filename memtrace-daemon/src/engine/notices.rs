@@ -68,7 +68,8 @@ impl Engine {
     pub(super) fn note_rss(&mut self, id: ImageId, time: u64, rss: Rss) {
         let Some(image) = self.running.get_mut(&id) else { return };
         image.memory.rss.record(time, rss);
-        let (now, floor) = (rss.total(), image.rss_floor.min(rss.total()));
+        let now = rss.total();
+        let floor = image.rss_floor.min(rss.total());
         let has_grown = now - floor >= MIN_GROWTH.max(floor / 4);
         image.rss_floor = if has_grown { now } else { floor };
         if has_grown && self.listener.is_listening() {

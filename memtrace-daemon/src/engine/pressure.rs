@@ -169,7 +169,8 @@ impl Engine {
             .values_mut()
             .filter(|image| image.identity.heap.is_on() && weight(image) > SMALL_HEAP);
         let Some(largest) = heaps.max_by_key(|image| weight(image)) else { return false };
-        let (id, pid) = (largest.identity.id, largest.identity.pid);
+        let id = largest.identity.id;
+        let pid = largest.identity.pid;
         // The books lag, so the pid may have gone on to another program. If the kernel is not told, we drop the records.
         if let Some(process) = self.maps.process(pid).filter(|process| process.image == id.0) {
             let _ = self.maps.reassign(pid, process.tree, HeapMode::Off.code());
@@ -187,7 +188,8 @@ impl Engine {
             .values()
             .filter(|it| it.sharers == 0 && self.maps.is_running(it.identity.pid, it.identity.id.0));
         let Some(largest) = running.max_by_key(|image| image.weight()) else { return false };
-        let (id, pid) = (largest.identity.id, largest.identity.pid);
+        let id = largest.identity.id;
+        let pid = largest.identity.pid;
         self.warn_of(&format!("no longer following process {pid}"));
         self.maps.unfollow(&[pid]);
         self.stop_following(

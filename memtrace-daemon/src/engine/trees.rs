@@ -120,7 +120,8 @@ impl Engine {
     /// Follows suit once the kernel has given these processes another tree or mode. Returns the pids and images
     /// of those that have changed trees: each is now the holder of the perf events that it needs.
     pub fn reassign(&mut self, pids: &HashSet<u32>, tree: TreeId, heap: HeapMode) -> Vec<(u32, ImageId)> {
-        let (mut moved, mut left) = (Vec::new(), Vec::new());
+        let mut moved = Vec::new();
+        let mut left = Vec::new();
         for image in self.running.values_mut().filter(|image| pids.contains(&image.identity.pid)) {
             let was_on = image.identity.heap.is_on();
             if image.identity.tree != tree || (heap.is_on() && !was_on) {

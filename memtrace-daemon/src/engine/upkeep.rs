@@ -56,9 +56,12 @@ impl Engine {
         let pid = identity.pid;
         // A process can stop being its user's to debug, as ssh-agent does.
         let owner = identity.owner.filter(|&owner| running::owner(pid) == Some(owner));
-        let (command, cgroup, uid) = (running::command(pid), place::cgroup(pid), running::uid(pid));
+        let command = running::command(pid);
+        let cgroup = place::cgroup(pid);
+        let uid = running::uid(pid);
         if let Some(now) = command.filter(|_| self.maps.is_running(pid, id.0)) {
-            let (now, before) = (now.join(" "), identity.command.join(" "));
+            let now = now.join(" ");
+            let before = identity.command.join(" ");
             identity.label = if now.trim_end() == before.trim_end() { String::new() } else { now };
             (identity.cgroup, identity.uid, identity.owner) = (cgroup.map(Into::into), uid, owner);
         }

@@ -123,7 +123,9 @@ mod tests {
     #[test]
     fn finds_members_through_unions_typedefs_and_arrays() {
         let strings = b"\0task\0a\0b\0\0\0";
-        let (task, a, b) = (1, 6, 8);
+        let task = 1;
+        let a = 6;
+        let b = 8;
         let types = [
             &[0, 2 << 24, 0][..],                               // 1: void *
             &[0, ARRAY << 24, 0, 1, 0, 2],                      // 2: void *[2]

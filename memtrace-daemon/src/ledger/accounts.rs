@@ -167,9 +167,11 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
 
     /// Moves the figures of the stacks that hold nothing, now or at the peak, to `rest`. Says whether there were any.
     pub fn shed(&mut self, rest: &S) -> bool {
-        let (mut sum, before) = (Counters::default(), self.vacant.len());
+        let mut sum = Counters::default();
+        let before = self.vacant.len();
         for index in 0..self.accounts.len() {
-            let (at_peak, epoch) = (self.at_peak, self.epoch);
+            let at_peak = self.at_peak;
+            let epoch = self.epoch;
             let is_idle = |it: &mut Account<S>| {
                 let in_peak = !at_peak && it.epoch == epoch && it.counters.peak != Amount::default();
                 it.counters.live == Amount::default() && !in_peak && it.stack != *rest
@@ -221,7 +223,8 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
             }
         }
         let Self { total, unknown_frees, peak_time, .. } = *self;
-        let (timeline, origin) = (self.timeline.clone(), self.origin.unwrap_or(0));
+        let timeline = self.timeline.clone();
+        let origin = self.origin.unwrap_or(0);
         Statement { total, unknown_frees, peak_time, timeline, accounts, origin }
     }
 
@@ -239,7 +242,9 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
             self.accounts.push(None);
             self.accounts.len() as u32 - 1
         });
-        let (counters, timeline, epoch) = (Counters::default(), Timeline::default(), self.epoch);
+        let counters = Counters::default();
+        let timeline = Timeline::default();
+        let epoch = self.epoch;
         self.accounts[index as usize] =
             Some(Account { stack: stack.clone(), backing, counters, timeline, births: 0, epoch });
         self.index.insert((stack.clone(), backing), index);

@@ -114,7 +114,8 @@ impl<V: Copy + Default> Blocks<V> {
     pub fn remove(&mut self, address: u64) -> Option<V> {
         let (part, mut hole) = self.locate(address)?;
         let part = &mut self.parts[part];
-        let (value, mut next) = (part.slots[hole].1, part.after(hole));
+        let value = part.slots[hole].1;
+        let mut next = part.after(hole);
         // Whatever had to pass this slot moves back, so nothing marks that it was used.
         while part.slots[next].0 != 0 {
             let home = part.home(mix(self.seed, part.slots[next].0));
@@ -170,9 +171,11 @@ mod tests {
 
     #[test]
     fn agrees_with_a_hash_map_as_it_grows_splits_and_shrinks() {
-        let (mut blocks, mut model) = (Blocks { seed: 1, ..Blocks::default() }, HashMap::new());
+        let mut blocks = Blocks { seed: 1, ..Blocks::default() };
+        let mut model = HashMap::new();
         for step in 0..1_200_000u64 {
-            let (random, growing) = (mix(7, step), step < 400_000);
+            let random = mix(7, step);
+            let growing = step < 400_000;
             let address = 16 + 16 * ((random >> 8) % 150_000);
             if random % 16 < if growing { 12 } else { 1 } {
                 assert_eq!(blocks.insert(address, [step; 2]), model.insert(address, [step; 2]));

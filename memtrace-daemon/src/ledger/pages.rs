@@ -176,7 +176,8 @@ mod tests {
 
     #[test]
     fn what_was_outside_the_heap_at_the_peak_is_known_after_its_release() {
-        let (mut pages, is_heaps) = (Pages::default(), |address| address < 8 * MIB);
+        let mut pages = Pages::default();
+        let is_heaps = |address| address < 8 * MIB;
         pages.touch(1, &"earlier", Backing::Anonymous, 50 * MIB..52 * MIB);
         pages.release(2, 2, 50 * MIB..52 * MIB, is_heaps);
         pages.touch(3, &"both", Backing::Anonymous, 0..20 * MIB);
@@ -188,7 +189,8 @@ mod tests {
 
     #[test]
     fn pages_that_are_moved_and_then_copied_count_once() {
-        let (mut pages, to) = (Pages::default(), 1000 * MIB + 7 * 4096);
+        let mut pages = Pages::default();
+        let to = 1000 * MIB + 7 * 4096;
         pages.touch(1, &"first", Backing::Anonymous, 0..100 * MIB);
         let lifted = pages.lift(0..100 * MIB);
         pages.put(2, lifted, to..to + 100 * MIB);

@@ -133,7 +133,9 @@ impl<S: Clone> Pool<S> {
     /// The longest stretch of one known segment that no known block takes.
     pub fn largest_free(&self) -> u64 {
         let in_segment = |(&start, segment): (&u64, &Extent<S>)| {
-            let (end, mut free_from, mut largest) = (start.saturating_add(segment.size), start, 0);
+            let end = start.saturating_add(segment.size);
+            let mut free_from = start;
+            let mut largest = 0;
             for (&address, block) in self.blocks.range(start..end) {
                 largest = largest.max(address.saturating_sub(free_from));
                 free_from = address.saturating_add(block.size);

@@ -87,7 +87,8 @@ mod tests {
     #[test]
     fn agrees_with_a_table_of_pages() {
         // For each page, the call that mapped it.
-        let (mut ranges, mut pages) = (Ranges::default(), [None; 64]);
+        let mut ranges = Ranges::default();
+        let mut pages = [None; 64];
         for call in 0..5000 {
             let [start, len, chance, ..] = mix(3, call).to_le_bytes().map(u64::from);
             let range = start % 48..start % 48 + len % 16;

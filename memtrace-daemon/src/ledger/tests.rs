@@ -177,7 +177,8 @@ fn apply(books: &mut Books<u8>, at: At, event: Event) {
 }
 
 fn event() -> impl Strategy<Value = Event> {
-    let (stack, address) = (0..5u8, 1..12u64);
+    let stack = 0..5u8;
+    let address = 1..12u64;
     prop_oneof![
         8 => (stack.clone(), address.clone(), 0..6u64)
             .prop_map(|(stack, address, size)| Event::Allocate { stack, address, size }),
@@ -199,7 +200,8 @@ proptest! {
 
     #[test]
     fn the_books_agree_with_the_model_after_every_event(events in prop::collection::vec((0..3u32, event()), 0..120)) {
-        let (mut books, mut model) = (Books::default(), Model::default());
+        let mut books = Books::default();
+        let mut model = Model::default();
         for (step, (thread, event)) in events.into_iter().enumerate() {
             apply(&mut books, At { time: step as u64 * 3_000_000, thread }, event);
             model.apply(thread, event);
@@ -222,7 +224,8 @@ proptest! {
 
 #[test]
 fn an_address_reused_during_a_resize_stays_with_its_new_owner() {
-    let (one, two) = (At { time: 0, thread: 1 }, At { time: 0, thread: 2 });
+    let one = At { time: 0, thread: 1 };
+    let two = At { time: 0, thread: 2 };
     let mut books = Books::default();
     books.allocate(one, &"old", 0x10, 100);
     books.begin_resize(one, 0x10);
@@ -238,7 +241,8 @@ const SECOND: u64 = 1_000_000_000;
 
 #[test]
 fn the_age_of_live_bytes_is_weighted_by_size() {
-    let (at, mut books) = (|seconds| At { time: seconds * SECOND, thread: 1 }, Books::default());
+    let at = |seconds| At { time: seconds * SECOND, thread: 1 };
+    let mut books = Books::default();
     for (seconds, address, size) in [(100, 1, 500), (110, 2, 100), (130, 3, 300)] {
         books.allocate(at(seconds), &(), address, size);
     }
@@ -249,7 +253,8 @@ fn the_age_of_live_bytes_is_weighted_by_size() {
 
 #[test]
 fn samples_are_unbiased_in_bytes_and_blocks_and_leave_nothing_when_freed() {
-    let (at, mut books) = (At { time: 0, thread: 1 }, Books::default());
+    let at = At { time: 0, thread: 1 };
+    let mut books = Books::default();
     // Two in three of 30,000 blocks of 1,000 bytes.
     (1..=20_000).for_each(|address| books.allocate_sample(at, &(), address, 1000, 1500));
     let live = books.accounts.total().live;
@@ -260,7 +265,8 @@ fn samples_are_unbiased_in_bytes_and_blocks_and_leave_nothing_when_freed() {
 
 #[test]
 fn shedding_keeps_the_totals_and_whatever_was_live_at_the_peak() {
-    let (at, mut books) = (At { time: 0, thread: 1 }, Books::default());
+    let at = At { time: 0, thread: 1 };
+    let mut books = Books::default();
     books.allocate(at, &"peak", 1, 100);
     books.free(at, 1);
     books.allocate(at, &"live", 1, 10);

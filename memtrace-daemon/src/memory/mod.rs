@@ -102,7 +102,8 @@ impl Ledger {
         if self.out_of_memory.len() == MAX_OUT_OF_MEMORY {
             self.out_of_memory.remove(1);
         }
-        let (allocated, reserved) = (self.books.accounts.total().live.bytes, self.pool.reserved);
+        let allocated = self.books.accounts.total().live.bytes;
+        let reserved = self.pool.reserved;
         self.out_of_memory.push(OutOfMemory {
             at,
             requested,

@@ -48,7 +48,8 @@ fn backing_of(record: &Paging) -> Backing {
 impl AddressSpace {
     /// `stack` is that of the record, if it has one.
     pub fn apply(&mut self, at: At, record: &Paging, stack: Option<&StackRef>) {
-        let (time, backing) = (at.time, backing_of(record));
+        let time = at.time;
+        let backing = backing_of(record);
         let range = record.address..record.address.saturating_add(record.len);
         for (_, moving) in self.moves.iter_mut().filter(|(thread, _)| **thread != at.thread) {
             moving.pages.get_or_insert_with(|| self.resident.lift(moving.from.clone()));
@@ -97,7 +98,8 @@ impl AddressSpace {
 
     fn finish_move(&mut self, time: u64, record: &Paging, Move { from, pages, .. }: Move, to: Range<u64>) {
         if pages.is_none() && from.start == to.start {
-            let (kept, end) = (from.end.min(to.end), from.end.max(to.end));
+            let kept = from.end.min(to.end);
+            let end = from.end.max(to.end);
             self.release(time, record.began, kept..end);
             self.unmap(time, record.began, from.start..end);
             return;

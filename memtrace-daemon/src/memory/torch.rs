@@ -23,7 +23,8 @@ fn extent(size: u64, requested: u64, stream: u64, stack: Option<&StackRef>) -> E
 
 impl Ledger {
     fn record(&mut self, at: At, action: Action, address: u64, extent: Extent<StackRef>) {
-        let (allocated, reserved) = (self.books.accounts.total().live.bytes, self.pool.reserved);
+        let allocated = self.books.accounts.total().live.bytes;
+        let reserved = self.pool.reserved;
         self.pool.record(Event {
             time: at.time,
             thread: at.thread,
@@ -64,11 +65,13 @@ impl Memory {
     pub fn report_usage(&mut self, at: At, arguments: [u64; 6], stack: Option<&StackRef>, unseen: &StackRef) {
         let [address, change, allocated, reserved, device, _] = arguments;
         let Some(domain) = gpu(device) else { return };
-        let (request, size) = (self.thread(at).request.take(), (change as i64).unsigned_abs());
+        let request = self.thread(at).request.take();
+        let size = (change as i64).unsigned_abs();
         let ledger = self.ledger(domain);
         (ledger.pool.allocated, ledger.pool.reserved, ledger.has_totals) = (allocated, reserved, true);
         if change as i64 > 0 {
-            let ((requested, stream), stack) = (request.unwrap_or((size, 0)), stack.unwrap_or(unseen));
+            let (requested, stream) = request.unwrap_or((size, 0));
+            let stack = stack.unwrap_or(unseen);
             ledger.books.accounts.reconcile(at.time, unseen, allocated.saturating_sub(size));
             return ledger.add_block(at, address, extent(size, requested, stream, Some(stack)), stack);
         }
@@ -94,8 +97,8 @@ impl Memory {
         if matches!(action as u32, 0 | 8) {
             self.thread(at).request = Some((size, stream));
         }
-        let (ledger, traced) =
-            (self.ledger(Domain::Torch((device as u8).into())), extent(size, size, stream, stack));
+        let ledger = self.ledger(Domain::Torch((device as u8).into()));
+        let traced = extent(size, size, stream, stack);
         match action as u32 {
             1 => {
                 let block = ledger.pool.blocks.entry(address).or_insert(traced);

@@ -14,9 +14,11 @@ use crate::{
 impl Follower {
     /// Goes down the tree one generation at a time. A child that is forked after its parent is done needs nothing.
     pub(super) fn adopt_all(&mut self, index: usize, root: u32, launcher: bool) -> Result<u32, FollowError> {
-        let (tree, requester) = (self.trees[index].id, self.trees[index].requester);
+        let tree = self.trees[index].id;
+        let requester = self.trees[index].requester;
         let image = self.adopt(index, root, None, launcher)?.ok_or(FollowError::NoSuchProcess(root))?;
-        let (mut generation, mut count) = (vec![(root, image, clock::now())], 1);
+        let mut generation = vec![(root, image, clock::now())];
+        let mut count = 1;
         while !generation.is_empty() && !launcher {
             let children = running::children();
             for (parent, parent_image, done) in std::mem::take(&mut generation) {
@@ -66,8 +68,10 @@ impl Follower {
         parent: Option<ImageId>,
         launcher: bool,
     ) -> Result<Option<ImageId>, FollowError> {
-        let (id, tree) = (self.new_id(), &self.trees[index]);
-        let (holder, heap) = (matches!(tree.root, Root::Chosen(_)).then_some(ImageId(id)), tree.heap.code());
+        let id = self.new_id();
+        let tree = &self.trees[index];
+        let holder = matches!(tree.root, Root::Chosen(_)).then_some(ImageId(id));
+        let heap = tree.heap.code();
         let identity = Identity { holder, ..Identity::found(ImageId(id), parent, tree.id, tree.heap, pid) };
         // The pid may have changed hands since it was checked.
         if tree.requester.is_some_and(|user| identity.owner != Some(user)) {
@@ -75,7 +79,8 @@ impl Follower {
         }
         // The engine must know the image before the kernel sends anything about it.
         self.introduce(identity, launcher)?;
-        let (tree, python) = (tree.id.0, Default::default());
+        let tree = tree.id.0;
+        let python = Default::default();
         let process = Process {
             image: id,
             books: id,

@@ -53,7 +53,8 @@ fn slowdown(cost: u64, busy: u64) -> f64 {
 
 impl Follower {
     pub(super) fn review_budget(&mut self, index: usize) -> Result<(), Stopped> {
-        let (id, now) = (self.trees[index].id, clock::now());
+        let id = self.trees[index].id;
+        let now = clock::now();
         let elapsed = now - self.trees[index].budget.since;
         let Some(spent) = self.maps.spent(id.0).filter(|_| elapsed >= WINDOW) else { return Ok(()) };
         let before = std::mem::replace(&mut self.trees[index].budget.spent, spent);

@@ -32,7 +32,8 @@ impl Follower {
     /// For a tree that has no members yet: probes the host's libc, and the files at `paths`.
     pub(super) fn probe_expected(&mut self, index: usize, paths: &[PathBuf]) -> io::Result<()> {
         let id = self.trees[index].id;
-        let (common, own) = (open_all(&self.common_files), open_all(paths));
+        let common = open_all(&self.common_files);
+        let own = open_all(paths);
         let (common, own) = self
             .engine
             .call(move |engine| {
@@ -176,7 +177,8 @@ impl Follower {
     }
 
     fn note_coverage(&self, index: usize, file: &Arc<MappedFile>, part: Part, coverage: Coverage) {
-        let (id, file) = (self.trees[index].id, file.clone());
+        let id = self.trees[index].id;
+        let file = file.clone();
         self.engine.post(move |engine| engine.cover(id, &file, part, coverage));
     }
 
@@ -218,7 +220,8 @@ impl Follower {
 
     fn note_scopes(&self, index: usize) {
         let tree = &self.trees[index];
-        let (id, scoped) = (tree.id, !tree.scopes.is_empty() && !matches!(tree.reach, Reach::Everywhere));
+        let id = tree.id;
+        let scoped = !tree.scopes.is_empty() && !matches!(tree.reach, Reach::Everywhere);
         self.engine.post(move |engine| engine.tree(id).scoped = scoped);
     }
 }

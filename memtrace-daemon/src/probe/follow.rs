@@ -102,7 +102,8 @@ impl Follower {
             _ => None,
         });
         let common_files = common_files.collect();
-        let (prober, trees) = (Some(Arc::new(prober)), Vec::new());
+        let prober = Some(Arc::new(prober));
+        let trees = Vec::new();
         Self {
             maps,
             engine,
@@ -155,7 +156,8 @@ impl Follower {
             }
             Some(_) => {}
         }
-        let (launcher, present) = (!order.launching.is_empty(), self.tree_of(pid));
+        let launcher = !order.launching.is_empty();
+        let present = self.tree_of(pid);
         let deadline =
             |before| order.duration.map(|it| (clock::now().saturating_add(it.as_nanos() as u64), before));
         let was = present.map(|index| self.trees[index].heap);
@@ -240,7 +242,8 @@ impl Follower {
 
     /// Ends a tree. Its processes go back to the one that they came from, if that is still there.
     pub(super) fn dissolve(&mut self, index: usize) -> Result<u32, Stopped> {
-        let (id, parent) = (self.trees[index].id, self.trees[index].parent);
+        let id = self.trees[index].id;
+        let parent = self.trees[index].parent;
         // Membership goes first, since that stops allocations and frees being counted at the same moment.
         let count = match parent.and_then(|parent| self.index_of(parent)) {
             Some(parent) => self.take_back(parent, id)?,

@@ -99,7 +99,9 @@ impl Pins {
 impl State {
     /// Returns the images that may have lost their probes for a moment.
     fn apply(&mut self, task: &Task) -> Vec<ImageId> {
-        let (tid, time, image) = (task.header.tid, task.header.time, ImageId(task.header.image));
+        let tid = task.header.tid;
+        let time = task.header.time;
+        let image = ImageId(task.header.image);
         match task.header.kind {
             kind::FORK => {
                 let tree = TreeId(task.tree);

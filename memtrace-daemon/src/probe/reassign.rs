@@ -33,9 +33,12 @@ impl Follower {
 
     /// Moves `pid` and its descendants from the tree `from` to the tree `to`.
     pub(super) fn split_off(&mut self, from: usize, to: usize, pid: u32) -> Result<u32, Stopped> {
-        let (sources, requester) = ([self.trees[from].id, self.trees[to].id], self.trees[to].requester);
+        let sources = [self.trees[from].id, self.trees[to].id];
+        let requester = self.trees[to].requester;
         self.enlist(to, None, |follower| {
-            let (mut children, mut family, mut next) = (running::children(), vec![pid], 0);
+            let mut children = running::children();
+            let mut family = vec![pid];
+            let mut next = 0;
             while let Some(parent) = family.get(next) {
                 let may_move = |&child: &u32| {
                     sources.iter().any(|&tree| follower.is_member(child, tree))
@@ -73,7 +76,8 @@ impl Follower {
 
     /// A child that was forked after its parent had moved, and before that had the tree's probes, has not inherited them.
     fn probe_children(&mut self, index: usize, parents: &HashSet<u32>, moved: u64) {
-        let (tree, until) = (&self.trees[index], clock::now());
+        let tree = &self.trees[index];
+        let until = clock::now();
         if parents.is_empty() || tree.scopes.is_empty() || matches!(tree.reach, Reach::Everywhere) {
             return;
         }
@@ -104,8 +108,11 @@ impl Follower {
         why: Option<Gap>,
         list: impl Fn(&Self) -> Result<Vec<u32>, Stopped>,
     ) -> Result<u32, Stopped> {
-        let (tree, heap, mut count) = (self.trees[index].id, self.trees[index].heap, 0);
-        let (began, mut arrivals) = (clock::now(), HashSet::new());
+        let tree = self.trees[index].id;
+        let heap = self.trees[index].heap;
+        let mut count = 0;
+        let began = clock::now();
+        let mut arrivals = HashSet::new();
         for _ in 0..MAX_PASSES {
             let differs = |&pid: &u32| {
                 self.maps.process(pid).is_some_and(|it| (it.tree, it.heap) != (tree.0, heap.code()))

@@ -39,7 +39,8 @@ pub struct Prober {
 
 impl Prober {
     pub fn new(programs: ProbePrograms, maps: Arc<Maps>, by_ret: bool) -> io::Result<Self> {
-        let (tracefs, unswappable) = (Tracefs::open()?, perf::has_unswappable_scopes());
+        let tracefs = Tracefs::open()?;
+        let unswappable = perf::has_unswappable_scopes();
         Ok(Self {
             tracefs,
             programs,
@@ -131,7 +132,8 @@ fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
 
 impl ProbeSet {
     pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], by_ret: bool) -> io::Result<Self> {
-        let (lease, mut events) = (Lease::take(file).map(OnceLock::from).unwrap_or_default(), Vec::new());
+        let lease = Lease::take(file).map(OnceLock::from).unwrap_or_default();
+        let mut events = Vec::new();
         let (rets, entries): (Vec<_>, Vec<_>) =
             sites.iter().partition(|probe| probe.site.role == role::RETURN);
         for group in [without_collisions(&entries), without_collisions(&rets)].concat() {

@@ -43,7 +43,9 @@ impl Code<'_, '_, '_> {
             let is_new = |range: &Range<u64>| functions.iter().all(|(_, other)| other.start != range.start);
             functions.extend(found.filter(is_new).map(|range| (function, range)));
         }
-        let (mut entries, mut returns, mut table) = (Vec::new(), Vec::new(), None);
+        let mut entries = Vec::new();
+        let mut returns = Vec::new();
+        let mut table = None;
         for (function, range) in &functions {
             let code = self.read(range)?;
             if let Some(refusals) = function.forwards.then(|| x86_64::refusals(&code)).flatten() {
@@ -78,7 +80,9 @@ impl Code<'_, '_, '_> {
         let on_return = Site { domain: function.site.domain, ..RETURN };
         let stub = |target| x86_64::stub_slot(&self.segments.read(self.file, target, 16)?, target);
         let reach = |range| table.reach(range, |it| self.read(it), |it| stub(it).is_none() && !is_probed(it));
-        let (mut returns, mut parts, mut next) = (Vec::new(), reach(range.clone()), 0);
+        let mut returns = Vec::new();
+        let mut parts = reach(range.clone());
+        let mut next = 0;
         while let Some(part) = parts.get(next).cloned() {
             next = Some(next + 1).filter(|&next| next <= MAX_PARTS)?;
             let code = self.read(&part)?;

@@ -54,7 +54,8 @@ pub fn cheap_site(code: &[u8], site: Site) -> Option<(u64, Site)> {
     let index_of = |register| ARGUMENTS.iter().position(|it| *it == register);
     // Which argument each of those registers holds.
     let mut holds = [0, 1, 2, 3, 4, 5].map(Some);
-    let (mut factory, mut best) = (InstructionInfoFactory::new(), None);
+    let mut factory = InstructionInfoFactory::new();
+    let mut best = None;
     for (index, instruction) in instructions.iter().enumerate() {
         let here = instruction.ip();
         let place = |argument| match argument {

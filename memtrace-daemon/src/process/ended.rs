@@ -79,7 +79,8 @@ impl Ended {
 
     pub fn add(&mut self, summary: Arc<Summary>) {
         self.accounts += weight(&summary);
-        let (order, now) = (self.folded.images + self.count as u64, ended_at(&summary));
+        let order = self.folded.images + self.count as u64;
+        let now = ended_at(&summary);
         let peak = summary
             .domains
             .iter()

@@ -176,8 +176,10 @@ mod tests {
     #[test]
     fn a_file_outlives_its_name_but_not_its_contents() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, other) = (folder.path().join("lib"), folder.path().join("other"));
-        let (stamp, _) = (write(&path), write(&other));
+        let path = folder.path().join("lib");
+        let other = folder.path().join("other");
+        let stamp = write(&path);
+        let _ = write(&other);
         let mut files = Files::new(|_| Some(INODE));
         assert!(find(&mut files, stamp, INODE, &other).contents().is_none());
 

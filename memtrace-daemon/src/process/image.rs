@@ -58,8 +58,8 @@ pub struct Identity {
 impl Identity {
     /// That of a process that is found running.
     pub fn found(id: ImageId, parent: Option<ImageId>, tree: TreeId, heap: HeapMode, pid: u32) -> Self {
-        let (parent_pid, command) =
-            (running::parent(pid).unwrap_or(0), running::command(pid).unwrap_or_default());
+        let parent_pid = running::parent(pid).unwrap_or(0);
+        let command = running::command(pid).unwrap_or_default();
         Self {
             id,
             parent,

@@ -128,7 +128,8 @@ mod tests {
         let at =
             |mappings: &Mappings, address| mappings.find(address).map(|(file, offset)| (file.id, offset));
         let found = [99, 119, 120, 134, 135, 149, 150, 200].map(|address| at(&mappings, address));
-        let (old, new) = (|offset| Some((old.id, offset)), |offset| Some((new.id, offset)));
+        let old = |offset| Some((old.id, offset));
+        let new = |offset| Some((new.id, offset));
         assert_eq!(found, [None, old(1019), new(0), new(14), None, None, old(1050), None]);
         assert_eq!(at(&parent, 130), old(1030));
     }

@@ -129,13 +129,15 @@ fn parse(line: &[u8]) -> Option<(std::ops::Range<u64>, &[u8])> {
     let mut words = line.trim_ascii().splitn(3, |&byte| byte == b' ');
     let mut number =
         || u64::from_str_radix(str::from_utf8(words.next()?).ok()?.trim_start_matches("0x"), 16).ok();
-    let (start, len) = (number()?, number().filter(|&len| len < 1 << 30)?);
+    let start = number()?;
+    let len = number().filter(|&len| len < 1 << 30)?;
     Some((start..start.checked_add(len)?, words.next()?))
 }
 
 /// Addresses are reused, and the latest name stands.
 fn read(mut input: impl BufRead, names: &mut Names) -> io::Result<()> {
-    let (mut line, mut allowance) = (Vec::new(), 100_000 + 64 * names.len());
+    let mut line = Vec::new();
+    let mut allowance = 100_000 + 64 * names.len();
     while input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
         // A line with no end is still being written.
         if (line.ends_with(b"\n") || input.skip_until(b'\n')? > 0)

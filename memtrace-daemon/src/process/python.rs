@@ -22,7 +22,8 @@ pub enum ObjectAllocator {
 impl ObjectAllocator {
     /// `setting` is the value of `PYTHONMALLOC`.
     pub fn chosen_by(setting: &[u8], command: &[String]) -> Self {
-        let (mut words, mut isolated) = (command.iter().skip(1), false);
+        let mut words = command.iter().skip(1);
+        let mut isolated = false;
         while let Some(flags) = words.next().and_then(|word| word.strip_prefix('-')) {
             // These take a value: the rest of the word, or else the next word.
             let (plain, rest) = flags.split_at(flags.find(['c', 'm', 'W', 'X', '-']).unwrap_or(flags.len()));

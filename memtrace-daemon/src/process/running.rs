@@ -100,7 +100,9 @@ pub fn rss(pid: u32) -> Option<Rss> {
     from_any_thread(pid, |tid| {
         let status = Status::of(tid)?;
         let bytes = |name| status.number::<u64>(name).map(|kibibytes| kibibytes << 10);
-        let (private, shared, file) = (bytes("RssAnon:")?, bytes("RssShmem:")?, bytes("RssFile:")?);
+        let private = bytes("RssAnon:")?;
+        let shared = bytes("RssShmem:")?;
+        let file = bytes("RssFile:")?;
         Some(Rss { private, shared, file, swapped: bytes("VmSwap:") })
     })
 }
@@ -198,7 +200,8 @@ fn parse_mapping(tid: u32, line: &str) -> Option<FoundMapping> {
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let mut fields = line.split_ascii_whitespace();
     let (start, end) = fields.next()?.split_once('-')?;
-    let (start, end) = (hex(start)?, hex(end)?);
+    let start = hex(start)?;
+    let end = hex(end)?;
     fields.next().filter(|permissions| permissions.contains('x'))?;
     let offset = hex(fields.next()?)?;
     let name = fields.nth(2).unwrap_or_default();

@@ -104,7 +104,9 @@ pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -
         } else {
             format!(" of {} reserved", bytes(error.total_reserved))
         };
-        let (after, asked, held) = (duration(error.time_ns), bytes(error.size), bytes(error.total_allocated));
+        let after = duration(error.time_ns);
+        let asked = bytes(error.size);
+        let held = bytes(error.total_allocated);
         writeln!(
             out,
             "\nOut of memory on {device} after {after}: pid {} asked for {asked} with {held} allocated{reserved}",

@@ -67,7 +67,8 @@ pub struct Pair {
 impl Pair {
     /// The growth in bytes and in blocks.
     pub fn growth(&self, view: View) -> (i64, i64) {
-        let (before, after) = (view.of(Some(self.before)), view.of(Some(self.after)));
+        let before = view.of(Some(self.before));
+        let after = view.of(Some(self.after));
         let minus =
             |a: u64, b: u64| (i128::from(a) - i128::from(b)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
         (minus(after.0, before.0), minus(after.1, before.1))
@@ -106,7 +107,8 @@ impl Diff {
             !it.processes.is_empty()
                 && it.processes.iter().flat_map(|it| &it.domains).all(|it| it.name != "heap")
         });
-        let (mut snapshot, mut last_id) = (Snapshot::default(), 0);
+        let mut snapshot = Snapshot::default();
+        let mut last_id = 0;
         append(&mut snapshot, before, &mut last_id);
         let last_before = last_id;
         append(&mut snapshot, after, &mut last_id);
@@ -162,11 +164,13 @@ impl Diff {
 }
 
 fn compare(snapshot: &Snapshot, first_after: usize) -> Vec<DomainDiff> {
-    let (mut domains, mut index_of) = (Vec::new(), HashMap::new());
+    let mut domains = Vec::new();
+    let mut index_of = HashMap::new();
     for (index, process) in snapshot.processes.iter().enumerate() {
         for domain in &process.domains {
             let at = *index_of.entry(domain_key(domain)).or_insert_with(|| {
-                let (name, device) = (domain.name.clone(), domain.device.clone());
+                let name = domain.name.clone();
+                let device = domain.device.clone();
                 domains.push(DomainDiff {
                     name,
                     device,
@@ -185,7 +189,8 @@ fn compare(snapshot: &Snapshot, first_after: usize) -> Vec<DomainDiff> {
         let at = index_of[&domain_key(super::select::domain_of(snapshot, usage))];
         let changes = &mut domains[at].changes;
         let place = *place_of.entry((at, usage.stack, &usage.kind)).or_insert_with(|| {
-            let (stack, kind) = (usage.stack, usage.kind.clone());
+            let stack = usage.stack;
+            let kind = usage.kind.clone();
             changes.push(Change { stack, kind, figures: Pair::default(), processes: Vec::new() });
             changes.len() - 1
         });

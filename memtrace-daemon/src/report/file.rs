@@ -86,9 +86,11 @@ fn read_from(input: &mut dyn Read) -> Result<Snapshot, Fault> {
         0 => return Err(Fault::Damaged("its version is 0")),
         newer => return Err(Fault::Newer(newer)),
     }
-    let (mut snapshot, mut checksum) = (Snapshot::default(), crc32fast::Hasher::new());
+    let mut snapshot = Snapshot::default();
+    let mut checksum = crc32fast::Hasher::new();
     loop {
-        let (len, expected) = (word(input)?, word(input)?);
+        let len = word(input)?;
+        let expected = word(input)?;
         if len > MAX_PIECE {
             return Err(Fault::Damaged("a piece is impossibly long"));
         }

@@ -102,7 +102,8 @@ fn join_stacks(snapshot: &mut Snapshot) {
 
 /// The mean age of all their live bytes, if that of each is known.
 pub fn mean_age(usages: &[&Usage]) -> Option<u64> {
-    let (mut bytes, mut weighted) = (0.0, 0.0);
+    let mut bytes = 0.0;
+    let mut weighted = 0.0;
     for usage in usages {
         if let live @ 1.. = usage.counters.unwrap_or_default().live_bytes {
             bytes += live as f64;

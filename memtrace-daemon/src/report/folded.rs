@@ -47,7 +47,8 @@ impl<'a> Names<'a> {
 }
 
 pub fn write(snapshot: &Snapshot, view: View, out: &mut dyn Write) -> io::Result<()> {
-    let (names, mut lines) = (Names::new(snapshot), BTreeMap::<String, u64>::new());
+    let names = Names::new(snapshot);
+    let mut lines = BTreeMap::<String, u64>::new();
     for usage in &snapshot.usages {
         let (bytes @ 1.., _) = view.of(usage.counters) else { continue };
         let process = &snapshot.processes[usage.process as usize];

@@ -79,7 +79,8 @@ impl Group {
         if self == Self::Stack {
             return;
         }
-        let (mut of_site, mut of_group) = (HashMap::new(), HashMap::new());
+        let mut of_site = HashMap::new();
+        let mut of_group = HashMap::new();
         let Snapshot { usages, stacks, frames, .. } = snapshot;
         for usage in usages {
             let site = site(&stacks[usage.stack as usize], frames);

@@ -64,8 +64,12 @@ pub fn merge(mut parts: Vec<(String, Snapshot)>) -> anyhow::Result<Snapshot> {
     let mut all =
         Info { started_unix_ns, taken_ns: infos.iter().map(taken).max().unwrap_or(0), ..Info::default() };
 
-    let (mut whole, mut last_id, mut hosts) = (Snapshot::default(), 0, Vec::new());
-    let (mut file_with, mut pids, mut traces) = (HashMap::new(), HashSet::new(), HashSet::new());
+    let mut whole = Snapshot::default();
+    let mut last_id = 0;
+    let mut hosts = Vec::new();
+    let mut file_with = HashMap::new();
+    let mut pids = HashSet::new();
+    let mut traces = HashSet::new();
     for (place, ((name, mut part), info)) in (1..).zip(parts.into_iter().zip(&infos)) {
         delay(&mut part, info.started_unix_ns - started_unix_ns);
         for process in &mut part.processes {
@@ -137,7 +141,8 @@ mod tests {
         let timed =
             merged.usages.iter().filter_map(|it| Some((it.process, it.timeline.as_ref()?.start_ns[0])));
         assert_eq!(Vec::from_iter(timed), [(0, 705), (2, 5), (4, 35)]);
-        let (info, taken) = (merged.info.unwrap(), sample().info.unwrap().taken_ns);
+        let info = merged.info.unwrap();
+        let taken = sample().info.unwrap().taken_ns;
         assert_eq!((&*info.host, info.taken_ns), ("a, b", taken + 700));
         assert_eq!([0, 2].map(|at| merged.processes[at].ended_ns), [None, Some(taken)]);
     }

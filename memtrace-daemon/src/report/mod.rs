@@ -203,7 +203,8 @@ Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
                 ..Domain::default()
             });
             for (stack, kind) in [(1, "shared"), (1, "anonymous"), (2, "anonymous"), (0, "anonymous")] {
-                let (kind, counters) = (kind.into(), counters(resident << 18));
+                let kind = kind.into();
+                let counters = counters(resident << 18);
                 snapshot.usages.push(Usage { process: 1, domain, stack, kind, counters, ..Usage::default() });
             }
         }
@@ -223,7 +224,8 @@ Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
         let places = parts.map(|part| text.find(part));
         assert!(places[0].is_some() && places.is_sorted() && !text.contains(" 4. "), "{text}");
 
-        let (mut snapshot, mut out) = (with_pages(4), Vec::new());
+        let mut snapshot = with_pages(4);
+        let mut out = Vec::new();
         let selection = Selection { domain: Some("resident".into()), ..Selection::default() };
         selection.apply(&mut snapshot, Format::Folded).unwrap();
         write(snapshot, Format::Folded, &selection, &mut out).unwrap();
@@ -263,7 +265,8 @@ server: worker (11);main;insert;grow 2097152
             }
         };
         use serde_json::json;
-        let (process, two) = (&json["processes"][1], 2 << 20);
+        let process = &json["processes"][1];
+        let two = 2 << 20;
         has(&json, json!({"lost_events": 0}));
         has(
             process,

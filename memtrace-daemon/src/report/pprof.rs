@@ -122,7 +122,8 @@ impl<'a> Builder<'a> {
     }
 
     fn mapping(&mut self, module: &str) -> u64 {
-        let (file, id) = (self.string(module), self.mappings.len() as u64 + 1);
+        let file = self.string(module);
+        let id = self.mappings.len() as u64 + 1;
         *self.mappings.entry(file).or_insert_with(|| {
             self.profile.mappings.push(Mapping { id, file, has_functions: true });
             id
@@ -130,8 +131,8 @@ impl<'a> Builder<'a> {
     }
 
     fn line(&mut self, frame: &Frame) -> Line {
-        let (name, file) =
-            (self.string(&frames::function(frame)), self.string(frame.file.as_deref().unwrap_or("")));
+        let name = self.string(&frames::function(frame));
+        let file = self.string(frame.file.as_deref().unwrap_or(""));
         let id = self.functions.len() as u64 + 1;
         let function = *self.functions.entry((name, file)).or_insert_with(|| {
             self.profile.functions.push(Function { id, name, file });
@@ -143,15 +144,15 @@ impl<'a> Builder<'a> {
     /// One call, after the calls that were inlined into it.
     fn location(&mut self, frames: &[&Frame]) -> u64 {
         let mapping = self.mapping(frames[0].module.as_deref().unwrap_or(""));
-        let (id, lines) =
-            (self.profile.locations.len() as u64 + 1, frames.iter().map(|it| self.line(it)).collect());
+        let id = self.profile.locations.len() as u64 + 1;
+        let lines = frames.iter().map(|it| self.line(it)).collect();
         self.profile.locations.push(Location { id, mapping, lines });
         id
     }
 
     fn sample(&mut self, snapshot: &'a Snapshot, usage: &Usage, views: &[(View, &str)], cut: u64) {
-        let (stack, frame) =
-            (&snapshot.stacks[usage.stack as usize], |&index: &u32| &snapshot.frames[index as usize]);
+        let stack = &snapshot.stacks[usage.stack as usize];
+        let frame = |&index: &u32| &snapshot.frames[index as usize];
         let mut locations = Vec::new();
         for call in stack.frames.split_inclusive(|index| !frame(index).inlined) {
             let known = self.locations.get(call).copied();
@@ -162,7 +163,8 @@ impl<'a> Builder<'a> {
         if !stack.truncation.is_empty() || locations.is_empty() {
             locations.push(cut);
         }
-        let (process, domain) = (&snapshot.processes[usage.process as usize], domain_of(snapshot, usage));
+        let process = &snapshot.processes[usage.process as usize];
+        let domain = domain_of(snapshot, usage);
         let labels = [
             ("pid", &*process.pid.to_string()),
             ("process", frames::program(process)),
@@ -194,10 +196,8 @@ pub fn write(snapshot: &Snapshot, view: View, out: &mut dyn Write) -> io::Result
         views.push((view, view.name()));
     }
     for &(it, name) in &views {
-        let (objects, space) = (
-            builder.value_type(&format!("{name}_objects"), "count"),
-            builder.value_type(&format!("{name}_space"), "bytes"),
-        );
+        let objects = builder.value_type(&format!("{name}_objects"), "count");
+        let space = builder.value_type(&format!("{name}_space"), "bytes");
         if it == view {
             builder.profile.default_sample_type = space.name;
         }

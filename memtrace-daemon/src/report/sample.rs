@@ -84,7 +84,8 @@ pub const HOSTILE: &str = "a\x1b[2J\nb;c\u{9b}\u{202e}<i>\"' 7";
 
 /// The same, with every name replaced.
 pub fn hostile() -> Snapshot {
-    let (mut snapshot, name) = (sample(), || HOSTILE.to_owned());
+    let mut snapshot = sample();
+    let name = || HOSTILE.to_owned();
     snapshot.info.as_mut().unwrap().host = name();
     for frame in &mut snapshot.frames {
         (frame.function, frame.file, frame.module) = (Some(name()), Some(name()), Some(name()));

@@ -164,7 +164,8 @@ pub fn domain_of<'a>(snapshot: &'a Snapshot, usage: &Usage) -> &'a Domain {
 
 /// Keeps the items that are `wanted`, and returns each old index's new one.
 fn retain<T>(items: &mut Vec<T>, mut wanted: impl FnMut(usize, &T) -> bool) -> Vec<Option<u32>> {
-    let (mut moves, mut kept) = (Vec::new(), 0..);
+    let mut moves = Vec::new();
+    let mut kept = 0..;
     items.retain(|item| {
         let index = wanted(moves.len(), item).then(|| kept.next()).flatten();
         moves.push(index);
@@ -205,7 +206,8 @@ impl Selection {
             .sort_by_key(|usage| Reverse((self.view.of(usage.counters), View::Allocated.of(usage.counters))));
         // Text has its own limit, and sums what a filter leaves.
         if let Some(top) = self.top.filter(|_| format != Format::Text) {
-            let (mut usages, mut seen) = (std::mem::take(&mut snapshot.usages), hashbrown::HashMap::new());
+            let mut usages = std::mem::take(&mut snapshot.usages);
+            let mut seen = hashbrown::HashMap::new();
             usages.retain(|usage| {
                 *seen.entry(domain_key(domain_of(snapshot, usage))).and_modify(|n| *n += 1).or_insert(1)
                     <= top

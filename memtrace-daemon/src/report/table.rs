@@ -38,6 +38,7 @@ pub fn shorten(text: &str, width: usize) -> String {
     if len <= width {
         return text.into();
     }
-    let (head, tail) = (width * 2 / 3, width - width * 2 / 3 - 1);
+    let head = width * 2 / 3;
+    let tail = width - width * 2 / 3 - 1;
     text.chars().take(head).chain(['…']).chain(text.chars().skip(len - tail)).collect()
 }

@@ -17,11 +17,13 @@ pub fn sum(parts: &[&Timeline], limit: usize) -> Option<Timeline> {
         // For each interval: the change of the value at its end, and how far the maximum lies above that.
         let mut changes = BTreeMap::<u64, (i128, i128)>::new();
         for part in parts {
-            let (mut before, mut at) = (0, 0);
+            let mut before = 0;
+            let mut at = 0;
             for run in part.start_ns.chunk_by(|&a, &b| start_of(a) == start_of(b)) {
                 let max = part.max_bytes[at..at + run.len()].iter().copied().max().unwrap_or(0);
                 at += run.len();
-                let (end, change) = (part.end_bytes[at - 1], changes.entry(start_of(run[0])).or_default());
+                let end = part.end_bytes[at - 1];
+                let change = changes.entry(start_of(run[0])).or_default();
                 change.0 += i128::from(end) - i128::from(before);
                 change.1 += i128::from(max.saturating_sub(end));
                 before = end;
@@ -31,7 +33,8 @@ pub fn sum(parts: &[&Timeline], limit: usize) -> Option<Timeline> {
             interval *= 2;
             continue;
         }
-        let (mut sum, mut end) = (Timeline { interval_ns: interval, ..Timeline::default() }, 0);
+        let mut sum = Timeline { interval_ns: interval, ..Timeline::default() };
+        let mut end = 0;
         for (start, (change, above)) in changes {
             end += change;
             sum.start_ns.push(start);

@@ -87,7 +87,8 @@ fn write_segment(
     device: u32,
     (segment, blocks): &Filled,
 ) -> io::Result<()> {
-    let (mut tiles, mut free_from) = (Vec::new(), segment.address);
+    let mut tiles = Vec::new();
+    let mut free_from = segment.address;
     for block in blocks.iter().copied().map(Some).chain([None]) {
         let size = block.map_or(end(segment), |block| block.address).saturating_sub(free_from);
         tiles.extend((size > 0).then(|| Detail { address: free_from, size, ..Detail::default() }));

@@ -105,14 +105,16 @@ fn absorb(sum: &mut Process, more: Process) -> Vec<u32> {
 /// Workers have one parent, or parents that are workers, and differ only in the numbers in their command lines.
 /// The first stands for all. Their usages are not yet joined.
 pub fn join(snapshot: &mut Snapshot) {
-    let (mut joined, mut moves) = (Vec::<Process>::new(), Vec::new());
-    let (mut place_of, mut stand_in) = (HashMap::new(), HashMap::new());
+    let mut joined = Vec::<Process>::new();
+    let mut moves = Vec::new();
+    let mut place_of = HashMap::new();
+    let mut stand_in = HashMap::new();
     for mut process in snapshot.processes.drain(..) {
         process.parent_id = stand_in.get(&process.parent_id).copied().unwrap_or(process.parent_id);
         let name = frames::command_line(&process).replace(|c: char| c.is_ascii_digit(), "");
         let fate = (process.state, process.exit_code, process.exit_signal, process.oom_killed);
-        let (id, place) =
-            (process.id, *place_of.entry((process.parent_id, name, fate)).or_insert(joined.len()));
+        let id = process.id;
+        let place = *place_of.entry((process.parent_id, name, fate)).or_insert(joined.len());
         let domains = match joined.get_mut(place) {
             Some(first) => absorb(first, process),
             None => {

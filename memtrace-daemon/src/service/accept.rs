@@ -182,7 +182,8 @@ async fn serve(
     }
     let is_welcome = AtomicBool::new(is_local || caller.rights == Rights::Full);
     let service = service_fn(|request: hyper::Request<_>| {
-        let (mut caller, site) = (caller.clone(), site.clone());
+        let mut caller = caller.clone();
+        let site = site.clone();
         let gate = gate.as_ref().filter(|_| caller.rights == Rights::Stranger);
         let objection = gate.and_then(|gate| gate.objection(request.headers()));
         if gate.is_some() && objection.is_none() {

@@ -47,7 +47,8 @@ impl Service {
         caller: &Caller,
         work: impl FnOnce(&Tracer, Option<u32>) -> Result<T, E> + Send + 'static,
     ) -> Reply<T> {
-        let (tracer, user) = (self.0.tracer.clone(), caller.user());
+        let tracer = self.0.tracer.clone();
+        let user = caller.user();
         outbox::in_turn(caller, move || work(&tracer, user).map_err(Into::into)).await.map(Response::new)
     }
 
@@ -58,7 +59,8 @@ impl Service {
         subset: Subset,
         with_stacks: bool,
     ) -> Reply<Pieces<Snapshot>> {
-        let (tracer, query) = (self.0.tracer.clone(), Query { pids, viewer: caller.user() });
+        let tracer = self.0.tracer.clone();
+        let query = Query { pids, viewer: caller.user() };
         let take = move || Ok(tracer.snapshot(query, subset, with_stacks)?.into_pieces().collect());
         self.0.outboxes.send(caller, take).await.map(Response::new)
     }
@@ -102,10 +104,12 @@ impl Memtrace for Service {
             ))
         };
         let format = Format::from_str(&format, true).map_err(unknown)?;
-        let (tracer, query) = (self.0.tracer.clone(), Query { pids, viewer: caller.user() });
+        let tracer = self.0.tracer.clone();
+        let query = Query { pids, viewer: caller.user() };
         let export = move || {
-            let (mut snapshot, selection, mut bytes) =
-                (tracer.snapshot(query, Subset::All, true)?, Selection::default(), Vec::new());
+            let mut snapshot = tracer.snapshot(query, Subset::All, true)?;
+            let selection = Selection::default();
+            let mut bytes = Vec::new();
             selection
                 .apply(&mut snapshot, format)
                 .map_err(|error| Status::failed_precondition(error.to_string()))?;

@@ -65,7 +65,8 @@ impl Site {
     }
 
     pub async fn answer(self, caller: Caller, mut request: Request<Incoming>) -> Response {
-        let (in_grpc, path) = (is_grpc(&request), request.uri().path());
+        let in_grpc = is_grpc(&request);
+        let path = request.uri().path();
         let domain = path.strip_prefix("/debug/pprof/").map(String::from);
         let denial = match caller.rights {
             Rights::Stranger => Some("you have not been admitted"),
@@ -91,8 +92,9 @@ impl Site {
         }
 
         let kind = if domain.is_some() { "application/octet-stream" } else { METRICS };
-        let (state, user, query) =
-            (self.state.clone(), caller.user(), request.uri().query().unwrap_or("").to_owned());
+        let state = self.state.clone();
+        let user = caller.user();
+        let query = request.uri().query().unwrap_or("").to_owned();
         let write = move || match domain {
             Some(domain) => profile::write(&state.tracer, user, &domain, &query),
             None => metrics::write(&state),

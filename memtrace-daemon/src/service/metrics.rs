@@ -116,7 +116,8 @@ impl Scrape {
         );
 
         let label = |it: &Process| {
-            let (pid, uid) = (it.pid.to_string(), it.uid.map(|uid| uid.to_string()).unwrap_or_default());
+            let pid = it.pid.to_string();
+            let uid = it.uid.map(|uid| uid.to_string()).unwrap_or_default();
             with(
                 &[],
                 &[
@@ -140,8 +141,8 @@ impl Scrape {
         let mut domains = Vec::new();
         for (labels, process) in &listed {
             for it in process.domains.iter().filter(|it| is_current(process, it)).take(MAX_DOMAINS) {
-                let (device, estimated) =
-                    (it.device.as_deref().unwrap_or(""), if it.estimated { "true" } else { "false" });
+                let device = it.device.as_deref().unwrap_or("");
+                let estimated = if it.estimated { "true" } else { "false" };
                 domains.push((
                     with(labels, &[("domain", &it.name), ("device", device), ("estimated", estimated)]),
                     it,
@@ -207,7 +208,8 @@ impl Scrape {
 }
 
 pub fn write(state: &State) -> Result<Vec<u8>, tonic::Status> {
-    let (tracer, mut scrape) = (&state.tracer, Scrape::default());
+    let tracer = &state.tracer;
+    let mut scrape = Scrape::default();
     scrape.processes(
         tracer.snapshot(Query::default(), Subset::Running, false)?.processes,
         state.metrics_processes,

@@ -62,7 +62,8 @@ impl Server {
     }
 
     pub fn prepare(args: &Args, store: Option<Arc<Store>>) -> anyhow::Result<Self> {
-        let (network, mut ports) = (&args.network, Vec::new());
+        let network = &args.network;
+        let mut ports = Vec::new();
         let gate = Gate::new(network)?;
         let with_profiles = network.insecure && gate.is_open();
         if let Some(address) = network.listen {
@@ -71,7 +72,8 @@ impl Server {
         if let Some(address) = network.metrics {
             ports.push((bind(address, "--metrics")?, Port::Metrics { with_profiles }));
         }
-        let (group, max_memory) = (args.socket_group, args.max_memory);
+        let group = args.socket_group;
+        let max_memory = args.max_memory;
         Ok(Self { ports, group, store, max_memory, metrics_processes: network.metrics_processes })
     }
 

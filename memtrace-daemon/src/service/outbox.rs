@@ -181,7 +181,8 @@ mod tests {
     #[tokio::test]
     async fn a_full_outbox_waits_for_readers_and_drops_what_is_not_read() {
         let mut outboxes = Outboxes { patience: Duration::MAX, ..Outboxes::new(64 << 20) };
-        let (one, other) = (caller(Rights::User(1)), caller(Rights::User(2)));
+        let one = caller(Rights::User(1));
+        let other = caller(Rights::User(2));
         let mut first = ask(&outboxes, &one).await;
         assert!(waits(ask(&outboxes, &other)).await);
         ask(&outboxes, &caller(Rights::Full)).await;
@@ -196,7 +197,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_user_with_eight_open_replies_only_holds_up_that_user() {
-        let (outboxes, greedy, mut open) = (Outboxes::new(u64::MAX), caller(Rights::User(1)), Vec::new());
+        let outboxes = Outboxes::new(u64::MAX);
+        let greedy = caller(Rights::User(1));
+        let mut open = Vec::new();
         for _ in 0..8 {
             open.push(ask(&outboxes, &greedy).await);
         }

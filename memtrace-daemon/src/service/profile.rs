@@ -16,7 +16,8 @@ pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> R
             "the profiles are heap, allocs, resident, mapped, torch, cuda and pinned",
         ));
     }
-    let (mut pids, mut device) = (Vec::new(), None);
+    let mut pids = Vec::new();
+    let mut device = None;
     for (key, value) in form_urlencoded::parse(query.as_bytes()) {
         match &*key {
             "pid" => pids.push(value.parse().map_err(|_| Status::invalid_argument("pid must be a number"))?),
@@ -37,8 +38,8 @@ pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> R
     snapshot.processes.iter_mut().for_each(|process| process.label = metrics::name(process));
     // A domain that nothing is using now has an empty profile, which is no error.
     let is_used = !snapshot.usages.is_empty();
-    let (selection, mut bytes) =
-        (Selection { domain: is_used.then(|| domain.into()), ..Selection::default() }, Vec::new());
+    let selection = Selection { domain: is_used.then(|| domain.into()), ..Selection::default() };
+    let mut bytes = Vec::new();
     selection.apply(&mut snapshot, Format::Pprof).map_err(|error| Status::internal(error.to_string()))?;
     report::write(snapshot, Format::Pprof, &selection, &mut bytes)?;
     Ok(bytes)

@@ -137,7 +137,8 @@ mod tests {
     #[test]
     fn leaves_other_peoples_files_and_sockets_alone() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, socket) = (folder.path().join("file"), folder.path().join("socket"));
+        let file = folder.path().join("file");
+        let socket = folder.path().join("socket");
         fs::write(&file, "data").unwrap();
         let _theirs = UnixListener::bind(&socket).unwrap();
         assert!(matches!(Socket::claim(&file), Err(SocketError::NotASocket(_))));

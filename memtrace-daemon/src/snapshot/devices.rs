@@ -12,7 +12,8 @@ use crate::{
 /// `all` are the domains of the same process.
 pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Pool> {
     let Domain::Torch(device) = summary.domain else { return None };
-    let (pool, live) = (&summary.pool, summary.statement.total.live.bytes);
+    let pool = &summary.pool;
+    let live = summary.statement.total.live.bytes;
     let unseen = summary.statement.accounts.iter().find(|account| account.stack.cut == Some(Cut::Unseen));
     let unseen_bytes = unseen.map_or(0, |account| account.counters.live.bytes);
     let of_cuda =

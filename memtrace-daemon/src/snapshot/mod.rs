@@ -166,7 +166,8 @@ impl Session {
     }
 
     fn domain(&self, image: &Summary, summary: &DomainSummary) -> proto::Domain {
-        let (statement, mut kinds) = (&summary.statement, BTreeMap::<_, u64>::new());
+        let statement = &summary.statement;
+        let mut kinds = BTreeMap::<_, u64>::new();
         for (backing, account) in statement.accounts.iter().filter_map(|it| Some((it.backing?, it))) {
             *kinds.entry(backing).or_default() += account.counters.live.bytes;
         }

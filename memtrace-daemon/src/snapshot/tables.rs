@@ -76,7 +76,8 @@ impl<'a> Tables<'a> {
             return index;
         }
         let index = self.stacks.len() as u32;
-        let (mut frames, mut python) = (Vec::new(), stack.python.iter().peekable());
+        let mut frames = Vec::new();
+        let mut python = stack.python.iter().peekable();
         let site = stack.merged.unwrap_or_default();
         if stack.merged.is_some() {
             frames.extend(stack.frames[..site.native.into()].iter().flat_map(|&frame| self.frame(frame)));

@@ -96,7 +96,8 @@ fn unpacks_modestly(elf: &Elf) -> bool {
 
 fn checksum(file: &File) -> Option<u32> {
     file.metadata().ok().filter(|metadata| metadata.len() <= MAX_CHECKSUMMED)?;
-    let (mut reader, mut hasher) = (BufReader::new(elf::Cursor::new(file)), crc32fast::Hasher::new());
+    let mut reader = BufReader::new(elf::Cursor::new(file));
+    let mut hasher = crc32fast::Hasher::new();
     loop {
         let bytes = reader.fill_buf().ok()?;
         if bytes.is_empty() {

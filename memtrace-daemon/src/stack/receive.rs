@@ -139,7 +139,8 @@ impl Unwinder {
     /// Finishes a walk from the pages that came before it, and teaches the kernel the rules that it took.
     pub fn finish(&mut self, image: &mut Image, walk: &Walk, addresses: &[u64]) {
         let Parts { mut pages, python, .. } = image.stacks.take_parts(&walk.header);
-        let (mut walk, mut addresses) = (*walk, addresses.to_vec());
+        let mut walk = *walk;
+        let mut addresses = addresses.to_vec();
         let cut = self.unwind(&image.mappings, &mut walk, &mut pages, &mut addresses);
         let stack = self.assemble(image, &walk, &addresses, cut, &python);
         image.stacks.copied.insert(walk.header.tid, stack);
@@ -152,7 +153,8 @@ impl Unwinder {
         pages: &mut Pages,
         addresses: &mut Vec<u64>,
     ) -> Option<Cut> {
-        let (start, mut miss) = (walk.registers.sp, miss(walk));
+        let start = walk.registers.sp;
+        let mut miss = miss(walk);
         let registers = &mut walk.registers;
         loop {
             let rule = match mappings.find(registers.pc) {
@@ -197,7 +199,8 @@ impl Unwinder {
                 addresses = real;
             }
         }
-        let (mut frames, mut evaluators) = (Vec::with_capacity(addresses.len()), Vec::new());
+        let mut frames = Vec::with_capacity(addresses.len());
+        let mut evaluators = Vec::new();
         for &address in addresses {
             let found = image.mappings.find(address);
             if found.is_some_and(|(file, offset)| self.rules.is_evaluator(file, offset)) {

@@ -45,7 +45,8 @@ impl UnwindTable {
     }
 
     fn from_elf(file: &File, elf: &Elf) -> Option<Self> {
-        let (segments, endian) = (Segments::of(elf), elf.endian());
+        let segments = Segments::of(elf);
+        let endian = elf.endian();
         let read = |address, len: u64| segments.read(file, address, len.min(MAX_SECTION_LEN));
         let mut bases = BaseAddresses::default();
         let header = elf.elf_program_headers().iter().find(|header| header.p_type(endian) == PT_GNU_EH_FRAME);
@@ -59,7 +60,8 @@ impl UnwindTable {
             Some(section) => (section.address(), section.size()),
             None => (parsed.as_ref()?.eh_frame_ptr().direct().ok()?, u64::MAX),
         };
-        let (frames, bases) = (read(address, len)?, bases.set_eh_frame(address));
+        let frames = read(address, len)?;
+        let bases = bases.set_eh_frame(address);
         let index = match parsed.is_some_and(|parsed| parsed.table().is_some()) {
             true => Index::Linker(header?),
             false => Index::Ours(build_index(&EhFrame::new(&frames, LittleEndian), &bases)),
@@ -92,7 +94,8 @@ impl UnwindTable {
         read: impl Fn(&Range<u64>) -> Option<Vec<u8>>,
         mut wanted: impl FnMut(u64) -> bool,
     ) -> Vec<Range<u64>> {
-        let (mut parts, section) = (vec![function], EhFrame::new(&self.frames, LittleEndian));
+        let mut parts = vec![function];
+        let section = EhFrame::new(&self.frames, LittleEndian);
         for next in 0..MAX_PARTS {
             let Some(part) = parts.get(next) else { break };
             for target in x86_64::jump_targets(&read(part).unwrap_or_default(), part.start) {
@@ -128,7 +131,8 @@ impl UnwindTable {
 }
 
 fn build_index(section: &EhFrame<Bytes>, bases: &BaseAddresses) -> Vec<(u64, usize)> {
-    let (mut functions, mut entries) = (Vec::new(), section.entries(bases));
+    let mut functions = Vec::new();
+    let mut entries = section.entries(bases);
     while let Ok(Some(entry)) = entries.next() {
         if let CieOrFde::Fde(partial) = entry
             && let Ok(entry) = partial.parse(EhFrame::cie_from_offset)

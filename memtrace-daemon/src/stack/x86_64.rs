@@ -51,7 +51,8 @@ fn operations<'a>(
     section: &EhFrame<Bytes<'a>>,
 ) -> Option<Vec<Operation<Bytes<'a>>>> {
     let encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 4 };
-    let (mut parser, mut operations) = (expression.get(section).ok()?.operations(encoding), Vec::new());
+    let mut parser = expression.get(section).ok()?.operations(encoding);
+    let mut operations = Vec::new();
     while let Some(operation) = parser.next().ok()? {
         operations.push(operation);
     }

@@ -85,7 +85,8 @@ impl Tracer {
     pub fn start(settings: Settings) -> anyhow::Result<Self> {
         let Settings { heap, sample_interval, max_overhead, max_memory, ring_size, rss_threshold, .. } =
             settings;
-        let (idle_probes, needs_pins) = (heap == HeapMode::Floor, !kernel::perf::has_unswappable_scopes());
+        let idle_probes = heap == HeapMode::Floor;
+        let needs_pins = !kernel::perf::has_unswappable_scopes();
         let options = kernel::Options {
             ring_size,
             sample_interval,
@@ -96,7 +97,8 @@ impl Tracer {
         };
         let Kernel { attached, maps, programs, rings, tasks, skips, no_faults, mut log } =
             kernel::load(&options).context("can't load the eBPF programs")?;
-        let (maps, ring_bytes) = (Arc::new(maps), rings.len() as u64 * u64::from(ring_size));
+        let maps = Arc::new(maps);
+        let ring_bytes = rings.len() as u64 * u64::from(ring_size);
         let prober = Prober::new(programs, maps.clone(), settings.safe_returns)
             .context("can't use tracefs, in which the probes are defined")?;
         let health = Health::new();
@@ -113,7 +115,8 @@ impl Tracer {
 
         let (symbols, symbols_inbox) = Worker::new();
         symbols_inbox.start("symbols", &health, move || Symbols::new(settings.debug_folders))?;
-        let (subscribers, keeper) = (broadcast::Sender::new(MAX_LAG), settings.keeper);
+        let subscribers = broadcast::Sender::new(MAX_LAG);
+        let keeper = settings.keeper;
         let newsroom = Newsroom {
             session,
             symbols,
@@ -124,7 +127,8 @@ impl Tracer {
         };
 
         let (drain, deliveries) = Drain::start(rings, (max_memory / 8) as usize, &health)?;
-        let (engine, (follower, follower_inbox)) = (EngineHandle(drain), Worker::<Follower>::new());
+        let engine = EngineHandle(drain);
+        let (follower, follower_inbox) = Worker::<Follower>::new();
         let asked = follower.clone();
         let request = move |request| asked.post(Box::new(move |follower| follower.meet(request)));
         let limits =
@@ -136,8 +140,8 @@ impl Tracer {
             move || log.flush(),
         )?;
 
-        let (handle, pins) =
-            (engine.clone(), needs_pins.then(|| Pins::start(tasks, engine.clone(), &health)).transpose()?);
+        let handle = engine.clone();
+        let pins = needs_pins.then(|| Pins::start(tasks, engine.clone(), &health)).transpose()?;
         follower_inbox.start("follow", &health, move || {
             Follower::new(maps, handle, prober, probe::Settings { heap, max_overhead, pins })
         })?;
@@ -183,8 +187,9 @@ impl Tracer {
         subset: Subset,
         with_stacks: bool,
     ) -> Result<Snapshot, SnapshotError> {
-        let (engine, follower, session) =
-            (self.engine.clone(), self.follower.clone(), self.newsroom.session.clone());
+        let engine = self.engine.clone();
+        let follower = self.follower.clone();
+        let session = self.newsroom.session.clone();
         let take = move |symbols: Option<&mut Symbols>| {
             let pids = query.pids.clone();
             // What the processes have mapped so far gets its probes first, or would show as not yet probed.

@@ -78,7 +78,8 @@ impl Listener for Newsroom {
     }
 
     fn tell_incidents(&self, notices: Vec<Notice>, capture: Option<Capture>) {
-        let (this, all) = (self.clone(), Vec::from_iter(notices.into_iter().map(|notice| self.news(notice))));
+        let this = self.clone();
+        let all = Vec::from_iter(notices.into_iter().map(|notice| self.news(notice)));
         for (&kind, total) in INCIDENTS.iter().zip(&*self.incidents) {
             let count = all.iter().filter(|news| news.event.kind() == kind).count();
             total.fetch_add(count as u64, Ordering::Relaxed);

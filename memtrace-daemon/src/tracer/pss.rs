@@ -20,7 +20,8 @@ impl Pss {
         known.retain(|_, (_, until)| *until > clock::now());
         for process in snapshot.processes.iter_mut().filter(|process| process.state() == State::Running) {
             let read = || {
-                let (start, pss) = (clock::now(), running::pss(process.pid));
+                let start = clock::now();
+                let pss = running::pss(process.pid);
                 (pss, start + (clock::now() - start) * THRIFT)
             };
             let (pss, _) = *known.entry(process.id).or_insert_with(read);

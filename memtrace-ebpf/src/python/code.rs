@@ -63,7 +63,8 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     }
 
     let state = &mut walker.thread.python;
-    let (Code { address, first_traceable, copies, .. }, walk) = (state.cursor.code, state.buffer.walk);
+    let Code { address, first_traceable, copies, .. } = state.cursor.code;
+    let walk = state.buffer.walk;
     let lines = [state.long_table, state.hash];
     *state.buffer.known(address) = Known { address, walk, id: state.code_id, first_traceable, copies, lines };
 
@@ -95,7 +96,8 @@ fn address_of(state: &State, which: u32) -> u64 {
 /// For the part that the buffer's header names.
 #[inline(always)]
 fn add_fingerprint(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
-    let (which, walker) = (thread.python.buffer.piece.part, &mut Walker { thread, interpreter });
+    let which = thread.python.buffer.piece.part;
+    let walker = &mut Walker { thread, interpreter };
     let address = address_of(&walker.thread.python, which);
     if which == part::FILE && address == walker.thread.python.last_file[0] {
         walker.thread.python.hash = walker.thread.python.last_file[1];
@@ -115,7 +117,8 @@ fn add_fingerprint(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
 /// line table will do if the code has a number.
 #[inline(always)]
 fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
-    let (state, layout) = (&mut walker.thread.python, walker.interpreter);
+    let state = &mut walker.thread.python;
+    let layout = walker.interpreter;
     let in_page = PAGE_SIZE as u32 - address as u32 % PAGE_SIZE as u32;
     let loaded = in_page.min(FIRST_LOAD).max(layout.text_header_len);
     state.buffer.load(address, loaded).then_some(())?;
@@ -128,7 +131,8 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     let numbered = state.cursor.code.version != 0;
     if which == part::LINES && text.len > MAX_POOLED && state.sees_malloc != 0 {
         // Another table at this address would have come from malloc, in a walk that did not meet this one.
-        let (key, walk) = (mix(mix(SEED, address), text.len.into()), state.buffer.walk);
+        let key = mix(mix(SEED, address), text.len.into());
+        let walk = state.buffer.walk;
         let known = state.buffer.known(state.cursor.code.address);
         state.long_table = key;
         if known.walk + 1 == walk && known.lines[0] == key {
@@ -152,7 +156,9 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
 #[inline(always)]
 fn hash_words(step: u64, walker: &mut Walker) -> i64 {
     let state = &mut walker.thread.python;
-    let (start, len, mut hash) = (state.text_start as u32, state.text.len, state.hash);
+    let start = state.text_start as u32;
+    let len = state.text.len;
+    let mut hash = state.hash;
     let done = 8 * WORDS_PER_STEP * step as u32;
     // Offsets into the buffer wrap around, so the next piece takes the place of the last.
     if done != 0
@@ -177,8 +183,10 @@ fn hash_words(step: u64, walker: &mut Walker) -> i64 {
 /// Sends the piece that the buffer's header names, and makes it name the next.
 #[inline(always)]
 fn send_piece(thread: &mut Thread, layout: &Interpreter) -> i64 {
-    let (walk, state) = (&thread.stack.walk, &mut thread.python);
-    let (which, offset) = (state.buffer.piece.part, state.buffer.piece.offset);
+    let walk = &thread.stack.walk;
+    let state = &mut thread.python;
+    let which = state.buffer.piece.part;
+    let offset = state.buffer.piece.offset;
     let address = address_of(state, which);
     if offset == 0 {
         let text = state

@@ -138,7 +138,8 @@ fn find_top_frame(thread: &mut Thread, layout: &Interpreter) -> bool {
 
 #[inline(always)]
 fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
-    let (state, layout) = (&mut walker.thread.python, walker.interpreter);
+    let state = &mut walker.thread.python;
+    let layout = walker.interpreter;
     if state.thread_state == 0 || !state.buffer.load(state.thread_state, layout.thread_len) {
         let Some(next @ 1..) = user_word(state.interpreter + u64::from(layout.interpreter_next)) else {
             return STOP;
@@ -166,8 +167,9 @@ fn visit_frame(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
             Visit::Frame if state.depth >= MAX_FRAMES as u64 => end::TOO_DEEP,
             Visit::Frame if code::identify(thread, interpreter) => {
                 let Thread { python: state, stack, .. } = thread;
-                let (code, instruction, call) =
-                    (state.code_id, state.cursor.instruction, state.cursor.call.into());
+                let code = state.code_id;
+                let instruction = state.cursor.instruction;
+                let call = state.cursor.call.into();
                 state.record.frames[opaque(state.depth) as usize % MAX_FRAMES] =
                     PythonFrame { code, instruction, call };
                 state.depth += 1;

@@ -52,7 +52,8 @@ fn a_table_of_gigabytes_in_a_file_of_holes_is_not_read() {
     let mut trial = Trial::start(&sandbox);
     for name in [".symtab", ".strtab", ".dynsym", ".dynstr", ".note.gnu.build-id", ".eh_frame"] {
         trial.call(name, "-g", |elf| {
-            let (file, mut headers) = (writable(&sandbox, name), [0; 8]);
+            let file = writable(&sandbox, name);
+            let mut headers = [0; 8];
             file.read_exact_at(&mut headers, 40).unwrap();
             let header =
                 u64::from_le_bytes(headers) + 64 * elf.section_by_name(name).unwrap().index().0 as u64;

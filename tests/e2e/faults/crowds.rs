@@ -21,7 +21,8 @@ fn a_thousand_threads_at_attach() {
 #[test]
 fn ten_thousand_short_lived_children() {
     let sandbox = need!(Sandbox::new());
-    let (program, mut shell) = (sandbox.program("children"), shell(&sandbox));
+    let program = sandbox.program("children");
+    let mut shell = shell(&sandbox);
     let daemon = Daemon::start(&sandbox, &["--keep-exited=50", "--follow-pid", &shell.pid]);
     // The daemon holds each file that a kept process has mapped.
     shell.order(&format!("{program} leaf 0"));

@@ -33,7 +33,8 @@ fn a_busy_target_computes_the_same_whatever_happens_to_the_daemon() {
 #[test]
 fn a_command_outlives_a_killed_daemon() {
     let sandbox = need!(Sandbox::new());
-    let ((input, mut typed), (mut printed, output)) = (io::pipe().unwrap(), io::pipe().unwrap());
+    let (input, mut typed) = io::pipe().unwrap();
+    let (mut printed, output) = io::pipe().unwrap();
     let script = "touch started; read line; echo $line | tr a-z A-Z";
     let daemon =
         Daemon::spawn(&sandbox, sandbox.traced(&[], &["sh", "-c", script]).stdin(input).stdout(output));
@@ -46,7 +47,8 @@ fn a_command_outlives_a_killed_daemon() {
 
 #[test]
 fn two_daemons_on_one_target_are_both_exact_and_end_apart() {
-    let (first, second) = (need!(Sandbox::new()), need!(Sandbox::new()));
+    let first = need!(Sandbox::new());
+    let second = need!(Sandbox::new());
     let mut target = Server::start(&first);
     let staying = Daemon::start(&first, &["--follow-pid", &target.pid]);
     let counts = |daemon: &Daemon| {

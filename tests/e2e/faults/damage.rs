@@ -22,7 +22,8 @@ impl Library {
         let range = |(start, len): (u64, u64)| start as usize..(start + len) as usize;
         let function = elf.symbol_by_name("relay").map(|it| range((it.address(), it.size()))).unwrap();
         let mut parts: Vec<_> = elf.sections().filter_map(|it| it.file_range().map(range)).collect();
-        let (first, last) = (parts[0].start, parts.last().unwrap().end);
+        let first = parts[0].start;
+        let last = parts.last().unwrap().end;
         parts.extend([0..64, 64..first, last..bytes.len()]);
         parts.retain(|part| !part.is_empty());
         Self { bytes, function, parts }
@@ -89,7 +90,8 @@ fn corrupt_python_structures_cut_a_stack_and_spoil_no_later_one() {
     let script = repository().join("tests/programs/corrupt_python.py");
     for python in env::var("MEMTRACE_TEST_PYTHONS").unwrap_or("python3".into()).split(':') {
         let output = succeed(&mut sandbox.traced(&[], &[python, "-S", script.to_str().unwrap(), &library]));
-        let (calls, report) = (text(&output.stdout).trim().parse::<u64>().unwrap(), sandbox.report());
+        let calls = text(&output.stdout).trim().parse::<u64>().unwrap();
+        let report = sandbox.report();
         assert_eq!(
             (report.by("allocate_with").allocated_count, report.lost_events),
             (calls + 1, 0),

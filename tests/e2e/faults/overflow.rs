@@ -64,7 +64,8 @@ fn a_block_whose_free_was_lost_goes_when_its_address_is_used_again() {
 #[test]
 fn a_child_that_the_full_map_of_processes_cannot_take_runs_and_its_parent_is_marked() {
     let sandbox = need!(Sandbox::new());
-    let (mut target, mut calm) = (Server::start(&sandbox), Server::start(&sandbox));
+    let mut target = Server::start(&sandbox);
+    let mut calm = Server::start(&sandbox);
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &target.pid, "--follow-pid", &calm.pid]);
     let mut fill = sandbox.command(sandbox.program("fill_map"));
     let full = Server::spawn(fill.args([&daemon.pid().to_string(), "PROCESSES"]));

@@ -32,7 +32,8 @@ impl Drop for Stopped {
 
 #[test]
 fn health_and_the_watchdog_follow_the_engine() {
-    let (sandbox, grpcurl) = (need!(Sandbox::new()), need!(tool("grpcurl/bin/grpcurl")));
+    let sandbox = need!(Sandbox::new());
+    let grpcurl = need!(tool("grpcurl/bin/grpcurl"));
     let systemd = UnixDatagram::bind(sandbox.path("notify")).unwrap();
     systemd.set_nonblocking(true).unwrap();
     let mut command = sandbox.memtraced();
@@ -43,7 +44,8 @@ fn health_and_the_watchdog_follow_the_engine() {
     let daemon = Daemon::spawn(&sandbox, &mut command);
 
     let has_reported = || {
-        let (mut message, mut found) = ([0; 64], false);
+        let mut message = [0; 64];
+        let mut found = false;
         while let Ok(len) = systemd.recv(&mut message) {
             found |= message[..len].starts_with(b"WATCHDOG=1");
         }

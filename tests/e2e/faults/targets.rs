@@ -50,7 +50,8 @@ fn a_seccomp_filter_sees_no_system_call_of_ours() {
 
 #[test]
 fn a_program_under_gdb_stops_steps_and_is_counted() {
-    let (sandbox, gdb) = (need!(Sandbox::new()), need!(tool("gdb")));
+    let sandbox = need!(Sandbox::new());
+    let gdb = need!(tool("gdb"));
     let program = sandbox.program("children");
     let mut command = vec![gdb.to_str().unwrap(), "-batch", "-nx", "-iex=set debug-file-directory /nowhere"];
     // The steps go over calls of malloc.

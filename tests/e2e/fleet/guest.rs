@@ -12,7 +12,8 @@ use crate::{
 #[ignore = "needs a guest: cargo xtask vm"]
 fn a_cgroups_kill_leaves_a_snapshot_with_the_guilty_stack_that_survives_a_restart() {
     let sandbox = need!(Sandbox::in_guest());
-    let (mut bystander, daemon) = (busy(&sandbox), Daemon::start(&sandbox, &["--all", "--state-dir=state"]));
+    let mut bystander = busy(&sandbox);
+    let daemon = Daemon::start(&sandbox, &["--all", "--state-dir=state"]);
     let _events = watch(&sandbox, "events", sandbox.ctl(&["events", "--kind=oom_kill"]));
     let mut job = in_cgroup(&sandbox, "greedy.service", "./busy");
     fs::write("/sys/fs/cgroup/greedy.service/memory.max", "96M").unwrap();
@@ -32,7 +33,8 @@ fn a_cgroups_kill_leaves_a_snapshot_with_the_guilty_stack_that_survives_a_restar
 
     drop(daemon);
     let _next = Daemon::start(&sandbox, &["--state-dir=state"]);
-    let (listed, name) = (json(&mut sandbox.ctl(&["saved"])), kill["saved_snapshot"].as_str().unwrap());
+    let listed = json(&mut sandbox.ctl(&["saved"]));
+    let name = kill["saved_snapshot"].as_str().unwrap();
     assert!(
         listed["snapshots"][0]["name"] == name && listed["snapshots"][0]["events"][0] == kill,
         "{listed}"

@@ -18,13 +18,15 @@ fn documented_query() -> String {
 
 #[test]
 fn prometheus_scrapes_two_daemons_and_the_documented_query_finds_the_growing_process() {
-    let (one, other) = (need!(Sandbox::new()), need!(Sandbox::new()));
+    let one = need!(Sandbox::new());
+    let other = need!(Sandbox::new());
     let prometheus = need!(tool("prometheus/usr/bin/prometheus"));
-    let (promtool, curl) = (need!(tool("prometheus/usr/bin/promtool")), need!(tool("curl")));
+    let promtool = need!(tool("prometheus/usr/bin/promtool"));
+    let curl = need!(tool("curl"));
     let awkward = other.path("a\"b\\c\x1b{,");
     symlink(other.program("busy"), &awkward).unwrap();
-    let (mut large, mut growing) =
-        (busy(&one), Server::spawn(other.command(awkward).arg("--password=secret")));
+    let mut large = busy(&one);
+    let mut growing = Server::spawn(other.command(awkward).arg("--password=secret"));
     let start = |sandbox, pid| {
         logging(sandbox, &["--heap=off", "--metrics=127.0.0.1:0", "--state-dir=state", "--follow-pid", pid])
     };
@@ -66,7 +68,8 @@ fn prometheus_scrapes_two_daemons_and_the_documented_query_finds_the_growing_pro
         ask("memtrace_process_rss_bytes and on(instance) memtrace_overhead_ratio").len() == 2
     });
     growing.order("l");
-    let (query, mut found) = (documented_query(), Vec::new());
+    let query = documented_query();
+    let mut found = Vec::new();
     wait_until("the query finds something", || {
         found = ask(&query);
         !found.is_empty()

@@ -22,7 +22,9 @@ fn certify(sandbox: &Sandbox, name: &str, issuer: Option<&str>) -> Option<()> {
 
 #[test]
 fn a_certificate_or_the_token_admits_a_client_and_nothing_else_does() {
-    let (sandbox, curl, go) = (need!(Sandbox::new()), need!(tool("curl")), need!(tool("go/bin/go")));
+    let sandbox = need!(Sandbox::new());
+    let curl = need!(tool("curl"));
+    let go = need!(tool("go/bin/go"));
     for (name, issuer) in [
         ("ca", None),
         ("rogue", None),
@@ -39,7 +41,8 @@ fn a_certificate_or_the_token_admits_a_client_and_nothing_else_does() {
     fs::write(sandbox.path("config.toml"), config).unwrap();
     let mut server = busy(&sandbox);
     let _daemon = logging(&sandbox, &["--config=config.toml", "--follow-pid", &server.pid]);
-    let (secure, plain) = (address(&sandbox, "log", "gRPC"), address(&sandbox, "log", "metrics"));
+    let secure = address(&sandbox, "log", "gRPC");
+    let plain = address(&sandbox, "log", "metrics");
     server.order("l");
 
     let ctl = |options: &str| {

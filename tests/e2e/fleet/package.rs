@@ -19,7 +19,8 @@ fn package(ending: &str) -> Option<PathBuf> {
 
 #[test]
 fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
-    let (sandbox, dpkg) = (need!(Sandbox::new()), need!(tool("dpkg-deb")));
+    let sandbox = need!(Sandbox::new());
+    let dpkg = need!(tool("dpkg-deb"));
     succeed(sandbox.command(dpkg).arg("--extract").arg(need!(package(".deb"))).arg("root"));
     succeed(sandbox.command("tar").args(["--strip-components=1", "-xf"]).arg(need!(package(".tar.gz"))));
     for file in [
@@ -70,7 +71,8 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
 #[test]
 fn it_tells_systemd_when_it_is_ready_and_logs_with_priorities() {
     let sandbox = need!(Sandbox::new());
-    let (mut server, manager) = (busy(&sandbox), UnixDatagram::bind(sandbox.path("notify")).unwrap());
+    let mut server = busy(&sandbox);
+    let manager = UnixDatagram::bind(sandbox.path("notify")).unwrap();
     manager.set_read_timeout(Some(Duration::from_mins(5))).unwrap();
     let next = || {
         let mut message = [0; 64];

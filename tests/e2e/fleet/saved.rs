@@ -10,7 +10,8 @@ fn a_threshold_saves_a_snapshot_and_the_stream_tells_the_story() {
     let sandbox = need!(Sandbox::new());
     let mut server = busy(&sandbox);
     let _daemon = Daemon::start(&sandbox, &["--state-dir=state", "--snapshot-at-rss=48MiB"]);
-    let (_events, pid) = (watch(&sandbox, "events", sandbox.ctl(&["events"])), server.pid.clone());
+    let _events = watch(&sandbox, "events", sandbox.ctl(&["events"]));
+    let pid = server.pid.clone();
     refused(&mut sandbox.ctl(&["snapshot", "--saved=latest"]), 1, &["saved no snapshot"]);
     succeed(&mut sandbox.ctl(&["follow", &pid]));
     server.order("ll");
@@ -82,7 +83,8 @@ fn leaks_judges_the_heap_over_the_closer_look_alone() {
 #[test]
 fn a_closer_look_ends_by_itself_and_its_figures_stay() {
     let sandbox = need!(Sandbox::new());
-    let (mut followed, mut other) = (busy(&sandbox), crate::support::Server::start(&sandbox));
+    let mut followed = busy(&sandbox);
+    let mut other = crate::support::Server::start(&sandbox);
     let daemon = Daemon::start(&sandbox, &["--heap=off", "--follow-pid", &followed.pid]);
     let pids = [followed.pid.clone(), other.pid.clone()];
     let look = |time| {
@@ -99,7 +101,8 @@ fn a_closer_look_ends_by_itself_and_its_figures_stay() {
     wait_until("the probes are off", || [followed.order(""), other.order("t")] == ["ok"; 2]);
 
     followed.order("l");
-    let (books, status) = (daemon.snapshot(), json(&mut sandbox.ctl(&["status"])));
+    let books = daemon.snapshot();
+    let status = json(&mut sandbox.ctl(&["status"]));
     assert_eq!((books.by("leak").live_count, books.by("in_main").live_count), (64, 1));
     assert!(books.processes[0].domain("resident", None).under("leak").live_bytes > 160 << 20);
     assert_eq!(books.gap_kinds(), ["attached_late", "heap_off", "unfollowed"]);

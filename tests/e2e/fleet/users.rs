@@ -24,9 +24,11 @@ fn set_uid_program(sandbox: &Sandbox) -> Option<String> {
 #[test]
 fn a_user_sees_and_follows_only_their_own_processes_and_never_set_uid_ones() {
     let sandbox = need!(Sandbox::new());
-    let (roots, program) = (busy(&sandbox), need!(set_uid_program(&sandbox)));
+    let roots = busy(&sandbox);
+    let program = need!(set_uid_program(&sandbox));
     let start = |program: &str| Server::spawn(&mut sandbox.as_nobody(&sandbox.command(program)));
-    let (mut own, set_uid) = (start("busy"), start(&program));
+    let mut own = start("busy");
+    let set_uid = start(&program);
     let _daemon = Daemon::start(&sandbox, &["--state-dir=state"]);
     let user = |words: &[&str]| sandbox.as_nobody(&sandbox.ctl(words));
     let _events = watch(&sandbox, "events", user(&["events"]));

@@ -28,7 +28,8 @@ fn two_runs_compare_and_merge() {
     );
     for (files, change) in [(["once", "twice"], 2400), (["twice", "once"], -2400)] {
         let diff = json(&sandbox, &["diff", files[0], files[1], "--domain=heap"]);
-        let (heap, largest) = (&diff["domains"][0], &diff["domains"][0]["stacks"][0]);
+        let heap = &diff["domains"][0];
+        let largest = &diff["domains"][0]["stacks"][0];
         assert_eq!(largest["frames"][0]["function"], "open_session");
         assert_eq!([&largest["change_bytes"], &largest["change_count"]], [change * 4104, change]);
         let changes = list(&heap["stacks"]).iter().map(|it| it["change_bytes"].as_i64().unwrap());

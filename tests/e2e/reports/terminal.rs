@@ -36,9 +36,12 @@ impl Terminal {
         command.stdin(end()).stdout(end()).stderr(end()).env("TERM", "xterm");
         // SAFETY: setsid may be called after a fork. Without it, the command would use the harness's terminal.
         unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
-        let (child, keyboard) = (command.spawn().unwrap(), File::from(pty.master.try_clone().unwrap()));
-        let (screen, mut output) = (Arc::<Mutex<Vec<u8>>>::default(), keyboard.try_clone().unwrap());
-        let (shared, mut buffer) = (screen.clone(), [0; 4096]);
+        let child = command.spawn().unwrap();
+        let keyboard = File::from(pty.master.try_clone().unwrap());
+        let screen = Arc::<Mutex<Vec<u8>>>::default();
+        let mut output = keyboard.try_clone().unwrap();
+        let shared = screen.clone();
+        let mut buffer = [0; 4096];
         let reader = thread::spawn(move || {
             while let Ok(len @ 1..) = output.read(&mut buffer) {
                 shared.lock().unwrap().extend(&buffer[..len]);
@@ -80,7 +83,8 @@ fn only_a_terminal_gets_colour_unless_it_declines() {
         command.env("NO_COLOR", no_color);
         Terminal::run(command).finish("").0.replace('\r', "")
     };
-    let (piped, coloured) = (stdout(&mut sandbox.ctl(&["report", &saved()])), on_terminal(""));
+    let piped = stdout(&mut sandbox.ctl(&["report", &saved()]));
+    let coloured = on_terminal("");
     let plain = regex_lite::Regex::new("\x1b\\[[0-9]+m").unwrap().replace_all(&coloured, "");
     assert!(!piped.contains('\x1b') && coloured != piped && plain.ends_with(&piped), "{coloured}");
     assert!(on_terminal("1").ends_with(&piped));

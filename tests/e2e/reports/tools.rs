@@ -5,7 +5,8 @@ use crate::support::{Sandbox, stdout, succeed, tool};
 
 #[test]
 fn pprof_finds_the_totals_of_the_json() {
-    let (sandbox, go) = (need!(Sandbox::new()), need!(tool("go/bin/go")));
+    let sandbox = need!(Sandbox::new());
+    let go = need!(tool("go/bin/go"));
     trace_hostile(&sandbox, 3);
     let report = json(&sandbox, &["report", "out.memtrace"]);
     succeed(&mut sandbox.ctl(&["report", "out.memtrace", "--view=peak", "-o", "heap.pb.gz"]));
@@ -53,7 +54,8 @@ fn inferno_finds_the_totals_of_the_json() {
             let folded = stdout(sandbox.ctl(command).args(["--format=folded", "--view", view]));
             let mut svg = Vec::new();
             inferno::flamegraph::from_lines(&mut Default::default(), folded.lines(), &mut svg).unwrap();
-            let (svg, total) = (String::from_utf8(svg).unwrap(), heap_total(&report, figure));
+            let svg = String::from_utf8(svg).unwrap();
+            let total = heap_total(&report, figure);
             assert!(
                 svg.contains(&format!("total_samples=\"{total}\"")) && !svg.contains("<b>"),
                 "{command:?} {view}"

@@ -97,7 +97,8 @@ pub fn refused(command: &mut Command, status: i32, words: &[&str]) {
 
 /// The limit is only there so that a failure ends.
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let (start, limit) = (Instant::now(), Duration::from_secs(if is_guest() { 300 } else { 60 }));
+    let start = Instant::now();
+    let limit = Duration::from_secs(if is_guest() { 300 } else { 60 });
     while !holds() {
         assert!(start.elapsed() < limit, "waited in vain until {what}");
         thread::sleep(Duration::from_millis(10));

@@ -97,7 +97,8 @@ impl Sandbox {
     /// Builds a file of tests/programs as distributions do: optimized, with no frame pointers.
     pub fn build(&self, source: &str, name: &str, flags: &[&str]) -> String {
         let mut compiler = self.command(if source.ends_with(".cpp") { "c++" } else { "cc" });
-        let (source, program) = (repository().join("tests/programs").join(source), self.path(name));
+        let source = repository().join("tests/programs").join(source);
+        let program = self.path(name);
         let is_reusable = !flags.iter().any(|flag| flag.contains(self.folder.path().to_str().unwrap()));
         let kept = is_reusable.then(|| place_to_keep(&source, name, flags));
         if let Some(kept) = kept.as_ref().filter(|kept| is_guest() && kept.exists()) {

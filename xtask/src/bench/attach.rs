@@ -13,7 +13,8 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
     let times = survey("ms until a running process is traced", ROUNDS, names, || {
         let target = load::blocks()?;
         let start_up = Attached::to(bench, &target.0, &[])?.start_up;
-        let (daemon, started) = (Attached::start(bench, &[])?, Instant::now());
+        let daemon = Attached::start(bench, &[])?;
+        let started = Instant::now();
         daemon.ctl(&["follow", &target.0.id().to_string()])?.read()?;
         Ok([start_up, started.elapsed()].map(|time| time.as_secs_f64() * 1e3))
     })?;

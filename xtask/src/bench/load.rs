@@ -38,7 +38,8 @@ pub fn replay(bench: &Bench) -> anyhow::Result<()> {
     let daemon = Attached::to(bench, &target.0, &["--ring-size=256MiB"])?;
     target.ask("mix 100000 1000")?;
     let mut replay = |pairs: u32| {
-        let (events, time) = (daemon.figure("events")?, daemon.cpu_time()?);
+        let events = daemon.figure("events")?;
+        let time = daemon.cpu_time()?;
         daemon.signal("STOP")?;
         let recorded = target.ask(&format!("mix {pairs} 1000"));
         daemon.signal("CONT")?;

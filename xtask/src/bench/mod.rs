@@ -157,7 +157,9 @@ fn median(samples: &mut [f64]) -> f64 {
 }
 
 fn row(name: &str, sorted: &[f64]) -> String {
-    let (least, median, most) = (sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
+    let least = sorted[0];
+    let median = sorted[sorted.len() / 2];
+    let most = sorted[sorted.len() - 1];
     let digits = if median < 1.0 { 2 } else { usize::from(median < 100.0) };
     format!("  {name:36}{median:8.digits$} {:18}", format!("({least:.digits$}-{most:.digits$})"))
 }

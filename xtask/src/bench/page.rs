@@ -15,7 +15,8 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
     let page_of = |source: &str, name: &str| {
         bench.traced(&[])?.arg(compile_c(source)?).read()?;
         let blocks = bench.exact_report()?["processes"][0]["domains"][0]["live_count"].as_u64();
-        let (snapshot, page) = (bench.scratch.path().join("last.memtrace"), bench.scratch.path().join(name));
+        let snapshot = bench.scratch.path().join("last.memtrace");
+        let page = bench.scratch.path().join(name);
         Command::new(bench.programs.join("memtracectl"))
             .arg("report")
             .arg(snapshot)

@@ -16,7 +16,8 @@ const PAIRS: u64 = 100_000;
 const WARM_UP: u64 = 2000;
 
 pub fn run(bench: &Bench) -> anyhow::Result<()> {
-    let (program, count) = (compile_c("xtask/workloads/pairs.c")?, PAIRS.to_string());
+    let program = compile_c("xtask/workloads/pairs.c")?;
+    let count = PAIRS.to_string();
     let traced = |options: &[&str]| {
         let cost = figure(bench.traced(options)?.arg(&program).arg(&count))?;
         let report = bench.exact_report()?;

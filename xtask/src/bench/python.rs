@@ -13,8 +13,8 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
 }
 
 fn measure(bench: &Bench, mode: &str, title: &str) -> anyhow::Result<()> {
-    let (python, script) =
-        (tools::memray()?.join("bin/python"), workspace().join("xtask/workloads/parse_stdlib.py"));
+    let python = tools::memray()?.join("bin/python");
+    let script = workspace().join("xtask/workloads/parse_stdlib.py");
     let memray = |options: &[&str]| {
         let mut memray = Command::new(&python);
         memray

@@ -38,15 +38,18 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
 
     println!("\nA soak of {seconds} s, with {keep} and a snapshot before each line");
     println!("  seconds      events   lost  memory MiB  kernel maps MiB  descriptors");
-    let (start, mut samples) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut samples = Vec::new();
     for sample in 1..=SAMPLES {
         thread::sleep((Duration::from_secs(seconds) * sample / SAMPLES).saturating_sub(start.elapsed()));
         ensure!(workload.try_wait()?.is_none(), "the workload has failed");
         daemon.ctl(&["snapshot"])?.read()?;
-        let (status, (maps, descriptors)) = (daemon.status()?, from_proc(daemon.pid)?);
+        let status = daemon.status()?;
+        let (maps, descriptors) = from_proc(daemon.pid)?;
         let [events, lost, memory] =
             ["events", "lost_events", "memory_bytes"].map(|key| status[key].as_f64().unwrap_or(f64::NAN));
-        let (time, memory) = (start.elapsed().as_secs(), memory / MIB);
+        let time = start.elapsed().as_secs();
+        let memory = memory / MIB;
         println!("  {time:7}{events:12}{lost:7}{memory:12.1}{maps:17.1}{descriptors:13}");
         samples.push([memory, maps, descriptors]);
     }

@@ -12,7 +12,8 @@ use super::{
 use crate::{shell::workspace, tools};
 
 pub fn run(bench: &Bench) -> anyhow::Result<()> {
-    let (prefix, script) = (tools::torches(false)?.remove(0), workspace().join("xtask/workloads/tensors.py"));
+    let prefix = tools::torches(false)?.remove(0);
+    let script = workspace().join("xtask/workloads/tensors.py");
     let mut over_stand_in = std::ffi::OsString::from("LD_LIBRARY_PATH=");
     over_stand_in.push(prefix.join("standin"));
     // Through env, since sudo drops that variable.

@@ -27,7 +27,8 @@ pub fn run() -> anyhow::Result<()> {
 
 /// Packs the two programs in the folder `programs` into target/dist.
 pub fn pack(programs: &Path) -> anyhow::Result<()> {
-    let (out, scratch) = (target_dir().join("dist"), tempfile::tempdir()?);
+    let out = target_dir().join("dist");
+    let scratch = tempfile::tempdir()?;
     if out.exists() {
         fs::remove_dir_all(&out)?;
     }

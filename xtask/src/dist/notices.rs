@@ -55,7 +55,9 @@ pub fn collect() -> anyhow::Result<String> {
     let mut command = cargo(&["metadata", "--locked", "--format-version=1"]);
     let metadata: Value =
         serde_json::from_str(&command.arg("--filter-platform=x86_64-unknown-linux-gnu").read()?)?;
-    let (linked, mut out, mut texts) = (linked(&metadata), String::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let linked = linked(&metadata);
+    let mut out = String::new();
+    let mut texts = BTreeMap::<_, BTreeSet<_>>::new();
     for it in
         items(&metadata["packages"]).filter(|it| !it["source"].is_null() && linked.contains(text(&it["id"])))
     {

@@ -69,7 +69,9 @@ fn script(command: &Command, folder: &Path, exchange: &Path) -> anyhow::Result<S
             name.extend([OsStr::new("="), &value?]);
             Some(name)
         });
-    let (variables, folder, exchange) = (quote_all(variables)?, quote(folder)?, quote(exchange)?);
+    let variables = quote_all(variables)?;
+    let folder = quote(folder)?;
+    let exchange = quote(exchange)?;
     let words = quote_all([command.get_program()].into_iter().chain(command.get_args()))?;
     Ok(format!(
         "(cd {folder} && exec env -i MEMTRACE_TEST_GUEST=1 {variables} {words}) \
@@ -80,7 +82,8 @@ fn script(command: &Command, folder: &Path, exchange: &Path) -> anyhow::Result<S
 }
 
 fn initramfs(scratch: &Path, busybox: &Path, modules: &Path, settings: &str) -> anyhow::Result<PathBuf> {
-    let (root, archive) = (scratch.join("initramfs"), scratch.join("initramfs.cpio"));
+    let root = scratch.join("initramfs");
+    let archive = scratch.join("initramfs.cpio");
     fs::create_dir_all(root.join("modules"))?;
     for (order, name) in MODULES.iter().enumerate() {
         for extension in ["ko", "ko.xz"] {
@@ -102,15 +105,18 @@ fn initramfs(scratch: &Path, busybox: &Path, modules: &Path, settings: &str) -> 
 impl Guest<'_> {
     /// Runs `command` as root, passes on its output, and returns its exit status.
     pub fn run(self, command: &Command) -> anyhow::Result<u8> {
-        let (emulator, kernel) = (debian::emulator()?, debian::kernel(self.series)?);
+        let emulator = debian::emulator()?;
+        let kernel = debian::kernel(self.series)?;
         let cpus = if self.cpus == 1 { "1 CPU".into() } else { format!("{} CPUs", self.cpus) };
         say(&format!("booting Linux {} on {cpus}, with preempt={}", kernel.release, self.preempt));
 
         // Cargo gives this folder to tests, which keep the programs that they have built in it.
         let writable = target_dir().join("tmp");
         fs::create_dir_all(&writable)?;
-        let (scratch, exchange) = (tempfile::tempdir()?, tempfile::tempdir_in(&writable)?);
-        let (scratch, exchange) = (scratch.path(), exchange.path());
+        let scratch = tempfile::tempdir()?;
+        let exchange = tempfile::tempdir_in(&writable)?;
+        let scratch = scratch.path();
+        let exchange = exchange.path();
         let folder = command.get_current_dir().map_or_else(env::current_dir, |it| Ok(it.into()))?;
         let folders = [workspace().into(), target_dir(), tools::folder(), folder.clone()];
 
@@ -119,7 +125,8 @@ impl Guest<'_> {
             format!("script={}\nset -- {}\n", quote(exchange.join("script"))?, quote_all(&folders)?);
         let initramfs = initramfs(scratch, &emulator.join("bin/busybox"), &kernel.modules, &settings)?;
         let follow = |name| Relay::create(&exchange.join(name), self.is_labelled.then_some(self.series));
-        let (mut stdout, mut stderr) = (follow("stdout")?, follow("stderr")?);
+        let mut stdout = follow("stdout")?;
+        let mut stderr = follow("stderr")?;
 
         let share = Share::start(&emulator, scratch, &folders, &writable)?;
         let console = target_dir().join(format!("guest-{}-console.log", self.series));

@@ -53,7 +53,8 @@ struct Options {
 
 impl Options {
     fn parse(arguments: &[OsString]) -> anyhow::Result<Self> {
-        let (mut options, mut words) = (Self::default(), arguments.iter());
+        let mut options = Self::default();
+        let mut words = arguments.iter();
         while let Some(word) = words.next() {
             let text = word.to_string_lossy();
             let (name, attached) = text.split_once('=').map_or((&*text, None), |(name, it)| (name, Some(it)));

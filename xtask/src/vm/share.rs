@@ -38,8 +38,9 @@ impl Share {
         folders: &[PathBuf],
         writable: &Path,
     ) -> anyhow::Result<Self> {
-        let (socket, view, log) =
-            (scratch.join("socket"), scratch.join("view"), scratch.join("virtiofsd.log"));
+        let socket = scratch.join("socket");
+        let view = scratch.join("view");
+        let log = scratch.join("virtiofsd.log");
         fs::create_dir(&view)?;
         let mounts = Command::new("stat").args(["--format=%m", "/", "/usr"]).args(folders).read()?;
         let group = Command::new("id").arg("-gn").read()?;

@@ -77,17 +77,20 @@ impl Keeper {
         let baseline =
             self.baselines.first().filter(|(taken, _)| info.taken_ns.saturating_sub(*taken) >= MIN_WINDOW_NS);
         let window_ns = baseline.map(|(taken, _)| info.taken_ns - taken);
-        let (mut growth, mut steady, mut now) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut growth = Vec::new();
+        let mut steady = Vec::new();
+        let mut now = HashMap::new();
         for usage in &snapshot.usages {
-            let (process, domain) =
-                (&snapshot.processes[usage.process as usize], domain_of(&snapshot, usage));
+            let process = &snapshot.processes[usage.process as usize];
+            let domain = domain_of(&snapshot, usage);
             let key = self.hasher.hash_one((
                 process.id,
                 domain_key(domain),
                 stack_keys[usage.stack as usize],
                 &usage.kind,
             ));
-            let (live, trend) = (View::Live.of(usage.counters).0 as f64, leaks::trend(&snapshot, usage));
+            let live = View::Live.of(usage.counters).0 as f64;
+            let trend = leaks::trend(&snapshot, usage);
             let latest = self.latest.get(&key).copied().unwrap_or_default();
             let reading = Reading { live, moved: latest.moved + (live - latest.live).abs() };
             let measured = baseline.zip(window_ns).and_then(|((_, then), window)| {

@@ -66,7 +66,8 @@ pub fn run(daemon: &Address, Top { files, interval, selection }: Top) -> anyhow:
     if !io::stdout().is_terminal() {
         bail!("top needs a terminal. For a pipe or a file, use `snapshot` or `report` with --group-by line");
     }
-    let (progress, mut keeper) = (Progress::start(), Keeper::new(&selection));
+    let progress = Progress::start();
+    let mut keeper = Keeper::new(&selection);
     let books = keeper.open(load(daemon, &files, &selection.pid, &progress)?)?;
     drop(progress);
 
@@ -160,7 +161,8 @@ mod tests {
 
     #[test]
     fn growth_is_measured_between_snapshots() {
-        let ((mut state, mut keeper), mut later) = (start(sample()), sample());
+        let (mut state, mut keeper) = start(sample());
+        let mut later = sample();
         for swing in [5 << 20, 3 << 20] {
             later.info.as_mut().unwrap().taken_ns += 3_000_000_000;
             later.usages[0].counters.as_mut().unwrap().live_bytes += 512;
@@ -179,7 +181,8 @@ mod tests {
     #[test]
     fn hostile_names_stay_text_on_a_screen_of_any_size() {
         for snapshot in [hostile(), Snapshot::default()] {
-            let (is_empty, (mut state, _)) = (snapshot.processes.is_empty(), start(snapshot));
+            let is_empty = snapshot.processes.is_empty();
+            let (mut state, _) = start(snapshot);
             for keys in ["", "\n", "\np", "g", "g", "g", "d", "?"] {
                 let screen = screen_after(&mut state, keys, (250, 40));
                 assert!(

@@ -35,7 +35,8 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State) {
     let chart = if area.width >= 110 { area.width / 4 } else { 0 };
     let [left, right] = Layout::horizontal([Constraint::Fill(1), Constraint::Length(chart)]).areas(area);
     draw_tree(frame, left, state);
-    let (domains, (from, to)) = (domains(state), time_span(state));
+    let domains = domains(state);
+    let (from, to) = time_span(state);
     let values = history(
         domains.iter().filter_map(|it| it.timeline.as_ref()),
         (from, to),
@@ -51,7 +52,8 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State) {
 }
 
 fn draw_tree(frame: &mut Frame, area: Rect, state: &State) {
-    let (snapshot, key) = (&state.books.snapshot, state.domain());
+    let snapshot = &state.books.snapshot;
+    let key = state.domain();
     let mut rates = vec![0.0; snapshot.processes.len()];
     for (usage, rate) in snapshot.usages.iter().zip(&state.books.growth) {
         if domain_key(domain_of(snapshot, usage)) == key {

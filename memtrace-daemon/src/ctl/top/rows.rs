@@ -77,7 +77,8 @@ fn tabs(names: impl Iterator<Item = (String, bool)>) -> Vec<Span<'static>> {
 }
 
 fn frame_of(state: &State, width: u16) -> Block<'static> {
-    let (domain, all) = (state.domain(), domain_keys(&state.books.snapshot.processes));
+    let domain = state.domain();
+    let all = domain_keys(&state.books.snapshot.processes);
     let domains = |every: bool| {
         tabs(
             all.iter()
@@ -149,7 +150,9 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State) {
         };
         return frame.render_widget(Paragraph::new(why.dim()).block(block), area);
     }
-    let (domains, span, usages) = (domains(state), time_span(state), &state.books.snapshot.usages);
+    let domains = domains(state);
+    let span = time_span(state);
+    let usages = &state.books.snapshot.usages;
     let total = domains.iter().map(|it| state.view.of(it.counters).0).fold(0, u64::saturating_add);
     let estimated = domains.iter().any(|it| it.estimated);
     // A narrow terminal keeps its room for the names.
@@ -157,7 +160,8 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &State) {
     fn keep<T>(cells: [T; 9], wanted: [bool; 9]) -> impl Iterator<Item = T> {
         cells.into_iter().zip(wanted).filter_map(|(cell, wanted)| wanted.then_some(cell))
     }
-    let (height, cursor) = (usize::from(area.height.saturating_sub(3)).max(1), state.cursor());
+    let height = usize::from(area.height.saturating_sub(3)).max(1);
+    let cursor = state.cursor();
     let shown = state.rows.iter().enumerate().skip(cursor / height * height).take(height);
     let functions =
         shown.clone().filter_map(|(_, row)| row.key.frame.as_ref()).map(|it| frames::function(it).len());
@@ -216,7 +220,8 @@ pub fn draw_stacks(frame: &mut Frame, area: Rect, state: &State, scroll: usize) 
     stacks.sort_by_key(|it| Reverse(it.0));
 
     let layout = Layout::report(&Selection { whole_stacks: true, ..Selection::default() });
-    let (estimated, mut lines) = (domains(state).iter().any(|it| it.estimated), Vec::new());
+    let estimated = domains(state).iter().any(|it| it.estimated);
+    let mut lines = Vec::new();
     for ((size, count), stack, usages) in stacks.iter().take(MAX_STACKS) {
         let rest = format!(
             " in {}, {}",

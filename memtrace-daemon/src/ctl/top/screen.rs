@@ -105,7 +105,8 @@ fn help(frame: &mut Frame, area: Rect) {
 }
 
 pub fn draw(frame: &mut Frame, state: &mut State, paint: Paint) {
-    let (area, warning) = (frame.area(), warning(state));
+    let area = frame.area();
+    let warning = warning(state);
     let processes = (state.tree.len() + 4).max(7).min(usize::from(area.height / 3).max(5)) as u16;
     let heights = [1, processes, u16::from(warning.is_some())].map(Constraint::Length);
     let [top, upper, middle, lower, bottom] =

@@ -166,8 +166,10 @@ impl State {
         let hits = self
             .pattern()
             .map(|pattern| Vec::from_iter(snapshot.frames.iter().map(|it| is_match(&pattern, it))));
-        let (domain, mut rows) = (self.domain(), Vec::<Row>::new());
-        let (mut place_of_site, mut place_of_key) = (HashMap::new(), HashMap::new());
+        let domain = self.domain();
+        let mut rows = Vec::<Row>::new();
+        let mut place_of_site = HashMap::new();
+        let mut place_of_key = HashMap::new();
         for (index, usage) in snapshot.usages.iter().enumerate() {
             let stack = &snapshot.stacks[usage.stack as usize];
             if domain_key(domain_of(snapshot, usage)) != domain
@@ -186,7 +188,8 @@ impl State {
                     rows.len() - 1
                 })
             });
-            let (row, (bytes, count)) = (&mut rows[place], self.view.of(usage.counters));
+            let row = &mut rows[place];
+            let (bytes, count) = self.view.of(usage.counters);
             (row.bytes, row.count) = (row.bytes.saturating_add(bytes), row.count.saturating_add(count));
             row.growth += growth[index];
             row.steady |= steady[index];

@@ -43,7 +43,9 @@ struct Links {
 fn links(path: &Path, origin: &Path) -> Option<Links> {
     let origin = origin.to_string_lossy();
     elf::with(&open_regular(path)?, |elf| {
-        let (sections, endian, mut links) = (elf.elf_section_table(), elf.endian(), Links::default());
+        let sections = elf.elf_section_table();
+        let endian = elf.endian();
+        let mut links = Links::default();
         let interpreter =
             elf.elf_program_headers().iter().find_map(|it| it.interpreter(endian, elf.data()).ok()?);
         links.interpreter = interpreter.map(|path| OsStr::from_bytes(path).into());

@@ -84,8 +84,8 @@ impl Diff {
                     changed = true;
                     let sum =
                         changes.iter().map(|it| it.figures.growth(self.view).0).fold(0, i64::saturating_add);
-                    let (sum, entries) =
-                        (about(domain.estimated, signed_bytes(sum)), layout.entries(changes.len()));
+                    let sum = about(domain.estimated, signed_bytes(sum));
+                    let entries = layout.entries(changes.len());
                     writeln!(
                         out,
                         "\n{}",
@@ -108,8 +108,9 @@ impl Diff {
     ) -> io::Result<()> {
         for (rank, change) in (1..).zip(changes) {
             let Pair { before, after } = change.figures;
-            let ((growth, _), before, after) =
-                (change.figures.growth(self.view), self.view.of(Some(before)), self.view.of(Some(after)));
+            let (growth, _) = change.figures.growth(self.view);
+            let before = self.view.of(Some(before));
+            let after = self.view.of(Some(after));
             let amount = about(domain.estimated, signed_bytes(growth));
             writeln!(
                 out,
@@ -128,7 +129,8 @@ impl Diff {
     }
 
     fn write_folded(&self, out: &mut dyn Write) -> io::Result<()> {
-        let (names, mut lines) = (folded::Names::new(&self.snapshot), BTreeMap::<String, [u64; 2]>::new());
+        let names = folded::Names::new(&self.snapshot);
+        let mut lines = BTreeMap::<String, [u64; 2]>::new();
         for domain in &self.domains {
             for change in &domain.changes {
                 let line = names.line(&domain.name, domain.estimated, change.stack, &change.kind);

@@ -55,7 +55,9 @@ pub fn pools(snapshot: &Snapshot, domains: &Domains, table: &Table, merged: &mut
             .enumerate()
             .filter_map(move |(at, domain)| Some((process, at, domain, domain.pool?)))
     });
-    let (room, mut left_out, mut pools) = (EXTENTS / all.clone().count().max(1), 0, Vec::new());
+    let room = EXTENTS / all.clone().count().max(1);
+    let mut left_out = 0;
+    let mut pools = Vec::new();
     for (process, at, domain, pool) in all {
         let details = details.remove(&(process, at)).unwrap_or_default();
         let events = details.iter().filter(|detail| devices::action(detail).is_some());

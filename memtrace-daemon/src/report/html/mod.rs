@@ -68,7 +68,8 @@ pub fn write_diff(diff: &Diff, selection: &Selection, out: &mut dyn Write) -> io
 }
 
 fn pack_snapshot(snapshot: &Snapshot, selection: &Selection, budget: Budget) -> io::Result<Packed> {
-    let (domains, mut merged) = (Domains::of(snapshot), Vec::new());
+    let domains = Domains::of(snapshot);
+    let mut merged = Vec::new();
     let about = processes::describe(snapshot, &domains, selection, &mut merged);
     pack(snapshot, &domains, &about, &rows::of_snapshot(snapshot, &domains), &merged, budget)
 }

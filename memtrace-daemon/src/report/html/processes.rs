@@ -51,7 +51,8 @@ pub fn describe(
         merged.push(format!("Timelines have wider intervals, up to {limit} each. They keep their peaks."));
     }
     // Parents come first. Insisting on that also keeps a damaged file from making a cycle.
-    let (mut index_of, mut processes) = (HashMap::new(), Vec::new());
+    let mut index_of = HashMap::new();
+    let mut processes = Vec::new();
     for (index, it) in snapshot.processes.iter().enumerate() {
         processes.push(process(it, index_of.get(&it.parent_id).copied(), domains, limit));
         index_of.insert(it.id, index);

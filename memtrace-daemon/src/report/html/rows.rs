@@ -88,7 +88,8 @@ pub fn what_is_merged(rows: &[Row], table: &Table, level: Level) -> Option<Strin
     } else {
         "They keep only the outer frames that they share with larger stacks"
     };
-    let (merged, all) = ((merged > 0).then(|| number(merged as u64))?, number(rows.len() as u64));
+    let merged = (merged > 0).then(|| number(merged as u64))?;
+    let all = number(rows.len() as u64);
     Some(format!(
         "The smallest {merged} of {all} stacks are merged. {kept}. All their bytes are counted, but a search and the totals with callees miss their other frames."
     ))

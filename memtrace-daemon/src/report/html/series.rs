@@ -26,7 +26,8 @@ impl Series {
 
     /// From each interval's start, maximum and last value. Intervals widen until there are at most `limit`.
     pub fn new(interval_ns: u64, points: impl Iterator<Item = [u64; 3]>, limit: usize) -> Option<Self> {
-        let (mut points, mut width) = (Vec::from_iter(points), interval_ns.max(1));
+        let mut points = Vec::from_iter(points);
+        let mut width = interval_ns.max(1);
         while points.len() > limit && width < u64::MAX {
             width = width.saturating_mul(2);
             points.iter_mut().for_each(|[start, ..]| *start -= *start % width);

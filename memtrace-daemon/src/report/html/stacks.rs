@@ -33,8 +33,8 @@ impl Line {
             _ => Kind::Native,
         };
         let or_empty = |text: Option<&str>| shown(text.unwrap_or_default());
-        let (function, location) =
-            (shown(&frames::function(frame)), or_empty(frames::location(frame).as_deref()));
+        let function = shown(&frames::function(frame));
+        let location = or_empty(frames::location(frame).as_deref());
         Self(
             kind,
             function,
@@ -120,7 +120,8 @@ fn shared(a: &[u32], b: &[u32]) -> usize {
 impl<'a> Stacks<'a> {
     /// The stacks with the highest `weights` are the last to be merged.
     pub fn new(snapshot: &'a Snapshot, weights: &[f64]) -> Self {
-        let (mut lines, mut known) = (Vec::new(), HashMap::new());
+        let mut lines = Vec::new();
+        let mut known = HashMap::new();
         let mut intern = |line: Line| {
             *known.entry(line).or_insert_with_key(|line| {
                 lines.push(line.clone());
@@ -139,7 +140,8 @@ impl<'a> Stacks<'a> {
         };
         let paths: Vec<Vec<u32>> = snapshot.stacks.iter().map(path).collect();
 
-        let (mut sorted, mut ranks) = (Vec::from_iter(0..paths.len()), vec![0; paths.len()]);
+        let mut sorted = Vec::from_iter(0..paths.len());
+        let mut ranks = vec![0; paths.len()];
         sorted.sort_by(|&a, &b| weights[b].total_cmp(&weights[a]));
         sorted.iter().enumerate().for_each(|(rank, &stack)| ranks[stack] = rank);
         sorted.sort_by_key(|&stack| &paths[stack]);
@@ -149,9 +151,12 @@ impl<'a> Stacks<'a> {
     pub fn table(&self, level: Level) -> Table<'_> {
         let is_whole = |stack: &usize| self.ranks[*stack] < level.whole;
         let mut table = Table { places: vec![(0, true); self.paths.len()], ..Table::default() };
-        let (mut numbers, mut known, mut last) = (vec![None; self.lines.len()], HashMap::new(), Vec::new());
+        let mut numbers = vec![None; self.lines.len()];
+        let mut known = HashMap::new();
+        let mut last = Vec::new();
         // In sorted order, the whole stack that has the most in common with another is one of its two neighbours.
-        let (mut before, mut ahead) = (None, self.sorted.iter().copied().filter(is_whole).peekable());
+        let mut before = None;
+        let mut ahead = self.sorted.iter().copied().filter(is_whole).peekable();
         for &stack in &self.sorted {
             let path = if is_whole(&stack) {
                 before = ahead.next();
@@ -161,7 +166,8 @@ impl<'a> Stacks<'a> {
                 let common = neighbours.map(|&other| shared(&self.paths[stack], &self.paths[other])).max();
                 self.merge(&self.paths[stack], common.unwrap_or(0), level.lines)
             };
-            let (whole, next) = (path == self.paths[stack], known.len() as u32);
+            let whole = path == self.paths[stack];
+            let next = known.len() as u32;
             let entry = known.entry((path, self.stacks[stack].by_frame_pointers));
             let place = entry.or_insert_with_key(|(path, by_frame_pointers)| {
                 let common = shared(path, &last);

@@ -19,7 +19,8 @@ fn numbers(list: &Value) -> Vec<usize> {
 
 /// Each row's functions, outermost first, and its live bytes.
 fn live_rows(data: &Value) -> Vec<(Vec<&str>, usize)> {
-    let (mut coded, mut stacks) = (numbers(&data["stacks"]).into_iter(), Vec::<Vec<&str>>::new());
+    let mut coded = numbers(&data["stacks"]).into_iter();
+    let mut stacks = Vec::<Vec<&str>>::new();
     while let (Some(_), Some(common), Some(more)) = (coded.next(), coded.next(), coded.next()) {
         let mut stack = stacks.last().map_or(Vec::new(), |last| last[..common].to_vec());
         stack.extend(coded.by_ref().take(more).map(|frame| data["frames"][frame][1].as_str().unwrap()));
@@ -74,10 +75,11 @@ fn a_small_snapshot_is_whole() {
 #[test]
 fn merging_keeps_the_largest_stack_and_the_totals_of_lines_and_outer_frames() {
     let snapshot = crowded(5000, 30, 6);
-    let (whole, merged) =
-        (data_of(&snapshot, BUDGET), data_of(&snapshot, Budget { calls: 90_000, ..BUDGET }));
+    let whole = data_of(&snapshot, BUDGET);
+    let merged = data_of(&snapshot, Budget { calls: 90_000, ..BUDGET });
     assert!(merged["merged"][0].as_str().unwrap().contains("of 5,000 stacks are merged"));
-    let (whole, merged) = (live_rows(&whole), live_rows(&merged));
+    let whole = live_rows(&whole);
+    let merged = live_rows(&merged);
     let totals = |rows: &[(Vec<&str>, usize)]| {
         let mut totals = BTreeMap::<_, usize>::new();
         for (stack, bytes) in rows {

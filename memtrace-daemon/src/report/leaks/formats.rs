@@ -27,14 +27,16 @@ impl Shape {
 
 impl Leaks<'_> {
     pub fn write_text(&self, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
-        let (snapshot, layout) = (self.snapshot, Layout::report(selection));
+        let snapshot = self.snapshot;
+        let layout = Layout::report(selection);
         let info = snapshot.info.clone().unwrap_or_default();
         writeln!(out, "{}", text::moment(&info))?;
         remarks::write_gaps("Gaps", &info, &snapshot.processes, &layout, out)?;
         remarks::write_notes(&snapshot.processes, out)?;
         let brief = snapshot.processes.iter().filter(|it| is_brief(snapshot, it));
         if let brief @ 1.. = brief.filter(|it| !tree::is_prelude(it)).count() {
-            let (brief, least) = (count(brief as u64, "process", "processes"), duration(MIN_WATCHED_NS));
+            let brief = count(brief as u64, "process", "processes");
+            let least = duration(MIN_WATCHED_NS);
             writeln!(
                 out,
                 "\nNot judged: {brief} traced for under {least}. `memtracectl report` shows what was not freed."
@@ -108,7 +110,8 @@ impl Leaks<'_> {
     }
 
     pub fn write_json(&self, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
-        let (snapshot, info) = (self.snapshot, self.snapshot.info.clone().unwrap_or_default());
+        let snapshot = self.snapshot;
+        let info = self.snapshot.info.clone().unwrap_or_default();
         let leaks = self.domains.iter().flat_map(|&((domain, device), ref suspects)| {
             suspects.iter().take(selection.top.unwrap_or(usize::MAX)).map(move |it| Leak {
                 domain,

@@ -62,8 +62,8 @@ pub fn trend(snapshot: &Snapshot, usage: &Usage) -> Option<Trend> {
     let (from, to) = Some(span_of(snapshot, usage)).filter(|(from, to)| to - from >= MIN_WATCHED_NS)?;
     let has_ended =
         matches!(snapshot.processes[usage.process as usize].state(), State::Exited | State::Execed);
-    let (timeline, ended) =
-        (usage.timeline.as_ref()?, has_ended && domain_of(snapshot, usage).stopped_ns.is_none());
+    let timeline = usage.timeline.as_ref()?;
+    let ended = has_ended && domain_of(snapshot, usage).stopped_ns.is_none();
     trend::judge(timeline, from, to, ended).or_else(|| {
         // A server stops leaking when its load stops.
         let activity = domain_of(snapshot, usage).timeline.as_ref()?;

@@ -88,9 +88,11 @@ fn usual_pace(rises: &[(f64, f64)]) -> f64 {
 
 /// How many of the rises are only the troughs of a sawtooth, and no part of its last tooth's growth.
 fn teeth(points: &[Point], floor: &[f64], risen: &[usize], life: f64) -> usize {
-    let (mut hidden, mut troughs) = (0.0, 0);
+    let mut hidden = 0.0;
+    let mut troughs = 0;
     for (place, pair) in (1..).zip(risen.windows(2)) {
-        let (above, halfway) = (&points[pair[0]..pair[1]], floor[pair[0]].midpoint(floor[floor.len() - 1]));
+        let above = &points[pair[0]..pair[1]];
+        let halfway = floor[pair[0]].midpoint(floor[floor.len() - 1]);
         if above.iter().any(|point| point.max > halfway) {
             (hidden, troughs) = (hidden + points[pair[1]].time - above[0].time, place);
         }
@@ -101,7 +103,9 @@ fn teeth(points: &[Point], floor: &[f64], risen: &[usize], life: f64) -> usize {
 /// The process was watched from `from_ns` to `to_ns`, and then `ended` or not. `None` if there is no growth that
 /// lasts to the end.
 pub fn judge(timeline: &Timeline, from_ns: u64, to_ns: u64, ended: bool) -> Option<Trend> {
-    let (interval, from, mut to) = (timeline.interval_ns as f64, from_ns as f64, to_ns as f64);
+    let interval = timeline.interval_ns as f64;
+    let from = from_ns as f64;
+    let mut to = to_ns as f64;
     let mut points: Vec<_> = (timeline.start_ns.iter().zip(&timeline.max_bytes).zip(&timeline.end_bytes))
         .map(|((&start, &max), &end)| Point {
             time: to.min(start as f64 + interval),
@@ -117,7 +121,8 @@ pub fn judge(timeline: &Timeline, from_ns: u64, to_ns: u64, ended: bool) -> Opti
     let mut risen: Vec<_> = (1..points.len()).filter(|&at| highs[at] > highs[at - 1]).collect();
     risen.drain(..teeth(&points, &highs, &risen, to - from));
     let [first, .., second_last, last] = risen[..] else { return None };
-    let (growth, began) = (highs[last] - highs[first - 1], points[first].time - interval);
+    let growth = highs[last] - highs[first - 1];
+    let began = points[first].time - interval;
     let jitter =
         median(points.iter().zip(&highs).skip(first - 1).map(|(point, high)| point.max - high).collect());
     // A buffer that is larger each time, and is freed each time, raises only the maxima.
@@ -164,7 +169,8 @@ mod tests {
 
     /// Records `live`, a function of the share of the time that has passed, as the daemon would.
     fn verdict(seconds: u64, ended: bool, live: impl Fn(f64) -> f64) -> Option<Trend> {
-        let (mut recorded, mut before) = (ledger::Timeline::default(), 0);
+        let mut recorded = ledger::Timeline::default();
+        let mut before = 0;
         for step in 0..=6000 {
             let value = live(step as f64 / 6000.0) as u64;
             if std::mem::replace(&mut before, value) != value {

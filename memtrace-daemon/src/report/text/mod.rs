@@ -68,8 +68,8 @@ impl Layout {
 /// Where and when a snapshot was taken.
 pub fn moment(info: &Info) -> String {
     let taken = UNIX_EPOCH + Duration::from_nanos(info.started_unix_ns.saturating_add(info.taken_ns));
-    let (host, taken) =
-        (super::table::shorten(&printable(&info.host), 60), humantime::format_rfc3339_seconds(taken));
+    let host = super::table::shorten(&printable(&info.host), 60);
+    let taken = humantime::format_rfc3339_seconds(taken);
     format!("{host}, {taken}, after {} of tracing", duration(info.taken_ns))
 }
 

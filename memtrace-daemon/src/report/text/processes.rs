@@ -33,7 +33,8 @@ pub fn rss(process: &Process) -> Option<u64> {
 
 /// The figures of one domain, on all its devices.
 fn figures(domains: &[Domain], name: Option<&String>) -> [String; 4] {
-    let (mut sum, mut estimated) = (None::<Counters>, false);
+    let mut sum = None::<Counters>;
+    let mut estimated = false;
     for domain in domains.iter().filter(|it| Some(&it.name) == name) {
         add(sum.get_or_insert_default(), domain.counters.unwrap_or_default());
         estimated |= domain.estimated;
@@ -50,7 +51,9 @@ pub fn write<'a>(
     layout: &Layout,
     out: &mut dyn Write,
 ) -> io::Result<Vec<&'a Process>> {
-    let (all, info, paint) = (&snapshot.processes, snapshot.info.clone().unwrap_or_default(), layout.paint);
+    let all = &snapshot.processes;
+    let info = snapshot.info.clone().unwrap_or_default();
+    let paint = layout.paint;
     if all.is_empty() && info.folded_processes == 0 {
         writeln!(out, "No process is followed. Start with `memtracectl follow PID`.")?;
         return Ok(Vec::new());

@@ -51,8 +51,11 @@ pub fn write(
     layout: &Layout,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let (view, paint) = (layout.view, layout.paint);
-    let (mut sum, mut estimated, mut kinds) = (Counters::default(), false, BTreeMap::<_, u64>::new());
+    let view = layout.view;
+    let paint = layout.paint;
+    let mut sum = Counters::default();
+    let mut estimated = false;
+    let mut kinds = BTreeMap::<_, u64>::new();
     for domain in snapshot.processes.iter().flat_map(|it| &it.domains).filter(|it| domain_key(it) == key) {
         add(&mut sum, domain.counters.unwrap_or_default());
         estimated |= domain.estimated;
@@ -120,7 +123,8 @@ pub fn write(
 
 /// Each frame's function and location, and remarks on the stack. There is at least one row.
 pub fn frame_rows(snapshot: &Snapshot, stack: u32, layout: &Layout) -> Vec<Vec<String>> {
-    let (stack, limit) = (&snapshot.stacks[stack as usize], layout.frames);
+    let stack = &snapshot.stacks[stack as usize];
+    let limit = layout.frames;
     let remark = |text: &str| vec![layout.paint.dim(&format!("… {text}"))];
     // Recursion is shown once, with its depth.
     let runs: Vec<_> = stack.frames.chunk_by(|a, b| a == b).collect();

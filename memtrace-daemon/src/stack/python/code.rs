@@ -68,8 +68,9 @@ impl Codes {
         if piece.part == part::LINES && piece.header.flags & flag::LAST_PIECE != 0 {
             let [name, file, lines] = self.arriving.remove(&piece.header.tid)?;
             let function = functions.intern(Function { name: decode(name?), file: decode(file?) });
-            let (minor, first_line, time) =
-                (python.0.python_build()?.minor, piece.first_line, piece.header.time);
+            let minor = python.0.python_build()?.minor;
+            let first_line = piece.first_line;
+            let time = piece.header.time;
             self.by_id.insert(
                 piece.code,
                 Code { function, minor, first_line, lines: lines?.0.into(), last: None, time },
@@ -118,7 +119,8 @@ impl Objects for Header {
 /// The kernel can't read a page that the process has never touched. Such an object is one of the interpreter's
 /// constants, so the file has it.
 fn read_static((file, loaded): &(Arc<MappedFile>, Loaded), piece: &CodePiece) -> Contents {
-    let (build, contents) = (file.python_build()?, file.contents()?);
+    let build = file.python_build()?;
+    let contents = file.contents()?;
     let read = |address, len| build.read_static(&contents, loaded.anchor, address, len);
     let text =
         build.interpreter.text(piece.part, piece.address, &Header(read(piece.address, MAX_LOAD.into())?))?;

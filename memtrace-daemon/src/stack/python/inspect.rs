@@ -82,7 +82,8 @@ fn inspect_elf(file: &File, elf: &Elf) -> Finding {
     let Some((interpreter, evaluator)) = located() else {
         return Finding::Unreadable("some of its symbols are missing".into());
     };
-    let (free_threaded, evaluator_parts) = (layout::is_free_threaded(&runtime), OnceLock::new());
+    let free_threaded = layout::is_free_threaded(&runtime);
+    let evaluator_parts = OnceLock::new();
     Finding::Python(Box::new(Build {
         interpreter,
         minor,

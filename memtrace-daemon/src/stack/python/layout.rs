@@ -142,8 +142,9 @@ fn from_debug_offsets(runtime: &[u8], groups: &Groups) -> Option<Interpreter> {
     let at = |offset| word(runtime, offset);
     let Groups { thread, frame, code, .. } = *groups;
     let copies = groups.has_copies && is_free_threaded(runtime);
-    let (instructions, first_line, ascii) =
-        (at(code + groups.instructions)?, at(code + 40)?, at(groups.str + 24)?);
+    let instructions = at(code + groups.instructions)?;
+    let first_line = at(code + 40)?;
+    let ascii = at(groups.str + 24)?;
     let code_copies = if copies { at(code + 80)? } else { ABSENT };
     runtime.starts_with(b"xdebugpy").then_some(Interpreter {
         interpreters: at(40)?.into(),
