@@ -7,8 +7,6 @@
 compile_error!("memtrace runs on Linux on x86-64 only");
 
 mod clock;
-mod credentials;
-mod ctl;
 mod daemon;
 mod elf;
 mod engine;
@@ -16,22 +14,33 @@ mod health;
 mod kernel;
 mod ledger;
 mod memory;
-mod output;
 mod probe;
 mod process;
-mod report;
 mod saved;
 mod service;
 mod share;
 mod snapshot;
 mod stack;
-mod sudo;
 mod tracer;
+#[cfg(test)]
+mod trend_tests;
 mod worker;
 
-pub use ctl::main as memtracectl;
+use std::process::ExitCode;
+
+use clap::CommandFactory;
 pub use daemon::main as memtraced;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-const DEFAULT_SOCKET: &str = "/run/memtrace/memtraced.sock";
+/// Runs memtracectl with this process's arguments.
+pub fn memtracectl() -> ExitCode {
+    memtrace_ctl::main(&memtrace_ctl::DaemonHooks {
+        command_line: daemon::args::Args::command,
+        diagnose: || {
+            let mut diagnosis = kernel::support::diagnose();
+            diagnosis.checks.extend(kernel::support::try_programs());
+            diagnosis
+        },
+    })
+}

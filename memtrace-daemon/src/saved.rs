@@ -11,10 +11,9 @@ use std::{
 
 use anyhow::Context;
 use memtrace_proto::{Event, SavedSnapshot, Snapshot};
+use memtrace_report::event;
 use prost::Message;
 use regex_lite::Regex;
-
-use crate::report::{self, event};
 
 const SNAPSHOT: &str = "memtrace";
 const EVENTS: &str = "events";
@@ -143,7 +142,7 @@ impl Store {
         };
         let saved = self
             .write(&name, EVENTS, |out| out.write_all(&why.encode_to_vec()))
-            .and_then(|()| self.write(&name, SNAPSHOT, |out| report::file::write(snapshot, out)));
+            .and_then(|()| self.write(&name, SNAPSHOT, |out| memtrace_proto::file::write(snapshot, out)));
         if let Err(error) = saved {
             tracing::error!("can't save a snapshot in {}: {error}", self.folder.display());
             self.failures.fetch_add(1, Ordering::Relaxed);
@@ -202,7 +201,7 @@ mod tests {
         let process = Some(Process { pid: 7, ..Process::default() });
         let event =
             Event { kind: kind.into(), time_unix_ns: second * 1_000_000_000, process, ..Event::default() };
-        store.keep(&[event], report::sample::hostile())
+        store.keep(&[event], memtrace_proto::sample::hostile())
     }
 
     fn seconds(store: &Store) -> Vec<u64> {

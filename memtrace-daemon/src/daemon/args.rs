@@ -8,10 +8,11 @@ use std::{
 };
 
 use clap::Parser;
+use memtrace_ctl::shared::command::parse_linger;
+use memtrace_proto::DEFAULT_SOCKET;
 use nix::unistd::{Gid, Group, Uid, User};
 
 use crate::{
-    DEFAULT_SOCKET,
     probe::{Selector, cgroup_path},
     process::HeapMode,
 };
@@ -97,7 +98,7 @@ pub struct Args {
     pub user: Option<User>,
 
     /// How long to go on tracing what COMMAND leaves running: a duration, or "forever"
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = linger)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_linger)]
     pub linger: Duration,
 
     /// How many exited processes to keep, the largest first
@@ -242,13 +243,6 @@ fn folder(path: &str) -> Result<PathBuf, String> {
     Some(PathBuf::from(path)).filter(|path| path.is_dir()).ok_or("there is no such folder".into())
 }
 
-pub fn linger(text: &str) -> Result<Duration, String> {
-    if text == "forever" {
-        return Ok(Duration::MAX);
-    }
-    humantime::parse_duration(text).map_err(|_| "give a duration such as 30s or 5m, or \"forever\"".into())
-}
-
 fn ring_size(text: &str) -> Result<u32, String> {
     match size(text)?.checked_next_power_of_two() {
         // The largest record, and the largest copy of a stack, must fit.
@@ -268,7 +262,7 @@ mod tests {
         assert_eq!(addresses, ["127.0.0.1:80", "0.0.0.0:80", "[::1]:80"]);
         assert!(["1k", "2GB", "much", "-1"].map(ring_size).iter().all(Result::is_err));
         assert_eq!(
-            ["0", "30s", "1.5m"].map(linger),
+            ["0", "30s", "1.5m"].map(parse_linger),
             [0, 30, 90].map(|seconds| Ok(Duration::from_secs(seconds)))
         );
     }

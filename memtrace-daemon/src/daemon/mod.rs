@@ -1,11 +1,7 @@
 //! memtraced, from start to exit.
 
 pub(crate) mod args;
-pub(crate) mod command;
 mod config;
-pub(crate) mod launch;
-pub(crate) mod log;
-pub(crate) mod signals;
 mod supervise;
 
 use std::{
@@ -15,7 +11,15 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use memtrace_ctl::shared::{
+    command,
+    launch::{Account, LaunchError, Launcher},
+    log,
+    output::Output,
+    signals::{self, Signals},
+};
 use memtrace_proto::check::Result as Outcome;
+use memtrace_report::{Format, printable, units::count};
 use nix::{
     poll::PollTimeout,
     sys::resource::{Resource, getrlimit, setrlimit},
@@ -23,17 +27,11 @@ use nix::{
 use sd_notify::NotifyState;
 use tracing::{error, info};
 
-use self::{
-    args::Args,
-    launch::{Account, LaunchError, Launcher},
-    signals::Signals,
-};
+use self::args::Args;
 use crate::{
     kernel::{self, support},
-    output::Output,
     probe::Order,
     process::{HeapMode, running},
-    report::{Format, printable, units::count},
     saved::Store,
     service::{Server, Socket},
     tracer::{Keeper, Query, Settings, Subset, Tracer},

@@ -1,13 +1,13 @@
 //! Telling the world what has happened to a process, and taking the books at the moment when memory runs out.
 
 use memtrace_proto::event::Kind;
+use memtrace_report::units::bytes;
 
 use super::{Capture, Closing, Engine, Query};
 use crate::{
     clock::{self, SECOND},
     memory::Rss,
     process::{End, Identity, Image, ImageId},
-    report::units::bytes,
 };
 
 /// A resident set has to grow by this much, and by a quarter, to be worth an event.

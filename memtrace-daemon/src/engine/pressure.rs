@@ -1,5 +1,6 @@
 //! Staying within `--max-memory`, by giving up detail in a fixed order.
 
+use memtrace_report::units::bytes;
 use tracing::warn;
 
 use super::{Engine, trees::set_heap};
@@ -7,7 +8,6 @@ use crate::{
     clock::{self, SECOND},
     ledger::ACCOUNT_WEIGHT,
     process::{HeapMode, Image, Summary, gap::Gap},
-    report::units::bytes,
     stack::{Cut, Merger},
 };
 

@@ -4,21 +4,18 @@ use std::{sync::LazyLock, time::Duration};
 
 use memtrace_common::maps::Spent;
 use memtrace_proto as proto;
+use memtrace_report::units::percentage;
 use tracing::warn;
 
 use super::Follower;
 use crate::{
     clock::{self, SECOND},
     process::{HeapMode, gap::Gap, running},
-    report::units::percentage,
     worker::Stopped,
 };
 
 /// The time over which each estimate is made.
 const WINDOW: u64 = 2 * SECOND - SECOND / 4;
-
-/// With no budget, a tree that is slowed by more than this many percent gets a warning.
-pub const WORTH_A_WARNING: f64 = 10.0;
 
 /// The nanoseconds that a trap is taken to cost until one has been timed.
 const TYPICAL_TRAP: u64 = 850;
@@ -87,7 +84,7 @@ impl Follower {
                 );
                 self.set_heap(index, cheaper, Some(Gap::OverBudget(cheaper)))?;
             }
-            budget if percent > budget.unwrap_or(WORTH_A_WARNING) && !tree.budget.warned => {
+            budget if percent > budget.unwrap_or(proto::OVERHEAD_WARNING_PERCENT) && !tree.budget.warned => {
                 tree.budget.warned = true;
                 let remedy = match tree.heap {
                     HeapMode::Off => "Its heap is off already, so only unfollowing it would help",

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use memtrace_report::base_name;
+
 use super::{FollowError, Follower, tree::Root};
 use crate::{
     process::{ImageId, place, running},
-    report::base_name,
     worker::Stopped,
 };
 

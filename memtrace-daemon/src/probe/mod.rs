@@ -20,7 +20,6 @@ mod writers;
 mod x86_64;
 
 pub use self::{
-    budget::WORTH_A_WARNING,
     choose::{Selector, cgroup_path},
     follow::{FollowError, Follower, Order, Settings},
     inspect::inspect_now,

@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 
 use memtrace_common::{maps::Loss, paging::WINDOW_PAGES, site::LARGEST_CACHED};
+use memtrace_report::units::{bytes, count};
 
 use super::{Coverage, HeapMode, Part, Summary, UsedFile, text};
-use crate::{
-    memory::Domain,
-    report::units::{bytes, count},
-    stack::Cut,
-};
+use crate::{memory::Domain, stack::Cut};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gap {

@@ -3,9 +3,10 @@
 //! An allocator that we don't know leaves no gap, since we don't know that it is one. Its pages give it away.
 
 use hashbrown::HashMap;
+use memtrace_report::units::bytes;
 
 use super::{Image, MappedFile, text};
-use crate::{report::units::bytes, stack::Stack};
+use crate::stack::Stack;
 
 /// It is worth a note from this size, and from a third of the pages that the process has touched.
 const SMALLEST: u64 = 32 << 20;

@@ -1,8 +1,9 @@
 //! What there is to say about a Python process: what kind of worker it is, and where its objects live.
 
+use memtrace_report::base_name;
+
 use crate::{
     ledger::Account,
-    report::base_name,
     stack::{Function, PythonFrame, StackRef},
 };
 

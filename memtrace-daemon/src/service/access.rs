@@ -4,6 +4,7 @@ use std::{io, os::fd::AsRawFd, sync::Arc};
 
 use anyhow::{Context, ensure};
 use hyper::{HeaderMap, header::AUTHORIZATION};
+use memtrace_ctl::shared::credentials;
 use nix::unistd::Gid;
 use subtle::ConstantTimeEq;
 use tokio::net::UnixStream;
@@ -13,7 +14,7 @@ use tokio_rustls::{
 };
 
 use super::outbox::Share;
-use crate::{credentials, daemon::args::Network};
+use crate::daemon::args::Network;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rights {

@@ -9,6 +9,7 @@ use memtrace_proto::{
     ListSavedSnapshotsRequest, SavedSnapshot, Snapshot, UnfollowRequest, UnfollowResponse,
     WatchEventsRequest, event, memtrace_server::Memtrace,
 };
+use memtrace_report::{self as report, Format, Selection};
 use tokio_stream::{
     Stream, StreamExt,
     wrappers::{BroadcastStream, errors::BroadcastStreamRecvError::Lagged},
@@ -24,7 +25,6 @@ use crate::{
     kernel::support,
     probe::{FollowError, Order},
     process::{HeapMode, TreeId, running},
-    report::{self, Format, Selection},
     saved::Store,
     tracer::{Query, SnapshotError, Subset, Tracer},
     worker::Stopped,
@@ -135,7 +135,7 @@ impl Memtrace for Service {
             let missing = || {
                 Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"))
             };
-            let snapshot = report::file::read(&store.find(&name).ok_or_else(missing)?);
+            let snapshot = memtrace_proto::file::read(&store.find(&name).ok_or_else(missing)?);
             Ok(snapshot.map_err(|error| Status::data_loss(error.to_string()))?.into_pieces().collect())
         };
         self.0.outboxes.send(&caller, read).await.map(Response::new)

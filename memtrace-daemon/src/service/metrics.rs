@@ -3,12 +3,12 @@
 use std::{cmp::Reverse, collections::BTreeSet, fmt, sync::atomic::Ordering};
 
 use memtrace_proto::{Domain, Process, Status};
+use memtrace_report::{event::kind_name, is_of_pages, printable};
 
 use self::MetricType::{Counter, Gauge};
 use super::State;
 use crate::{
     process::running,
-    report::{event::kind_name, printable, select::is_of_pages},
     tracer::{Query, Subset},
 };
 

@@ -1,12 +1,10 @@
 //! `/debug/pprof/DOMAIN`: what the running processes hold, for a profile store to scrape.
 
+use memtrace_report::{self as report, Format, Selection, domain_rank};
 use tonic::Status;
 
 use super::metrics;
-use crate::{
-    report::{self, Format, Selection, select::domain_rank},
-    tracer::{Query, Subset, Tracer},
-};
+use crate::tracer::{Query, Subset, Tracer};
 
 pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> Result<Vec<u8>, Status> {
     // Go serves its heap under both names, and scrapers ask for either.

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use memtrace_common::maps::{DAEMON_ID_BIT, heap};
 use memtrace_proto::{self as proto, Snapshot, process::State};
+use memtrace_report::units::number;
 
 use self::tables::Tables;
 use crate::{
@@ -23,7 +24,6 @@ use crate::{
         python::{self, ObjectAllocator},
         text,
     },
-    report::units::number,
     stack::Symbols,
 };
 

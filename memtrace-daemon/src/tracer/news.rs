@@ -6,12 +6,12 @@ use std::sync::{
 };
 
 use memtrace_proto::{Event, Snapshot, event::Kind};
+use memtrace_report::event::describe;
 use tokio::sync::broadcast;
 
 use crate::{
     engine::{Capture, Closing, Listener, Notice},
     probe,
-    report::event::describe,
     snapshot::Session,
     stack::Symbols,
     worker::Worker,

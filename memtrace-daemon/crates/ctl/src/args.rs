@@ -1,0 +1,262 @@
+//! memtracectl's command line.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Parser, Subcommand, ValueEnum};
+use memtrace_proto::{DEFAULT_SOCKET, HeapMode, event::Kind};
+use memtrace_report::{Format, Selection, diff::DiffFormat};
+
+use crate::shared::command::parse_linger;
+
+/// Shows which code, in which process, holds memory: from a running memtraced, or from its snapshot files.
+#[derive(Parser)]
+#[command(name = "memtracectl", version)]
+pub struct Args {
+    #[command(flatten)]
+    pub daemon: Address,
+
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+/// Where the daemon is, and what it takes to be admitted.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Daemon")]
+pub struct Address {
+    /// The daemon's socket
+    #[arg(long, global = true, value_name = "PATH", env = "MEMTRACE_SOCKET", default_value = DEFAULT_SOCKET)]
+    pub socket: PathBuf,
+
+    /// Use the daemon that has this --listen address, in place of the socket
+    #[arg(long, global = true, value_name = "HOST:PORT", env = "MEMTRACE_CONNECT")]
+    pub connect: Option<String>,
+
+    /// The authority that has signed its certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_CA", hide_short_help = true)]
+    pub tls_ca: Option<PathBuf>,
+
+    /// A client certificate, in PEM
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_CERT", hide_short_help = true)]
+    pub tls_cert: Option<PathBuf>,
+
+    /// Its private key [default: in the certificate's file]
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_KEY", hide_short_help = true)]
+    pub tls_key: Option<PathBuf>,
+
+    /// A file with the daemon's token
+    #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TOKEN_FILE", hide_short_help = true)]
+    pub token_file: Option<PathBuf>,
+
+    /// Connect without TLS
+    #[arg(long, global = true, hide_short_help = true, conflicts_with_all = ["tls_ca", "tls_cert"])]
+    pub insecure: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Report on what the daemon is tracing
+    Snapshot {
+        /// Report on a snapshot that the daemon has saved: a name from `memtracectl saved`, or "latest"
+        #[arg(long, value_name = "NAME")]
+        saved: Option<String>,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Run a command and have the daemon trace it from its first allocation; needs no root
+    Run(Run),
+    /// List the snapshots that the daemon saved when processes ran out of memory
+    Saved {
+        /// The output's format
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
+    /// Print each process that starts, ends, grows or runs out of memory, until interrupted
+    Events {
+        /// Only events of this kind (repeatable)
+        #[arg(long, value_name = "KIND", value_delimiter = ',')]
+        kind: Vec<EventKind>,
+        /// The output's format; JSON has one event on each line
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
+    /// Report on snapshot files, merged if there are several; needs no root, daemon or original binaries
+    Report {
+        /// Files from `memtraced --output` or `memtracectl snapshot -o FILE.memtrace`
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// Show what grew and what shrank between two snapshots, of one run or of two
+    #[command(mut_arg("merge_workers", |it| it.hide(true)))]
+    Diff(Diff),
+    /// Rank the stacks that keep growing
+    #[command(mut_arg("view", |it| it.hide(true)), mut_arg("merge_workers", |it| it.hide(true)))]
+    Leaks(Leaks),
+    /// Watch processes and their largest and fastest-growing lines
+    #[command(mut_arg("group_by", |it| it.default_value("line")), mut_arg("whole_stacks", |it| it.hide(true)))]
+    Top(Top),
+    /// List the followed processes and their totals
+    Ps {
+        /// Only this process (repeatable)
+        #[arg(long, value_name = "PID")]
+        pid: Vec<u32>,
+        /// The output's format
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
+    /// Show the daemon's own state
+    Status {
+        /// The output's format
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
+    /// Follow a running process, its descendants and all that they start
+    Follow {
+        /// The process
+        pid: u32,
+        /// How to trace its heap [default: as the daemon does]
+        #[arg(long, value_name = "MODE")]
+        heap: Option<HeapMode>,
+        /// After this long, go back to how it was traced before, if at all
+        #[arg(long = "for", value_name = "DURATION", value_parser = interval)]
+        duration: Option<Duration>,
+    },
+    /// Stop following a tree; its figures stay
+    Unfollow {
+        /// The pid that was followed
+        pid: u32,
+    },
+    /// Check what this kernel and these privileges allow
+    Doctor {
+        /// The output's format
+        #[arg(long, default_value = "text")]
+        format: Listing,
+    },
+    /// Print a script that completes the arguments of both programs in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+        /// Only for this program, as a folder of completions needs
+        #[arg(value_parser = ["memtracectl", "memtraced"])]
+        program: Option<String>,
+    },
+    /// Write the man pages of both programs
+    Man {
+        /// Where to, such as /usr/local/share/man/man1; it is made if it is missing
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// Write a snapshot file at the end
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    /// How the heap is traced
+    #[arg(long, value_name = "MODE", default_value = "exact")]
+    pub heap: HeapMode,
+
+    /// How long to go on tracing what COMMAND leaves running: a duration, or "forever"
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_linger)]
+    pub linger: Duration,
+
+    /// The command to run, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Report {
+    /// The output's format [default: from the extension of -o, otherwise text]
+    #[arg(long)]
+    pub format: Option<Format>,
+
+    /// Write to this file, atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Diff {
+    /// The earlier snapshot file
+    pub before: PathBuf,
+
+    /// The later one [default: the daemon's books as they are now]
+    pub after: Option<PathBuf>,
+
+    /// Match frames without their line numbers, to compare two versions of a program
+    #[arg(long)]
+    pub ignore_lines: bool,
+
+    /// The output's format [default: from the extension of -o, otherwise text]
+    #[arg(long)]
+    pub format: Option<DiffFormat>,
+
+    /// Write to this file, atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Leaks {
+    /// Snapshot files, merged if there are several [default: the daemon's books]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    /// The output's format [default: from the extension of -o, otherwise text]
+    #[arg(long)]
+    pub format: Option<Listing>,
+
+    /// Write to this file, atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Top {
+    /// Snapshot files, merged if there are several [default: the daemon's books, as they change]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    /// The time between snapshots; longer if they are large
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = interval)]
+    pub interval: Duration,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    let parsed = humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
+    parsed.ok().filter(|it| it.as_millis() >= 100).ok_or("give a duration of at least 100ms, such as 2s")
+}
+
+/// Numbered as in `memtrace.v1.Event.Kind`.
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum EventKind {
+    Started = Kind::Started as isize,
+    Ended = Kind::Ended as isize,
+    Growth = Kind::Growth as isize,
+    RssThreshold = Kind::RssThreshold as isize,
+    OomKill = Kind::OomKill as isize,
+    CudaOutOfMemory = Kind::CudaOutOfMemory as isize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Listing {
+    Text,
+    Json,
+}

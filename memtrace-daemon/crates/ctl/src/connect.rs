@@ -1,0 +1,95 @@
+//! Opening a connection to the daemon, on its socket or over TCP. tonic's own errors would hide the cause.
+
+use std::{io, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, bail};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+    time::timeout,
+};
+use tokio_rustls::{
+    TlsConnector,
+    rustls::{ClientConfig, pki_types::ServerName},
+};
+use tonic::transport::{Channel, Endpoint};
+
+use super::args::Address;
+use crate::shared::credentials;
+
+/// A daemon that is busy still answers pings; one that is stopped doesn't.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+
+const PATIENCE: Duration = Duration::from_secs(15);
+
+fn explain(socket: &Path, error: &io::Error) -> anyhow::Error {
+    let socket = socket.display();
+    match error.kind() {
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            anyhow!(
+                "no daemon is listening on {socket}. Start one with `sudo memtraced`, or give its --socket"
+            )
+        }
+        io::ErrorKind::PermissionDenied => {
+            anyhow!(
+                "no permission to use {socket}. Use sudo, or start memtraced with a --socket-group that you are in"
+            )
+        }
+        _ => anyhow!("can't connect to {socket}: {error}"),
+    }
+}
+
+async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> anyhow::Result<Channel> {
+    let mut stream = Some(TokioIo::new(stream));
+    let once =
+        tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the connection was closed")));
+    let endpoint = Endpoint::from_static("http://memtraced").http2_keep_alive_interval(PING_INTERVAL);
+    Ok(endpoint.keep_alive_timeout(PING_INTERVAL).connect_with_connector(once).await?)
+}
+
+fn tls(address: &Address) -> anyhow::Result<Option<TlsConnector>> {
+    let authority = match &address.tls_ca {
+        _ if address.insecure => return Ok(None),
+        Some(authority) => credentials::authorities(authority)?,
+        None => {
+            bail!("give the daemon's certificate authority with --tls-ca, or --insecure if it has no TLS")
+        }
+    };
+    let builder = ClientConfig::builder_with_provider(credentials::cryptography())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(authority);
+    let mut config = match &address.tls_cert {
+        Some(chain) => {
+            let key = credentials::key(address.tls_key.as_ref().unwrap_or(chain))?;
+            builder
+                .with_client_auth_cert(credentials::certificates(chain)?, key)
+                .context("can't use --tls-cert, which must be X.509 version 3 and fit --tls-key")?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![b"h2".into()];
+    Ok(Some(Arc::new(config).into()))
+}
+
+async fn over_tcp(target: &str, tls: Option<TlsConnector>) -> anyhow::Result<Channel> {
+    let (host, _) =
+        target.rsplit_once(':').filter(|_| !target.contains('/')).context("give it as HOST:PORT")?;
+    let stream = TcpStream::connect(target).await?;
+    stream.set_nodelay(true)?;
+    let Some(tls) = tls else { return over(stream).await };
+    let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
+    over(tls.connect(name, stream).await.context("TLS failed. Check --tls-ca and the host's name")?).await
+}
+
+pub async fn channel(address: &Address) -> anyhow::Result<Channel> {
+    let Some(target) = &address.connect else {
+        let stream =
+            UnixStream::connect(&address.socket).await.map_err(|error| explain(&address.socket, &error))?;
+        return over(stream).await.with_context(|| format!("can't connect to {}", address.socket.display()));
+    };
+    let connected = timeout(PATIENCE, over_tcp(target, tls(address)?)).await;
+    connected
+        .unwrap_or_else(|_| Err(anyhow!("it did not answer")))
+        .with_context(|| format!("can't connect to {target}"))
+}

@@ -1,0 +1,40 @@
+//! Shell completions and man pages, made from the definitions of the two command lines.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::Path,
+};
+
+use anyhow::Context;
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+
+fn programs(memtraced: Command) -> [Command; 2] {
+    [super::args::Args::command(), memtraced]
+}
+
+pub fn completions(
+    memtraced: Command,
+    shell: Shell,
+    only: Option<&str>,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    // clap_complete panics if it can't write.
+    let mut script = Vec::new();
+    for mut program in
+        programs(memtraced).into_iter().filter(|it| only.is_none_or(|name| name == it.get_name()))
+    {
+        let name = program.get_name().to_owned();
+        clap_complete::generate(shell, &mut program, name, &mut script);
+    }
+    out.write_all(&script)
+}
+
+pub fn man_pages(memtraced: Command, folder: &Path) -> anyhow::Result<()> {
+    fs::create_dir_all(folder)
+        .and_then(|()| {
+            programs(memtraced).into_iter().try_for_each(|program| clap_mangen::generate_to(program, folder))
+        })
+        .with_context(|| format!("can't write man pages to {}", folder.display()))
+}

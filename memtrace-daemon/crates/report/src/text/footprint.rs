@@ -1,0 +1,86 @@
+//! What a process's resident set consists of.
+
+use std::io::{self, Write};
+
+use memtrace_proto::{Footprint, Process, process::State};
+
+use crate::{
+    Paint, frames, printable, table,
+    units::{about, bytes},
+};
+
+/// The title of a column, and what it means. The parts sum to the resident set.
+pub const PARTS: [(&str, &str); 7] = [
+    ("LIVE HEAP", "live heap"),
+    ("UNTOUCHED", "or more of the live heap is on no page that it was seen to touch"),
+    ("ALLOCATOR", "or more is held by the allocator and not in use: free chunks, headers and padding"),
+    ("OTHER PRIVATE", "other private pages: stacks, data, copied pages and other allocators' arenas"),
+    ("SHARED", "shared memory"),
+    ("FILES", "pages of files"),
+    ("UNEXPLAINED", "unexplained: older than the attach or the fork, or the error of sampling"),
+];
+
+/// The figures for [`PARTS`]. Those of the heap are missing if it is not traced.
+pub fn parts(it: &Footprint) -> [Option<String>; 7] {
+    let estimate = |size: u64, negative: bool| match size {
+        0 => bytes(0),
+        _ => about(true, format!("{}{}", if negative { "-" } else { "" }, bytes(size))),
+    };
+    let with_heap = |figure: String| it.heap_live_bytes.map(|_| figure);
+    [
+        it.heap_live_bytes.map(|live| about(!it.heap_is_exact, bytes(live))),
+        with_heap(estimate(it.heap_untouched_bytes, true)),
+        with_heap(estimate(it.allocator_unused_bytes, false)),
+        Some(estimate(it.other_private_bytes, false)),
+        Some(bytes(it.shared_bytes)),
+        Some(bytes(it.file_bytes)),
+        Some(estimate(it.unexplained_bytes.unsigned_abs(), it.unexplained_bytes < 0)),
+    ]
+}
+
+pub fn write_table(processes: &[&Process], paint: Paint, out: &mut dyn Write) -> io::Result<()> {
+    let mut rows = vec![paint.header(&[&["PID", "RSS", "PSS"], &PARTS.map(|part| part.0)[..]].concat())];
+    for (process, it) in processes.iter().filter_map(|process| Some((process, process.footprint?))) {
+        let first = [
+            Some(printable(&frames::pid(process)).into_owned()),
+            Some(bytes(it.rss_bytes)),
+            it.pss_bytes.map(bytes),
+        ];
+        rows.push(first.into_iter().chain(parts(&it)).map(|cell| cell.unwrap_or("-".into())).collect());
+    }
+    if rows.len() == 1 {
+        return Ok(());
+    }
+    writeln!(out, "\n{} (~ marks an estimate; --pid explains the parts)", paint.bold("What is resident"))?;
+    table::write(out, 0, ">>>>>>>>>>", &rows)
+}
+
+/// The fuller form, after what else is known about the process.
+pub fn write_one(process: &Process, paint: Paint, out: &mut dyn Write) -> io::Result<()> {
+    let uid = process.uid.map(|uid| uid.to_string()).unwrap_or_default();
+    let facts = [
+        ("uid", &uid),
+        ("unit", &process.unit),
+        ("container", &process.container_id),
+        ("cgroup", &process.cgroup),
+    ];
+    let known = facts.iter().filter(|(_, value)| !value.is_empty());
+    let facts: Vec<_> = known.map(|(name, value)| format!("{name} {}", printable(value))).collect();
+    if !facts.is_empty() {
+        writeln!(out, "{}", paint.dim(&facts.join(", ")))?;
+    }
+    let Some(it) = process.footprint else { return Ok(()) };
+    let title = if process.state() == State::Running {
+        "What is resident"
+    } else {
+        "What was resident when it was last seen"
+    };
+    writeln!(out, "\n{} (~ marks an estimate)", paint.bold(title))?;
+    let row = |figure: String, meaning: &str| vec![figure, meaning.into()];
+    let parts = parts(&it).into_iter().zip(PARTS).filter_map(|(figure, part)| Some(row(figure?, part.1)));
+    let rows = parts
+        .chain([row(paint.bold(&bytes(it.rss_bytes)), &paint.bold("RSS"))])
+        .chain(it.pss_bytes.map(|pss| row(bytes(pss), "PSS, which divides each shared page among its users")))
+        .chain(it.swapped_bytes.filter(|&it| it > 0).map(|it| row(bytes(it), "in swap, and so not in RSS")));
+    table::write(out, 2, "><", &Vec::from_iter(rows))
+}
