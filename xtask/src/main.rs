@@ -4,6 +4,7 @@ mod bench;
 mod dist;
 #[path = "../../memtrace-daemon/build/ebpf.rs"]
 mod ebpf;
+mod layers;
 mod setup;
 mod shell;
 mod test;
@@ -21,6 +22,7 @@ Usage: cargo xtask TASK
   setup                     Install what building needs: LLVM, bpf-linker and rust-src
   run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
   test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons and PyTorches
+  layers                    Check for dependency cycles between crates, folders and files
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] [--core] [FILTER]…
                             Run the end-to-end tests under QEMU, on one or all of Debian's kernels; --core is what CI runs
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] -- COMMAND [ARG]…
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
         Some("setup") => setup::build_tools(),
         Some("run") => run(rest),
         Some("test") => test::run(rest),
+        Some("layers") => layers::check(),
         Some("vm") => match vm::run(rest) {
             Ok(status) => return ExitCode::from(status),
             Err(error) => Err(error),

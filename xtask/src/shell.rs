@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use cargo_metadata::{Metadata, MetadataCommand};
 
 use crate::ebpf::find_program;
 
@@ -82,6 +83,12 @@ pub fn cargo(arguments: &[&str]) -> Command {
         }
     }
     cargo
+}
+
+/// What `cargo metadata` says of the workspace, with `options`.
+pub fn metadata(options: &[&str]) -> anyhow::Result<Metadata> {
+    let json = cargo(&["metadata", "--locked", "--format-version=1"]).args(options).read()?;
+    Ok(MetadataCommand::parse(json)?)
 }
 
 /// The words that go before a command to run it as root, with our environment.

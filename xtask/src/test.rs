@@ -5,7 +5,7 @@ use std::{env, ffi::OsString, path::Path, process::Command, thread};
 use anyhow::anyhow;
 
 use crate::{
-    dist, ebpf, setup,
+    dist, ebpf, layers, setup,
     shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
     tools, vm, web,
 };
@@ -43,6 +43,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     });
     let environment = built.and(environment)?;
     if filter.is_empty() {
+        layers::check()?;
         web::lint()?;
         lint_rust()?;
         lint_python(&tools::for_tests()?)?;
@@ -54,6 +55,8 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     };
     say("unit tests");
     test(&["--lib"]).run()?;
+    // In the profile that xtask itself was built in, so that its dependencies are not compiled again.
+    cargo(&["test", "--locked", "--package=xtask", "--example=xtask"]).args(&filter).run()?;
     dist::pack(&target_dir().join("release"))?;
     say("end-to-end tests, as root");
     let mut end_to_end = test(&["--test", "e2e"]);
