@@ -57,7 +57,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     test(&["--lib"]).run()?;
     // In the profile that xtask itself was built in, so that its dependencies are not compiled again.
     cargo(&["test", "--locked", "--package=xtask", "--example=xtask"]).args(&filter).run()?;
-    dist::pack(&target_dir().join("release"))?;
+    dist::pack()?;
     say("end-to-end tests, as root");
     let mut end_to_end = test(&["--test", "e2e"]);
     if let runner @ [_, ..] = &root_prefix()?[..] {

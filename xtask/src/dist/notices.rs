@@ -6,34 +6,28 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::Value;
+use anyhow::Context;
+use cargo_metadata::{DependencyKind, Metadata, NodeDep, PackageId};
 
-use crate::shell::{Run, cargo};
+use crate::shell::metadata;
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-/// The ids of what the daemon and its eBPF programs depend on, other than for building or testing.
-fn linked(metadata: &Value) -> BTreeSet<&str> {
-    let is_root = |it: &&Value| ["memtrace-daemon", "memtrace-ebpf"].contains(&text(&it["name"]));
-    let mut waiting: Vec<_> =
-        items(&metadata["packages"]).filter(is_root).map(|it| text(&it["id"])).collect();
+/// The crates that the daemon and its eBPF programs depend on, other than for building or testing.
+fn linked_crates(metadata: &Metadata) -> anyhow::Result<BTreeSet<&PackageId>> {
+    let graph = metadata.resolve.as_ref().context("cargo has listed no dependencies")?;
+    let is_linked =
+        |dependency: &&NodeDep| dependency.dep_kinds.iter().any(|it| it.kind == DependencyKind::Normal);
+    let roots = metadata
+        .packages
+        .iter()
+        .filter(|it| ["memtrace-daemon", "memtrace-ebpf"].contains(&it.name.as_str()));
+    let mut pending = Vec::from_iter(roots.map(|package| &package.id));
     let mut found = BTreeSet::new();
-    while let Some(id) = waiting.pop() {
+    while let Some(id) = pending.pop() {
         if found.insert(id) {
-            let nodes = items(&metadata["resolve"]["nodes"]).filter(|node| node["id"] == id);
-            let is_linked = |it: &&Value| items(&it["dep_kinds"]).any(|kind| kind["kind"].is_null());
-            waiting.extend(
-                nodes.flat_map(|node| items(&node["deps"])).filter(is_linked).map(|it| text(&it["pkg"])),
-            );
+            pending.extend(graph[id].deps.iter().filter(is_linked).map(|dependency| &dependency.pkg));
         }
     }
-    found
+    Ok(found)
 }
 
 fn licence_files(folder: &Path) -> Vec<PathBuf> {
@@ -41,35 +35,27 @@ fn licence_files(folder: &Path) -> Vec<PathBuf> {
         let name = entry.file_name().to_string_lossy().to_uppercase();
         ["LICEN", "COPYING", "COPYRIGHT", "NOTICE"].iter().any(|start| name.starts_with(start))
     };
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(is_licence)
-        .map(|entry| entry.path())
-        .collect()
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter(is_licence).map(|entry| entry.path()).collect()
 }
 
-/// Each crate with its terms, and then each distinct text under the names of the crates that have it.
+/// Lists each crate with its terms, and then each distinct licence text under the names of the crates that have it.
 pub fn collect() -> anyhow::Result<String> {
-    let mut command = cargo(&["metadata", "--locked", "--format-version=1"]);
-    let metadata: Value =
-        serde_json::from_str(&command.arg("--filter-platform=x86_64-unknown-linux-gnu").read()?)?;
-    let linked = linked(&metadata);
+    let metadata = metadata(&["--filter-platform=x86_64-unknown-linux-gnu"])?;
+    let linked = linked_crates(&metadata)?;
     let mut out = String::new();
-    let mut texts = BTreeMap::<_, BTreeSet<_>>::new();
-    for it in
-        items(&metadata["packages"]).filter(|it| !it["source"].is_null() && linked.contains(text(&it["id"])))
-    {
-        let name = text(&it["name"]);
-        out += &format!("{name} {}: {}\n", text(&it["version"]), text(&it["license"]));
-        let files = licence_files(&Path::new(text(&it["manifest_path"])).with_file_name(""));
-        for licence in files.iter().filter_map(|file| fs::read_to_string(file).ok()) {
-            texts.entry(licence.trim().to_owned()).or_default().insert(name);
+    let mut crates_by_text = BTreeMap::<_, BTreeSet<_>>::new();
+    // Our own crates have no source.
+    for package in metadata.packages.iter().filter(|it| it.source.is_some() && linked.contains(&it.id)) {
+        let name = package.name.as_str();
+        out += &format!("{name} {}: {}\n", package.version, package.license.as_deref().unwrap_or_default());
+        let files = licence_files(package.manifest_path.with_file_name("").as_std_path());
+        for text in files.iter().filter_map(|file| fs::read_to_string(file).ok()) {
+            crates_by_text.entry(text.trim().to_owned()).or_default().insert(name);
         }
     }
-    for (licence, names) in texts {
-        out += &format!("\n==== {}\n\n{licence}\n", Vec::from_iter(names).join(", "));
+    for (text, names) in crates_by_text {
+        out += &format!("\n==== {}\n\n{text}\n", Vec::from_iter(names).join(", "));
     }
     Ok(out)
 }
