@@ -30,6 +30,7 @@ Usage: cargo xtask TASK
   dist                      Build a .deb and a tarball, in target/dist
   bench [NAME]              Measure what tracing costs";
 
+/// `cargo xtask run`: traces `command`, or else one of the examples.
 fn run(command: &[OsString]) -> anyhow::Result<()> {
     setup::build_tools()?;
     let programs = build_release()?;

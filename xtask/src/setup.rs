@@ -15,7 +15,7 @@ const BPF_LINKER: &str = "0.13.0";
 /// The major version of the LLVM in our Rust. bpf-linker has to read its bitcode.
 const LLVM: u32 = 22;
 
-pub fn apt_update() -> anyhow::Result<()> {
+fn apt_update() -> anyhow::Result<()> {
     // One source that can't be reached fails the update, although the others may have all that we need.
     let _ = as_root("apt-get")?.args(["update", "-qq"]).run();
     Ok(())
@@ -63,6 +63,12 @@ pub enum Sources {
 }
 
 impl Sources {
+    /// The machine's own sources, with their lists brought up to date.
+    pub fn system() -> anyhow::Result<Self> {
+        apt_update().map(|()| Self::System)
+    }
+
+    /// The suite called `name`, such as `trixie-backports`.
     pub fn suite(name: &str) -> anyhow::Result<Self> {
         apt_install(&["debian-archive-keyring"])?;
         apt_update()?;
@@ -118,17 +124,18 @@ pub fn conda_install(prefix: &Path, packages: &[&str]) -> anyhow::Result<()> {
     create.args(packages).run()
 }
 
+/// Installs the two things that compiling the eBPF programs needs.
 pub fn build_tools() -> anyhow::Result<()> {
     if ebpf::rust_src().is_none() {
-        rust_src()?;
+        install_rust_src()?;
     }
     if !find_program("bpf-linker").is_some_and(|linker| Command::new(linker).arg("--version").succeeds()) {
-        bpf_linker()?;
+        install_bpf_linker()?;
     }
     Ok(())
 }
 
-fn rust_src() -> anyhow::Result<()> {
+fn install_rust_src() -> anyhow::Result<()> {
     // rustup's server is out of reach on some networks that mirror conda-forge, and rustup then hangs.
     let package = format!("rust-src={}", ebpf::rust_version());
     if find_program("micromamba").is_some()
@@ -140,7 +147,7 @@ fn rust_src() -> anyhow::Result<()> {
     Command::new("timeout").args(["300", "rustup", "component", "add", "rust-src"]).run()
 }
 
-fn bpf_linker() -> anyhow::Result<()> {
+fn install_bpf_linker() -> anyhow::Result<()> {
     let prefix = match env::var("LLVM_PREFIX") {
         Ok(prefix) => prefix,
         Err(_) => {

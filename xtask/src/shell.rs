@@ -24,14 +24,16 @@ pub fn target_dir() -> PathBuf {
     workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// Prints a line of progress.
 pub fn say(what: &str) {
     eprintln!("xtask: {what}");
 }
 
+/// Ways to run a command, whose errors say which command failed.
 pub trait Run {
     /// Runs to the end, and fails unless the program succeeds.
     fn run(&mut self) -> anyhow::Result<()>;
-    /// The same, and returns what it printed.
+    /// Like `run`, but returns the standard output, and shows the standard error only on failure.
     fn read(&mut self) -> anyhow::Result<String>;
     /// Runs it silently, and says whether it succeeded.
     fn succeeds(&mut self) -> bool;
@@ -65,11 +67,12 @@ impl Run for Command {
     }
 }
 
-/// What the thread returned. Its panic goes on here.
+/// Waits for a thread and returns its result. If it has panicked, so does the caller.
 pub fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| resume_unwind(panic))
 }
 
+/// A cargo command that runs in the workspace.
 pub fn cargo(arguments: &[&str]) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(workspace()).args(arguments);
@@ -91,7 +94,7 @@ pub fn metadata(options: &[&str]) -> anyhow::Result<Metadata> {
     Ok(MetadataCommand::parse(json)?)
 }
 
-/// The words that go before a command to run it as root, with our environment.
+/// The arguments that go before a command to run it as root, with our environment. There are none for root.
 pub fn root_prefix() -> anyhow::Result<Vec<OsString>> {
     if fs::metadata("/proc/self")?.uid() == 0 {
         return Ok(Vec::new());
@@ -110,7 +113,7 @@ pub fn as_root(program: impl AsRef<OsStr>) -> anyhow::Result<Command> {
     Ok(command)
 }
 
-/// Returns the folder with the two programs.
+/// Builds memtraced and memtracectl, and returns their folder.
 pub fn build_release() -> anyhow::Result<PathBuf> {
     cargo(&["build", "--release", "--locked"]).run()?;
     Ok(target_dir().join("release"))

@@ -1,33 +1,19 @@
-//! Every lint and every test.
+//! `cargo xtask test`: every lint and every test.
 
-use std::{env, ffi::OsString, path::Path, process::Command, thread};
+use std::{ffi::OsString, path::Path, process::Command, thread};
 
 use anyhow::anyhow;
 
 use crate::{
     dist, ebpf, layers, setup,
     shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
-    tools, vm, web,
+    tools::{self, Versions},
+    vm, web,
 };
-
-/// The variables that tell tests where their tools are.
-pub type Environment = [(&'static str, OsString); 3];
-
-/// Installs the tools.
-pub fn environment(matrix: bool) -> anyhow::Result<Environment> {
-    tools::for_tests()?;
-    if ebpf::find_program("gdb").is_none() {
-        setup::apt_install(&["gdb"])?;
-    }
-    Ok([
-        ("MEMTRACE_TEST_TOOLS", tools::folder().into()),
-        ("MEMTRACE_TEST_PYTHONS", env::join_paths(tools::pythons(matrix)?)?),
-        ("MEMTRACE_TEST_TORCHES", env::join_paths(tools::torches(matrix)?)?),
-    ])
-}
 
 pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     let (matrix, filter): (Vec<_>, Vec<_>) = arguments.iter().partition(|argument| *argument == "--matrix");
+    let versions = if matrix.is_empty() { Versions::Usual } else { Versions::All };
     setup::build_tools()?;
     // Optimized, since the end-to-end tests are about the programs that users run.
     let build = |targets: &[&str]| {
@@ -35,10 +21,10 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         test.args(targets);
         test
     };
-    // Installing mostly waits for the network.
+    // Installing the tools mostly waits for the network, so the build runs meanwhile.
     let (built, environment) = thread::scope(|scope| {
         let building = scope.spawn(|| build(&["--lib", "--test", "e2e", "--no-run"]).run());
-        let environment = web::install().and_then(|()| environment(!matrix.is_empty()));
+        let environment = web::install().and_then(|()| tools::test_environment(versions));
         (joined(building), environment)
     });
     let environment = built.and(environment)?;
@@ -46,7 +32,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         layers::check()?;
         web::lint()?;
         lint_rust()?;
-        lint_python(&tools::for_tests()?)?;
+        lint_python(&tools::python_tools()?)?;
     }
     let test = |targets: &[&str]| {
         let mut test = build(targets);
@@ -64,13 +50,13 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         end_to_end.arg(format!("--config=target.x86_64-unknown-linux-gnu.runner={runner:?}"));
     }
     end_to_end.run()?;
-    if filter.is_empty() { vm::core(&environment) } else { Ok(()) }
+    if filter.is_empty() { vm::run_core_tests(&environment) } else { Ok(()) }
 }
 
 fn lint_rust() -> anyhow::Result<()> {
     say("rustfmt and clippy");
     cargo(&["fmt", "--all", "--check"]).run()?;
-    // In the tests' profile, whose macros and build scripts are there already.
+    // In the tests' profile, so that the macros and build scripts are not compiled again.
     cargo(&["clippy", "--release", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"])
         .run()?;
     let clippy = ebpf::cargo("clippy", workspace(), &target_dir().join("ebpf-lint"));
@@ -86,6 +72,7 @@ fn lint_python(programs: &Path) -> anyhow::Result<()> {
     };
     tool("ruff", &["check"]).run()?;
     tool("ruff", &["format", "--check", "examples", "tests", "xtask"]).run()?;
+    // mypy needs the modules that the example client imports.
     let generated = tempfile::tempdir()?;
     let protos = ["proto/memtrace/v1/memtrace.proto", "proto/memtrace/v1/snapshot.proto"];
     tool("python", &["-m", "grpc_tools.protoc", "-Iproto"])

@@ -1,17 +1,20 @@
 //! The outside programs that tests, benchmarks and packaging need. They are kept between runs.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use crate::{
     ebpf::find_program,
-    setup::{Sources, apt_install, apt_update, conda_install},
+    setup::{Sources, apt_install, conda_install},
     shell::{Run, cargo, say, workspace},
 };
 
+/// The packages that the tests need installed.
 const DEBIAN: &[&str] = &[
     "binutils",
     "curl",
@@ -39,6 +42,18 @@ const PROMETHEUS: &[&str] = &["prometheus"];
 const PYPI: &[&str] = &["grpcio-tools", "mypy", "ruff", "types-grpcio", "types-protobuf"];
 
 const CARGO_DEB: &str = "cargo-deb@3.8.0";
+
+/// Which versions of Python and PyTorch the tests run with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Versions {
+    /// The system's Python, the oldest and the newest; and the newest PyTorch.
+    Usual,
+    /// Every supported version, and the Pythons that pyenv has.
+    All,
+}
+
+/// The variables that tell tests where their tools are.
+pub type Environment = [(&'static str, OsString); 3];
 
 /// Where the tools are kept.
 pub fn folder() -> PathBuf {
@@ -103,44 +118,65 @@ pub fn memray() -> anyhow::Result<PathBuf> {
     venv("memray", &["memray", "numpy", "pandas"])
 }
 
-/// Returns the folder of the Python tools' programs.
-pub fn for_tests() -> anyhow::Result<PathBuf> {
-    if find_program("apt-get").is_some() {
-        apt_install(DEBIAN)?;
-        once("prometheus", PROMETHEUS, |prefix| {
-            apt_update().and_then(|()| Sources::System.unpack(PROMETHEUS, prefix))
-        })?;
-    }
-    conda("grpcurl", &["grpcurl"])?;
-    // For pprof, and for a program with an allocator of its own.
-    conda("go", &["go-nocgo"])?;
-    memray()?;
-    // Each has allocators of its own linked in.
-    venv("bundled", &["duckdb==2.0.1", "pyarrow==27.0.0"])?;
+/// Returns the folder with ruff, mypy and a Python that has the gRPC compiler.
+pub fn python_tools() -> anyhow::Result<PathBuf> {
     Ok(venv("python-tools", PYPI)?.join("bin"))
 }
 
-/// The interpreters to test: the system's, the oldest and the newest; for the `matrix`, every version, and any
-/// that pyenv has.
-pub fn pythons(matrix: bool) -> anyhow::Result<Vec<PathBuf>> {
-    let all = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"];
-    let mut pythons = vec![PathBuf::from("/usr/bin/python3")];
-    for version in if matrix { &all[..] } else { &["3.9", "3.14", "3.14t"] } {
-        let package = version
-            .strip_suffix('t')
-            .map_or(format!("python={version}"), |it| format!("python-freethreading={it}"));
-        pythons.extend(
-            conda(&format!("python-{version}"), &[&package])?.map(|prefix| prefix.join("bin/python")),
-        );
+/// Installs every tool that the tests need, and returns the variables to run them with.
+pub fn test_environment(versions: Versions) -> anyhow::Result<Environment> {
+    if find_program("apt-get").is_some() {
+        apt_install(DEBIAN)?;
+        once("prometheus", PROMETHEUS, |prefix| Sources::system()?.unpack(PROMETHEUS, prefix))?;
     }
-    let pyenv = env::var_os("PYENV_ROOT")
-        .map_or_else(|| env::home_dir().unwrap_or_default().join(".pyenv"), PathBuf::from);
-    for entry in fs::read_dir(pyenv.join("versions")).into_iter().flatten().flatten().filter(|_| matrix) {
-        if all.iter().any(|version| entry.file_name().to_string_lossy().starts_with(&format!("{version}."))) {
-            pythons.push(entry.path().join("bin/python"));
-        }
+    if find_program("gdb").is_none() {
+        apt_install(&["gdb"])?;
+    }
+    conda("grpcurl", &["grpcurl"])?;
+    // Go brings pprof, and compiles a test program that bypasses malloc.
+    conda("go", &["go-nocgo"])?;
+    memray()?;
+    // These wheels have allocators of their own linked in.
+    venv("bundled", &["duckdb==2.0.1", "pyarrow==27.0.0"])?;
+    python_tools()?;
+    Ok([
+        ("MEMTRACE_TEST_TOOLS", folder().into()),
+        ("MEMTRACE_TEST_PYTHONS", env::join_paths(pythons(versions)?)?),
+        ("MEMTRACE_TEST_TORCHES", env::join_paths(torches(versions == Versions::All)?)?),
+    ])
+}
+
+/// A `t` marks a free-threaded build.
+const USUAL_PYTHONS: &[&str] = &["3.9", "3.14", "3.14t"];
+const ALL_PYTHONS: &[&str] = &["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"];
+
+/// The interpreters to test.
+fn pythons(versions: Versions) -> anyhow::Result<Vec<PathBuf>> {
+    let mut pythons = vec![PathBuf::from("/usr/bin/python3")];
+    for version in if versions == Versions::All { ALL_PYTHONS } else { USUAL_PYTHONS } {
+        let package = match version.strip_suffix('t') {
+            Some(number) => format!("python-freethreading={number}"),
+            None => format!("python={version}"),
+        };
+        let prefix = conda(&format!("python-{version}"), &[&package])?;
+        pythons.extend(prefix.map(|prefix| prefix.join("bin/python")));
+    }
+    if versions == Versions::All {
+        pythons.extend(pyenv_pythons());
     }
     Ok(pythons)
+}
+
+/// The supported interpreters that pyenv has installed.
+fn pyenv_pythons() -> impl Iterator<Item = PathBuf> {
+    let root = env::var_os("PYENV_ROOT")
+        .map_or_else(|| env::home_dir().unwrap_or_default().join(".pyenv"), PathBuf::from);
+    let is_supported = |entry: &fs::DirEntry| {
+        let name = entry.file_name();
+        ALL_PYTHONS.iter().any(|version| name.to_string_lossy().starts_with(&format!("{version}.")))
+    };
+    let entries = fs::read_dir(root.join("versions")).into_iter().flatten().flatten();
+    entries.filter(is_supported).map(|entry| entry.path().join("bin/python"))
 }
 
 /// Each version of PyTorch, and the wheels with the CUDA headers that it was built against.
@@ -151,16 +187,18 @@ const TORCHES: [[&str; 3]; 4] = [
     ["torch==2.10.0", "nvidia-cuda-runtime-cu12==12.8.90", "nvidia-cuda-nvcc-cu12==12.8.93"],
 ];
 
-/// Virtual environments with the CUDA build of PyTorch and stand-ins for NVIDIA's libraries, newest first.
-pub fn torches(matrix: bool) -> anyhow::Result<Vec<PathBuf>> {
+/// Virtual environments with the CUDA build of PyTorch and stand-ins for NVIDIA's libraries: the newest version's,
+/// and then the older ones' if `with_older`.
+pub fn torches(with_older: bool) -> anyhow::Result<Vec<PathBuf>> {
     let sources = workspace().join("tests/cuda");
+    // The stand-ins are rebuilt whenever one of their sources changes.
     let recipe = ["standin.py", "driver.c", "runtime.c"]
         .map(|name| fs::read_to_string(sources.join(name)).unwrap_or_default());
     let install = |wheels: &[&str; 3]| {
         let name = wheels[0].replace("==", "-");
         let prefix =
             venv(&name, &["filelock", "fsspec", "jinja2", "networkx", "sympy", "typing_extensions"])?;
-        // The rest of NVIDIA's wheels take gigabytes.
+        // Installed without their dependencies, since the rest of NVIDIA's wheels take gigabytes.
         once(&format!("{name}/wheels"), wheels, |receipts| {
             say(&format!("installing from PyPI into {}: {}", prefix.display(), wheels.join(" ")));
             Command::new(prefix.join("bin/pip"))
@@ -174,5 +212,5 @@ pub fn torches(matrix: bool) -> anyhow::Result<Vec<PathBuf>> {
         })?;
         Ok(prefix)
     };
-    TORCHES.iter().take(if matrix { TORCHES.len() } else { 1 }).map(install).collect()
+    TORCHES.iter().take(if with_older { TORCHES.len() } else { 1 }).map(install).collect()
 }

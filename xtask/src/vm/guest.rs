@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     fs::{self, File, Permissions},
     io,
     os::unix::fs::PermissionsExt,
@@ -22,7 +22,10 @@ use crate::{
 
 const MEMORY: &str = "4G";
 
-/// What virtiofs and the tests' mounts need, each after its own needs. A kernel that lacks one has it built in.
+/// The exit status of timeout(1) when it has had to stop its command.
+const TIMED_OUT: i32 = 124;
+
+/// The kernel modules for virtiofs and the tests' mounts, in load order. Where one is missing, it is built in.
 const MODULES: &[&str] = &[
     "drivers/virtio/virtio_ring",
     "drivers/virtio/virtio",
@@ -39,17 +42,18 @@ const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitig
 
 #[derive(Clone, Copy)]
 pub struct Guest<'a> {
+    /// The kernel's major and minor version, such as `6.1`.
     pub series: &'a str,
     pub cpus: u32,
     /// The value of the kernel's option `preempt`.
     pub preempt: &'a str,
-    /// After this long it is taken to have hung.
-    pub limit: Duration,
-    /// Whether each line of its output begins with the series.
-    pub is_labelled: bool,
+    /// After this long the guest is taken to have hung.
+    pub timeout: Duration,
+    /// Goes before each line of the guest's output.
+    pub label: Option<&'a str>,
 }
 
-/// One word, for a shell.
+/// Quotes `word` for a shell.
 fn quote(word: impl AsRef<OsStr>) -> anyhow::Result<String> {
     let word = word.as_ref();
     let text = word.to_str().with_context(|| format!("{} is not UTF-8", word.display()))?;
@@ -64,11 +68,10 @@ fn quote_all(words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> anyhow::Resu
 fn script(command: &Command, folder: &Path, exchange: &Path) -> anyhow::Result<String> {
     let inherited = ["PATH", "HOME", "CI", "RUST_BACKTRACE"].map(|name| (name.into(), env::var_os(name)));
     let own = command.get_envs().map(|(name, value)| (name.to_owned(), value.map(OsStr::to_owned)));
-    let variables =
-        inherited.into_iter().chain(own).filter_map(|(mut name, value): (std::ffi::OsString, _)| {
-            name.extend([OsStr::new("="), &value?]);
-            Some(name)
-        });
+    let variables = inherited.into_iter().chain(own).filter_map(|(mut name, value): (OsString, _)| {
+        name.extend([OsStr::new("="), &value?]);
+        Some(name)
+    });
     let variables = quote_all(variables)?;
     let folder = quote(folder)?;
     let exchange = quote(exchange)?;
@@ -81,6 +84,7 @@ fn script(command: &Command, folder: &Path, exchange: &Path) -> anyhow::Result<S
     ))
 }
 
+/// Packs busybox, the kernel modules and init.sh, which reads `settings`. Returns the path of the archive.
 fn initramfs(scratch: &Path, busybox: &Path, modules: &Path, settings: &str) -> anyhow::Result<PathBuf> {
     let root = scratch.join("initramfs");
     let archive = scratch.join("initramfs.cpio");
@@ -124,9 +128,9 @@ impl Guest<'_> {
         let settings =
             format!("script={}\nset -- {}\n", quote(exchange.join("script"))?, quote_all(&folders)?);
         let initramfs = initramfs(scratch, &emulator.join("bin/busybox"), &kernel.modules, &settings)?;
-        let follow = |name| Relay::create(&exchange.join(name), self.is_labelled.then_some(self.series));
-        let mut stdout = follow("stdout")?;
-        let mut stderr = follow("stderr")?;
+        let relay = |name| Relay::create(&exchange.join(name), self.label);
+        let mut stdout = relay("stdout")?;
+        let mut stderr = relay("stderr")?;
 
         let share = Share::start(&emulator, scratch, &folders, &writable)?;
         let console = target_dir().join(format!("guest-{}-console.log", self.series));
@@ -135,15 +139,17 @@ impl Guest<'_> {
         let mut qemu = qemu.stdin(Stdio::null()).stdout(File::create(&console)?).spawn()?;
         let ended = loop {
             let ended = qemu.try_wait()?;
-            // A reader that has gone is no reason to leave QEMU running unattended.
-            let _ = stdout.pass(io::stdout().lock(), ended.is_some());
-            let _ = stderr.pass(io::stderr().lock(), ended.is_some());
+            // Errors are ignored: returning because our own output is closed would leave QEMU running.
+            let _ = stdout.forward(io::stdout().lock());
+            let _ = stderr.forward(io::stderr().lock());
             match ended {
                 Some(ended) => break ended,
                 None => thread::sleep(Duration::from_millis(100)),
             }
         };
-        ensure!(ended.code() != Some(124), "the guest was still running after {:?}", self.limit);
+        let _ = stdout.finish(io::stdout().lock());
+        let _ = stderr.finish(io::stderr().lock());
+        ensure!(ended.code() != Some(TIMED_OUT), "the guest was still running after {:?}", self.timeout);
         ensure!(ended.success(), "QEMU failed");
         match fs::read_to_string(exchange.join("status")) {
             Ok(status) => Ok(status.trim().parse()?),
@@ -157,7 +163,7 @@ impl Guest<'_> {
     /// Emulated in software and with no network, so that it needs no privilege and behaves the same everywhere.
     fn qemu(self, emulator: &Path, socket: &Path) -> Command {
         let mut qemu = Command::new("timeout");
-        qemu.args(["--foreground", &self.limit.as_secs().to_string()])
+        qemu.args(["--foreground", &self.timeout.as_secs().to_string()])
             .arg(emulator.join("usr/bin/qemu-system-x86_64"))
             .env("QEMU_MODULE_DIR", emulator.join("usr/lib/x86_64-linux-gnu/qemu"))
             .arg("-L")

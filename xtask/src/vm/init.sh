@@ -27,7 +27,7 @@ mkdir /new/run/host
 mount --bind /new /new/run/host
 mount -t tmpfs tmpfs /new/tmp
 
-# The settings have made these the folders that the command needs. The new /tmp may have hidden some.
+# /settings has set our arguments to the folders that the command needs. Mount again any that the new /tmp hides.
 for folder; do
     [ -e "/new$folder" ] || { mkdir -p "/new$folder" && mount --bind "/new/run/host$folder" "/new$folder"; }
 done

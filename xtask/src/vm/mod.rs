@@ -2,30 +2,27 @@
 
 mod debian;
 mod guest;
+mod options;
 mod relay;
 mod share;
 
 use std::{ffi::OsString, path::PathBuf, process::Command, thread, time::Duration};
 
-use anyhow::{Context, bail, ensure};
-use serde_json::Value;
+use anyhow::{Context, ensure};
+use cargo_metadata::Message;
 
-use self::guest::Guest;
+use self::{guest::Guest, options::Options};
 use crate::{
     setup,
     shell::{Run, cargo, joined, workspace},
-    test,
+    tools::{self, Environment, Versions},
 };
-
-const KERNELS: [&str; 3] = ["6.1", "6.12", "7.2"];
-
-const PREEMPTION_MODES: [&str; 4] = ["none", "voluntary", "lazy", "full"];
 
 /// The kernel swaps perf contexts only between tasks on one CPU, so these also run in a guest that has no other.
 const DEEP_TREES: &[&str] = &["tree::a_chain_of", "tree::daemons_that_outlive"];
 
-/// With those, what CI runs: the tests that need a guest, and one for each thing that depends on the kernel.
-/// Each daemon that a test starts takes about five seconds there.
+/// The core set, which CI runs together with [`DEEP_TREES`]: the tests that need a guest, and one for each thing
+/// that depends on the kernel. It is small because a daemon takes about five seconds to start in a guest.
 const CORE: &[&str] = &[
     "guest::",
     "attach::covers_existing_threads",
@@ -38,149 +35,111 @@ const CORE: &[&str] = &[
     "stacks::hard_stacks_are_whole_with_no_frame",
 ];
 
-const CORE_LIMIT: Duration = Duration::from_mins(20);
-const LIMIT: Duration = Duration::from_hours(4);
+const CORE_TIMEOUT: Duration = Duration::from_mins(20);
+const TIMEOUT: Duration = Duration::from_hours(4);
 
-#[derive(Default)]
-struct Options {
-    kernels: Vec<&'static str>,
-    cpus: Option<u32>,
-    preempt: Option<&'static str>,
-    core: bool,
+const DEFAULT_CPUS: u32 = 2;
+
+/// One boot of each kernel, and the tests that run in it.
+struct Round {
+    cpus: u32,
     filters: Vec<OsString>,
-    command: Option<Vec<OsString>>,
-}
-
-impl Options {
-    fn parse(arguments: &[OsString]) -> anyhow::Result<Self> {
-        let mut options = Self::default();
-        let mut words = arguments.iter();
-        while let Some(word) = words.next() {
-            let text = word.to_string_lossy();
-            let (name, attached) = text.split_once('=').map_or((&*text, None), |(name, it)| (name, Some(it)));
-            let mut value = || attached.or_else(|| words.next()?.to_str()).unwrap_or_default();
-            match name {
-                "--kernel" => {
-                    let wanted = value();
-                    let kernel = KERNELS.into_iter().find(|series| *series == wanted);
-                    options.kernels.push(
-                        kernel.with_context(|| format!("--kernel takes one of {}", KERNELS.join(", ")))?,
-                    );
-                }
-                "--cpus" => {
-                    let cpus = value().parse().ok().filter(|cpus| (1..=64).contains(cpus));
-                    options.cpus = Some(cpus.context("--cpus takes a number from 1 to 64")?);
-                }
-                "--preempt" => {
-                    let wanted = value();
-                    let mode = PREEMPTION_MODES.into_iter().find(|mode| *mode == wanted);
-                    let modes = PREEMPTION_MODES.join(", ");
-                    options.preempt = Some(mode.with_context(|| format!("--preempt takes one of {modes}"))?);
-                }
-                "--core" => options.core = true,
-                "--" => options.command = Some(words.by_ref().cloned().collect()),
-                _ if name.starts_with('-') => bail!("vm has no option {name}. See `cargo xtask help`"),
-                _ => options.filters.push(word.clone()),
-            }
-        }
-        if options.kernels.is_empty() {
-            options.kernels = KERNELS.into();
-        }
-        options.kernels.sort_unstable();
-        options.kernels.dedup();
-        Ok(options)
-    }
-
-    /// Full preemption is the hardest on the probes. 6.1 keeps Debian's default, so that one guest has it.
-    fn preempt(&self, series: &str) -> &'static str {
-        self.preempt.unwrap_or(if series == "6.1" { "voluntary" } else { "full" })
-    }
 }
 
 /// Returns the status to exit with.
 pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
     let options = Options::parse(arguments)?;
-    let Some(words) = &options.command else {
-        setup::build_tools()?;
-        return run_tests(&options, &test::environment(false)?).map(|()| 0);
-    };
+    if let Some(command) = &options.command {
+        return run_command(&options, command);
+    }
+    setup::build_tools()?;
+    run_tests(&options, &tools::test_environment(Versions::Usual)?).map(|()| 0)
+}
+
+/// Runs the core set on each kernel.
+pub fn run_core_tests(environment: &Environment) -> anyhow::Result<()> {
+    run_tests(&Options::core(), environment)
+}
+
+fn guest<'a>(options: &Options, series: &'a str, cpus: u32) -> Guest<'a> {
+    // Tests run on all the kernels at once, so their output needs labels. A command runs on one at a time.
+    let is_interleaved = options.command.is_none() && options.kernels.len() > 1;
+    Guest {
+        series,
+        cpus,
+        preempt: options.preempt(series),
+        timeout: if options.core { CORE_TIMEOUT } else { TIMEOUT },
+        label: is_interleaved.then_some(series),
+    }
+}
+
+/// Returns the highest exit status that the command has on any kernel.
+fn run_command(options: &Options, command: &[OsString]) -> anyhow::Result<u8> {
     ensure!(!options.core && options.filters.is_empty(), "give either tests or a command, not both");
-    let (program, arguments) = words.split_first().context("there is no command after --")?;
+    let (program, arguments) = command.split_first().context("there is no command after --")?;
+    let cpus = options.cpus.unwrap_or(DEFAULT_CPUS);
     let mut worst = 0;
-    for &series in &options.kernels {
-        let guest = Guest {
-            series,
-            preempt: options.preempt(series),
-            cpus: options.cpus.unwrap_or(2),
-            limit: LIMIT,
-            is_labelled: false,
-        };
-        worst = worst.max(guest.run(Command::new(program).args(arguments))?);
+    for series in &options.kernels {
+        worst = worst.max(guest(options, series, cpus).run(Command::new(program).args(arguments))?);
     }
     Ok(worst)
 }
 
-/// The core set, on each kernel.
-pub fn core(environment: &test::Environment) -> anyhow::Result<()> {
-    run_tests(&Options { kernels: KERNELS.into(), core: true, ..Options::default() }, environment)
-}
-
+/// Returns the path of the end-to-end tests' program.
 fn build_tests() -> anyhow::Result<PathBuf> {
     let mut build = cargo(&["test", "--release", "--locked", "--test", "e2e", "--no-run"]);
     let messages = build.arg("--message-format=json-render-diagnostics").read()?;
-    let mut messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let tests =
-        messages.find(|message| message["target"]["name"] == "e2e" && message["executable"].is_string());
-    Ok(tests.as_ref().and_then(|it| it["executable"].as_str()).context("cargo built no tests")?.into())
+    let program = Message::parse_stream(messages.as_bytes()).find_map(|message| match message {
+        Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == "e2e" => artifact.executable,
+        _ => None,
+    });
+    Ok(program.context("cargo built no tests")?.into())
 }
 
-fn run_tests(options: &Options, environment: &test::Environment) -> anyhow::Result<()> {
-    let tests = build_tests()?;
-    let mut rounds = vec![(options.cpus.unwrap_or(2), options.filters.clone())];
-    if options.core {
-        rounds[0].1.extend(CORE.iter().chain(DEEP_TREES).map(OsString::from));
-        if options.cpus.is_none() {
-            rounds.push((1, DEEP_TREES.iter().map(OsString::from).collect()));
-        }
+fn rounds(options: &Options) -> Vec<Round> {
+    let mut main = Round { cpus: options.cpus.unwrap_or(DEFAULT_CPUS), filters: options.filters.clone() };
+    if !options.core {
+        return vec![main];
     }
+    main.filters.extend(CORE.iter().chain(DEEP_TREES).map(OsString::from));
+    let on_one_cpu = Round { cpus: 1, filters: DEEP_TREES.iter().map(OsString::from).collect() };
+    if options.cpus.is_none() { vec![main, on_one_cpu] } else { vec![main] }
+}
+
+fn run_tests(options: &Options, environment: &Environment) -> anyhow::Result<()> {
+    let tests = build_tests()?;
+    let rounds = rounds(options);
     // A filter that matches nothing would pass, as would a core test that has been renamed.
     let names = Command::new(&tests).arg("--list").read()?;
-    for filter in rounds[0].1.iter().map(|filter| filter.to_string_lossy()) {
+    for filter in rounds[0].filters.iter().map(|filter| filter.to_string_lossy()) {
         ensure!(names.contains(&*filter), "no end-to-end test matches {filter}");
     }
 
-    let on_kernel = |series: &str| {
+    // Returns the options that repeat each round that has failed.
+    let test_kernel = |series: &str| {
         let mut failed = Vec::new();
-        for (cpus, filters) in &rounds {
+        for Round { cpus, filters } in &rounds {
             let mut command = Command::new(&tests);
             command.current_dir(workspace().join("memtrace-daemon")).envs(environment.clone());
             if options.core {
                 command.env("MEMTRACE_TEST_PYTHONS", "/usr/bin/python3");
             }
-            // There, a daemon that is preempted as it makes its maps can cost another one events.
+            // On Linux 7, a daemon that is preempted while it creates its maps can make another one lose events.
             if series.starts_with("7.") {
                 command.arg("--test-threads=1");
             }
-            let limit = if options.core { CORE_LIMIT } else { LIMIT };
-            let guest = Guest {
-                series,
-                preempt: options.preempt(series),
-                cpus: *cpus,
-                limit,
-                is_labelled: options.kernels.len() > 1,
-            };
-            if guest.run(command.arg("--include-ignored").args(filters))? != 0 {
+            if guest(options, series, *cpus).run(command.arg("--include-ignored").args(filters))? != 0 {
                 failed.push(format!("--kernel {series} --cpus {cpus}"));
             }
         }
         anyhow::Ok(failed)
     };
-    // A guest takes one core, so the kernels run side by side. Installing them can't.
+    // A guest takes one core, so the kernels run side by side. They are installed first, since apt can't run so.
     debian::emulator()?;
     options.kernels.iter().try_for_each(|series| debian::kernel(series).map(drop))?;
     let failed = thread::scope(|scope| {
         let runs =
-            Vec::from_iter(options.kernels.iter().map(|&series| scope.spawn(move || on_kernel(series))));
+            Vec::from_iter(options.kernels.iter().map(|&series| scope.spawn(move || test_kernel(series))));
         runs.into_iter().map(joined).collect::<anyhow::Result<Vec<_>>>()
     })?
     .concat();

@@ -14,7 +14,8 @@ use anyhow::bail;
 
 use crate::shell::{Run, as_root};
 
-/// Runs in a mount namespace of its own. The host enforces what is read-only, whatever the guest does.
+/// The script that starts virtiofsd, in a mount namespace of its own.
+/// The host enforces what is read-only, whatever the guest does.
 const SERVE: &str = r#"
 set -e
 virtiofsd=$1 socket=$2 group=$3 view=$4 writable=$5
@@ -70,7 +71,8 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        // It still waits if QEMU never connected, and it may belong to root.
+        // If QEMU never connected, virtiofsd is still waiting. It may belong to root, so we can't kill it, but it
+        // exits when a connection closes.
         drop(UnixStream::connect(&self.socket));
         let _ = self.server.wait();
     }

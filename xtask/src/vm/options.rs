@@ -1,0 +1,73 @@
+//! The command line of `cargo xtask vm`.
+
+use std::ffi::OsString;
+
+use anyhow::{Context, bail};
+
+pub const KERNELS: [&str; 3] = ["6.1", "6.12", "7.2"];
+
+const PREEMPTION_MODES: [&str; 4] = ["none", "voluntary", "lazy", "full"];
+
+#[derive(Default)]
+pub struct Options {
+    pub kernels: Vec<&'static str>,
+    pub cpus: Option<u32>,
+    preempt: Option<&'static str>,
+    /// Whether to run the core set of tests.
+    pub core: bool,
+    pub filters: Vec<OsString>,
+    /// What to run in place of the tests.
+    pub command: Option<Vec<OsString>>,
+}
+
+impl Options {
+    /// The core set of tests, on every kernel.
+    pub fn core() -> Self {
+        Self { kernels: KERNELS.into(), core: true, ..Self::default() }
+    }
+
+    pub fn parse(arguments: &[OsString]) -> anyhow::Result<Self> {
+        let mut options = Self::default();
+        let mut words = arguments.iter();
+        while let Some(word) = words.next() {
+            let text = word.to_string_lossy();
+            let (name, attached) = text.split_once('=').map_or((&*text, None), |(name, it)| (name, Some(it)));
+            let mut value = || attached.or_else(|| words.next()?.to_str()).unwrap_or_default();
+            match name {
+                "--kernel" => {
+                    let wanted = value();
+                    let kernel = KERNELS.into_iter().find(|series| *series == wanted);
+                    options.kernels.push(
+                        kernel.with_context(|| format!("--kernel takes one of {}", KERNELS.join(", ")))?,
+                    );
+                }
+                "--cpus" => {
+                    let cpus = value().parse().ok().filter(|cpus| (1..=64).contains(cpus));
+                    options.cpus = Some(cpus.context("--cpus takes a number from 1 to 64")?);
+                }
+                "--preempt" => {
+                    let wanted = value();
+                    let mode = PREEMPTION_MODES.into_iter().find(|mode| *mode == wanted);
+                    let modes = PREEMPTION_MODES.join(", ");
+                    options.preempt = Some(mode.with_context(|| format!("--preempt takes one of {modes}"))?);
+                }
+                "--core" => options.core = true,
+                "--" => options.command = Some(words.by_ref().cloned().collect()),
+                _ if name.starts_with('-') => bail!("vm has no option {name}. See `cargo xtask help`"),
+                _ => options.filters.push(word.clone()),
+            }
+        }
+        if options.kernels.is_empty() {
+            options.kernels = KERNELS.into();
+        }
+        options.kernels.sort_unstable();
+        options.kernels.dedup();
+        Ok(options)
+    }
+
+    /// The kernel's preemption mode. Full preemption is the hardest on the probes, so it is the default, except
+    /// that 6.1 keeps Debian's own so that this is tested too.
+    pub fn preempt(&self, series: &str) -> &'static str {
+        self.preempt.unwrap_or(if series == "6.1" { "voluntary" } else { "full" })
+    }
+}
