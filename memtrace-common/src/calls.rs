@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::site::{domain, manner};
 
+/// The most calls that a thread can have open in one layer of allocators.
 const CAPACITY: usize = 4;
 
 /// An allocator's own frames are smaller than this, and the frame that the kernel pushes for a signal is
@@ -20,7 +21,7 @@ const CUDA_NESTING_DISTANCE: u64 = 1 << 20;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Call {
-    /// The address of its return address; 0 marks an empty place.
+    /// The address of its return address; 0 marks an empty entry.
     pub slot: u64,
     /// The size that was asked for.
     pub size: u64,
@@ -32,13 +33,13 @@ pub struct Call {
     pub return_address: u64,
     /// What the size is to be multiplied by, if it is only known on return.
     pub rows: u64,
-    /// The block that a call inside it has given, and has been counted for.
+    /// The block that a nested call has returned and been counted for, so that this call doesn't count it again.
     pub inner: u64,
-    /// Its site's domain.
+    /// Its site's [`domain`].
     pub domain: u8,
-    /// Its site's shape.
+    /// Its site's [`shape`](crate::site::shape).
     pub shape: u8,
-    /// Its site's manner.
+    /// Its site's bits from [`manner`].
     pub manner: u8,
     /// Not 0 if the daemon has been told that the resize has begun.
     pub announced: u8,
@@ -82,13 +83,13 @@ impl Calls {
         self.0[0] = *call;
     }
 
-    /// Closes the call at `slot`, if it `is_it`, and moves it to `closed`. False if there is none. Later
+    /// Closes the call at `slot`, if `matches` accepts it, and moves it to `closed`. False if there is none. Later
     /// calls stay open, since they may be those of another green thread.
     #[inline(always)]
-    pub fn leave(&mut self, slot: u64, is_it: impl Fn(&Call) -> bool, closed: &mut Call) -> bool {
+    pub fn leave(&mut self, slot: u64, matches: impl Fn(&Call) -> bool, closed: &mut Call) -> bool {
         let mut found = false;
         for index in 0..CAPACITY {
-            if !found && self.0[index].slot == slot && is_it(&self.0[index]) {
+            if !found && self.0[index].slot == slot && matches(&self.0[index]) {
                 (*closed, found) = (self.0[index], true);
             }
             if found {

@@ -1,7 +1,14 @@
 //! What the eBPF programs and the daemon share: the records in the rings, the values in the maps, and the
 //! logic that runs in the kernel, written so that it can be tested on the host.
 //!
-//! Every type that crosses the boundary is `repr(C)` and [`bytemuck::Pod`], so it has no hidden padding.
+//! Every type that crosses the boundary is `repr(C)` and [`bytemuck::Pod`], so it has no hidden padding. For the same
+//! reason a field that holds one of several choices is an integer, with a module of constants, and not an enum.
+//!
+//! Three ids appear throughout, and are defined in [`maps::Process`]:
+//!
+//! - An *image* is one run of one program, from a fork or an exec to the next exec or the exit.
+//! - A process's *books* are the image that its allocations are counted under: its own, or after vfork its parent's.
+//! - A *space* is one layout of a process's code, by which unwind rules are cached.
 #![cfg_attr(not(test), no_std)]
 
 pub mod calls;

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+/// Each row is `name = "struct" "path" | "path in other kernels"…`. An empty path makes the field optional, with an
+/// offset of 0 where the kernel lacks it.
 macro_rules! kernel_offsets {
     ($($field:ident = $type:literal $($path:literal)|+,)*) => {
         /// Where the running kernel keeps the fields that the programs read. Rust emits no CO-RE relocations,

@@ -1,4 +1,4 @@
-//! Which pages stand for the others.
+//! Sampling of pages.
 //!
 //! One page of every window is traced, chosen by the window's address. Unlike a count of faults, that gives each
 //! page one chance however often it faults, and is exact for a range that is touched throughout.
@@ -11,7 +11,7 @@ use crate::{
 /// How many pages a sampled one stands for.
 pub const WINDOW_PAGES: u64 = 32;
 
-/// The same in bytes.
+/// The size of a window, in bytes.
 pub const WINDOW: u64 = WINDOW_PAGES * PAGE_SIZE as u64;
 
 /// The address of the sampled page in the window that holds `address`.

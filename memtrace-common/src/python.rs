@@ -38,6 +38,7 @@ pub mod style {
     pub const ENTRY_FRAME: u32 = 3;
 }
 
+// Values of the `owner` of CPython's `_PyInterpreterFrame`.
 const OWNED_BY_GENERATOR: u8 = 1;
 const OWNED_BY_EVALUATOR: u8 = 3;
 
@@ -80,7 +81,7 @@ pub struct Interpreter {
     pub code_first_traceable: u32,
     pub code_copies: u32,
     pub code_instructions: u32,
-    /// Of a str or a bytes. Its hash follows.
+    /// The length of a str or a bytes. Its hash is the next word.
     pub text_length: u32,
     pub text_state: u32,
     /// The bit of the state at which a str's width starts. Its compact and ASCII bits follow that.
@@ -125,11 +126,11 @@ pub struct Code {
 
 /// Indexes into [`Code::parts`].
 pub mod part {
-    /// A str.
+    /// The function's name, a str.
     pub const NAME: u32 = 0;
-    /// A str.
+    /// The file's name, a str.
     pub const FILE: u32 = 1;
-    /// A bytes.
+    /// The line table, a bytes.
     pub const LINES: u32 = 2;
 }
 
@@ -157,14 +158,14 @@ pub struct Cursor {
     pub instruction: i32,
     /// Which call of the evaluator, counted from the innermost, runs the last frame.
     pub call: u16,
-    /// The same for the next frame.
+    /// Like `call`, for the next frame.
     pub next_call: u16,
     /// Not 0 if the next frame is in the same call as the last.
     in_call: u64,
 }
 
 impl Cursor {
-    /// Starts a new walk. The last code object can have died since the last one.
+    /// Starts a new walk. The last code object is forgotten, since it may have been freed by now.
     #[inline(always)]
     pub fn reset(&mut self) {
         (self.frame, self.code.address, self.next_call, self.in_call) = (0, 0, 0, 0);

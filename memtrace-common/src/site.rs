@@ -15,7 +15,8 @@ pub mod role {
     /// Is about to return: the site is a `ret` of a function that gets no return probe. With a
     /// [`block`](super::Site::block), it is a last jump to a function that returns that argument.
     pub const RETURN: u8 = 5;
-    /// Is told of something by PyTorch. The site's shape is one of [`report`](crate::record::report).
+    /// Is called by PyTorch to report what its allocator does.
+    /// The site's shape is one of [`report`](crate::record::report).
     pub const REPORT: u8 = 6;
 }
 
@@ -32,7 +33,8 @@ pub mod domain {
     /// The host's, locked by CUDA.
     pub const PINNED: u8 = 4;
 
-    /// The domains in one layer call each other, and only the outermost call counts. All of CUDA's are one layer.
+    /// The layer of allocators that `domain` is in. Those in one layer call each other,
+    /// and only the outermost call counts. All of CUDA's are one layer.
     #[inline(always)]
     pub fn layer(domain: u8) -> usize {
         domain.min(RUNTIME) as usize
@@ -62,11 +64,12 @@ pub mod shape {
     pub const STRING: u8 = 7;
 }
 
-/// The bits of [`Site::manner`].
+/// Flags for how a site is probed and counted. The bits of [`Site::manner`].
 pub mod manner {
     /// The return is seen at the function's `ret` instructions, so that its stack is left alone.
     pub const BY_RET: u8 = 1;
-    /// An exception can leave the function. So an open call proves nothing, and no call counts as part of it.
+    /// An exception can leave the function without a return. Its call may then look open when it is not, so no
+    /// later call is treated as nested in it.
     pub const THROWS: u8 = 1 << 1;
     /// The kernel has to single-step the probed instruction.
     pub const STEPPED: u8 = 1 << 2;
@@ -77,7 +80,7 @@ pub mod manner {
 /// The largest block that jemalloc's fast paths handle, with pages of 4 KiB.
 pub const LARGEST_CACHED: u64 = 14 << 10;
 
-/// Stands where a function has no such argument.
+/// The index of an argument that a function lacks. The programs read it as 0.
 pub const NO_ARGUMENT: u8 = 7;
 
 /// How to read the call at a probe site. Arguments are numbered from 0.
@@ -119,12 +122,12 @@ pub struct ProbeSite {
 }
 
 impl Site {
-    /// Whether the call ends with a block.
+    /// Whether the function returns a block.
     pub fn has_result(self) -> bool {
         matches!(self.role, role::ALLOCATE | role::RESIZE)
     }
 
-    /// Whether that is seen by a return probe.
+    /// Whether a return probe is needed to see that block.
     pub fn needs_return_probe(self) -> bool {
         self.has_result() && self.manner & manner::BY_RET == 0
     }

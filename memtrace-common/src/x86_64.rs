@@ -56,7 +56,7 @@ pub struct Rule {
     pub offset: i32,
     /// How many words below the frame address the caller's rbp is saved; 0 if it is still in rbp.
     pub bp_slot: u8,
-    /// The same for rbx.
+    /// Like `bp_slot`, for rbx.
     pub bx_slot: u8,
     /// One of [`base`].
     pub base: u8,
@@ -148,7 +148,8 @@ pub fn step(registers: &mut Registers, rule: Rule, memory: &mut impl Memory) -> 
 
     let mut rule = rule;
     if rule.base == base::FRAME_POINTER {
-        // Along a chain anything goes, since Go's leads from one stack to another, and ends with 0.
+        // Only the first frame pointer must lie just above rsp. Later ones may point anywhere, since Go's chain leads
+        // from one stack to another. A chain ends with 0.
         let in_chain = registers.guesses != 0;
         if in_chain && registers.bp == 0 {
             return end::WHOLE;

@@ -21,13 +21,15 @@ use crate::{
     outcome::{self, multiply},
     preemption::keep_own_stack,
     report,
-    ring::{Share, Wake, emit, header},
+    ring::{Priority, Wake, emit, header},
     samples,
-    thread::{self, Thread, user_word},
+    thread::{self, Thread},
+    user::user_word,
     walk,
-    x86_64::Probed,
+    x86_64::ProbeRegisters,
 };
 
+/// How to read the call at each probed instruction, by [`site_key`]. The daemon fills it.
 #[map]
 static SITES: HashMap<u64, Site> = HashMap::with_max_entries(MAX_SITES, BPF_F_NO_PREALLOC);
 
@@ -37,13 +39,14 @@ fn do_nothing(_: ProbeContext) -> u32 {
     0
 }
 
+/// Runs at the entry of an allocator's function, and at each `ret` of those that get no return probe.
 #[uprobe]
 fn call_entered(context: ProbeContext) -> u32 {
-    let probed = Probed(context.regs);
+    let registers = ProbeRegisters(context.regs);
     let (pid, tid) = current_ids();
     let Some(process) = followed(pid) else { return keep_own_stack(&context) };
     // SAFETY: it is this program's context, and a site is not changed while its probe is attached.
-    let site = unsafe { SITES.get(site_key(bpf_get_attach_cookie(context.as_ptr()), probed.address())) };
+    let site = unsafe { SITES.get(site_key(bpf_get_attach_cookie(context.as_ptr()), registers.address())) };
     let Some(site) = site.filter(|site| site.domain != domain::HEAP || process.heap != heap::OFF) else {
         return 0;
     };
@@ -52,25 +55,26 @@ fn call_entered(context: ProbeContext) -> u32 {
         return 0;
     };
     thread.meter.start(site.manner & manner::STEPPED != 0);
-    probed.save_arguments(&mut thread.arguments);
+    registers.save_arguments(&mut thread.arguments);
     if site.role == role::REPORT {
-        report::entered(thread, process, tid, probed, site.shape);
-    } else if let Some(result) = enter(thread, process, tid, probed, site) {
+        report::entered(thread, process, tid, registers, site.shape);
+    } else if let Some(result) = enter(thread, process, tid, registers, site) {
         outcome::finish(thread, process, tid, result);
     }
     thread.meter.stop(process);
     0
 }
 
+/// Runs when a function with a return probe returns, and reports the call that it ends.
 #[uretprobe]
 fn call_returned(context: RetProbeContext) -> u32 {
-    let probed = Probed(context.regs);
+    let registers = ProbeRegisters(context.regs);
     let (pid, tid) = current_ids();
     let (Some(thread), Some(process)) = (thread::existing(tid), followed(pid)) else {
         return keep_own_stack(&context);
     };
     thread.meter.start_at_return();
-    let slot = probed.returned_slot();
+    let slot = registers.returned_slot();
     let mut leave = |domain| {
         Thread::calls(&mut thread.calls, domain).leave(
             slot,
@@ -80,8 +84,8 @@ fn call_returned(context: RetProbeContext) -> u32 {
     };
     if leave(domain::HEAP) || leave(domain::RUNTIME) {
         // The walk starts here and not at the entry, because by now the true return address is back.
-        thread.stack.walk.registers = probed.caller(slot, probed.address());
-        outcome::finish(thread, process, tid, probed.result());
+        thread.stack.walk.registers = registers.caller(slot, registers.address());
+        outcome::finish(thread, process, tid, registers.result());
     }
     thread.meter.stop(process);
     0
@@ -92,21 +96,34 @@ fn argument(thread: &Thread, index: u8) -> u64 {
     thread.arguments[usize::from(index) % 8]
 }
 
-/// Returns a result if the site ends a call, which is then the thread's present one.
+/// Handles a hit at `site`: reports a free, or opens or closes a call. If it closes one, that call is left in
+/// `thread.call` and its result is returned.
 #[inline(always)]
-fn enter(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, site: &Site) -> Option<u64> {
-    let slot = probed.return_slot();
+fn enter(
+    thread: &mut Thread,
+    process: &Process,
+    tid: u32,
+    registers: ProbeRegisters,
+    site: &Site,
+) -> Option<u64> {
+    let slot = registers.return_slot();
     let calls = Thread::calls(&mut thread.calls, site.domain);
     if site.role == role::RETURN {
         let return_address = user_word(slot)?;
         // Another tracer's return probe may have replaced the address since the entry.
         let is_hijacked = return_address == walk::trampoline();
-        let is_it =
+        let matches =
             |call: &Call| call.return_address == return_address || (is_hijacked && call.return_address != 0);
-        calls.leave(slot, is_it, &mut thread.call).then_some(())?;
-        thread.stack.walk.registers = probed.caller(slot, return_address);
-        return Some(if site.block == NO_ARGUMENT { probed.result() } else { argument(thread, site.block) });
+        calls.leave(slot, matches, &mut thread.call).then_some(())?;
+        thread.stack.walk.registers = registers.caller(slot, return_address);
+        return Some(if site.block == NO_ARGUMENT {
+            registers.result()
+        } else {
+            argument(thread, site.block)
+        });
     }
+    // A call that the allocator makes to itself is not counted. The outer call is still open only if its return
+    // address is still on the stack, since a longjmp may have left it.
     if let Some(outer) = calls.enclosing(slot)
         && let Some(found @ 1..) = user_word(outer.slot)
         && (found == outer.return_address || found == walk::trampoline())
@@ -114,7 +131,7 @@ fn enter(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, site:
         return None;
     }
     if site.role == role::REFUSE {
-        thread.stack.walk.registers = probed.caller(slot, user_word(slot)?);
+        thread.stack.walk.registers = registers.caller(slot, user_word(slot)?);
         thread.call = Call { slot, ..Call::default() };
         return Some(0);
     }
@@ -124,7 +141,7 @@ fn enter(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, site:
     let announced = block != 0 && (!is_heap || samples::release(process, block));
     if announced {
         let kind = if site.role == role::FREE { kind::FREE } else { kind::RESIZE };
-        emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
+        emit(process.books, Priority::Allocation, Wake::WhenFilling, |record| {
             *record = Release {
                 header: header(kind, u16::from(site.domain) << flag::DOMAIN_SHIFT, process.books, tid),
                 address: block,
@@ -150,7 +167,7 @@ fn enter(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, site:
             (call.size, call.rows) = (size + 8, multiply(user_word(slot + 16)?, user_word(slot + 24)?))
         }
         shape::HANDLE => {
-            // Its location is a kind and an index, and only kind 1 is a device.
+            // The properties hold a `CUmemLocation`: a type, of which 1 is a device, and then that device's index.
             if let Some(location) = user_word(count + 8).filter(|&location| location as u32 == 1) {
                 thread.arguments[0] = location >> 32;
                 report::send(thread, process, tid, DEVICE_NAMED, NO_STACK);

@@ -7,25 +7,14 @@ use memtrace_common::{
 
 use crate::{
     kernel::{CONTINUE, STOP, current_task, field, find_vma, repeat, untyped},
-    ring::{Ring, Share, Wake},
-    thread::Thread,
+    ring::{Priority, Ring, Wake},
+    thread::{CopyRange, Thread},
 };
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
-/// A function that calls no other can save registers this far below rsp.
+/// A leaf function can save registers this far below rsp.
 const RED_ZONE: u64 = 128;
-
-/// What is left to copy of a stack, or to search.
-#[repr(C)]
-pub struct Span {
-    next: u64,
-    end: u64,
-    /// Where the alternate signal stack starts, and its size.
-    signal_stack: [u64; 2],
-    /// The rsp of the code that a signal interrupted, once it is found.
-    interrupted: u64,
-}
 
 /// Sends the pages above the walk's last frame. False if the ring can't spare the room.
 #[inline(never)]
@@ -38,25 +27,27 @@ pub fn send_pages(thread: &mut Thread) -> bool {
         return send_stack(thread, sp, u64::MAX);
     }
     // A handler on the alternate signal stack has its callers on another stack.
-    thread.span = Span { next: sp & !15, end: start + size, signal_stack: [start, size], interrupted: 0 };
-    repeat((MAX_STACK_COPY / 16) as u32, seek_signal_context, &mut &mut *thread);
+    thread.span =
+        CopyRange { next: sp & !15, end: start + size, signal_stack: [start, size], interrupted: 0 };
+    repeat((MAX_STACK_COPY / 16) as u32, check_signal_context, &mut &mut *thread);
     let interrupted = thread.span.interrupted;
     send_stack(thread, sp, start + size) && (interrupted == 0 || send_stack(thread, interrupted, u64::MAX))
 }
 
+/// Sends the pages from `sp` up to `limit` or the end of the stack, whichever comes first.
 #[inline(never)]
 fn send_stack(thread: &mut Thread, sp: u64, limit: u64) -> bool {
     thread.span.next = sp.saturating_sub(RED_ZONE) & !7;
     thread.span.end = limit.min(sp.saturating_add(MAX_STACK_COPY as u64));
     // If the mapping can't be looked up just now, we copy more than we need.
     find_vma(sp, stop_at_end_of_mapping, &mut &mut *thread);
-    // The first thread's frames end at the program's arguments, and its environment can take many pages.
+    // The main thread's frames end at the program's arguments, and its environment can take many pages.
     let arguments = field!(field!(current_task(), task_mm), mm_start_stack);
     if sp <= arguments {
         thread.span.end = thread.span.end.min(arguments + 16);
     }
     let len = thread.span.end.wrapping_sub(thread.span.next);
-    if Ring::with_room(len, Share::StackCopy, Wake::WhenFilling).is_none() {
+    if Ring::with_room(len, Priority::StackCopy, Wake::WhenFilling).is_none() {
         return false;
     }
     repeat((len / PAGE + 2) as u32, send_page, &mut &mut *thread);
@@ -80,10 +71,10 @@ fn send_page(_: u64, thread: &mut &mut Thread) -> i64 {
     CONTINUE
 }
 
-/// Looks at one place for the `ucontext_t` of the signal that switched stacks. The kernel records the
+/// Checks one address for the `ucontext_t` of the signal that switched stacks. The kernel records the
 /// alternate stack in it, which makes it easy to recognize.
 #[inline(always)]
-fn seek_signal_context(_: u64, thread: &mut &mut Thread) -> i64 {
+fn check_signal_context(_: u64, thread: &mut &mut Thread) -> i64 {
     let Thread { span, window, .. } = &mut **thread;
     let context = span.next;
     span.next = context + 16;

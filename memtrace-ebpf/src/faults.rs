@@ -22,8 +22,8 @@ use memtrace_common::{
 use crate::{
     kernel::{NOT_MAPPED, field, find_vma, now, untyped},
     maps::{current_ids, followed},
-    paging::{self, Change, VM_MAYSHARE, backing_of},
-    preemption::{Turn, first_program},
+    paging::{self, PageChange, VM_MAYSHARE, backing_of},
+    preemption::{Program, first_program},
     ring::deliver_wake,
     x86_64::{Syscall, fault, syscall},
 };
@@ -51,7 +51,7 @@ struct Slot {
 }
 
 impl Fault {
-    /// Tells whose fault it is, and whether another thread has overwritten part of it.
+    /// A checksum of the fault and its thread. It shows when another thread has overwritten all or part of the slot.
     #[inline(always)]
     fn check(&self, tid: u32) -> u64 {
         mix(self.address, u64::from(self.error) << 32 | u64::from(tid))
@@ -68,8 +68,8 @@ fn last_fault(tid: u32) -> Option<&'static mut Slot> {
     FAULTS.get_ptr_mut(tid % SLOTS).map(|fault| unsafe { &mut *fault })
 }
 
-/// Also attached to the faults that the kernel takes for a process, as when `read` fills a new buffer. Interrupts are
-/// off, so it is never preempted.
+/// Remembers the fault until a page is allocated for it. This is also attached to the faults that the kernel takes
+/// for a process, as when `read` fills a new buffer. Interrupts are off, so it is never preempted.
 #[raw_tracepoint(tracepoint = "page_fault_user")]
 fn page_faulted(context: RawTracePointContext) -> u32 {
     let (_, tid) = current_ids();
@@ -83,9 +83,9 @@ fn page_faulted(context: RawTracePointContext) -> u32 {
 first_program!(page_allocated_first, |context| {
     let event = untyped(context.as_ptr() as u64);
     let flags = field!(event, new_page_flags as u32);
-    Turn::First.begin(Tracepoint::NewPage, flags);
+    Program::First.count_event(Tracepoint::NewPage, flags);
     if is_user_page(flags) && field!(event, new_page_number) != u64::MAX {
-        note_page(field!(event, new_page_order as u32), flags);
+        on_new_page(field!(event, new_page_order as u32), flags);
         deliver_wake();
     }
 });
@@ -93,8 +93,8 @@ first_program!(page_allocated_first, |context| {
 #[raw_tracepoint(tracepoint = "mm_page_alloc")]
 fn page_allocated(context: RawTracePointContext) -> u32 {
     let (page, order, flags): (u64, u32, u32) = (context.arg(0), context.arg(1), context.arg(2));
-    Turn::Spare.begin(Tracepoint::NewPage, flags);
-    if page != 0 && is_user_page(flags) { note_page(order, flags) } else { 0 }
+    Program::Spare.count_event(Tracepoint::NewPage, flags);
+    if page != 0 && is_user_page(flags) { on_new_page(order, flags) } else { 0 }
 }
 
 #[inline(always)]
@@ -102,9 +102,11 @@ fn is_user_page(flags: u32) -> bool {
     flags & GFP_USER_PAGE == GFP_USER_PAGE
 }
 
-/// The two programs need not take turns: the one that sees the page first takes its fault from the slot.
+/// Reports a new page, if it is for the thread's last fault and is one of the sampled pages.
+///
+/// The first and the spare program may both call this: whichever comes first clears the slot.
 #[inline(always)]
-fn note_page(order: u32, flags: u32) -> u32 {
+fn on_new_page(order: u32, flags: u32) -> u32 {
     let (pid, tid) = current_ids();
     let Some(slot) = last_fault(tid) else { return 0 };
     // SAFETY: they are references. Each must be read exactly once.
@@ -122,16 +124,17 @@ fn note_page(order: u32, flags: u32) -> u32 {
     }
     let Some(process) = followed(pid) else { return 0 };
     let mut change =
-        Change { address, len, began: now(), action: action::TOUCH, backing: 0, wants_stack: true };
+        PageChange { address, len, began: now(), action: action::TOUCH, backing: 0, wants_stack: true };
     if describe(&fault, flags, &mut change) {
         paging::report(process, tid, &change, change.began);
     }
     0
 }
 
-/// False if the page is not for the fault, or is a file's.
+/// Fills in what backs the page, and trims `change` to its mapping. False if the page was not allocated for the
+/// fault, or belongs to the page cache.
 #[inline(never)]
-fn describe(fault: &Fault, flags: u32, change: &mut Change) -> bool {
+fn describe(fault: &Fault, flags: u32, change: &mut PageChange) -> bool {
     let entry = Syscall::current();
     let writes = fault.error & fault::WRITE != 0;
     // A fault that needed no page is still in its slot when a later system call allocates for the page cache.
@@ -144,8 +147,8 @@ fn describe(fault: &Fault, flags: u32, change: &mut Change) -> bool {
     if !is_current || !entry.is_64_bit() {
         return false;
     }
-    let mut found = Found { change, shared: false };
-    match find_vma(fault.address, note_mapping, &mut found) {
+    let mut found = VmaContext { change, shared: false };
+    match find_vma(fault.address, read_vma, &mut found) {
         0 => {}
         NOT_MAPPED => return false,
         // Another thread is changing the mappings. Nearly all such faults are on private memory.
@@ -163,13 +166,13 @@ fn describe(fault: &Fault, flags: u32, change: &mut Change) -> bool {
     true
 }
 
-struct Found<'a> {
-    change: &'a mut Change,
+struct VmaContext<'a> {
+    change: &'a mut PageChange,
     shared: bool,
 }
 
 #[inline(never)]
-extern "C" fn note_mapping(_task: u64, vma: u64, found: &mut Found) -> i64 {
+extern "C" fn read_vma(_task: u64, vma: u64, found: &mut VmaContext) -> i64 {
     let vma = untyped(vma);
     found.shared = field!(vma, vma_flags) & VM_MAYSHARE != 0;
     let change = &mut *found.change;

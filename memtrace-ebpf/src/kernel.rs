@@ -5,6 +5,7 @@ use core::{ffi::c_void, mem::MaybeUninit};
 use aya_ebpf::helpers::{bpf_find_vma, bpf_get_current_task_btf, bpf_loop, generated::bpf_probe_read_kernel};
 use memtrace_common::{maps::FileStamp, offsets::KernelOffsets};
 
+/// The daemon sets these before it loads the programs.
 #[unsafe(no_mangle)]
 pub static OFFSETS: KernelOffsets = KernelOffsets::UNSET;
 
@@ -17,7 +18,7 @@ macro_rules! offset {
 }
 pub(crate) use offset;
 
-/// Reads a field of the structure at an address: 0 if it can't be read.
+/// Reads a field of the kernel structure at the address `$base`. Gives 0 if it can't be read.
 macro_rules! field {
     ($base:expr, $field:ident) => {
         $crate::kernel::field!($base, $field as u64)
@@ -28,6 +29,7 @@ macro_rules! field {
 }
 pub(crate) use field;
 
+/// Reads an integer from the kernel's memory. Gives 0 if it can't be read.
 #[inline(always)]
 pub fn read<T: Default>(address: u64) -> T {
     let mut value = MaybeUninit::<T>::uninit();
@@ -98,14 +100,16 @@ pub const CONTINUE: i64 = 0;
 /// What the body of [`repeat`] returns to stop.
 pub const STOP: i64 = 1;
 
-/// A loop whose body the verifier checks once. `context` must be on the stack.
+/// Calls the body up to `times` times through `bpf_loop`, so that the verifier checks it once and not for each round.
+/// The body must capture nothing, and `context` must be on the stack.
 #[inline(always)]
 pub fn repeat<C, F: Fn(u64, &mut C) -> i64>(times: u32, _body: F, context: &mut C) {
-    /// The compiler may return any register that it knows to hold 1, and verifiers up to 6.12 can't always tell.
+    /// The verifier demands a result of 0 or 1. The compiler may return any register that it knows to hold 1, which
+    /// verifiers up to 6.12 can't always tell, so the result is masked.
     #[inline(never)]
     extern "C" fn round<C, F: Fn(u64, &mut C) -> i64>(index: u64, context: &mut C) -> u64 {
         const { assert!(size_of::<F>() == 0) };
-        // SAFETY: it has no bytes, and the caller had one.
+        // SAFETY: `F` has no bytes, and the caller has shown that a value of it exists.
         let body: F = unsafe { core::mem::zeroed() };
         opaque(body(index, context) as u64) & 1
     }
@@ -113,9 +117,11 @@ pub fn repeat<C, F: Fn(u64, &mut C) -> i64>(times: u32, _body: F, context: &mut 
     unsafe { bpf_loop(times, round::<C, F> as *mut c_void, (&raw mut *context).cast(), 0) };
 }
 
-/// Defines `$name`, which calls `$body` through a global function. The verifier checks such a function once and on its
-/// own, and any other again for each path to it and each round of a loop around it, which takes seconds.
-/// The first argument may be changed, and the result is a number.
+/// Defines `$name`, which calls `$body` through a global function. The first argument is mutable, the others
+/// are shared, and the result is cast to `u64`.
+///
+/// The verifier checks a global function once, on its own. It checks any other function again for each path to it
+/// and for each round of a loop around it, which makes loading take seconds.
 macro_rules! checked_once {
     ($name:ident = $body:ident($own:ident: $state:ty $(, $shared:ident: $type:ty)*)) => {
         #[inline(always)]

@@ -1,12 +1,18 @@
 //! memtrace's eBPF programs. The daemon's build script compiles this crate and embeds the result; for any
 //! other target it is empty.
 //!
-//! The probes are in `lifecycle`, `tasks`, `syscalls`, `faults`, `allocator` and `report`. The other modules serve them.
+//! The programs are in `allocator` (uprobes), and in `lifecycle`, `syscalls` and `faults` (tracepoints). They take
+//! stacks with `walk` and `python`, keep their scratch space in `thread`, and send records through `ring`.
+//! `memtrace_common` defines those records, and the words image, books and space.
+//!
+//! Much of the code is shaped by the kernel's verifier, which differs between versions. A program has 512 bytes of
+//! stack, so large values live in maps, and an `inline` attribute decides which functions share a frame. After any
+//! change, load the programs on every kernel with `cargo xtask vm --core`.
 #![cfg_attr(target_arch = "bpf", no_std)]
 #![cfg(target_arch = "bpf")]
 // This target has no stable atomics.
 #![feature(core_intrinsics)]
-#![expect(internal_features, reason = "see above")]
+#![expect(internal_features, reason = "the atomic add is an intrinsic")]
 
 mod allocator;
 mod copy;
@@ -16,6 +22,7 @@ mod lifecycle;
 mod mapping;
 mod maps;
 mod meter;
+mod mman;
 mod outcome;
 mod paging;
 mod preemption;
@@ -28,6 +35,7 @@ mod sent;
 mod syscalls;
 mod tasks;
 mod thread;
+mod user;
 mod walk;
 mod x86_64;
 

@@ -1,5 +1,5 @@
-//! Probes on fork, exec, exit and the out-of-memory killer. They keep the set of followed processes with no help from the daemon, so a
-//! child is a member before its first instruction.
+//! Probes on fork, exec, exit and the out-of-memory killer. They keep the set of followed processes with no help
+//! from the daemon, so a child is followed before its first instruction.
 
 use aya_ebpf::{
     EbpfContext, Global, bindings::BPF_ANY, macros::raw_tracepoint, programs::RawTracePointContext,
@@ -14,11 +14,11 @@ use crate::{
     kernel::{current_task, field, offset, opaque, untyped},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
-    preemption::{Turn, first_program},
+    preemption::{Program, first_program},
     python,
-    ring::{Ring, Share, Wake, emit, header, wake_soon},
-    tasks,
-    thread::{self, read_user},
+    ring::{Priority, Ring, Wake, emit, header, wake_soon},
+    tasks, thread,
+    user::read_user,
 };
 
 const CLONE_VM: u64 = 0x100;
@@ -33,7 +33,8 @@ fn standing(process: &Process) -> Standing {
     Standing { tree: process.tree, heap: process.heap.into() }
 }
 
-/// A set-uid exec drops a task's perf events, and a fork that races with an attach may not inherit them.
+/// [`flag::OUT_OF_SCOPE`] if the task has no perf events, so that no uprobe fires in it. A set-uid exec drops them,
+/// and a fork that races with an attach may not inherit them.
 #[inline(always)]
 fn scope_flag(task: u64) -> u16 {
     if field!(task, task_perf_context) == 0 { flag::OUT_OF_SCOPE } else { 0 }
@@ -42,22 +43,23 @@ fn scope_flag(task: u64) -> u16 {
 first_program!(task_created_first, |context| {
     let event = untyped(context.as_ptr() as u64);
     let tid = field!(event, new_task_tid as u32);
-    // The event doesn't point to the new task. With CLONE_PARENT it is not our child, and our own events have to tell.
+    // The event doesn't point to the new task, so look at the running task's youngest child. With CLONE_PARENT the new
+    // task is not among those, and the running task stands in for it, since that is whose perf events it inherits.
     let child = field!(current_task(), task_last_child).wrapping_sub(offset!(task_sibling));
     let task = if field!(child, task_tid as u32) == tid { child } else { current_task() };
-    note_fork(&context, task, tid, field!(event, new_task_flags), Turn::First);
+    on_fork(&context, task, tid, field!(event, new_task_flags), Program::First);
 });
 
 #[raw_tracepoint(tracepoint = "task_newtask")]
 fn task_created(context: RawTracePointContext) -> u32 {
     let task: u64 = context.arg(0);
-    note_fork(&context, task, field!(task, task_tid as u32), context.arg(1), Turn::Spare)
+    on_fork(&context, task, field!(task, task_tid as u32), context.arg(1), Program::Spare)
 }
 
 #[inline(always)]
-fn note_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u64, turn: Turn) -> u32 {
-    turn.begin(Tracepoint::Fork, 0);
-    if !turn.takes(|| new_tid.into()) {
+fn on_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u64, program: Program) -> u32 {
+    program.count_event(Tracepoint::Fork, 0);
+    if !program.handles(|| new_tid.into()) {
         return 0;
     }
     let (parent_pid, tid) = current_ids();
@@ -81,14 +83,14 @@ fn note_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u
         count_loss(parent.image, Loss::ProcessesFull);
         return 0;
     }
-    emit(parent.image, Share::Lifecycle, Wake::WhenFilling, |record| {
+    emit(parent.image, Priority::Lifecycle, Wake::WhenFilling, |record| {
         *record = Fork { header, child: image, pid: pid.into(), standing: standing(&child) };
     });
     tasks::send(kind::FORK, &child, [pid, pid, tid]);
     0
 }
 
-/// Whether its user may read its memory. That is not so for a program that they may run, and not read.
+/// Whether the task's user may read its memory. They may not if its program is one that they can run but not read.
 #[inline(always)]
 fn is_dumpable(task: u64, mm: u64) -> bool {
     const BY_OWNER: u32 = 1;
@@ -98,6 +100,7 @@ fn is_dumpable(task: u64, mm: u64) -> bool {
     }
 }
 
+/// A reservation in a ring must have a constant size, so there is one for short command lines and one for long.
 #[repr(C)]
 struct ExecRecord<const CAPACITY: usize> {
     exec: Exec,
@@ -105,24 +108,24 @@ struct ExecRecord<const CAPACITY: usize> {
 }
 
 first_program!(program_replaced_first, |context| {
-    note_exec(field!(untyped(context.as_ptr() as u64), exec_old_tid as u32), Turn::First);
+    on_exec(field!(untyped(context.as_ptr() as u64), exec_old_tid as u32), Program::First);
 });
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn program_replaced(context: RawTracePointContext) -> u32 {
-    note_exec(context.arg(1), Turn::Spare)
+    on_exec(context.arg(1), Program::Spare)
 }
 
 #[inline(always)]
-fn note_exec(old_tid: u32, turn: Turn) -> u32 {
-    turn.begin(Tracepoint::Exec, 0);
-    if !turn.takes(|| field!(current_task(), task_mm)) {
+fn on_exec(old_tid: u32, program: Program) -> u32 {
+    program.count_event(Tracepoint::Exec, 0);
+    if !program.handles(|| field!(current_task(), task_mm)) {
         return 0;
     }
     let (pid, tid) = current_ids();
     // A thread that execs takes over the process's id.
     thread::forget(old_tid);
-    let Some(process) = followed(pid) else { return offer(pid) };
+    let Some(process) = followed(pid) else { return send_candidate(pid) };
 
     let task = current_task();
     let mm = field!(task, task_mm);
@@ -156,7 +159,7 @@ fn note_exec(old_tid: u32, turn: Turn) -> u32 {
 
 #[inline(always)]
 fn send_exec<const CAPACITY: usize>(exec: &Exec, arguments: u64) {
-    emit(exec.next, Share::Lifecycle, Wake::WhenFilling, |record: &mut ExecRecord<CAPACITY>| {
+    emit(exec.next, Priority::Lifecycle, Wake::WhenFilling, |record: &mut ExecRecord<CAPACITY>| {
         record.exec = *exec;
         let len = opaque(exec.arguments_len).min(CAPACITY as u64);
         record.exec.arguments_len =
@@ -168,18 +171,18 @@ fn send_exec<const CAPACITY: usize>(exec: &Exec, arguments: u64) {
 }
 
 first_program!(task_ended_first, |_| {
-    note_exit(Turn::First);
+    on_exit(Program::First);
 });
 
 #[raw_tracepoint(tracepoint = "sched_process_exit")]
 fn task_ended(_: RawTracePointContext) -> u32 {
-    note_exit(Turn::Spare)
+    on_exit(Program::Spare)
 }
 
 #[inline(always)]
-fn note_exit(turn: Turn) -> u32 {
-    turn.begin(Tracepoint::Exit, 0);
-    if !turn.takes(current_task) {
+fn on_exit(program: Program) -> u32 {
+    program.count_event(Tracepoint::Exit, 0);
+    if !program.handles(current_task) {
         return 0;
     }
     let (pid, tid) = current_ids();
@@ -188,20 +191,20 @@ fn note_exit(turn: Turn) -> u32 {
     let Process { image, books, .. } = *process;
     tasks::send(kind::EXIT, process, [pid, tid, 0]);
     if had_state {
-        emit(books, Share::Lifecycle, Wake::WhenFilling, |record: &mut Header| {
+        emit(books, Priority::Lifecycle, Wake::WhenFilling, |record: &mut Header| {
             *record = header(kind::THREAD_EXIT, 0, books, tid);
         });
     }
 
     let task = current_task();
     let signal = field!(task, task_signal);
-    // Several threads can each find that none is left. Only one of them can remove the entry.
+    // Several exiting threads can each see that no thread is alive. Only the one that removes the entry reports the exit.
     if field!(signal, signal_live as u32) == 0 && PROCESSES.remove(pid).is_ok() {
         let status = match field!(signal, signal_exit_code as u32) {
             0 => field!(task, task_exit_code as u32),
             status => status,
         };
-        emit(image, Share::Lifecycle, Wake::WhenFilling, |record| {
+        emit(image, Priority::Lifecycle, Wake::WhenFilling, |record| {
             *record = Exit { header: header(kind::EXIT, 0, image, tid), status: status.into() };
         });
     }
@@ -210,11 +213,11 @@ fn note_exit(turn: Turn) -> u32 {
 
 #[raw_tracepoint(tracepoint = "mark_victim")]
 fn victim_chosen(context: RawTracePointContext) -> u32 {
-    // It was a thread's id until Linux 6.9, and is its task since.
+    // The argument was a thread id until Linux 6.9, and is a pointer to its `task_struct` since.
     let victim: u64 = context.arg(0);
     let pid = if victim >> 32 == 0 { victim as u32 } else { field!(victim, task_tgid as u32) };
     if let Some(&mut Process { books, .. }) = followed(pid) {
-        emit(books, Share::Lifecycle, Wake::Now, |record: &mut Header| {
+        emit(books, Priority::Lifecycle, Wake::Now, |record: &mut Header| {
             *record = header(kind::OOM_KILL, 0, books, pid);
         });
     }
@@ -224,14 +227,16 @@ fn victim_chosen(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "cgroup_attach_task")]
 fn cgroup_changed(context: RawTracePointContext) -> u32 {
     let pid = field!(context.arg::<u64>(2), task_tgid as u32);
-    if followed(pid).is_none() { offer(pid) } else { 0 }
+    if followed(pid).is_none() { send_candidate(pid) } else { 0 }
 }
 
-/// If the ring is full, the daemon finds the process at its next round.
+/// Tells the daemon of a process that is not followed, and may now match its selection. If the ring is full, the
+/// daemon finds the process when it next scans `/proc`.
 #[inline(never)]
-fn offer(pid: u32) -> u32 {
+fn send_candidate(pid: u32) -> u32 {
     if SENDS_CANDIDATES.load() != 0
-        && let Some(ring) = Ring::with_room(size_of::<Header>() as u64, Share::Allocation, Wake::WhenFilling)
+        && let Some(ring) =
+            Ring::with_room(size_of::<Header>() as u64, Priority::Allocation, Wake::WhenFilling)
     {
         ring.send(&header(kind::CANDIDATE, 0, 0, pid), size_of::<Header>() as u64);
         wake_soon();

@@ -15,18 +15,16 @@ use crate::{
         stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
+    mman::{MAP_ANONYMOUS, PROT_EXEC},
     python,
-    ring::{Share, Wake, emit_or_count, header, wake_soon},
-    syscalls::MAP_ANONYMOUS,
+    ring::{Priority, Wake, emit_or_count, header, wake_soon},
     x86_64::{Syscall, syscall},
 };
-
-pub const PROT_EXEC: u64 = 4;
 
 /// A range of addresses, and what is mapped there.
 #[derive(Default)]
 #[repr(C)]
-struct Code {
+struct CodeRange {
     image: u64,
     start: u64,
     end: u64,
@@ -34,16 +32,16 @@ struct Code {
     file: u64,
     file_offset: u64,
     inode: u64,
-    /// These two are wide, since the verifier wants no byte left unset.
+    /// This and `flags` are whole words, because the verifier rejects a structure with padding that is never written.
     executable: u64,
     flags: u64,
 }
 
 /// Sends the code, if any, that a system call has just mapped.
 #[inline(never)]
-pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64) {
-    let mut code = Code { image: process.books, ..Code::default() };
-    if number == syscall::MREMAP && find_vma(result, note_mapping, &mut code) == 0 && code.executable != 0 {
+pub fn send_new_code(process: &mut Process, call: Syscall, number: u64, result: u64) {
+    let mut code = CodeRange { image: process.books, ..CodeRange::default() };
+    if number == syscall::MREMAP && find_vma(result, read_vma, &mut code) == 0 && code.executable != 0 {
         process.space = new_id();
         send_mapping(&mut code);
     }
@@ -59,7 +57,7 @@ pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64)
             // By its descriptor, since looking up the mapping fails while another thread is making one.
             (code.file, code.file_offset) = (open_file(call.argument(4)), call.argument(5));
             // Under overlayfs, the descriptor is not that of the file that is mapped.
-            if find_vma(result, note_inode, &mut code.inode) != 0 {
+            if find_vma(result, read_inode, &mut code.inode) != 0 {
                 code.inode = inode_of(code.file);
             }
         }
@@ -75,36 +73,43 @@ pub fn note_call(process: &mut Process, call: Syscall, number: u64, result: u64)
 /// Sends what an exec has mapped: the program, its interpreter and the vDSO.
 #[inline(always)]
 pub fn send_loaded(image: u64, mm: u64) {
-    let mut code = Code { image, flags: flag::BY_EXEC.into(), ..Code::default() };
+    let mut code = CodeRange { image, flags: flag::BY_EXEC.into(), ..CodeRange::default() };
     send_mapping_at(field!(mm, mm_start_code), &mut code);
     send_mapping_at(field!(mm, mm_end_code).wrapping_sub(1), &mut code);
     send_mapping_at(Syscall::current().resume_address(), &mut code);
     send_mapping_at(field!(mm, mm_vdso), &mut code);
 }
 
-/// Does nothing if `code` already covers the address.
+/// Looks up the mapping of `address` and sends it, unless it is the one that `code` already describes.
 #[inline(never)]
-fn send_mapping_at(address: u64, code: &mut Code) {
+fn send_mapping_at(address: u64, code: &mut CodeRange) {
     if address == 0 || (code.start..code.end).contains(&address) {
         return;
     }
-    if find_vma(address, note_mapping, code) == 0 {
+    if find_vma(address, read_vma, code) == 0 {
         send_mapping(code);
     } else {
         send_missed(code.image);
     }
 }
 
+/// Tells the daemon to read the mappings from `/proc`, because one could not be looked up here.
 #[inline(never)]
 fn send_missed(image: u64) {
-    emit_or_count(Loss::MappingDropped, image, Share::Lifecycle, Wake::WhenFilling, |record: &mut Header| {
-        *record = header(kind::MAPPING_MISSED, 0, image, current_ids().1);
-    });
+    emit_or_count(
+        Loss::MappingDropped,
+        image,
+        Priority::Lifecycle,
+        Wake::WhenFilling,
+        |record: &mut Header| {
+            *record = header(kind::MAPPING_MISSED, 0, image, current_ids().1);
+        },
+    );
     wake_soon();
 }
 
 #[inline(never)]
-extern "C" fn note_mapping(_task: u64, vma: u64, code: &mut Code) -> i64 {
+extern "C" fn read_vma(_task: u64, vma: u64, code: &mut CodeRange) -> i64 {
     let vma = untyped(vma);
     (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
     code.executable = field!(vma, vma_flags) & PROT_EXEC;
@@ -120,29 +125,30 @@ fn inode_of(file: u64) -> u64 {
 }
 
 #[inline(never)]
-extern "C" fn note_inode(_task: u64, vma: u64, inode: &mut u64) -> i64 {
+extern "C" fn read_inode(_task: u64, vma: u64, inode: &mut u64) -> i64 {
     *inode = inode_of(field!(untyped(vma), vma_file));
     0
 }
 
-/// Not attached: the daemon maps a file and runs this with the address, for the inode that a record would name. 0 if
-/// another of its threads is changing the mappings. aya's macro would drop the result.
+/// Returns the [`Mapping::inode`] of the file at an address in the daemon, or 0 if another of its threads is changing
+/// the mappings. This is not attached: the daemon maps a file and runs it directly. It is declared by hand because
+/// aya's macro would drop the result.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
 fn find_inode(context: *mut c_void) -> u32 {
     let mut inode = 0;
-    find_vma(RawTracePointContext::new(context).arg(0), note_inode, &mut inode);
+    find_vma(RawTracePointContext::new(context).arg(0), read_inode, &mut inode);
     inode as u32
 }
 
-checked_once!(send_mapping = send(code: Code));
+checked_once!(send_mapping = send(code: CodeRange));
 
 #[inline(always)]
-fn send(code: &Code) -> bool {
+fn send(code: &CodeRange) -> bool {
     let sent = emit_or_count(
         Loss::MappingDropped,
         code.image,
-        Share::Lifecycle,
+        Priority::Lifecycle,
         Wake::WhenFilling,
         |record: &mut Mapping| {
             record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
@@ -151,10 +157,20 @@ fn send(code: &Code) -> bool {
                 (record.file_offset, record.inode) = (code.file_offset, code.inode);
                 stamp_file(code.file, &mut record.stamp);
                 if let Some(process) = followed(current_ids().0) {
-                    python::note_mapping(process, &record.stamp, code.start, code.end, code.file_offset);
+                    python::detect_interpreter(
+                        process,
+                        &record.stamp,
+                        code.start,
+                        code.end,
+                        code.file_offset,
+                    );
                 }
                 let mount = field!(code.file, file_mount).wrapping_sub(offset!(mount_public));
-                repeat(128, add_name, &mut Path { record, dentry: field!(code.file, file_dentry), mount });
+                repeat(
+                    128,
+                    add_name,
+                    &mut PathBuilder { record, dentry: field!(code.file, file_dentry), mount },
+                );
             } else if code.start == field!(field!(current_task(), task_mm), mm_vdso) {
                 record.stamp = FileStamp::VDSO;
             } else {
@@ -162,7 +178,7 @@ fn send(code: &Code) -> bool {
             }
         },
     );
-    // The daemon has to open a file while it is still there.
+    // The daemon has to open the file before the process exits or the file is deleted.
     if code.file != 0 {
         wake_soon();
     }
@@ -170,14 +186,15 @@ fn send(code: &Code) -> bool {
 }
 
 /// A path that is being followed from the file up to the root of its mount namespace.
-struct Path<'a> {
+struct PathBuilder<'a> {
     record: &'a mut Mapping,
     dentry: u64,
     mount: u64,
 }
 
+/// One step towards the root: adds the name of a file or folder, or crosses a mount point.
 #[inline(always)]
-fn add_name(_: u64, path: &mut Path) -> i64 {
+fn add_name(_: u64, path: &mut PathBuilder) -> i64 {
     let parent = field!(path.dentry, dentry_parent);
     if path.dentry == field!(path.mount, mount_root) {
         let outer = field!(path.mount, mount_parent);
@@ -188,7 +205,8 @@ fn add_name(_: u64, path: &mut Path) -> i64 {
         (path.dentry, path.mount) = (field!(path.mount, mount_point), outer);
         return CONTINUE;
     }
-    // Before the bound is checked: 6.1's verifier forgets a bound if the value has been spilled.
+    // This read comes before the bounds check, because 6.1's verifier forgets the bound of a value that is spilled
+    // to the stack around a call.
     let name = field!(path.dentry, dentry_name) as *const u8;
     let used = opaque(path.record.path_len) as usize;
     if used >= PATH_CAPACITY {

@@ -12,6 +12,7 @@ use memtrace_common::maps::{Loss, Losses, MAX_PROCESSES, NO_TREE, Process, count
 
 use crate::kernel::opaque;
 
+/// The followed processes, by pid.
 #[map]
 pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 
@@ -19,9 +20,10 @@ pub static PROCESSES: HashMap<u32, Process> = HashMap::with_max_entries(MAX_PROC
 #[map]
 static LOSSES: HashMap<u64, Losses> = HashMap::with_max_entries(MAX_PROCESSES, BPF_F_NO_PREALLOC);
 
-/// All zero. The programs have no room for it on their stacks.
+/// The first value of an entry in [`LOSSES`]. It is static because the programs have no room for it on their stacks.
 static NO_LOSSES: Losses = [0; _];
 
+/// Indexed by the constants in [`counter`].
 #[map]
 static COUNTERS: Array<u64> = Array::with_max_entries(counter::COUNT, 0);
 
@@ -47,13 +49,14 @@ pub fn add_to(word: &mut u64, more: u64) -> u64 {
     unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(word, more) }
 }
 
-/// One of [`counter`].
+/// The counter at `index`, which is one of the constants in [`counter`].
 #[inline(always)]
 pub fn shared_counter(index: u32) -> Option<&'static mut u64> {
     // SAFETY: it points into the map.
     COUNTERS.get_ptr_mut(index).map(|counter| unsafe { &mut *counter })
 }
 
+/// Returns the new value, or 0 if there is no such counter.
 #[inline(always)]
 fn increment(counter: Option<*mut u64>) -> u64 {
     // SAFETY: the pointer is to a map's value.
@@ -66,6 +69,7 @@ pub fn new_id() -> u64 {
     increment(COUNTERS.get_ptr_mut(counter::LAST_ID))
 }
 
+/// See [`counter::SENT_EPOCH`].
 #[inline(always)]
 pub fn sent_epoch() -> u64 {
     COUNTERS.get(counter::SENT_EPOCH).copied().unwrap_or(0)

@@ -12,20 +12,21 @@ use crate::{
 #[map]
 static SPENT: HashMap<u64, Spent> = HashMap::with_max_entries(4096, BPF_F_NO_PREALLOC);
 
-/// A prime, so that it is not in step with a program's loop.
+/// One run in this many is timed. It is a prime, so that it is not in step with a loop in the traced program.
 const PERIOD: u64 = 61;
 
-/// A run that takes longer was preempted.
+/// In nanoseconds. A run that takes longer was preempted, and is counted as this long.
 const LONGEST_RUN: u64 = 200_000;
 
 /// What a thread has not yet added to its tree's figures.
 #[repr(C)]
 pub struct Meter {
     traps: u64,
+    /// The traps at which the kernel has single-stepped an instruction.
     steps: u64,
-    /// When the present run began, if it is timed.
+    /// When the present run began, or 0 if it is not timed.
     began: u64,
-    /// When the last run ended, if it was timed.
+    /// When the last run ended, or 0 if it was not timed.
     ended: u64,
 }
 
@@ -36,13 +37,14 @@ impl Meter {
         self.began = if self.traps >= PERIOD { now() } else { 0 };
     }
 
-    /// Since the entry's program ended there has been one trap, and a call that mostly takes no time.
+    /// Like `start`, and also measures the cost of a trap. Between the end of the entry's program and now there has
+    /// been exactly one trap, and an allocator's call, which usually takes next to no time.
     #[inline(always)]
     pub fn start_at_return(&mut self) {
         if self.ended != 0
             && let Some(usual) = shared_counter(counter::TRAP_TIME)
         {
-            // Stepping towards each measurement finds the median.
+            // Taking a small step towards each measurement converges on the median, which slow calls don't skew.
             let taken = now() - self.ended;
             let step = *usual / 16 + 1;
             *usual = match *usual {
@@ -65,7 +67,7 @@ impl Meter {
     }
 }
 
-/// Adds a run that took no trap.
+/// Adds the time of a tracepoint's program, which takes no trap.
 #[inline(always)]
 pub fn charge_since(process: &Process, began: u64) {
     charge(process, 0, 0, (now() - began).min(LONGEST_RUN));

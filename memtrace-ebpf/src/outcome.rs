@@ -1,4 +1,4 @@
-//! Reporting an allocator's call that has its result.
+//! Reporting an allocator's call once it has returned.
 
 use memtrace_common::{
     PAGE_SIZE,
@@ -11,17 +11,18 @@ use crate::{
     kernel::{CONTINUE, STOP, repeat},
     maps::count_loss,
     report,
-    ring::{Share, Wake, emit, header},
+    ring::{Priority, Wake, emit, header},
     samples,
-    thread::{Probe, Thread, user_word},
+    thread::{Probe, Thread},
+    user::user_word,
     walk,
 };
 
-/// The runtime and the driver have the same number for it.
+/// `cudaErrorMemoryAllocation` in the runtime, and `CUDA_ERROR_OUT_OF_MEMORY` in the driver.
 const CUDA_OUT_OF_MEMORY: u32 = 2;
 
-/// A product that overflows makes the call fail, so its value doesn't matter; but it must not look like the
-/// request for 0 bytes that frees.
+/// The size of `count` elements. A product that overflows makes the call fail, so its value doesn't matter, except
+/// that it must not be 0: resizing a block to 0 bytes frees it.
 #[inline(always)]
 pub fn multiply(size: u64, count: u64) -> u64 {
     match size.wrapping_mul(count) {
@@ -30,10 +31,10 @@ pub fn multiply(size: u64, count: u64) -> u64 {
     }
 }
 
-/// Reports the thread's present call. The walk's registers must be its caller's.
+/// Reports `thread.call`. The walk's registers must already be those of its caller.
 #[inline(always)]
 pub fn finish(thread: &mut Thread, process: &Process, tid: u32, result: u64) {
-    if settle(thread, process, tid, result) {
+    if needs_stack(thread, process, tid, result) {
         match walk::capture(thread, process, tid, Probe::Uprobe) {
             Some(stack) => send(thread, process, tid, stack, result as u32),
             None => count_loss(process.books, Loss::RingFull),
@@ -41,7 +42,8 @@ pub fn finish(thread: &mut Thread, process: &Process, tid: u32, result: u64) {
     }
 }
 
-/// Puts the call's block, or 0, in its `out` and the block's size in its `size`. False if it can't be read.
+/// Sets the call's `out` to the address of its new block, or 0 if it failed, and its `size` to the block's size.
+/// `None` if the process's memory can't be read.
 #[inline(always)]
 fn find_block(thread: &mut Thread, result: u64) -> Option<()> {
     let call = &mut thread.call;
@@ -68,9 +70,9 @@ fn measure_string(_: u64, thread: &mut &mut Thread) -> i64 {
     if len == PAGE_SIZE as u64 - 1 { CONTINUE } else { STOP }
 }
 
-/// Does all that needs no stack, and says whether the call is to be sent with one.
+/// Finds the call's block, and deals with the calls that need no stack. True if the call is still to be sent, with one.
 #[inline(never)]
-fn settle(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool {
+fn needs_stack(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool {
     if thread.call.shape == shape::SELECTS_DEVICE {
         if result as u32 == 0 {
             thread.arguments[0] = thread.call.size;
@@ -91,7 +93,7 @@ fn settle(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool
         if call.announced != 0 && process.heap_so_far == heap::SAMPLED {
             samples::remember(process, call.resized);
         }
-        // Unlike malloc, the others answer a request for nothing with nothing.
+        // Outside the heap, a null block for 0 bytes with a status of success is not a failure.
         return call.domain == domain::HEAP || call.size != 0 || result as u32 != 0;
     }
     Thread::calls(&mut thread.calls, call.domain).latest().inner = call.out;
@@ -104,11 +106,12 @@ fn settle(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool
     true
 }
 
-/// For a call that has no new block to report. Returns false.
+/// Ends a call that has no new block to report: if it was a resize, tells the daemon that the old block is freed.
+/// Always false, so that the caller can return it.
 #[inline(always)]
 fn end_resize(thread: &Thread, process: &Process, tid: u32) -> bool {
     if thread.call.announced != 0 {
-        emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Header| {
+        emit(process.books, Priority::Allocation, Wake::WhenFilling, |record: &mut Header| {
             *record = header(kind::RESIZE_FREED, 0, process.books, tid);
         });
     }
@@ -131,7 +134,7 @@ fn send(thread: &Thread, process: &Process, tid: u32, stack: u64, status: u32) {
         | if ran_out { flag::OUT_OF_MEMORY } else { 0 }
         | if sampled { flag::SAMPLED } else { 0 };
     // Stamped after the walk, so that it is later than the record of its stack, whichever thread sent that.
-    let sent = emit(process.books, Share::Allocation, Wake::WhenFilling, |record| {
+    let sent = emit(process.books, Priority::Allocation, Wake::WhenFilling, |record| {
         *record = Block { header: header(kind, flags, process.books, tid), address, size, stack };
     });
     if sampled && !sent {

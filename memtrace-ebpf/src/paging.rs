@@ -9,12 +9,13 @@ use crate::{
     kernel::{current_task, field, offset},
     maps::count_loss,
     meter,
-    ring::{Share, Wake, emit, header},
+    ring::{Priority, Wake, emit, header},
     thread::{self, Probe},
     walk,
     x86_64::Syscall,
 };
 
+// The magic numbers of the file systems that are held in memory.
 const TMPFS: u64 = 0x0102_1994;
 const HUGETLBFS: u64 = 0x9584_58f6;
 
@@ -26,7 +27,7 @@ pub const VM_MAYSHARE: u64 = 0x80;
 
 /// See the fields of [`Paging`].
 #[derive(Default)]
-pub struct Change {
+pub struct PageChange {
     pub address: u64,
     pub len: u64,
     pub began: u64,
@@ -35,7 +36,7 @@ pub struct Change {
     pub wants_stack: bool,
 }
 
-/// What is behind a mapping of a `struct file`, or of none.
+/// The [`backing`] of a mapping. `file` is the address of its `struct file`, or 0 if it has none.
 #[inline(never)]
 pub fn backing_of(file: u64, shared: bool) -> u16 {
     if file != 0 {
@@ -50,9 +51,10 @@ pub fn backing_of(file: u64, shared: bool) -> u16 {
     if shared { backing::SHARED } else { backing::ANONYMOUS }
 }
 
-/// Sends the change, with the stack from which the thread has entered the kernel if it wants one.
+/// Sends the change and, if it wants one, the stack from which the thread has entered the kernel. The time since
+/// `started` is charged to the process's tree.
 #[inline(always)]
-pub fn report(process: &Process, tid: u32, change: &Change, started: u64) {
+pub fn report(process: &Process, tid: u32, change: &PageChange, started: u64) {
     let mut stack = Ok(NO_STACK);
     if change.wants_stack {
         stack = thread::get_or_create(tid).ok_or(Loss::NoThreadState).and_then(|thread| {
@@ -68,14 +70,14 @@ pub fn report(process: &Process, tid: u32, change: &Change, started: u64) {
 }
 
 #[inline(never)]
-pub fn send(process: &Process, tid: u32, change: &Change, stack: u64) {
-    emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Paging| {
+pub fn send(process: &Process, tid: u32, change: &PageChange, stack: u64) {
+    emit(process.books, Priority::Allocation, Wake::WhenFilling, |record: &mut Paging| {
         record.header = header(kind::PAGING, 0, process.books, tid);
         (record.address, record.len, record.began, record.stack) =
             (change.address, change.len, change.began, stack);
         (record.action, record.backing) = (change.action, change.backing);
         let mm = if offset!(mm_private_pages) == 0 { 0 } else { field!(current_task(), task_mm) };
-        // What the CPUs have yet to add can make a count negative.
+        // The kernel's counts lag behind each CPU's own, so one can be negative.
         record.resident[0] = field!(mm, mm_private_pages as i64).max(0) as u32;
         record.resident[1] = field!(mm, mm_shared_pages as i64).max(0) as u32;
         record.resident[2] = field!(mm, mm_file_pages as i64).max(0) as u32;

@@ -1,4 +1,4 @@
-//! Staying right when a program is preempted, and another task runs the same program on that CPU.
+//! Staying correct when a program is preempted, and another task runs the same program on that CPU.
 //!
 //! A uprobe's program is then simply run twice at once, so it must have no state that belongs to the CPU.
 //!
@@ -36,21 +36,22 @@ pub(crate) use first_program;
 #[unsafe(no_mangle)]
 static HAS_SPARES: Global<u64> = Global::new(0);
 
-/// Always empty.
+/// Always empty, so that the tail call in [`keep_own_stack`] never jumps.
 #[map]
 static NO_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 
-/// By thread, the event that a first program has handled, until the spare has seen that.
+/// By thread id: the event that a first program has handled. The spare removes it, and so knows to skip that event.
 #[map]
 static HANDLED: LruHashMap<u32, u64> = LruHashMap::with_max_entries(16_384, 0);
 
 const SLOTS: u32 = 4096;
 
-/// By thread id and [`Tracepoint`], on a cache line of its own: the event that is between the two programs, or 0.
+/// By thread id and [`Tracepoint`], on a cache line of its own: the event that the first program has seen and the
+/// spare has yet to, or 0.
 #[map]
 static BEGUN: Array<[u64; 8]> = Array::with_max_entries(SLOTS, 0);
 
-/// Ends a uprobe's program that has nothing to do. Each must have a path that leads here.
+/// Ends a uprobe's program that has nothing to do. Every such program must call this on some path.
 ///
 /// From Linux 6.13 the kernel gives a program one stack for each CPU, on which a preempted run's frames would be
 /// overwritten. It leaves a program on the task's own stack if it has a tail call, even one that leads nowhere.
@@ -68,18 +69,20 @@ pub fn has_spares() -> bool {
 
 /// Which of a tracepoint's two programs is running.
 #[derive(Clone, Copy)]
-pub enum Turn {
+pub enum Program {
     First,
     /// Where there is no first, it takes every event.
     Spare,
 }
 
-impl Turn {
-    /// Must begin both programs, whatever the event. The kernel counts how often it skips the first, and this how
-    /// often the spare ran in its place, so the daemon can tell whether it skipped both. `detail` tells the event from
-    /// one that happens inside the first program, which is skipped for it.
+impl Program {
+    /// Counts the events that only the spare sees. Both programs must call this first, whatever the event.
+    ///
+    /// The kernel counts how often it skips the first program. By comparing the two counts, the daemon can tell
+    /// whether both programs were skipped. `detail` distinguishes the event from one that the first program itself
+    /// causes, for which the kernel skips it.
     #[inline(always)]
-    pub fn begin(self, tracepoint: Tracepoint, detail: u32) {
+    pub fn count_event(self, tracepoint: Tracepoint, detail: u32) {
         if !has_spares() {
             return;
         }
@@ -99,10 +102,10 @@ impl Turn {
         }
     }
 
-    /// Whether this program is the one to handle the event. `event` must tell it from the thread's previous one,
+    /// Whether this program is the one to handle the event. `event` must distinguish it from the thread's previous one,
     /// for which the spare may have been skipped.
     #[inline(always)]
-    pub fn takes(self, event: impl FnOnce() -> u64) -> bool {
+    pub fn handles(self, event: impl FnOnce() -> u64) -> bool {
         if has_spares() { self.claim(event()) } else { true }
     }
 

@@ -8,26 +8,27 @@ use memtrace_common::{
 
 use crate::{
     maps::count_loss,
-    ring::{Share, Wake, emit, header},
-    thread::{Probe, Thread, user_word},
+    ring::{Priority, Wake, emit, header},
+    thread::{Probe, Thread},
+    user::user_word,
     walk,
-    x86_64::Probed,
+    x86_64::ProbeRegisters,
 };
 
-/// The thread must have the call's arguments.
+/// Sends a call of the function that `what`, one of [`report`], stands for. `thread.arguments` must be filled in.
 #[inline(always)]
-pub fn entered(thread: &mut Thread, process: &Process, tid: u32, probed: Probed, what: u8) {
+pub fn entered(thread: &mut Thread, process: &Process, tid: u32, registers: ProbeRegisters, what: u8) {
     let wants_stack = match what {
-        // A block is allocated on a GPU.
+        // The size is positive and the device's type is CUDA: a block is allocated on a GPU.
         report::USAGE => thread.arguments[1] as i64 > 0 && thread.arguments[4] as u8 == 1,
-        // A segment is allocated or mapped, or memory has run out.
+        // PyTorch's actions SEGMENT_ALLOC, SEGMENT_MAP and OOM.
         report::TRACE => matches!(thread.arguments[1] as u32, 3 | 5 | 8),
         _ => what == report::OUT_OF_MEMORY,
     };
     let mut stack = NO_STACK;
     if wants_stack {
-        let slot = probed.return_slot();
-        thread.stack.walk.registers = probed.caller(slot, user_word(slot).unwrap_or(0));
+        let slot = registers.return_slot();
+        thread.stack.walk.registers = registers.caller(slot, user_word(slot).unwrap_or(0));
         let Some(id) = walk::capture(thread, process, tid, Probe::Uprobe) else {
             return count_loss(process.books, Loss::RingFull);
         };
@@ -39,7 +40,7 @@ pub fn entered(thread: &mut Thread, process: &Process, tid: u32, probed: Probed,
 /// Sends the thread's arguments.
 #[inline(never)]
 pub fn send(thread: &Thread, process: &Process, tid: u32, what: u8, stack: u64) {
-    emit(process.books, Share::Allocation, Wake::WhenFilling, |record: &mut Report| {
+    emit(process.books, Priority::Allocation, Wake::WhenFilling, |record: &mut Report| {
         (record.header, record.what, record.stack) =
             (header(kind::REPORT, 0, process.books, tid), what.into(), stack);
         for index in 0..record.arguments.len() {

@@ -27,29 +27,31 @@ use crate::{
 #[btf_map]
 static RINGS: ArrayOfMaps<RingBuf<u64, 4096>, MAX_CPUS> = ArrayOfMaps::new();
 
+/// In bytes. The daemon sets it before it loads the programs.
 #[unsafe(no_mangle)]
 static RING_SIZE: Global<u64> = Global::new(0);
 
 /// How many sixteenths of a ring a record may fill it to. As the daemon falls behind, copies of stacks are
 /// given up first, then allocations; the process tree is the last thing to be lost.
 #[derive(Clone, Copy)]
-pub enum Share {
+pub enum Priority {
     StackCopy = 12,
     Allocation = 15,
     Lifecycle = 16,
 }
 
-/// Waking the daemon costs the traced thread microseconds, so most records wait for its next round.
+/// Waking the daemon costs the traced thread microseconds, so most records wait until it next polls the rings.
 #[derive(Clone, Copy)]
 pub enum Wake {
     Now,
+    /// Only if this record takes the ring past a sixteenth of its size.
     WhenFilling,
 }
 
-/// In a tracepoint's program, takes the place of [`Wake::Now`] once the record is sent.
+/// Wakes the daemon from a tracepoint's program, which calls this after sending a record and doesn't use [`Wake::Now`].
 ///
 /// The daemon's real-time thread would preempt the program, and the kernel would skip it for other tasks meanwhile.
-/// Where that can happen, it is left to [`deliver_wake`].
+/// On kernels where that can happen, the wake-up is left to [`deliver_wake`].
 #[inline(always)]
 pub fn wake_soon() {
     match shared_counter(counter::WAKE_WANTED) {
@@ -58,14 +60,16 @@ pub fn wake_soon() {
     }
 }
 
+/// Wakes the daemon by reserving a record and discarding it.
 #[inline(always)]
 pub fn wake_now() {
-    if let Some(ring) = Ring::with_room(8, Share::Lifecycle, Wake::Now) {
+    if let Some(ring) = Ring::with_room(8, Priority::Lifecycle, Wake::Now) {
         ring.build(|_: &mut u64| false);
     }
 }
 
-/// Ends the programs that are never preempted, such as the one at the end of each system call on the machine.
+/// Wakes the daemon if [`wake_soon`] has asked for that. Programs that are never preempted call this last. One of
+/// them runs at the end of each system call on the machine, so the wait is short.
 #[inline(always)]
 pub fn deliver_wake() {
     if let Some(wanted) = shared_counter(counter::WAKE_WANTED).filter(|wanted| **wanted != 0) {
@@ -88,8 +92,9 @@ pub struct Ring {
 }
 
 impl Ring {
+    /// `None` if `len` more bytes would fill the ring beyond what `priority` allows.
     #[inline(always)]
-    pub fn with_room(len: u64, share: Share, wake: Wake) -> Option<Self> {
+    pub fn with_room(len: u64, priority: Priority, wake: Wake) -> Option<Self> {
         // SAFETY: the helper has no conditions.
         let map = core::ptr::from_ref(RINGS.get(unsafe { bpf_get_smp_processor_id() })?).cast_mut().cast();
         // SAFETY: `map` is a ring.
@@ -97,7 +102,7 @@ impl Ring {
         let sixteenth = RING_SIZE.load() / 16;
         // The kernel adds a header of eight bytes.
         let filled = used + len + 8;
-        if filled > sixteenth * share as u64 {
+        if filled > sixteenth * priority as u64 {
             return None;
         }
         let at_once = matches!(wake, Wake::Now) || (used < sixteenth && filled >= sixteenth);
@@ -135,20 +140,20 @@ impl Ring {
 
 /// Sends a record that `fill` writes in place, or counts it as lost by `image`. Says whether it was sent.
 #[inline(always)]
-pub fn emit<T>(image: u64, share: Share, wake: Wake, fill: impl FnOnce(&mut T)) -> bool {
-    emit_or_count(Loss::RingFull, image, share, wake, fill)
+pub fn emit<T>(image: u64, priority: Priority, wake: Wake, fill: impl FnOnce(&mut T)) -> bool {
+    emit_or_count(Loss::RingFull, image, priority, wake, fill)
 }
 
-/// The same, with the `cause` under which its loss is counted.
+/// Like [`emit`], with the `cause` under which its loss is counted.
 #[inline(always)]
 pub fn emit_or_count<T>(
     cause: Loss,
     image: u64,
-    share: Share,
+    priority: Priority,
     wake: Wake,
     fill: impl FnOnce(&mut T),
 ) -> bool {
-    let sent = Ring::with_room(size_of::<T>() as u64, share, wake).is_some_and(|ring| {
+    let sent = Ring::with_room(size_of::<T>() as u64, priority, wake).is_some_and(|ring| {
         ring.build(|record| {
             fill(record);
             true

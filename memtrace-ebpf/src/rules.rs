@@ -1,7 +1,7 @@
-//! The unwind rules that the daemon has taught us.
+//! Looking up the unwind rules that the daemon has worked out.
 //!
-//! They are kept by file and offset, so what one process teaches serves every other, across fork, exec and
-//! dlopen. Finding an address's file is slow, so caches by address stand in front.
+//! They are kept by file and offset, so a rule that was found for one process serves every other, across fork, exec
+//! and dlopen. Finding an address's file is slow, so two caches by address stand in front.
 
 use core::ptr::read_volatile;
 
@@ -17,7 +17,7 @@ use memtrace_common::{
 
 use crate::{
     kernel::{NOT_MAPPED, field, find_vma, stamp_file, untyped},
-    mapping::PROT_EXEC,
+    mman::PROT_EXEC,
     thread::Thread,
 };
 
@@ -27,7 +27,7 @@ static RULES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(131_072, 0);
 
 const CACHE_SETS: u32 = 32_768;
 
-/// Rules by space and address, two to a set.
+/// A two-way set-associative cache of rules, by space and address.
 #[map]
 static RULE_CACHE: Array<[CachedRule; 2]> = Array::with_max_entries(CACHE_SETS, 0);
 
@@ -35,7 +35,7 @@ const HOT_BITS: u32 = 11;
 
 pub type HotRules = [CachedRule; 1 << HOT_BITS];
 
-/// The same for the rules that were last used. The large cache is spread over so many pages that each visit
+/// A small direct-mapped cache in front of [`RULE_CACHE`], which is spread over so many pages that each lookup in it
 /// misses the TLB.
 #[map]
 static HOT_RULES: Array<HotRules> = Array::with_max_entries(1, 0);
@@ -75,7 +75,7 @@ pub fn hot_rules() -> Option<&'static mut HotRules> {
     HOT_RULES.get_ptr_mut(0).map(|rules| unsafe { &mut *rules })
 }
 
-/// `space` is a hash already, so one multiplication will do: each frame waits for it.
+/// The caches' key. It is computed for every frame and `space` is a hash already, so it is a single multiplication.
 #[inline(always)]
 fn key_of(space: u64, pc: u64) -> u64 {
     (space ^ pc).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -87,6 +87,7 @@ pub fn find_hot(hot: &HotRules, space: u64, pc: u64) -> Option<CachedRule> {
     Some(CachedRule::copy_of(&hot[(key >> (64 - HOT_BITS)) as usize])).filter(|found| found.key() == key)
 }
 
+/// Looks in both caches and then in [`RULES`], and fills the caches on the way back.
 #[inline(always)]
 pub fn find(hot: &mut HotRules, thread: &mut Thread, pc: u64) -> Option<CachedRule> {
     find_hot(hot, thread.space, pc).or_else(|| {
@@ -120,34 +121,34 @@ fn find_cold_rule(thread: &mut Thread, pc: u64, key: u64) -> Option<CachedRule> 
 #[inline(always)]
 fn find_rule_by_file(thread: &mut Thread, pc: u64) -> Option<(u64, u64)> {
     thread.stack.walk.file_key = 0;
-    thread.place.is_code = 0;
-    let status = find_vma(pc, note_place, &mut &mut *thread);
+    thread.location.is_code = 0;
+    let status = find_vma(pc, read_code_location, &mut &mut *thread);
     if status != 0 && status != NOT_MAPPED {
         return None;
     }
     let file_key = thread.stack.walk.file_key;
     if file_key == 0 {
-        let base = if thread.place.is_code == 0 { base::UNKNOWN } else { base::FRAME_POINTER };
+        let base = if thread.location.is_code == 0 { base::UNKNOWN } else { base::FRAME_POINTER };
         return Some((Rule::new(base, 0).to_bits(), mix(SEED, pc)));
     }
-    let frame = frame_key(file_key, thread.place.file_offset);
+    let frame = frame_key(file_key, thread.location.file_offset);
     // SAFETY: the value is copied at once.
     Some((*unsafe { RULES.get(frame) }?, frame))
 }
 
 #[inline(never)]
-extern "C" fn note_place(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
+extern "C" fn read_code_location(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
     let vma = untyped(vma);
     let walk = &mut thread.stack.walk;
-    let place = &mut thread.place;
+    let location = &mut thread.location;
     let start = field!(vma, vma_start);
     let file = field!(vma, vma_file);
-    place.file_offset = walk.registers.pc - start;
-    place.is_code = field!(vma, vma_flags) & PROT_EXEC;
-    if file != 0 && place.is_code != 0 {
-        place.file_offset += field!(vma, vma_page_offset) << 12;
-        stamp_file(file, &mut place.stamp);
-        walk.file_key = place.stamp.key();
+    location.file_offset = walk.registers.pc - start;
+    location.is_code = field!(vma, vma_flags) & PROT_EXEC;
+    if file != 0 && location.is_code != 0 {
+        location.file_offset += field!(vma, vma_page_offset) << 12;
+        stamp_file(file, &mut location.stamp);
+        walk.file_key = location.stamp.key();
     } else if start == field!(field!(vma, vma_mm), mm_vdso) {
         walk.file_key = FileStamp::VDSO.key();
     }

@@ -9,13 +9,14 @@ use aya_ebpf::{
 };
 use memtrace_common::maps::{MAX_SAMPLES, Process, heap, sample_key};
 
-/// The daemon removes those that an image leaves.
+/// The live sampled blocks, by [`sample_key`]. When an image ends, the daemon removes those that it has not freed.
 #[map]
 static SAMPLES: HashMap<u64, u8> = HashMap::with_max_entries(MAX_SAMPLES, BPF_F_NO_PREALLOC);
 
 #[unsafe(no_mangle)]
 static SAMPLE_INTERVAL: Global<u64> = Global::new(0);
 
+/// Decides at random whether to sample a block, with a probability of its size over the sample interval.
 #[inline(always)]
 pub fn is_chosen(size: u64) -> bool {
     // SAFETY: the helper has no conditions.
@@ -23,7 +24,7 @@ pub fn is_chosen(size: u64) -> bool {
     (random * SAMPLE_INTERVAL.load()) >> 32 < size.max(1)
 }
 
-/// False if the map is full.
+/// Adds a block to the samples. False if the map is full.
 #[inline(never)]
 pub fn remember(process: &Process, address: u64) -> bool {
     SAMPLES.insert(sample_key(process.books, address), 0, BPF_ANY.into()).is_ok()
@@ -36,6 +37,7 @@ pub fn release(process: &Process, address: u64) -> bool {
     was_sampled || process.heap_so_far & heap::EXACT != 0
 }
 
+/// Removes a block from the samples, and says whether it was one.
 #[inline(never)]
 pub fn forget(process: &Process, address: u64) -> bool {
     let key = sample_key(process.books, address);

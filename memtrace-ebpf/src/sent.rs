@@ -1,4 +1,6 @@
-//! Which stacks and code objects the daemon has been sent, for each image. What is pushed out is sent again.
+//! Which stacks and code objects the daemon has been sent, for each image.
+//!
+//! This is a direct-mapped cache: an id that another has evicted is simply sent again.
 
 use core::ptr::{read_volatile, write_volatile};
 
@@ -12,13 +14,13 @@ const SLOTS: u32 = 262_144;
 #[map]
 static SENT: Array<u64> = Array::with_max_entries(SLOTS, 0);
 
-/// The place for one id.
-pub struct Sent {
+/// The slot of the cache that one id belongs in.
+pub struct SentSlot {
     slot: *mut u64,
     tag: u64,
 }
 
-impl Sent {
+impl SentSlot {
     #[inline(always)]
     pub fn find(id: u64, image: u64) -> Option<Self> {
         let tag = mix(id, image ^ sent_epoch().rotate_left(40));
@@ -31,7 +33,7 @@ impl Sent {
         unsafe { read_volatile(self.slot) == self.tag }
     }
 
-    /// Only once its records are committed, since other threads rely on it from then on.
+    /// Marks the id as sent. Its records must be in the ring already, since other threads now refer to it at once.
     #[inline(always)]
     pub fn mark(&self) {
         // SAFETY: it points into the map.

@@ -20,26 +20,19 @@ use crate::{
     kernel::{current_task, field, find_vma, now, open_file, untyped},
     mapping,
     maps::{count_loss, current_ids, followed},
-    paging::{self, Change, VM_MAYSHARE, backing_of},
-    preemption::{Turn, first_program},
+    mman::{
+        MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_POPULATE_WRITE, MADV_REMOVE, MAP_ANONYMOUS, MAP_HUGETLB,
+        MAP_LOCKED, MAP_POPULATE, MAP_SHARED, MREMAP_DONTUNMAP, PROT_WRITE,
+    },
+    paging::{self, PageChange, VM_MAYSHARE, backing_of},
+    preemption::{Program, first_program},
     ring::deliver_wake,
     x86_64::{Syscall, syscall},
 };
 
-const PROT_WRITE: u64 = 2;
-const MAP_SHARED: u64 = 1;
-pub const MAP_ANONYMOUS: u64 = 0x20;
-const MAP_LOCKED: u64 = 0x2000;
-const MAP_POPULATE: u64 = 0x8000;
-const MAP_HUGETLB: u64 = 0x4_0000;
-const MREMAP_DONTUNMAP: u64 = 4;
-const MADV_DONTNEED: u32 = 4;
-const MADV_REMOVE: u32 = 9;
-const MADV_POPULATE_WRITE: u32 = 23;
-const MADV_DONTNEED_LOCKED: u32 = 24;
-
-/// In nanoseconds.
-const LONGEST_CALL: u64 = 1_000_000_000;
+/// For this many nanoseconds after the daemon finds a running process, a call that returns without a recorded entry
+/// is taken to have begun before the trace, and is no loss.
+const ATTACH_GRACE: u64 = 1_000_000_000;
 
 /// For each thread that is in a call that can release memory: when it began, and where the break was.
 #[map]
@@ -50,33 +43,34 @@ fn whole_pages(len: u64) -> u64 {
     len.wrapping_add(PAGE_SIZE as u64 - 1) & !(PAGE_SIZE as u64 - 1)
 }
 
+/// Whether the system call can release memory.
 #[inline(always)]
 fn releases(number: u64) -> bool {
     matches!(number, syscall::MUNMAP | syscall::MREMAP | syscall::BRK | syscall::MADVISE | syscall::SHMDT)
 }
 
 first_program!(syscall_entered_first, |_| {
-    note_entry(Syscall::current_number(), Turn::First);
+    on_syscall_entry(Syscall::current_number(), Program::First);
 });
 
 #[raw_tracepoint(tracepoint = "sys_enter")]
 fn syscall_entered(context: RawTracePointContext) -> u32 {
-    note_entry(context.arg(1), Turn::Spare)
+    on_syscall_entry(context.arg(1), Program::Spare)
 }
 
 #[inline(always)]
-fn note_entry(number: u64, turn: Turn) -> u32 {
+fn on_syscall_entry(number: u64, program: Program) -> u32 {
     if !releases(number) && number != syscall::EXIT_GROUP {
         return 0;
     }
     let call = Syscall::current();
     let (pid, tid) = current_ids();
     let Some(process) = followed(pid).filter(|_| call.is_64_bit()) else { return 0 };
-    if !turn.takes(|| mix(number, call.argument(0))) {
+    if !program.handles(|| mix(number, call.argument(0))) {
         return 0;
     }
     if number == syscall::EXIT_GROUP {
-        paging::send(process, tid, &Change { action: action::COUNT, ..Change::default() }, NO_STACK);
+        paging::send(process, tid, &PageChange { action: action::COUNT, ..PageChange::default() }, NO_STACK);
         return 0;
     }
     // If this fails, the return counts the loss.
@@ -87,7 +81,7 @@ fn note_entry(number: u64, turn: Turn) -> u32 {
         paging::send(
             process,
             tid,
-            &Change { address, len, action: action::BEGIN_MOVE, ..Change::default() },
+            &PageChange { address, len, action: action::BEGIN_MOVE, ..PageChange::default() },
             NO_STACK,
         );
     }
@@ -95,18 +89,18 @@ fn note_entry(number: u64, turn: Turn) -> u32 {
 }
 
 first_program!(syscall_returned_first, |_| {
-    note_return(Turn::First);
+    on_syscall_return(Program::First);
     deliver_wake();
 });
 
 #[raw_tracepoint(tracepoint = "sys_exit")]
 fn syscall_returned(_: RawTracePointContext) -> u32 {
-    note_return(Turn::Spare)
+    on_syscall_return(Program::Spare)
 }
 
 #[inline(always)]
-fn note_return(turn: Turn) -> u32 {
-    turn.begin(Tracepoint::SystemCallEnd, 0);
+fn on_syscall_return(program: Program) -> u32 {
+    program.count_event(Tracepoint::SystemCallEnd, 0);
     let number = Syscall::current_number();
     if !releases(number)
         && !matches!(number, syscall::MMAP | syscall::SHMAT | syscall::MPROTECT | syscall::PKEY_MPROTECT)
@@ -115,12 +109,13 @@ fn note_return(turn: Turn) -> u32 {
     }
     let call = Syscall::current();
     let result = call.result();
-    if !turn.takes(|| mix(mix(number, result), call.argument(0))) {
+    if !program.handles(|| mix(mix(number, result), call.argument(0))) {
         return 0;
     }
     let (pid, tid) = current_ids();
-    let mut change = Change::default();
-    // Whether or not the process is still followed. Until it is worked out, the range starts at the old break.
+    let mut change = PageChange::default();
+    // The entry is removed whether or not the process is still followed. `change.address` carries the old break to
+    // `describe`, which replaces it.
     // SAFETY: the value is copied at once.
     if let Some(&entered) = unsafe { ENTERED.get(tid) } {
         [change.began, change.address] = entered;
@@ -129,7 +124,7 @@ fn note_return(turn: Turn) -> u32 {
     let Some(process) = followed(pid).filter(|_| call.is_64_bit()) else { return 0 };
     let started = now();
     if !has_failed(result) {
-        mapping::note_call(process, call, number, result);
+        mapping::send_new_code(process, call, number, result);
     }
     if describe(process, call, number, result, &mut change) {
         paging::report(process, tid, &change, started);
@@ -142,12 +137,12 @@ fn has_failed(result: u64) -> bool {
     result > -4096i64 as u64
 }
 
-/// False if the call has changed nothing that we count.
+/// Fills in `change` from a system call that has returned. False if it has changed nothing that we count.
 #[inline(never)]
-fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: &mut Change) -> bool {
+fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: &mut PageChange) -> bool {
     if releases(number) && change.began == 0 {
         // A call that was under way when the process was first followed is older than the trace.
-        if process.image & DAEMON_ID_BIT == 0 || now() > process.since + LONGEST_CALL {
+        if process.image & DAEMON_ID_BIT == 0 || now() > process.since + ATTACH_GRACE {
             count_loss(process.books, Loss::Skipped);
         }
         return false;
@@ -159,11 +154,11 @@ fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: 
         _ if has_failed(result) => return false,
         syscall::MMAP => describe_mmap(call, result, change),
         syscall::MREMAP => {
-            find_vma(result, note_mapping, change);
+            find_vma(result, read_vma, change);
             (change.address, change.len) = (result, whole_pages(call.argument(2)));
             if call.argument(3) & MREMAP_DONTUNMAP == 0 { action::MOVE } else { action::MOVE_PAGES }
         }
-        syscall::SHMAT if find_vma(result, note_mapping, change) == 0 => {
+        syscall::SHMAT if find_vma(result, read_vma, change) == 0 => {
             change.address = result;
             action::MAP
         }
@@ -176,7 +171,7 @@ fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: 
             change.len = 0;
             action::UNMAP
         }
-        // It answers a request that it can't meet with the old break.
+        // brk fails by returning the old break.
         syscall::BRK if change.address > result => action::FAIL,
         syscall::BRK => {
             let new_break = whole_pages(result);
@@ -198,12 +193,13 @@ fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: 
 }
 
 #[inline(always)]
-fn describe_mmap(call: Syscall, result: u64, change: &mut Change) -> u16 {
+fn describe_mmap(call: Syscall, result: u64, change: &mut PageChange) -> u16 {
     let flags = call.argument(3);
     // By its descriptor, since looking up the mapping fails while another thread is making one.
     let file = if flags & MAP_ANONYMOUS == 0 { open_file(call.argument(4)) } else { 0 };
     (change.address, change.backing) = (result, backing_of(file, flags & MAP_SHARED != 0));
     if flags & MAP_HUGETLB != 0 {
+        // The top bits of the flags are the logarithm of the huge page's size, or 0 for the default of 2 MiB.
         let last = (1 << if flags >> 26 & 63 == 0 { 21 } else { flags >> 26 & 63 }) - 1;
         change.len = (change.len + last) & !last;
         return action::MAP;
@@ -215,7 +211,7 @@ fn describe_mmap(call: Syscall, result: u64, change: &mut Change) -> u16 {
 }
 
 #[inline(never)]
-extern "C" fn note_mapping(_task: u64, vma: u64, change: &mut Change) -> i64 {
+extern "C" fn read_vma(_task: u64, vma: u64, change: &mut PageChange) -> i64 {
     let vma = untyped(vma);
     change.len = field!(vma, vma_end) - field!(vma, vma_start);
     change.backing = backing_of(field!(vma, vma_file), field!(vma, vma_flags) & VM_MAYSHARE != 0);

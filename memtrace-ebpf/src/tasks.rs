@@ -1,4 +1,5 @@
-//! Telling the daemon at once of each task that begins or ends, on kernels where it has to pin their probes.
+//! Telling the daemon at once of each task that begins or ends, on kernels that can swap perf contexts between
+//! tasks. The daemon then gives each task a perf event of its own, which prevents the swap.
 
 use aya_ebpf::{Global, bindings::BPF_RB_FORCE_WAKEUP, macros::map, maps::RingBuf};
 use memtrace_common::{
@@ -11,10 +12,11 @@ use crate::{maps::count_loss, ring::header};
 #[map]
 static TASKS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 
+/// Not 0 on such a kernel.
 #[unsafe(no_mangle)]
 static SENDS_TASKS: Global<u64> = Global::new(0);
 
-/// `ids` are the task's process, the task itself, and its [`origin`](Task::origin).
+/// The three ids are those of the task's process, the task itself, and its [`origin`](Task::origin).
 #[inline(always)]
 pub fn send(kind: u16, process: &Process, [pid, tid, origin]: [u32; 3]) {
     if SENDS_TASKS.load() != 0 {

@@ -1,4 +1,4 @@
-//! Walking the running thread's stack with the rules that the daemon has taught us.
+//! Walking the running thread's stack with the unwind rules that the daemon has provided.
 
 use memtrace_common::{
     MAX_FRAMES,
@@ -12,21 +12,21 @@ use crate::{
     copy,
     kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
     python,
-    ring::{Ring, Share, Wake, header, wake_now, wake_soon},
+    ring::{Priority, Ring, Wake, header, wake_now, wake_soon},
     rules::{self, HotRules},
-    sent::Sent,
+    sent::SentSlot,
     thread::{Probe, Thread},
 };
 
-/// How many frames one round of the loop can pass by the quick way. Each round is a call.
-const QUICK_STEPS: usize = 8;
+/// How many frames one round of the loop can pass on the fast path, since each round costs a call.
+const FAST_STEPS: usize = 8;
 
-/// New call sites wake the daemon about this often, in nanoseconds. That costs more than the copy, and a large
-/// library's constructors have hundreds of thousands of call sites that each run once.
-const BETWEEN_WAKES: u64 = 500_000;
+/// The least time, in nanoseconds, between two wake-ups for new call sites. A wake-up costs more than the stack's
+/// copy, and a large library's constructors have hundreds of thousands of call sites that each run once.
+const WAKE_INTERVAL: u64 = 500_000;
 
 /// Walks the stack from `thread.stack.walk.registers`, makes sure that the daemon has or can work out its
-/// frames, and returns what a record should call it. `None` if the ring has no room.
+/// frames, and returns the id that a record refers to it by. `None` if the ring has no room.
 #[inline(always)]
 pub fn capture(thread: &mut Thread, process: &Process, tid: u32, probe: Probe) -> Option<u64> {
     thread.stack.walk.header.tid = tid;
@@ -35,7 +35,7 @@ pub fn capture(thread: &mut Thread, process: &Process, tid: u32, probe: Probe) -
 }
 
 checked_once!(take_stack = walk_and_send(thread: Thread, process: Process));
-checked_once!(pass_known_frames = quick_steps(thread: Thread));
+checked_once!(pass_known_frames = fast_steps(thread: Thread));
 checked_once!(pass_frame = visit_frame(thread: Thread));
 checked_once!(copy_stack = send_copy(thread: Thread));
 
@@ -52,7 +52,7 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
     repeat(MAX_FRAMES as u32, visit_frames, &mut &mut *thread);
     thread.stack_top = thread.stack.walk.registers.sp;
 
-    // Looking for a thread that runs no Python would mean searching all of the interpreter's.
+    // Skip the Python walk if there is surely no evaluator on the stack, or it would search every thread state in vain.
     thread.python.clear();
     if thread.stack.walk.in_python != 0 || thread.stack.walk.end != end::WHOLE {
         python::walk(thread, process);
@@ -70,7 +70,7 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
 
     let walk = &mut thread.stack.walk;
     let id = mix(walk.id, u64::from(walk.end) << 32 | u64::from(walk.python_end)) | 1;
-    let Some(sent) = Sent::find(id, process.books) else { return NO_STACK };
+    let Some(sent) = SentSlot::find(id, process.books) else { return NO_STACK };
     if !sent.is_marked() {
         (walk.id, walk.header) = (id, header(kind::STACK, 0, process.books, tid));
         if !send(thread) {
@@ -88,9 +88,10 @@ fn send_copy(thread: &mut Thread) -> bool {
     if !copy::send_pages(thread) {
         return false;
     }
-    // A call site that has been missed before may be in a loop, whose copies would soon fill the ring.
+    // If this address has lacked a rule before, it may be in a loop whose copies would soon fill the ring, so the
+    // daemon is woken at once.
     let site = 1 << (mix(SEED, thread.stack.walk.registers.pc) >> 58);
-    let wakes = thread.missed & site != 0 || time.wrapping_sub(thread.woke_daemon) >= BETWEEN_WAKES;
+    let wakes = thread.missed & site != 0 || time.wrapping_sub(thread.woke_daemon) >= WAKE_INTERVAL;
     if wakes {
         (thread.woke_daemon, thread.missed) = (time, 0);
     }
@@ -109,7 +110,7 @@ fn send(thread: &mut Thread) -> bool {
     let stack = &thread.stack;
     let len = size_of::<Walk>() as u64 + 8 * opaque(stack.walk.depth.into()).min(MAX_FRAMES as u64);
     thread.python.send(&stack.walk.header)
-        && Ring::with_room(len, Share::Allocation, Wake::WhenFilling)
+        && Ring::with_room(len, Priority::Allocation, Wake::WhenFilling)
             .is_some_and(|ring| ring.send(stack, len))
 }
 
@@ -119,6 +120,7 @@ pub fn trampoline() -> u64 {
     field!(field!(field!(current_task(), task_mm), mm_xol_area), xol_address)
 }
 
+/// Lists the return addresses that the thread's pending return probes have replaced.
 #[inline(never)]
 fn find_hijacks(hijacks: &mut Hijacks) {
     let mut pending = field!(field!(current_task(), task_uprobes), uprobes_returns);
@@ -145,13 +147,14 @@ fn visit_frames(_: u64, thread: &mut &mut Thread) -> i64 {
 }
 
 #[inline(always)]
-fn quick_steps(thread: &mut Thread) -> bool {
-    rules::hot_rules().is_some_and(|hot| (0..QUICK_STEPS).all(|_| quick_step(thread, hot).is_some()))
+fn fast_steps(thread: &mut Thread) -> bool {
+    rules::hot_rules().is_some_and(|hot| (0..FAST_STEPS).all(|_| fast_step(thread, hot).is_some()))
 }
 
-/// Passes a frame whose rule is at hand and of the usual kind, and whose words are in the window. It calls nothing.
+/// The fast path, which calls no helper: passes a frame whose rule is in the hot cache and based on rsp or rbp, and
+/// whose words are in the window.
 #[inline(always)]
-fn quick_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
+fn fast_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
     let walk = &mut thread.stack.walk;
     let pc = walk.registers.pc;
     let depth = walk.depth as usize;
@@ -167,6 +170,7 @@ fn quick_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
     Some(())
 }
 
+/// The slow path: passes one frame of any kind.
 #[inline(always)]
 fn visit_frame(thread: &mut Thread) -> i64 {
     let Some(hot) = rules::hot_rules() else { return STOP };

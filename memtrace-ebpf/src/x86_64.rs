@@ -12,7 +12,7 @@ use crate::kernel::{read, untyped};
 
 /// The registers at a probe.
 #[derive(Clone, Copy)]
-pub struct Probed(pub *mut pt_regs);
+pub struct ProbeRegisters(pub *mut pt_regs);
 
 /// Volatile, because the verifier allows no arithmetic on the context, which merged loads would need.
 macro_rules! register {
@@ -22,7 +22,7 @@ macro_rules! register {
     };
 }
 
-impl Probed {
+impl ProbeRegisters {
     #[inline(always)]
     pub fn address(self) -> u64 {
         register!(self, rip)
@@ -105,7 +105,8 @@ impl Syscall {
         Self(untyped(unsafe { bpf_task_pt_regs(bpf_get_current_task_btf()) } as u64))
     }
 
-    /// The number of the running thread's call. Every system call on the machine waits for this, so it makes no copy.
+    /// The number of the running thread's call. This runs at every system call on the machine, so it reads the
+    /// register in place and not through a copy.
     #[inline(always)]
     pub fn current_number() -> u64 {
         // SAFETY: the helpers have no conditions, and the verifier knows the type that they point to.
@@ -117,7 +118,7 @@ impl Syscall {
         read(self.0 + offset_of!(pt_regs, orig_rax) as u64)
     }
 
-    /// Once the call has ended.
+    /// The call's return value. Only valid once it has ended.
     #[inline(always)]
     pub fn result(self) -> u64 {
         read(self.0 + offset_of!(pt_regs, rax) as u64)
@@ -142,7 +143,8 @@ impl Syscall {
         read::<u16>(self.0 + offset_of!(pt_regs, cs) as u64) == 0x33
     }
 
-    /// The frame that has entered the kernel. A system call has run its instruction, and a fault has not.
+    /// Sets `registers` to the frame that has entered the kernel. After a system call rip is already past the
+    /// instruction, so `pc` is moved back into it; after a fault it is not.
     #[inline(never)]
     pub fn save_frame(self, registers: &mut Registers) {
         let register = |offset: usize| read::<u64>(self.0 + offset as u64);

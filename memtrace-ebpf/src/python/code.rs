@@ -8,12 +8,12 @@ use memtrace_common::{
     record::{CodePiece, flag, kind},
 };
 
-use super::{State, Walker, buffer::Known};
+use super::LoopContext;
 use crate::{
     kernel::{CONTINUE, STOP, checked_once, opaque, repeat},
-    ring::{Ring, Share, Wake, header},
-    sent::Sent,
-    thread::Thread,
+    ring::{Priority, Ring, Wake, header},
+    sent::SentSlot,
+    thread::{CachedCode, PythonState, Thread},
 };
 
 /// The most that is sent of a name, and of a line table.
@@ -23,10 +23,10 @@ const MAX_LINES: u32 = 1024 * MAX_LOAD;
 /// Enough for the header and the contents of most names, in one read.
 const FIRST_LOAD: u32 = 192;
 
-/// Python takes larger objects from malloc.
+/// The largest object that Python's own allocator serves. Larger ones come from malloc.
 const MAX_POOLED: u32 = 512;
 
-/// Each step of a loop is a call.
+/// How many words each round of the hashing loop takes, since each round costs a call.
 const WORDS_PER_STEP: u32 = 8;
 
 /// Sets the state's `code_id` to that of the cursor's code, and makes sure that the daemon knows that id.
@@ -34,7 +34,7 @@ const WORDS_PER_STEP: u32 = 8;
 #[inline(always)]
 pub fn identify(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     let state = &mut thread.python;
-    let Some(known) = state.buffer.met(state.cursor.code.address) else {
+    let Some(known) = state.buffer.identified(state.cursor.code.address) else {
         return identify_code(thread, interpreter) != 0;
     };
     state.code_id = known.id;
@@ -47,37 +47,38 @@ checked_once!(send_code_piece = send_piece(thread: Thread, interpreter: Interpre
 
 #[inline(always)]
 fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
-    let walker = &mut Walker { thread, interpreter };
-    let state = &mut walker.thread.python;
+    let context = &mut LoopContext { thread, interpreter };
+    let state = &mut context.thread.python;
     state.long_table = 0;
     let code = &state.cursor.code;
     // When code is compiled in a loop, the object and all its parts come back at the same addresses, so the
-    // contents have to tell. From 3.12 it has a number too, but that starts again in each interpreter.
+    // id is a hash of the contents. From 3.12 code has a version number too, but that starts again in each interpreter.
     state.code_id = mix(SEED, code.first_line.into());
     if code.version != 0 {
         state.code_id = mix(mix(state.code_id, code.address), code.version.into());
     }
     for which in [part::NAME, part::FILE, part::LINES] {
-        walker.thread.python.buffer.piece.part = which;
-        add_python_fingerprint(walker.thread, interpreter);
+        context.thread.python.buffer.piece.part = which;
+        add_python_fingerprint(context.thread, interpreter);
     }
 
-    let state = &mut walker.thread.python;
+    let state = &mut context.thread.python;
     let Code { address, first_traceable, copies, .. } = state.cursor.code;
     let walk = state.buffer.walk;
     let lines = [state.long_table, state.hash];
-    *state.buffer.known(address) = Known { address, walk, id: state.code_id, first_traceable, copies, lines };
+    *state.buffer.cache_entry(address) =
+        CachedCode { address, walk, id: state.code_id, first_traceable, copies, lines };
 
-    let header = &walker.thread.stack.walk.header;
-    let Some(sent) = Sent::find(walker.thread.python.code_id, header.image) else { return false };
+    let header = &context.thread.stack.walk.header;
+    let Some(sent) = SentSlot::find(context.thread.python.code_id, header.image) else { return false };
     if sent.is_marked() {
         return true;
     }
-    let piece = &mut walker.thread.python.buffer.piece;
+    let piece = &mut context.thread.python.buffer.piece;
     (piece.part, piece.offset, piece.header.flags) = (0, 0, 0);
-    let round = |_, walker: &mut Walker| send_code_piece(walker.thread, walker.interpreter) as i64;
-    repeat((2 * MAX_NAME + MAX_LINES) / MAX_LOAD, round, walker);
-    let whole = walker.thread.python.buffer.piece.part > part::LINES;
+    let round = |_, context: &mut LoopContext| send_code_piece(context.thread, context.interpreter) as i64;
+    repeat((2 * MAX_NAME + MAX_LINES) / MAX_LOAD, round, context);
+    let whole = context.thread.python.buffer.piece.part > part::LINES;
     if whole {
         sent.mark();
     }
@@ -85,7 +86,7 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
 }
 
 #[inline(always)]
-fn address_of(state: &State, which: u32) -> u64 {
+fn address_of(state: &PythonState, which: u32) -> u64 {
     match which {
         part::NAME => state.cursor.code.parts[0],
         part::FILE => state.cursor.code.parts[1],
@@ -93,19 +94,19 @@ fn address_of(state: &State, which: u32) -> u64 {
     }
 }
 
-/// For the part that the buffer's header names.
+/// Mixes the fingerprint of one part of the code into its id. The buffer's header says which part.
 #[inline(always)]
 fn add_fingerprint(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
     let which = thread.python.buffer.piece.part;
-    let walker = &mut Walker { thread, interpreter };
-    let address = address_of(&walker.thread.python, which);
-    if which == part::FILE && address == walker.thread.python.last_file[0] {
-        walker.thread.python.hash = walker.thread.python.last_file[1];
-    } else if fingerprint(walker, which, address).is_none() {
+    let context = &mut LoopContext { thread, interpreter };
+    let address = address_of(&context.thread.python, which);
+    if which == part::FILE && address == context.thread.python.last_file[0] {
+        context.thread.python.hash = context.thread.python.last_file[1];
+    } else if fingerprint(context, which, address).is_none() {
         // The parts of frozen modules lie in pages of the interpreter's file that may never have been touched.
-        walker.thread.python.hash = address;
+        context.thread.python.hash = address;
     }
-    let state = &mut walker.thread.python;
+    let state = &mut context.thread.python;
     if which == part::FILE {
         state.last_file = [address, state.hash];
     }
@@ -114,15 +115,15 @@ fn add_fingerprint(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
 }
 
 /// Sets the state's `hash` from the object's contents: all of them, except that the length and start of a
-/// line table will do if the code has a number.
+/// line table will do if the code has a version number.
 #[inline(always)]
-fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
-    let state = &mut walker.thread.python;
-    let layout = walker.interpreter;
+fn fingerprint(context: &mut LoopContext, which: u32, address: u64) -> Option<()> {
+    let state = &mut context.thread.python;
+    let layout = context.interpreter;
     let in_page = PAGE_SIZE as u32 - address as u32 % PAGE_SIZE as u32;
     let loaded = in_page.min(FIRST_LOAD).max(layout.text_header_len);
     state.buffer.load(address, loaded).then_some(())?;
-    // Python's own hash of it, if that has been needed.
+    // Python caches the hash of a str or a bytes once it has needed it, and holds -1 until then.
     state.hash = state.buffer.field(layout.text_length + 8);
     if state.hash != u64::MAX {
         return Some(());
@@ -130,10 +131,11 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     let text = layout.text(which, address, &state.buffer)?;
     let numbered = state.cursor.code.version != 0;
     if which == part::LINES && text.len > MAX_POOLED && state.sees_malloc != 0 {
-        // Another table at this address would have come from malloc, in a walk that did not meet this one.
+        // A long table is costly to hash, so the last walk's fingerprint is reused. That is safe: another table at this
+        // address would have come from malloc, which would have caused a walk in between without this code.
         let key = mix(mix(SEED, address), text.len.into());
         let walk = state.buffer.walk;
-        let known = state.buffer.known(state.cursor.code.address);
+        let known = state.buffer.cache_entry(state.cursor.code.address);
         state.long_table = key;
         if known.walk + 1 == walk && known.lines[0] == key {
             state.hash = known.lines[1];
@@ -149,13 +151,13 @@ fn fingerprint(walker: &mut Walker, which: u32, address: u64) -> Option<()> {
     state.text_start = start;
     (state.hash, state.text) =
         (mix(SEED, u64::from(text.width) << 32 | u64::from(text.len)), Text { len, ..text });
-    repeat(len.div_ceil(8 * WORDS_PER_STEP), hash_words, walker);
+    repeat(len.div_ceil(8 * WORDS_PER_STEP), hash_words, context);
     Some(())
 }
 
 #[inline(always)]
-fn hash_words(step: u64, walker: &mut Walker) -> i64 {
-    let state = &mut walker.thread.python;
+fn hash_words(step: u64, context: &mut LoopContext) -> i64 {
+    let state = &mut context.thread.python;
     let start = state.text_start as u32;
     let len = state.text.len;
     let mut hash = state.hash;
@@ -212,7 +214,7 @@ fn send_piece(thread: &mut Thread, layout: &Interpreter) -> i64 {
         first_line: state.cursor.code.first_line,
     };
     let size = size_of::<CodePiece>() as u64 + opaque(len.into()).min(MAX_LOAD.into());
-    if !Ring::with_room(size, Share::Allocation, Wake::WhenFilling)
+    if !Ring::with_room(size, Priority::Allocation, Wake::WhenFilling)
         .is_some_and(|ring| ring.send(&state.buffer, size))
     {
         return STOP;

@@ -1,6 +1,5 @@
 //! Taking the running thread's Python stack. By the time the daemon could look, it would have changed.
 
-mod buffer;
 mod code;
 
 use aya_ebpf::{
@@ -12,15 +11,14 @@ use memtrace_common::{
     MAX_FRAMES,
     hash::mix,
     maps::{FileStamp, MAX_PROCESSES, Process, heap},
-    python::{Cursor, Interpreter, Loaded, Objects, Text, Visit},
-    record::{Header, PythonFrame, end, kind},
+    python::{Interpreter, Loaded, Objects, Visit},
+    record::{PythonFrame, end},
 };
 
-use self::buffer::Buffer;
 use crate::{
     kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
-    ring::{Ring, Share, Wake},
-    thread::{Thread, user_word},
+    thread::Thread,
+    user::user_word,
 };
 
 /// The builds of CPython that the daemon has inspected, by file key.
@@ -34,48 +32,16 @@ static LOADED: HashMap<u64, Loaded> = HashMap::with_max_entries(MAX_PROCESSES, B
 /// The most thread states that are searched.
 const MAX_SEARCH: u32 = 8192;
 
-/// A thread's working memory for this.
-#[repr(C)]
-pub struct State {
-    /// The interpreter and the thread state in which the thread was last found, or that are being searched.
-    interpreter: u64,
-    thread_state: u64,
-    thread_pointer: u64,
-    anchor: u64,
-    cursor: Cursor,
-    code_id: u64,
-    /// The first of [`buffer::Known::lines`] for the code that is being identified; 0 if its table is short.
-    long_table: u64,
-    /// Not 0 if each of the thread's calls of malloc leads to a walk.
-    sees_malloc: u64,
-    /// The address and fingerprint of the last file name, which neighbouring frames tend to share.
-    last_file: [u64; 2],
-    text: Text,
-    /// Where in the buffer its contents start.
-    text_start: u64,
-    hash: u64,
-    depth: u64,
-    buffer: Buffer,
-    /// Only the first `depth` frames are sent.
-    record: Record,
-}
-
-#[repr(C)]
-struct Record {
-    header: Header,
-    frames: [PythonFrame; MAX_FRAMES],
-}
-
-/// What the loops' bodies get.
-struct Walker<'a> {
+/// The context that [`repeat`] passes to the bodies of the loops.
+struct LoopContext<'a> {
     thread: &'a mut Thread,
     interpreter: &'a Interpreter,
 }
 
-/// Notes the interpreter if this mapping is one that we know. A second one in a process lies idle, since the
-/// dynamic linker binds every call to the first.
+/// Records where the interpreter is loaded, if this mapping is of a known one. A second interpreter in the process is
+/// ignored: it never runs, since the dynamic linker binds every call to the first.
 #[inline(always)]
-pub fn note_mapping(process: &mut Process, stamp: &FileStamp, start: u64, end: u64, file_offset: u64) {
+pub fn detect_interpreter(process: &mut Process, stamp: &FileStamp, start: u64, end: u64, file_offset: u64) {
     let file_key = stamp.key();
     if (process.python.file_key == 0 || process.python.file_key == file_key)
         // SAFETY: the daemon never changes what a key stands for.
@@ -106,16 +72,18 @@ pub fn walk(thread: &mut Thread, process: &Process) {
     thread.stack.walk.python_end = end::UNREADABLE;
     if find_python_thread(thread, interpreter) != 0 && thread.python.cursor.frame != 0 {
         thread.stack.walk.python_end = end::TOO_DEEP;
-        // Each frame can come with a dummy and a shim.
-        let round = |_, walker: &mut Walker| pass_python_frame(walker.thread, walker.interpreter) as i64;
-        repeat(3 * MAX_FRAMES as u32 + 2, round, &mut Walker { thread, interpreter });
+        // Each visible frame can come with two hidden ones: the evaluator's entry frame, and a shim.
+        let round =
+            |_, context: &mut LoopContext| pass_python_frame(context.thread, context.interpreter) as i64;
+        repeat(3 * MAX_FRAMES as u32 + 2, round, &mut LoopContext { thread, interpreter });
     }
 }
 
 checked_once!(find_python_thread = find_top_frame(thread: Thread, interpreter: Interpreter));
 checked_once!(pass_python_frame = visit_frame(thread: Thread, interpreter: Interpreter));
 
-/// The state that the interpreter calls current won't do: extensions allocate with the GIL released.
+/// Finds the running thread's `PyThreadState` by its thread pointer, and puts the cursor on its innermost frame.
+/// The state that holds the GIL won't do, since extensions allocate with the GIL released.
 #[inline(always)]
 fn find_top_frame(thread: &mut Thread, layout: &Interpreter) -> bool {
     let state = &mut thread.python;
@@ -132,14 +100,14 @@ fn find_top_frame(thread: &mut Thread, layout: &Interpreter) -> bool {
     }
     state.interpreter = newest;
     state.thread_state = user_word(newest + u64::from(layout.interpreter_threads)).unwrap_or(0);
-    repeat(MAX_SEARCH, try_thread_state, &mut Walker { thread, interpreter: layout });
+    repeat(MAX_SEARCH, try_thread_state, &mut LoopContext { thread, interpreter: layout });
     thread.python.cursor.frame != 0
 }
 
 #[inline(always)]
-fn try_thread_state(_: u64, walker: &mut Walker) -> i64 {
-    let state = &mut walker.thread.python;
-    let layout = walker.interpreter;
+fn try_thread_state(_: u64, context: &mut LoopContext) -> i64 {
+    let state = &mut context.thread.python;
+    let layout = context.interpreter;
     if state.thread_state == 0 || !state.buffer.load(state.thread_state, layout.thread_len) {
         let Some(next @ 1..) = user_word(state.interpreter + u64::from(layout.interpreter_next)) else {
             return STOP;
@@ -182,26 +150,4 @@ fn visit_frame(thread: &mut Thread, interpreter: &Interpreter) -> i64 {
     };
     thread.stack.walk.python_end = outcome;
     STOP
-}
-
-impl State {
-    /// Must be called before each stack is taken.
-    #[inline(always)]
-    pub fn clear(&mut self) {
-        self.depth = 0;
-        self.buffer.begin_walk();
-    }
-
-    /// Sends the frames, if there are any, ahead of the walk with this header.
-    #[inline(always)]
-    pub fn send(&mut self, header: &Header) -> bool {
-        let depth = opaque(self.depth).min(MAX_FRAMES as u64);
-        if depth == 0 {
-            return true;
-        }
-        self.record.header = Header { kind: kind::PYTHON_STACK, ..*header };
-        let len = size_of::<Header>() as u64 + depth * size_of::<PythonFrame>() as u64;
-        Ring::with_room(len, Share::Allocation, Wake::WhenFilling)
-            .is_some_and(|ring| ring.send(&self.record, len))
-    }
 }

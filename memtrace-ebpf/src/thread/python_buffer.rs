@@ -1,4 +1,5 @@
-//! Reading the interpreter's objects. A read costs as much as all else that is done for a frame, so this saves them.
+//! Reading the Python interpreter's objects, with caches. One read of the process's memory costs as much as all the
+//! other work on a frame.
 
 use memtrace_common::{
     PAGE_SIZE,
@@ -8,30 +9,31 @@ use memtrace_common::{
 
 use crate::{
     kernel::opaque,
-    thread::{read_user, user_word},
+    user::{read_user, user_word},
 };
 
 const LOAD: usize = MAX_LOAD as usize;
-const KNOWN_BITS: u32 = 6;
+const CODE_CACHE_BITS: u32 = 6;
 
-/// What was last loaded, behind the header that it is sent with if it is part of a code object.
+/// The bytes that were last loaded. `piece` lies just before them, so that a piece of a code object can be sent
+/// without a copy.
 #[repr(C)]
 pub struct Buffer {
     pub piece: CodePiece,
-    /// One object, and then a stretch of frames.
+    /// The first half holds one object, and the second a run of neighbouring frames.
     bytes: [u8; 2 * LOAD + 8],
     /// Where in `bytes` the last load starts.
     base: u64,
-    /// The addresses at which that stretch starts and ends.
+    /// The addresses at which that run of frames starts and ends.
     frames: [u64; 2],
     /// The number of the present walk.
     pub walk: u64,
-    known: [Known; 1 << KNOWN_BITS],
+    code_cache: [CachedCode; 1 << CODE_CACHE_BITS],
 }
 
 /// A code object that a walk has identified. It can't die before that walk ends.
 #[repr(C)]
-pub struct Known {
+pub struct CachedCode {
     pub address: u64,
     pub walk: u64,
     pub id: u64,
@@ -42,8 +44,8 @@ pub struct Known {
 }
 
 #[inline(always)]
-fn place_of(address: u64) -> usize {
-    (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - KNOWN_BITS)) as usize
+fn cache_index(address: u64) -> usize {
+    (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CODE_CACHE_BITS)) as usize
 }
 
 impl Buffer {
@@ -52,16 +54,17 @@ impl Buffer {
         (self.walk, self.frames[1]) = (self.walk + 1, 0);
     }
 
-    /// The place for the code object at `address`. It may hold another.
+    /// The cache entry for the code object at `address`. It may hold another.
     #[inline(always)]
-    pub fn known(&mut self, address: u64) -> &mut Known {
-        &mut self.known[place_of(address)]
+    pub fn cache_entry(&mut self, address: u64) -> &mut CachedCode {
+        &mut self.code_cache[cache_index(address)]
     }
 
     /// The code object at `address`, if this walk has identified it.
     #[inline(always)]
-    pub fn met(&self, address: u64) -> Option<&Known> {
-        Some(&self.known[place_of(address)]).filter(|it| it.address == address && it.walk == self.walk)
+    pub fn identified(&self, address: u64) -> Option<&CachedCode> {
+        Some(&self.code_cache[cache_index(address)])
+            .filter(|it| it.address == address && it.walk == self.walk)
     }
 }
 
@@ -102,7 +105,7 @@ impl Objects for Buffer {
 
     #[inline(always)]
     fn recall(&self, address: u64, code: &mut Code) -> bool {
-        let Some(known) = self.met(address) else { return false };
+        let Some(known) = self.identified(address) else { return false };
         (code.address, code.first_traceable, code.copies) = (address, known.first_traceable, known.copies);
         true
     }
