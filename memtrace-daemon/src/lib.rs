@@ -16,7 +16,6 @@ mod ledger;
 mod memory;
 mod probe;
 mod process;
-mod saved;
 mod service;
 mod share;
 mod snapshot;

@@ -15,6 +15,7 @@ use nix::unistd::{Gid, Group, Uid, User};
 use crate::{
     probe::{Selector, cgroup_path},
     process::HeapMode,
+    service::{self, SocketAccess, Tls},
 };
 
 /// Traces which code, in which process, holds memory.
@@ -174,6 +175,31 @@ pub struct Network {
 }
 
 impl Args {
+    pub fn service_settings(&self) -> service::Settings {
+        let network = &self.network;
+        let tls = network.tls_cert.clone().zip(network.tls_key.clone()).map(|(certificate_chain, key)| Tls {
+            certificate_chain,
+            key,
+            client_authorities: network.tls_client_ca.clone(),
+        });
+        service::Settings {
+            socket_group: self.socket_group,
+            socket_access: if self.private_socket {
+                SocketAccess::RootAndGroup
+            } else {
+                SocketAccess::Everybody
+            },
+            listen: network.listen,
+            tls,
+            token_file: network.token_file.clone(),
+            insecure: network.insecure,
+            metrics: network.metrics,
+            metrics_processes: network.metrics_processes,
+            max_memory: self.max_memory,
+        }
+    }
+
+    /// Which processes to follow as they appear, if --all or --follow-cgroup is given.
     pub fn selector(&self) -> Option<Selector> {
         let cgroups = self.follow_cgroup.clone();
         let names = self.only_name.clone();
@@ -182,7 +208,7 @@ impl Args {
     }
 }
 
-/// A port alone is on loopback; with a colon before it, on every interface.
+/// `9763` is on loopback, `:9763` on every interface, and anything else names its host.
 fn address(text: &str) -> Result<SocketAddr, String> {
     let host = if text.starts_with(':') {
         "0.0.0.0"
@@ -222,7 +248,7 @@ fn percent(text: &str) -> Result<f64, String> {
         .ok_or("give a percentage above 0, such as 5 or 2.5%".into())
 }
 
-/// A container's users need not be known here.
+/// Accepts any number, since a container's users need not exist on the host.
 fn uid(name: &str) -> Result<u32, String> {
     name.parse().or_else(|_| user(name).map(|user| user.uid.as_raw()))
 }

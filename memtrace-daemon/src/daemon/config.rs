@@ -15,23 +15,30 @@ use toml::de::{DeTable, DeValue};
 
 use super::args::Args;
 
-const NOT_KEYS: [&str; 2] = ["config", "check-config"];
+/// The options that make no sense in the file.
+const COMMAND_LINE_ONLY: [&str; 2] = ["config", "check-config"];
 
-/// Either of these on the command line replaces both in the file.
-const RIVALS: [&str; 2] = ["all", "follow_cgroup"];
+/// These exclude each other, so either one on the command line replaces both in the file.
+const ALTERNATIVES: [&str; 2] = ["all", "follow_cgroup"];
 
-/// The arguments, and the flags that the file has added to them.
-pub fn parse(mut words: Vec<OsString>) -> anyhow::Result<(Args, Vec<OsString>)> {
-    // A flag may require another that only the file has.
+pub struct Options {
+    pub args: Args,
+    /// The flags that the file has added to the command line.
+    pub from_file: Vec<OsString>,
+}
+
+/// Parses a command line, together with the file that its `--config` names.
+pub fn parse(mut words: Vec<OsString>) -> anyhow::Result<Options> {
+    // This first pass ignores errors, because a flag may require another that only the file has.
     let given = Args::command().ignore_errors(true).try_get_matches_from(&words)?;
-    let mut added = Vec::new();
+    let mut from_file = Vec::new();
     if let Some(path) = given.get_one::<PathBuf>("config") {
         let bytes = fs::read(path).with_context(|| format!("can't read {}", path.display()))?;
         let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text
             .with_context(|| format!("{} is not UTF-8, as TOML must be. Save it as that", path.display()))?;
-        added = flags(text.trim_start_matches('\u{feff}'), path, &given)?;
-        words.splice(1..1, added.clone());
+        from_file = flags_from_file(text.trim_start_matches('\u{feff}'), path, &given)?;
+        words.splice(1..1, from_file.clone());
     }
     match (Args::try_parse_from(words), given.get_one::<PathBuf>("config")) {
         (Err(error), Some(path)) if error.use_stderr() => {
@@ -43,12 +50,13 @@ pub fn parse(mut words: Vec<OsString>) -> anyhow::Result<(Args, Vec<OsString>)> 
                 Vec::from_iter(cause.split_whitespace()).join(" ")
             )
         }
-        (args, _) => Ok((args?, added)),
+        (args, _) => Ok(Options { args: args?, from_file }),
     }
 }
 
-fn flags(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
-    let place = |offset: usize| {
+/// Turns the keys in `text` into flags, apart from those that the command line or the environment has `given`.
+fn flags_from_file(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
+    let location = |offset: usize| {
         format!(
             "{}, line {}",
             path.display(),
@@ -56,7 +64,7 @@ fn flags(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsSt
         )
     };
     let table = DeTable::parse(text).map_err(|error| {
-        anyhow!("{}: this is not TOML: {}", place(error.span().unwrap_or_default().start), error.message())
+        anyhow!("{}: this is not TOML: {}", location(error.span().unwrap_or_default().start), error.message())
     })?;
     let is_given = |id: &str| {
         matches!(given.value_source(id), Some(ValueSource::CommandLine | ValueSource::EnvVariable))
@@ -66,36 +74,40 @@ fn flags(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsSt
     let mut flags = Vec::new();
     entries.sort_by_key(|(key, _)| key.span().start);
     for (key, value) in entries {
-        let at = || place(key.span().start);
-        let option = find(&command, key.get_ref(), value.get_ref()).with_context(at)?;
-        let words =
-            words(option, value.get_ref(), path).with_context(|| format!("{}: {}", at(), key.get_ref()))?;
+        let at = || location(key.span().start);
+        let option = find_option(&command, key.get_ref(), value.get_ref()).with_context(at)?;
+        let words = flags_for_key(option, value.get_ref(), path)
+            .with_context(|| format!("{}: {}", at(), key.get_ref()))?;
         let id = option.get_id().as_str();
-        if !(is_given(id) || RIVALS.contains(&id) && RIVALS.into_iter().any(is_given)) {
+        if !(is_given(id) || ALTERNATIVES.contains(&id) && ALTERNATIVES.into_iter().any(is_given)) {
             flags.extend(words);
         }
     }
     Ok(flags)
 }
 
-fn find<'a>(command: &'a Command, key: &str, value: &DeValue) -> anyhow::Result<&'a Arg> {
+/// The option that `key` stands for. The error suggests a similar key.
+fn find_option<'a>(command: &'a Command, key: &str, value: &DeValue) -> anyhow::Result<&'a Arg> {
     ensure!(
         !matches!(value, DeValue::Table(_)),
         "the file has no sections or tables, such as {key:?}. Put each key at the top"
     );
     let options = || {
         let named = command.get_arguments().filter_map(|option| Some((option.get_long()?, option)));
-        named.filter(|(name, _)| !NOT_KEYS.contains(name))
+        named.filter(|(name, _)| !COMMAND_LINE_ONLY.contains(name))
     };
-    let likeness = |name: &str| strsim::jaro_winkler(name, &key.to_lowercase().replace('_', "-"));
-    match options().max_by(|a, b| likeness(a.0).total_cmp(&likeness(b.0))) {
+    let similarity = |name: &str| strsim::jaro_winkler(name, &key.to_lowercase().replace('_', "-"));
+    match options().max_by(|a, b| similarity(a.0).total_cmp(&similarity(b.0))) {
         Some((name, option)) if name == key => Ok(option),
-        Some((name, _)) if likeness(name) > 0.75 => bail!("there is no key {key:?}. Did you mean {name:?}?"),
+        Some((name, _)) if similarity(name) > 0.75 => {
+            bail!("there is no key {key:?}. Did you mean {name:?}?")
+        }
         _ => bail!("there is no key {key:?}. The keys are the options in `memtraced --help`"),
     }
 }
 
-fn words(option: &Arg, value: &DeValue, file: &Path) -> anyhow::Result<Vec<OsString>> {
+/// The flags that give `option` this `value`. A relative path starts from the folder of the configuration `file`.
+fn flags_for_key(option: &Arg, value: &DeValue, file: &Path) -> anyhow::Result<Vec<OsString>> {
     let flag = format!("--{}", option.get_long().unwrap_or_default());
     let values = match (option.get_action(), value) {
         (ArgAction::SetTrue, DeValue::Boolean(on)) => return Ok(Vec::from_iter(on.then(|| flag.into()))),
@@ -115,14 +127,14 @@ fn words(option: &Arg, value: &DeValue, file: &Path) -> anyhow::Result<Vec<OsStr
         }
         let mut word = OsString::from(format!("{flag}="));
         word.push(&text);
-        check(option, &text)?;
+        check_value(option, &text)?;
         Ok(word)
     };
     values.into_iter().map(word).collect()
 }
 
-/// Parses one value alone, so that its error can have a line.
-fn check(option: &Arg, value: &OsString) -> anyhow::Result<()> {
+/// Parses one value on its own, so that an error can be reported with the line of the file that caused it.
+fn check_value(option: &Arg, value: &OsString) -> anyhow::Result<()> {
     let alone = Command::new("").arg(Arg::new("value").value_parser(option.get_value_parser().clone()));
     let Err(error) = alone.try_get_matches_from([&"".into(), &"--".into(), value]) else { return Ok(()) };
     let choices = option.get_possible_values();
@@ -144,7 +156,7 @@ mod tests {
         fs::write(&file, text).unwrap();
         let words = [&["memtraced", "--config", file.path().to_str().unwrap()], flags].concat();
         parse(words.into_iter().map(Into::into).collect())
-            .map(|it| it.0)
+            .map(|options| options.args)
             .map_err(|error| format!("{error:#}"))
     }
 

@@ -2,12 +2,16 @@
 
 pub(crate) mod args;
 mod config;
+mod state_dir;
 mod supervise;
 
 use std::{
+    ffi::OsString,
     io::{self, Write},
+    iter,
     process::{ExitCode, ExitStatus},
     sync::Arc,
+    thread,
 };
 
 use anyhow::{Context, bail};
@@ -27,81 +31,100 @@ use nix::{
 use sd_notify::NotifyState;
 use tracing::{error, info};
 
-use self::args::Args;
+use self::{args::Args, config::Options, state_dir::StateDir, supervise::Exit};
 use crate::{
     kernel::{self, support},
     probe::Order,
     process::{HeapMode, running},
-    saved::Store,
     service::{Server, Socket},
     tracer::{Keeper, Query, Settings, Subset, Tracer},
 };
 
+/// The exit status for a mistake in the options, on which systemd doesn't restart the daemon.
+const USAGE_ERROR: u8 = 2;
+
+/// Bounds the search for a process's ancestors, which reused pids could send round in a circle.
+const MAX_ANCESTORS: usize = 4096;
+
 /// Runs memtraced with this process's arguments.
 pub fn main() -> ExitCode {
-    let parsed = config::parse(std::env::args_os().collect());
-    log::start("memtraced", parsed.as_ref().is_ok_and(|(args, _)| args.verbose));
-    let args = match parsed.and_then(|parsed| check(&parsed.0).map(|()| parsed)) {
-        Ok((args, added)) if args.check_config => {
-            let print =
-                |word: &std::ffi::OsString| writeln!(io::stdout(), "{}", printable(&word.to_string_lossy()));
-            return added.iter().try_for_each(print).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
-        }
-        Ok((args, _)) => args,
+    let options = config::parse(std::env::args_os().collect());
+    log::start("memtraced", options.as_ref().is_ok_and(|options| options.args.verbose));
+    let Options { args, from_file } = match options.and_then(|it| check(&it.args).map(|()| it)) {
+        Ok(options) => options,
         Err(error) => {
+            // clap prints its own errors, which include --help and --version.
             error.downcast_ref().map(clap::Error::exit);
             error!("{error:#}");
-            return ExitCode::from(2);
+            return ExitCode::from(USAGE_ERROR);
         }
     };
+    if args.check_config {
+        let print = |flag: &OsString| writeln!(io::stdout(), "{}", printable(&flag.to_string_lossy()));
+        return from_file.iter().try_for_each(print).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     match run(&args) {
         Ok(status) => signals::end_like(status),
         Err(error) => {
-            let message = format!("{error:#}");
-            // The verifier's log runs to thousands of lines.
-            let mut lines = message.lines();
-            error!("{}", lines.next().unwrap_or_default());
-            match lines.clone().next() {
-                Some(_) if args.verbose => lines.for_each(|line| error!("{line}")),
-                Some(_) => error!("--verbose shows the details"),
-                None => {}
-            }
+            log_error(&args, &error);
             error.downcast_ref::<LaunchError>().map_or(ExitCode::FAILURE, |error| error.status().into())
         }
     }
 }
 
-/// The mistakes in the options that show without starting anything.
+/// Logs only the first line without --verbose, since an error can hold thousands of lines of the verifier's log.
+fn log_error(args: &Args, error: &anyhow::Error) {
+    let message = format!("{error:#}");
+    let mut lines = message.lines();
+    error!("{}", lines.next().unwrap_or_default());
+    if args.verbose {
+        lines.for_each(|line| error!("{line}"));
+    } else if lines.next().is_some() {
+        error!("--verbose shows the details");
+    }
+}
+
+/// Finds the mistakes in the options that show without starting anything.
 fn check(args: &Args) -> anyhow::Result<()> {
     if let Some(folder) = &args.state_dir
         && let Some(file) = folder.ancestors().find(|it| it.exists()).filter(|it| !it.is_dir())
     {
         bail!("can't use {} as the --state-dir: {} is not a folder", folder.display(), file.display());
     }
-    Server::check(args)
+    Server::check(&args.service_settings())
 }
 
+/// Starts up, traces, and shuts down. Returns the status to exit with.
 fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     if let Some(failed) = support::requirements().iter().find(|check| check.result() == Outcome::Failed) {
         bail!("{}", failed.detail);
     }
     let output = args.output.as_deref().map(Output::check).transpose()?;
+    // The command's process is forked before there are other threads or blocked signals. It waits to be released.
     let account = args.user.clone().map(Account::of).or_else(Account::behind_sudo);
     let launcher = (!args.command.is_empty()).then(|| Launcher::fork(&args.command, account.as_ref()));
     let launcher = launcher.transpose().context("can't fork")?;
 
     let signals = Signals::block()?;
     let socket = Socket::claim(&args.socket)?;
-    let open = |folder| Store::open(folder, args.keep_snapshots as usize, args.max_state_size).map(Arc::new);
-    let store = args.state_dir.as_deref().map(open).transpose()?;
-    let keeper = store
-        .clone()
-        .map(|store| Arc::new(move |events: &[_], snapshot| store.keep(events, snapshot)) as Keeper);
-    let server = Server::prepare(args, store.clone())?;
+    let open = |folder| StateDir::open(folder, args.keep_snapshots as usize, args.max_state_size);
+    let state_dir = args.state_dir.as_deref().map(open).transpose()?.map(Arc::new);
+    let server = Server::prepare(args.service_settings(), state_dir.clone().map(|it| it as _))?;
+    let tracer = Arc::new(start_tracer(args, state_dir.clone())?);
+    supervise::start(tracer.clone(), if launcher.is_some() { Exit::AfterCommand } else { Exit::AtOnce })?;
+
+    let traced = trace(args, &tracer, server, &socket, &signals, launcher);
+    shut_down(&tracer, traced, socket, output.as_ref(), state_dir.as_deref())
+}
+
+fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result<Tracer> {
     // Each thread that is found running takes two descriptors, and each mapped file one.
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    let tracer = Arc::new(Tracer::start(Settings {
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
+    let keeper = state_dir.map(|folder| {
+        Arc::new(move |events: &[_], snapshot| folder.save_incident(events, snapshot)) as Keeper
+    });
+    Tracer::start(Settings {
         heap: args.heap.unwrap_or(if args.all { HeapMode::Off } else { HeapMode::Exact }),
         sample_interval: args.sample_interval,
         max_overhead: args.max_overhead,
@@ -113,30 +136,6 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
         ring_size: args.ring_size.unwrap_or_else(kernel::default_ring_size),
         keep_exited: args.keep_exited,
         debug_folders: args.debug_dir.clone(),
-    })?);
-
-    supervise::start(tracer.clone())?;
-
-    let traced = trace(args, &tracer, server, &socket, &signals, launcher).and_then(|status| {
-        let wanted = status.is_some() || output.is_some();
-        Ok((status, wanted.then(|| tracer.snapshot(Query::default(), Subset::All, true)).transpose()?))
-    });
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
-    drop(socket);
-    std::thread::scope(|scope| {
-        // The kernel takes a while over this, and we need not wait to write.
-        scope.spawn(|| tracer.close());
-        let has_failed = tracer.health().failed_thread().is_some();
-        if let Some(store) = store.filter(|_| has_failed)
-            && let Ok(snapshot) = tracer.snapshot(Query::default(), Subset::All, true)
-        {
-            store.keep_after_failure(snapshot);
-        }
-        let (status, snapshot) = traced?;
-        let saved = snapshot.is_none_or(|snapshot| {
-            command::conclude(snapshot, status.is_some(), output.as_ref(), Format::Snapshot)
-        });
-        Ok(command::final_status(status.unwrap_or_default(), saved && !has_failed))
     })
 }
 
@@ -149,33 +148,75 @@ fn trace(
     signals: &Signals,
     launcher: Option<Launcher>,
 ) -> anyhow::Result<Option<ExitStatus>> {
-    let launched = launcher.as_ref().map(|launcher| launcher.pid.as_raw() as u32);
-    launched
-        .map(|pid| tracer.follow(pid, Order { launching: args.command.clone(), ..Order::default() }))
-        .transpose()?;
-    // Ancestors first, so that each tree is followed as one.
-    let mut pids = args.follow_pid.clone();
-    pids.sort_by_cached_key(|&pid| {
-        std::iter::successors(Some(pid), |&pid| running::parent(pid)).take(4096).count()
-    });
-    let mut followed = pids
-        .iter()
-        .map(|&pid| tracer.follow(pid, Order::default()).map(|it| it.processes))
-        .sum::<Result<u32, _>>()?;
-    followed += args.selector().map_or(Ok(0), |selector| tracer.follow_chosen(selector))?;
-    // Before the command starts, since it may be a client.
-    server.start(socket.listen(args.socket_group, args.private_socket)?, tracer.clone())?;
-    // Only under systemd is anybody listening.
+    if let Some(launcher) = &launcher {
+        let order = Order { launching: args.command.clone(), ..Order::default() };
+        tracer.follow(launcher.pid.as_raw() as u32, order)?;
+    }
+    let followed = follow_running(args, tracer)?;
+    // The server starts before the command does, since the command may be a client.
+    server.start(socket, tracer.clone())?;
+    // This does nothing unless systemd has started us.
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 
     let Some(launcher) = launcher else {
         let following = count(followed.into(), "process", "processes");
         info!("following {following}; listening on {}", args.socket.display());
-        while !signals.asked_to_end(PollTimeout::from(250u8)) && tracer.health().failed_thread().is_none() {}
+        // If a thread fails, `supervise` sends the signal.
+        while !signals.asked_to_end(PollTimeout::NONE) {}
         return Ok(None);
     };
     let root = launcher.release()?;
     let tree_size = || Ok(tracer.tree_size(root.as_raw() as u32)?);
     let (status, lingered) = command::wait(root, signals, args.linger, tree_size);
     lingered.map(|()| Some(status))
+}
+
+/// Follows the running processes that the options choose, and returns how many there are.
+fn follow_running(args: &Args, tracer: &Tracer) -> anyhow::Result<u32> {
+    // Ancestors first, so that a pid inside another's tree is followed as part of that tree.
+    let depth =
+        |&pid: &u32| iter::successors(Some(pid), |&pid| running::parent(pid)).take(MAX_ANCESTORS).count();
+    let mut pids = args.follow_pid.clone();
+    pids.sort_by_cached_key(depth);
+    let mut followed = 0;
+    for pid in pids {
+        followed += tracer.follow(pid, Order::default())?.processes;
+    }
+    if let Some(selector) = args.selector() {
+        followed += tracer.follow_chosen(selector)?;
+    }
+    Ok(followed)
+}
+
+/// Takes the probes off, and writes the last snapshot wherever it is wanted. `traced` is the result of [`trace`].
+fn shut_down(
+    tracer: &Tracer,
+    traced: anyhow::Result<Option<ExitStatus>>,
+    socket: Socket,
+    output: Option<&Output>,
+    state_dir: Option<&StateDir>,
+) -> anyhow::Result<ExitStatus> {
+    let take_snapshot = || tracer.snapshot(Query::default(), Subset::All, true);
+    let ending = traced.and_then(|status| {
+        // A command's snapshot is summarized on standard error, even with no --output.
+        let is_wanted = status.is_some() || output.is_some();
+        Ok((status, is_wanted.then(take_snapshot).transpose()?))
+    });
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    drop(socket);
+    thread::scope(|scope| {
+        // The kernel is slow to remove probes, so the files are written meanwhile.
+        scope.spawn(|| tracer.close());
+        let has_failed = tracer.health().failed_thread().is_some();
+        if has_failed && let Some(state_dir) = state_dir {
+            let already_taken = ending.as_ref().ok().and_then(|(_, snapshot)| snapshot.clone());
+            if let Some(snapshot) = already_taken.or_else(|| take_snapshot().ok()) {
+                state_dir.save_after_failure(snapshot);
+            }
+        }
+        let (status, snapshot) = ending?;
+        let is_saved = snapshot
+            .is_none_or(|snapshot| command::conclude(snapshot, status.is_some(), output, Format::Snapshot));
+        Ok(command::final_status(status.unwrap_or_default(), is_saved && !has_failed))
+    })
 }

@@ -1,17 +1,16 @@
-//! Taking connections, within limits on how many each peer and each listener may have.
+//! Accepting connections, finding out who is on each, and serving HTTP on them.
 
 use std::{
     convert::Infallible,
-    hash::Hash,
+    io,
     net::SocketAddr,
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
 };
 
-use hashbrown::HashMap;
 use hyper::service::service_fn;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -21,37 +20,39 @@ use nix::unistd::Gid;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream, UnixListener},
-    sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
 
 use super::{
-    access::{self, Caller, Gate, Rights},
-    http::{self, Site},
-    outbox::Share,
+    access::{self, Caller, Profiles, Rights},
+    authenticate::Authenticator,
+    http::{Protocol, Router},
+    quota::{Peers, Quota},
 };
 
-/// For each listener. Root and the socket's group don't count.
-const MAX_CONNECTIONS: usize = 512;
+/// How long a TCP client has for its TLS handshake, and then again to send a request that is accepted.
+const AUTHENTICATION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long a TCP client has for its handshake, and then for a request that is accepted.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How often a TCP client is pinged, and how long it has to answer.
+const KEEP_ALIVE: Duration = Duration::from_mins(2);
 
 /// What a TCP port serves.
 #[derive(Clone)]
 pub enum Port {
-    Full(Gate),
-    Metrics { with_profiles: bool },
+    /// `--listen`: everything, to the clients that authenticate.
+    Full(Authenticator),
+    /// `--metrics`.
+    Metrics(Profiles),
 }
 
 impl Port {
-    pub fn announce(&self, address: SocketAddr) {
+    pub fn log_start(&self, address: SocketAddr) {
         match self {
-            Self::Metrics { .. } => tracing::info!("serving metrics on http://{address}/metrics"),
-            Self::Full(gate) => {
-                let scheme = if gate.tls.is_some() { "https" } else { "http" };
+            Self::Metrics(_) => tracing::info!("serving metrics on http://{address}/metrics"),
+            Self::Full(authenticator) => {
+                let scheme = if authenticator.tls.is_some() { "https" } else { "http" };
                 tracing::info!("serving gRPC and pprof on {scheme}://{address}");
-                if gate.is_open() {
+                if !authenticator.needs_credentials() {
                     tracing::warn!("anybody who can reach {address} can trace any process (--insecure)");
                 }
             }
@@ -59,34 +60,8 @@ impl Port {
     }
 }
 
-/// The users or addresses that are connected to one listener.
-struct Peers<K> {
-    shares: HashMap<K, Weak<Share>>,
-    room: Arc<Semaphore>,
-}
-
-/// Held for as long as a connection is open.
-type Seat = [OwnedSemaphorePermit; 2];
-
-impl<K: Hash + Eq> Peers<K> {
-    fn new() -> Self {
-        Self { shares: HashMap::new(), room: Semaphore::new(MAX_CONNECTIONS).into() }
-    }
-
-    fn admit(&mut self, peer: K) -> Option<(Arc<Share>, Seat)> {
-        self.shares.retain(|_, share| share.strong_count() > 0);
-        let share = self.shares.get(&peer).and_then(Weak::upgrade).unwrap_or_default();
-        self.shares.insert(peer, Arc::downgrade(&share));
-        let seat = [
-            share.connections.clone().try_acquire_owned().ok()?,
-            self.room.clone().try_acquire_owned().ok()?,
-        ];
-        Some((share, seat))
-    }
-}
-
-/// Accepting fails while the daemon has no descriptor to spare.
-async fn next<T, F: Future<Output = std::io::Result<T>>>(accept: impl Fn() -> F) -> T {
+/// Calls `accept` until it succeeds. It fails for as long as the daemon has no file descriptor to spare.
+async fn retry<T, F: Future<Output = io::Result<T>>>(accept: impl Fn() -> F) -> T {
     loop {
         match accept().await {
             Ok(accepted) => return accepted,
@@ -95,110 +70,108 @@ async fn next<T, F: Future<Output = std::io::Result<T>>>(accept: impl Fn() -> F)
     }
 }
 
-pub async fn unix(listener: UnixListener, group: Option<Gid>, site: Site) {
+/// Serves the Unix socket for ever. The members of `group` have root's rights.
+pub async fn unix(listener: UnixListener, group: Option<Gid>, router: Router) {
     let mut users = Peers::new();
     loop {
-        let (stream, _) = next(|| listener.accept()).await;
+        let (stream, _) = retry(|| listener.accept()).await;
         let Ok((rights, pid)) = access::identify(&stream, group) else { continue };
         let admitted = match rights {
-            Rights::User(user) => users.admit(user).map(|(share, seat)| (share, Some(seat))),
+            Rights::User(user) => users.admit(user).map(|(quota, permit)| (quota, Some(permit))),
+            // Root and the group may have any number of connections, each with a quota of its own.
             _ => Some((Arc::default(), None)),
         };
-        let (Some((share, seat)), site) = (admitted, site.clone()) else {
-            site.count_refusal();
+        let Some((quota, permit)) = admitted else {
+            router.count_refusal();
             continue;
         };
+        let router = router.clone();
         tokio::spawn(async move {
-            serve(stream, Caller { rights, pid, share }, None, site).await;
-            drop(seat);
+            serve_http(stream, Caller { rights, pid, quota }, None, router).await;
+            drop(permit);
         });
     }
 }
 
-pub async fn tcp(listener: TcpListener, port: Port, site: Site) {
+/// Serves a TCP port for ever.
+pub async fn tcp(listener: TcpListener, port: Port, router: Router) {
     let mut hosts = Peers::new();
     loop {
-        let (stream, peer) = next(|| listener.accept()).await;
-        let (Some((share, seat)), port, site) = (hosts.admit(peer.ip()), port.clone(), site.clone()) else {
-            site.count_refusal();
+        let (stream, peer) = retry(|| listener.accept()).await;
+        let Some((quota, permit)) = hosts.admit(peer.ip()) else {
+            router.count_refusal();
             continue;
         };
+        let port = port.clone();
+        let router = router.clone();
         tokio::spawn(async move {
-            if let Err(error) = greet(stream, share, port, site.clone()).await {
+            if let Err(error) = serve_tcp(stream, quota, port, router.clone()).await {
                 tracing::debug!("refused {peer}: {error}");
-                site.count_refusal();
+                router.count_refusal();
             }
-            drop(seat);
+            drop(permit);
         });
     }
 }
 
-async fn greet(stream: TcpStream, share: Arc<Share>, port: Port, site: Site) -> std::io::Result<()> {
+/// Does the TLS handshake if the port has one, and then serves the connection until it closes.
+async fn serve_tcp(stream: TcpStream, quota: Arc<Quota>, port: Port, router: Router) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let caller = |rights| Caller { rights, pid: None, share };
+    let caller = |rights| Caller { rights, pid: None, quota };
     match port {
-        Port::Metrics { with_profiles } => {
-            serve(stream, caller(Rights::Scraper { with_profiles }), None, site).await
-        }
-        Port::Full(gate) => match &gate.tls {
-            None => serve(stream, caller(Rights::Stranger), Some(gate), site).await,
+        Port::Metrics(profiles) => serve_http(stream, caller(Rights::Scraper(profiles)), None, router).await,
+        Port::Full(authenticator) => match &authenticator.tls {
+            None => serve_http(stream, caller(Rights::Unauthenticated), Some(authenticator), router).await,
             Some(tls) => {
-                let stream = timeout(PATIENCE, tls.accept(stream)).await??;
-                // The handshake has failed if it had one that is not valid.
-                let is_known = stream.get_ref().1.peer_certificates().is_some();
-                serve(
-                    stream,
-                    caller(if is_known { Rights::Full } else { Rights::Stranger }),
-                    Some(gate),
-                    site,
-                )
-                .await;
+                let stream = timeout(AUTHENTICATION_TIMEOUT, tls.accept(stream)).await??;
+                // An invalid certificate fails the handshake, so any that is here has been verified.
+                let has_certificate = stream.get_ref().1.peer_certificates().is_some();
+                let rights = if has_certificate { Rights::Full } else { Rights::Unauthenticated };
+                serve_http(stream, caller(rights), Some(authenticator), router).await;
             }
         },
     }
     Ok(())
 }
 
-async fn serve(
+/// Serves one connection until it closes. Each request of an unauthenticated caller has to pass `authenticator`.
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     caller: Caller,
-    gate: Option<Gate>,
-    site: Site,
+    authenticator: Option<Authenticator>,
+    router: Router,
 ) {
+    let is_local = caller.pid.is_some();
+    let max_streams = if caller.rights == Rights::Full { 256 } else { 16 };
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).max_buf_size(64 << 10);
-    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(if caller.rights == Rights::Full {
-        256
-    } else {
-        16
-    });
-    let is_local = caller.pid.is_some();
+    builder.http2().timer(TokioTimer::new()).max_concurrent_streams(max_streams);
     if !is_local {
-        // A host that has vanished must give up its seat.
-        builder
-            .http2()
-            .keep_alive_interval(Duration::from_mins(2))
-            .keep_alive_timeout(Duration::from_mins(2));
+        // Otherwise the connections of a host that has vanished would count against the limits for ever.
+        builder.http2().keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(KEEP_ALIVE);
     }
-    let is_welcome = AtomicBool::new(is_local || caller.rights == Rights::Full);
+
+    let authenticator = authenticator.filter(|_| caller.rights == Rights::Unauthenticated);
+    let may_stay = AtomicBool::new(is_local || caller.rights == Rights::Full);
     let service = service_fn(|request: hyper::Request<_>| {
-        let mut caller = caller.clone();
-        let site = site.clone();
-        let gate = gate.as_ref().filter(|_| caller.rights == Rights::Stranger);
-        let objection = gate.and_then(|gate| gate.objection(request.headers()));
-        if gate.is_some() && objection.is_none() {
-            caller.rights = Rights::Full;
-        }
-        is_welcome.fetch_or(objection.is_none(), Ordering::Relaxed);
+        let router = router.clone();
+        let caller = match &authenticator {
+            Some(authenticator) => authenticator
+                .check(request.headers())
+                .map(|()| Caller { rights: Rights::Full, ..caller.clone() }),
+            None => Ok(caller.clone()),
+        };
+        may_stay.fetch_or(caller.is_ok(), Ordering::Relaxed);
         async move {
-            Ok::<_, Infallible>(match objection {
-                Some(why) => site.refuse(http::is_grpc(&request), tonic::Status::unauthenticated(why)),
-                None => site.answer(caller, request).await,
+            Ok::<_, Infallible>(match caller {
+                Ok(caller) => router.answer(caller, request).await,
+                Err(why) => router.refuse(Protocol::of(&request), tonic::Status::unauthenticated(why)),
             })
         }
     });
+    // A connection on which no request has been accepted by the timeout is dropped.
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
-    if timeout(PATIENCE, &mut connection).await.is_err() && is_welcome.load(Ordering::Relaxed) {
+    if timeout(AUTHENTICATION_TIMEOUT, &mut connection).await.is_err() && may_stay.load(Ordering::Relaxed) {
         let _ = connection.await;
     }
 }

@@ -20,12 +20,12 @@ use super::{
     State,
     access::Caller,
     outbox::{self, Pieces},
+    saved::SavedSnapshots,
 };
 use crate::{
     kernel::support,
     probe::{FollowError, Order},
     process::{HeapMode, TreeId, running},
-    saved::Store,
     tracer::{Query, SnapshotError, Subset, Tracer},
     worker::Stopped,
 };
@@ -34,14 +34,15 @@ type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service(pub Arc<State>);
 
-fn open<T>(request: Request<T>) -> Result<(Caller, T), Status> {
+/// Separates a request's message from the caller that the router has attached to it.
+fn unpack<T>(request: Request<T>) -> Result<(Caller, T), Status> {
     let caller =
         request.extensions().get().cloned().ok_or_else(|| Status::internal("the caller is not known"))?;
     Ok((caller, request.into_inner()))
 }
 
 impl Service {
-    /// `work` gets the user to whom the caller is confined.
+    /// Replies with the result of `work`, which may block. It gets the user to whom the caller is confined.
     async fn run<T: Send + 'static, E: Into<Status>>(
         &self,
         caller: &Caller,
@@ -49,30 +50,30 @@ impl Service {
     ) -> Reply<T> {
         let tracer = self.0.tracer.clone();
         let user = caller.user();
-        outbox::in_turn(caller, move || work(&tracer, user).map_err(Into::into)).await.map(Response::new)
+        caller.quota.run_blocking(move || work(&tracer, user).map_err(Into::into)).await.map(Response::new)
     }
 
+    /// Streams the snapshot that `take` makes of those of `pids` that the caller may see.
     async fn snapshot(
         &self,
         caller: &Caller,
         pids: Vec<u32>,
-        subset: Subset,
-        with_stacks: bool,
+        take: impl FnOnce(&Tracer, Query) -> Result<Snapshot, SnapshotError> + Send + 'static,
     ) -> Reply<Pieces<Snapshot>> {
         let tracer = self.0.tracer.clone();
         let query = Query { pids, viewer: caller.user() };
-        let take = move || Ok(tracer.snapshot(query, subset, with_stacks)?.into_pieces().collect());
-        self.0.outboxes.send(caller, take).await.map(Response::new)
+        let make = move || Ok(take(&tracer, query)?.into_pieces().collect());
+        self.0.outboxes.send(caller, make).await.map(Response::new)
     }
 
-    fn store(&self, caller: &Caller) -> Result<Arc<Store>, Status> {
+    fn saved(&self, caller: &Caller) -> Result<Arc<dyn SavedSnapshots>, Status> {
         if caller.user().is_some() {
             let why = "saved snapshots hold every user's processes, so they are for root and --socket-group. Use sudo";
             return Err(Status::permission_denied(why));
         }
         let missing =
             || Status::failed_precondition("the daemon saves no snapshots. Start it with --state-dir");
-        self.0.store.clone().ok_or_else(missing)
+        self.0.saved.clone().ok_or_else(missing)
     }
 }
 
@@ -86,18 +87,18 @@ impl Memtrace for Service {
     type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<Event, Status>> + Send>>;
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, GetSnapshotRequest { pids, tree_id }) = open(request)?;
+        let (caller, GetSnapshotRequest { pids, tree_id }) = unpack(request)?;
         let subset = if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) };
-        self.snapshot(&caller, pids, subset, true).await
+        self.snapshot(&caller, pids, move |tracer, query| tracer.snapshot(query, subset, true)).await
     }
 
     async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, ListProcessesRequest { pids }) = open(request)?;
-        self.snapshot(&caller, pids, Subset::All, false).await
+        let (caller, ListProcessesRequest { pids }) = unpack(request)?;
+        self.snapshot(&caller, pids, |tracer, query| tracer.snapshot(query, Subset::All, false)).await
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
-        let (caller, ExportRequest { format, pids }) = open(request)?;
+        let (caller, ExportRequest { format, pids }) = unpack(request)?;
         let unknown = |_| {
             Status::invalid_argument(format!(
                 "there is no format {format:?}; try one of those of `memtracectl report`, such as \"torch\""
@@ -123,30 +124,30 @@ impl Memtrace for Service {
         &self,
         request: Request<ListSavedSnapshotsRequest>,
     ) -> Reply<Pieces<SavedSnapshot>> {
-        let (caller, _) = open(request)?;
-        let store = self.store(&caller)?;
-        self.0.outboxes.send(&caller, move || Ok(store.list()?)).await.map(Response::new)
+        let (caller, _) = unpack(request)?;
+        let saved = self.saved(&caller)?;
+        self.0.outboxes.send(&caller, move || Ok(saved.list()?)).await.map(Response::new)
     }
 
     async fn get_saved_snapshot(&self, request: Request<GetSavedSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, GetSavedSnapshotRequest { name }) = open(request)?;
-        let store = self.store(&caller)?;
+        let (caller, GetSavedSnapshotRequest { name }) = unpack(request)?;
+        let saved = self.saved(&caller)?;
         let read = move || {
             let missing = || {
                 Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"))
             };
-            let snapshot = memtrace_proto::file::read(&store.find(&name).ok_or_else(missing)?);
+            let snapshot = memtrace_proto::file::read(&saved.find(&name).ok_or_else(missing)?);
             Ok(snapshot.map_err(|error| Status::data_loss(error.to_string()))?.into_pieces().collect())
         };
         self.0.outboxes.send(&caller, read).await.map(Response::new)
     }
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<memtrace_proto::Status> {
-        self.run(&open(request)?.0, Tracer::status).await
+        self.run(&unpack(request)?.0, Tracer::status).await
     }
 
     async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
-        let (caller, FollowRequest { pid, heap_mode, duration_ns, launching }) = open(request)?;
+        let (caller, FollowRequest { pid, heap_mode, duration_ns, launching }) = unpack(request)?;
         let known = [HeapMode::Exact, HeapMode::Sampled, HeapMode::Off];
         let heap = known.into_iter().find(|mode| mode.name() == heap_mode);
         if heap.is_none() && !heap_mode.is_empty() {
@@ -154,7 +155,7 @@ impl Memtrace for Service {
                 "there is no heap mode {heap_mode:?}; use exact, sampled or off"
             )));
         }
-        // In a container, the number that the caller knows is that of another process here.
+        // A caller in a container knows its child by a pid that is some other process's in our namespace.
         if !launching.is_empty() && caller.pid.is_none_or(|caller| running::parent(pid) != Some(caller)) {
             return Err(Status::failed_precondition(
                 "a command must be launched by the caller, on the daemon's socket and in the host's pid namespace. \
@@ -170,7 +171,7 @@ impl Memtrace for Service {
     }
 
     async fn unfollow(&self, request: Request<UnfollowRequest>) -> Reply<UnfollowResponse> {
-        let (caller, UnfollowRequest { pid }) = open(request)?;
+        let (caller, UnfollowRequest { pid }) = unpack(request)?;
         self.run(&caller, move |tracer, user| {
             tracer.unfollow(pid, user).map(|processes| UnfollowResponse { processes })
         })
@@ -178,7 +179,7 @@ impl Memtrace for Service {
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Self::WatchEventsStream> {
-        let (caller, WatchEventsRequest { kinds }) = open(request)?;
+        let (caller, WatchEventsRequest { kinds }) = unpack(request)?;
         let user = caller.user();
         let events =
             BroadcastStream::new(self.0.tracer.subscribe()).filter_map(move |received| match received {
@@ -193,7 +194,7 @@ impl Memtrace for Service {
     }
 
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> Reply<Diagnosis> {
-        self.run(&open(request)?.0, |_, _| Ok::<_, Status>(support::diagnose())).await
+        self.run(&unpack(request)?.0, |_, _| Ok::<_, Status>(support::diagnose())).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sending each request to gRPC, the metrics or a profile, if its caller may have that.
+//! Routing each request to gRPC, the metrics or a profile, if its caller may have that.
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -16,28 +16,72 @@ use tower::ServiceExt;
 
 use super::{
     State,
-    access::{Caller, Rights},
+    access::{Caller, Profiles, Rights},
     metrics, outbox, profile,
 };
 
-const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
-
 #[derive(Clone)]
-pub struct Site {
+pub struct Router {
     pub grpc: Routes,
     pub state: Arc<State>,
 }
 
-/// A web page can make a browser send neither this version in the clear nor this type.
-pub fn is_grpc<B>(request: &Request<B>) -> bool {
-    request.version() == Version::HTTP_2
-        && request
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"))
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protocol {
+    Grpc,
+    PlainHttp,
 }
 
-fn plain(status: &Status) -> Response {
+impl Protocol {
+    /// gRPC needs both HTTP/2 and its own content type. A web page can make a browser send neither HTTP/2 without TLS
+    /// nor that type, so it can't call the methods.
+    pub fn of<B>(request: &Request<B>) -> Self {
+        let content_type = request.headers().get(CONTENT_TYPE);
+        let has_grpc_type = content_type.is_some_and(|it| it.as_bytes().starts_with(b"application/grpc"));
+        if request.version() == Version::HTTP_2 && has_grpc_type { Self::Grpc } else { Self::PlainHttp }
+    }
+}
+
+/// What a request asks for.
+enum Route {
+    Grpc,
+    Metrics,
+    Profile { domain: String, query: String },
+    Unknown,
+}
+
+impl Route {
+    fn of<B>(request: &Request<B>) -> Self {
+        let uri = request.uri();
+        if Protocol::of(request) == Protocol::Grpc {
+            Self::Grpc
+        } else if let Some(domain) = uri.path().strip_prefix("/debug/pprof/") {
+            Self::Profile { domain: domain.into(), query: uri.query().unwrap_or_default().into() }
+        } else if uri.path() == "/metrics" {
+            Self::Metrics
+        } else {
+            Self::Unknown
+        }
+    }
+
+    /// The error tells the client why it is denied. Each gRPC method also checks for itself.
+    fn authorize(&self, rights: Rights) -> Result<(), &'static str> {
+        match (rights, self) {
+            (Rights::Unauthenticated, _) => Err("you have not been admitted"),
+            (Rights::Scraper(_), Self::Grpc) => Err("this is the port of --metrics. gRPC is on --listen"),
+            (Rights::Scraper(Profiles::Refused), Self::Profile { .. }) => {
+                Err("profiles need TLS and credentials, so they are served on --listen")
+            }
+            (Rights::User(_), Self::Metrics) => {
+                Err("the metrics cover every user's processes, so they are for root")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The plain HTTP response for an error.
+fn error_response(status: &Status) -> Response {
     let code = match status.code() {
         Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
@@ -54,54 +98,56 @@ fn plain(status: &Status) -> Response {
     response
 }
 
-impl Site {
+impl Router {
     pub fn count_refusal(&self) {
         self.state.refusals.fetch_add(1, Ordering::Relaxed);
     }
 
-    pub fn refuse(&self, in_grpc: bool, status: Status) -> Response {
+    pub fn refuse(&self, protocol: Protocol, status: Status) -> Response {
         self.count_refusal();
-        if in_grpc { status.into_http() } else { plain(&status) }
+        match protocol {
+            Protocol::Grpc => status.into_http(),
+            Protocol::PlainHttp => error_response(&status),
+        }
     }
 
     pub async fn answer(self, caller: Caller, mut request: Request<Incoming>) -> Response {
-        let in_grpc = is_grpc(&request);
-        let path = request.uri().path();
-        let domain = path.strip_prefix("/debug/pprof/").map(String::from);
-        let denial = match caller.rights {
-            Rights::Stranger => Some("you have not been admitted"),
-            Rights::Scraper { .. } if in_grpc => Some("this is the port of --metrics. gRPC is on --listen"),
-            Rights::Scraper { with_profiles: false } if domain.is_some() => {
-                Some("profiles need TLS and credentials, so they are served on --listen")
-            }
-            Rights::User(_) if path == "/metrics" => {
-                Some("the metrics cover every user's processes, so they are for root")
-            }
-            _ => None,
-        };
-        if let Some(why) = denial {
-            return self.refuse(in_grpc, Status::permission_denied(why));
-        } else if in_grpc {
-            request.extensions_mut().insert(caller);
-            let Ok(response) = self.grpc.oneshot(request).await;
-            return response.map(Body::new);
-        } else if ![Method::GET, Method::HEAD].contains(request.method()) {
-            return plain(&Status::unimplemented("use GET, or gRPC over HTTP/2"));
-        } else if domain.is_none() && path != "/metrics" {
-            return plain(&Status::not_found("memtraced serves /metrics and /debug/pprof/DOMAIN"));
+        let route = Route::of(&request);
+        if let Err(why) = route.authorize(caller.rights) {
+            return self.refuse(Protocol::of(&request), Status::permission_denied(why));
         }
-
-        let kind = if domain.is_some() { "application/octet-stream" } else { METRICS };
         let state = self.state.clone();
-        let user = caller.user();
-        let query = request.uri().query().unwrap_or("").to_owned();
-        let write = move || match domain {
-            Some(domain) => profile::write(&state.tracer, user, &domain, &query),
-            None => metrics::write(&state),
-        };
-        match self.state.outboxes.send(&caller, move || write().map(|bytes| outbox::chunks(&bytes))).await {
-            Ok(pieces) => ([(CONTENT_TYPE, kind)], Body::from_stream(pieces)).into_response(),
-            Err(status) => plain(&status),
+        match route {
+            Route::Grpc => {
+                request.extensions_mut().insert(caller);
+                let Ok(response) = self.grpc.oneshot(request).await;
+                response.map(Body::new)
+            }
+            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+                error_response(&Status::unimplemented("use GET, or gRPC over HTTP/2"))
+            }
+            Route::Metrics => self.send(&caller, metrics::CONTENT_TYPE, move || metrics::write(&state)).await,
+            Route::Profile { domain, query } => {
+                let user = caller.user();
+                let write = move || profile::write(&state.tracer, user, &domain, &query);
+                self.send(&caller, "application/octet-stream", write).await
+            }
+            Route::Unknown => {
+                error_response(&Status::not_found("memtraced serves /metrics and /debug/pprof/DOMAIN"))
+            }
+        }
+    }
+
+    /// Responds with the bytes from `write`, which may block.
+    async fn send(
+        &self,
+        caller: &Caller,
+        content_type: &'static str,
+        write: impl FnOnce() -> Result<Vec<u8>, Status> + Send + 'static,
+    ) -> Response {
+        match self.state.outboxes.send(caller, move || write().map(|bytes| outbox::chunks(&bytes))).await {
+            Ok(pieces) => ([(CONTENT_TYPE, content_type)], Body::from_stream(pieces)).into_response(),
+            Err(status) => error_response(&status),
         }
     }
 }

@@ -1,38 +1,48 @@
-//! Serving clients: where, whom, and the gRPC methods, metrics and profiles that they get.
+//! Serving clients: gRPC, metrics and profiles, on a Unix socket and on TCP ports.
+//!
+//! `accept` takes a connection, and finds out who is on it with `access` or `authenticate`. `http` routes each request
+//! to `grpc`, `metrics` or `profile`. `quota` and `outbox` bound what a client can cost.
 
 mod accept;
 mod access;
+mod authenticate;
 mod grpc;
 mod http;
 mod metrics;
 mod outbox;
 mod profile;
+mod quota;
+mod saved;
+mod settings;
 mod socket;
 
 use std::{
     net::{SocketAddr, TcpListener},
-    os::unix::net::UnixListener,
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
 use anyhow::Context;
 use memtrace_proto::memtrace_server::{MemtraceServer, SERVICE_NAME};
-use nix::unistd::Gid;
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-pub use self::socket::Socket;
-use self::{accept::Port, access::Gate, outbox::Outboxes};
-use crate::{daemon::args::Args, health::Health, saved::Store, tracer::Tracer};
+use self::{accept::Port, access::Profiles, authenticate::Authenticator, http::Router, outbox::Outboxes};
+pub use self::{
+    saved::SavedSnapshots,
+    settings::{Settings, SocketAccess, Tls},
+    socket::Socket,
+};
+use crate::{health::Health, tracer::Tracer};
 
-/// No request needs more, and each open stream can make us hold one.
+/// In bytes. No real request is larger, and each open stream can make us buffer this much.
 const MAX_REQUEST: usize = 64 << 10;
 
 /// What every request is answered from.
 struct State {
     tracer: Arc<Tracer>,
-    store: Option<Arc<Store>>,
+    /// `None` if the daemon saves no snapshots.
+    saved: Option<Arc<dyn SavedSnapshots>>,
     outboxes: Outboxes,
     metrics_processes: usize,
     /// Connections and requests that were turned away.
@@ -41,11 +51,9 @@ struct State {
 
 /// A server whose ports are bound and whose files have been read, so that a mistake shows before anything is traced.
 pub struct Server {
+    settings: Settings,
     ports: Vec<(TcpListener, Port)>,
-    group: Option<Gid>,
-    store: Option<Arc<Store>>,
-    max_memory: u64,
-    metrics_processes: usize,
+    saved: Option<Arc<dyn SavedSnapshots>>,
 }
 
 fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
@@ -56,49 +64,60 @@ fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
 }
 
 impl Server {
-    /// Reads the certificates and the token.
-    pub fn check(args: &Args) -> anyhow::Result<()> {
-        Gate::new(&args.network).map(drop)
+    /// Checks the settings, with the certificates and the token, and binds nothing.
+    pub fn check(settings: &Settings) -> anyhow::Result<()> {
+        Authenticator::new(settings).map(drop)
     }
 
-    pub fn prepare(args: &Args, store: Option<Arc<Store>>) -> anyhow::Result<Self> {
-        let network = &args.network;
+    /// Reads the certificates and the token, and binds the TCP ports.
+    pub fn prepare(settings: Settings, saved: Option<Arc<dyn SavedSnapshots>>) -> anyhow::Result<Self> {
+        let authenticator = Authenticator::new(&settings)?;
+        let is_open_to_all = settings.insecure && !authenticator.needs_credentials();
+        let profiles = if is_open_to_all { Profiles::Served } else { Profiles::Refused };
         let mut ports = Vec::new();
-        let gate = Gate::new(network)?;
-        let with_profiles = network.insecure && gate.is_open();
-        if let Some(address) = network.listen {
-            ports.push((bind(address, "--listen")?, Port::Full(gate)));
+        if let Some(address) = settings.listen {
+            ports.push((bind(address, "--listen")?, Port::Full(authenticator)));
         }
-        if let Some(address) = network.metrics {
-            ports.push((bind(address, "--metrics")?, Port::Metrics { with_profiles }));
+        if let Some(address) = settings.metrics {
+            ports.push((bind(address, "--metrics")?, Port::Metrics(profiles)));
         }
-        let group = args.socket_group;
-        let max_memory = args.max_memory;
-        Ok(Self { ports, group, store, max_memory, metrics_processes: network.metrics_processes })
+        Ok(Self { settings, ports, saved })
     }
 
-    /// Serves on a thread of its own until the process exits.
-    pub fn start(self, socket: UnixListener, tracer: Arc<Tracer>) -> anyhow::Result<()> {
-        let Self { ports, group, store, max_memory, metrics_processes } = self;
-        let outboxes = Outboxes::new(max_memory);
+    /// Creates the Unix socket, and serves on a thread of its own until the process exits.
+    pub fn start(self, socket: &Socket, tracer: Arc<Tracer>) -> anyhow::Result<()> {
+        let Self { settings, ports, saved } = self;
+        let socket = socket.listen(settings.socket_group, settings.socket_access)?;
+        socket.set_nonblocking(true)?;
         let health = tracer.health().clone();
-        let state = Arc::new(State { tracer, store, outboxes, metrics_processes, refusals: 0.into() });
+        let state = Arc::new(State {
+            tracer,
+            saved,
+            outboxes: Outboxes::new(settings.max_memory),
+            metrics_processes: settings.metrics_processes,
+            refusals: 0.into(),
+        });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let site = http::Site { grpc: runtime.block_on(routes(state.clone()))?, state };
+        let router = Router { grpc: runtime.block_on(grpc_routes(state.clone()))?, state };
         {
+            // Tokio's listeners can only be made inside a runtime.
             let _inside = runtime.enter();
-            socket.set_nonblocking(true)?;
-            runtime.spawn(accept::unix(tokio::net::UnixListener::from_std(socket)?, group, site.clone()));
+            let socket = tokio::net::UnixListener::from_std(socket)?;
+            runtime.spawn(accept::unix(socket, settings.socket_group, router.clone()));
             for (listener, port) in ports {
-                port.announce(listener.local_addr()?);
-                runtime.spawn(accept::tcp(tokio::net::TcpListener::from_std(listener)?, port, site.clone()));
+                port.log_start(listener.local_addr()?);
+                runtime.spawn(accept::tcp(
+                    tokio::net::TcpListener::from_std(listener)?,
+                    port,
+                    router.clone(),
+                ));
             }
         }
         Ok(health.spawn("grpc", move || runtime.block_on(std::future::pending()))?)
     }
 }
 
-/// Keeps the answers of `grpc.health.v1` true, for our service and for the server as a whole.
+/// Keeps the answers of `grpc.health.v1` up to date, for our service and for the server as a whole.
 async fn report_health(reporter: HealthReporter, health: Health) {
     let mut was_working = true;
     loop {
@@ -113,7 +132,8 @@ async fn report_health(reporter: HealthReporter, health: Health) {
     }
 }
 
-async fn routes(state: Arc<State>) -> anyhow::Result<Routes> {
+/// Our own service, with gRPC's standard ones for health and reflection.
+async fn grpc_routes(state: Arc<State>) -> anyhow::Result<Routes> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<MemtraceServer<grpc::Service>>().await;
     tokio::spawn(report_health(reporter, state.tracer.health().clone()));
@@ -126,7 +146,7 @@ async fn routes(state: Arc<State>) -> anyhow::Result<Routes> {
         Routes::new(MemtraceServer::new(grpc::Service(state)).max_decoding_message_size(MAX_REQUEST))
             .add_service(health.max_decoding_message_size(MAX_REQUEST))
             .add_service(reflection().build_v1()?.max_decoding_message_size(MAX_REQUEST))
-            // Python's client only speaks this one.
+            // Python's reflection client only speaks this older version.
             .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MAX_REQUEST));
     Ok(routes.prepare())
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use prost::Message;
-use tokio::sync::{self, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{self, OwnedSemaphorePermit};
 use tokio_stream::Stream;
 use tonic::Status;
 
@@ -20,33 +20,16 @@ use super::access::{Caller, Rights};
 use crate::worker::Stopped;
 
 /// A reply that has not been read from for this long may be thrown away.
-const PATIENCE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// About how much larger a message is in memory than encoded.
 const EXPANSION: usize = 4;
 
-/// What one user, or one address, may have at a time.
-pub struct Share {
-    pub connections: Arc<Semaphore>,
-    /// Besides what is in the outbox, each has a piece or two in its connection's buffers.
-    replies: Arc<Semaphore>,
-    /// So that one user's many requests take one thread.
-    turn: Arc<sync::Mutex<()>>,
-}
-
-impl Default for Share {
-    fn default() -> Self {
-        Self {
-            connections: Semaphore::new(64).into(),
-            replies: Semaphore::new(8).into(),
-            turn: Arc::default(),
-        }
-    }
-}
-
+/// The part of a reply that its client has yet to read.
 struct Unread<T> {
     /// `None` once they have been thrown away.
     pieces: Option<VecDeque<T>>,
+    /// An estimate of the memory that the pieces take.
     size: usize,
     last_read: Instant,
 }
@@ -55,20 +38,22 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-trait Held: Send + Sync {
+/// Lets an outbox hold replies of different types.
+trait HeldReply: Send + Sync {
     fn size(&self) -> usize;
-    fn discard_if_idle(&self, patience: Duration);
+    fn discard_if_idle(&self, idle_timeout: Duration);
 }
 
-impl<T: Send> Held for Mutex<Unread<T>> {
+impl<T: Send> HeldReply for Mutex<Unread<T>> {
     fn size(&self) -> usize {
         lock(self).size
     }
 
-    fn discard_if_idle(&self, patience: Duration) {
+    fn discard_if_idle(&self, idle_timeout: Duration) {
         let mut unread = lock(self);
-        if unread.size > 0 && unread.last_read.elapsed() >= patience {
-            (unread.pieces, unread.size) = (None, 0);
+        if unread.size > 0 && unread.last_read.elapsed() >= idle_timeout {
+            unread.pieces = None;
+            unread.size = 0;
         }
     }
 }
@@ -76,7 +61,7 @@ impl<T: Send> Held for Mutex<Unread<T>> {
 /// A reply's pieces, as a stream.
 pub struct Pieces<T> {
     unread: Arc<Mutex<Unread<T>>>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl<T: Message> Stream for Pieces<T> {
@@ -88,73 +73,73 @@ impl<T: Message> Stream for Pieces<T> {
             let why = "the reply was dropped, because it was not being read and other clients were waiting";
             return Poll::Ready(Some(Err(Status::resource_exhausted(why))));
         };
-        unread.size -= piece.as_ref().map_or(0, weight);
+        unread.size -= piece.as_ref().map_or(0, memory_size);
         unread.last_read = Instant::now();
         Poll::Ready(piece.map(Ok))
     }
 }
 
-fn weight(piece: &impl Message) -> usize {
+fn memory_size(piece: &impl Message) -> usize {
     piece.encoded_len() * EXPANSION
 }
 
+/// Cuts a reply that is plain bytes into pieces.
 pub fn chunks(bytes: &[u8]) -> Vec<Vec<u8>> {
     bytes.chunks(1 << 20).map(Vec::from).collect()
 }
 
 struct Outbox {
+    /// In bytes.
     budget: usize,
-    held: Arc<sync::Mutex<Vec<Weak<dyn Held>>>>,
+    /// Locked while a reply is being made.
+    held: Arc<sync::Mutex<Vec<Weak<dyn HeldReply>>>>,
 }
 
 /// One for each kind of caller, so that neither users nor scrapers can keep root waiting.
 pub struct Outboxes {
-    boxes: [Outbox; 3],
-    patience: Duration,
-}
-
-/// Does work that waits for the tracer's threads, without holding up other clients. It goes on even if its client
-/// leaves, and the caller's turn lasts until it is done.
-pub async fn in_turn<T: Send + 'static>(
-    caller: &Caller,
-    work: impl FnOnce() -> Result<T, Status> + Send + 'static,
-) -> Result<T, Status> {
-    let turn = caller.share.turn.clone().lock_owned().await;
-    tokio::task::spawn_blocking(move || (work(), turn).0).await.map_err(|_| Stopped)?
+    privileged: Outbox,
+    users: Outbox,
+    scrapers: Outbox,
+    idle_timeout: Duration,
 }
 
 impl Outboxes {
     pub fn new(max_memory: u64) -> Self {
-        let boxes =
-            [8, 32, 64].map(|part| Outbox { budget: (max_memory / part) as usize, held: Arc::default() });
-        Self { boxes, patience: PATIENCE }
+        let outbox = |budget| Outbox { budget: budget as usize, held: Arc::default() };
+        Self {
+            privileged: outbox(max_memory / 8),
+            users: outbox(max_memory / 32),
+            scrapers: outbox(max_memory / 64),
+            idle_timeout: IDLE_TIMEOUT,
+        }
     }
 
+    /// Waits until the caller's outbox has room, and then runs `make` on a thread where it may block.
     pub async fn send<T: Message + 'static>(
         &self,
         caller: &Caller,
         make: impl FnOnce() -> Result<Vec<T>, Status> + Send + 'static,
     ) -> Result<Pieces<T>, Status> {
         let outbox = match caller.rights {
-            Rights::Full => &self.boxes[0],
-            Rights::User(_) => &self.boxes[1],
-            Rights::Scraper { .. } | Rights::Stranger => &self.boxes[2],
+            Rights::Full => &self.privileged,
+            Rights::User(_) => &self.users,
+            Rights::Scraper(_) | Rights::Unauthenticated => &self.scrapers,
         };
-        let place = caller.share.replies.clone().acquire_owned().await.map_err(|_| Stopped)?;
+        let permit = caller.quota.reply_permit().await?;
         let mut held = outbox.held.clone().lock_owned().await;
         held.retain(|reply| reply.strong_count() > 0);
         while held.iter().filter_map(Weak::upgrade).map(|reply| reply.size()).sum::<usize>() > outbox.budget {
             tokio::time::sleep(Duration::from_millis(10)).await;
-            held.iter().filter_map(Weak::upgrade).for_each(|reply| reply.discard_if_idle(self.patience));
+            held.iter().filter_map(Weak::upgrade).for_each(|reply| reply.discard_if_idle(self.idle_timeout));
         }
         // This goes on even if the client leaves, and the outbox stays locked until it is done.
         let make = move || {
             let pieces = VecDeque::from(make()?);
-            let size = pieces.iter().map(weight).sum();
+            let size = pieces.iter().map(memory_size).sum();
             let unread =
                 Arc::new(Mutex::new(Unread { pieces: Some(pieces), size, last_read: Instant::now() }));
             held.push(Arc::downgrade(&unread) as _);
-            Ok(Pieces { unread, _place: place })
+            Ok(Pieces { unread, _permit: permit })
         };
         tokio::task::spawn_blocking(make).await.map_err(|_| Stopped)?
     }
@@ -175,12 +160,12 @@ mod tests {
     }
 
     fn caller(rights: Rights) -> Caller {
-        Caller { rights, pid: None, share: Arc::default() }
+        Caller { rights, pid: None, quota: Arc::default() }
     }
 
     #[tokio::test]
     async fn a_full_outbox_waits_for_readers_and_drops_what_is_not_read() {
-        let mut outboxes = Outboxes { patience: Duration::MAX, ..Outboxes::new(64 << 20) };
+        let mut outboxes = Outboxes { idle_timeout: Duration::MAX, ..Outboxes::new(64 << 20) };
         let one = caller(Rights::User(1));
         let other = caller(Rights::User(2));
         let mut first = ask(&outboxes, &one).await;
@@ -189,7 +174,7 @@ mod tests {
         assert!(first.next().await.unwrap().is_ok() && first.next().await.unwrap().is_ok());
 
         let mut stalled = ask(&outboxes, &other).await;
-        outboxes.patience = Duration::ZERO;
+        outboxes.idle_timeout = Duration::ZERO;
         ask(&outboxes, &one).await;
         assert_eq!(stalled.next().await.unwrap().unwrap_err().code(), tonic::Code::ResourceExhausted);
         assert!(first.next().await.is_none());

@@ -6,6 +6,7 @@ use tonic::Status;
 use super::metrics;
 use crate::tracer::{Query, Subset, Tracer};
 
+/// `name` is the last part of the request's path, and `query` its query string. A `viewer` sees only their own processes.
 pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> Result<Vec<u8>, Status> {
     // Go serves its heap under both names, and scrapers ask for either.
     let domain = if name == "allocs" { "heap" } else { name };
@@ -30,11 +31,14 @@ pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> R
     let processes = &snapshot.processes;
     snapshot.usages.retain(|usage| {
         let process = &processes[usage.process as usize];
-        let it = &process.domains[usage.domain as usize];
-        it.name == domain && (device.is_none() || it.device == device) && metrics::is_current(process, it)
+        let used = &process.domains[usage.domain as usize];
+        used.name == domain
+            && (device.is_none() || used.device == device)
+            && metrics::is_current(process, used)
     });
-    snapshot.processes.iter_mut().for_each(|process| process.label = metrics::name(process));
-    // A domain that nothing is using now has an empty profile, which is no error.
+    // The usual label is the command line, which can hold secrets.
+    snapshot.processes.iter_mut().for_each(|process| process.label = metrics::short_name(process));
+    // Selecting a domain that nothing is using would fail, and a scraper should get an empty profile.
     let is_used = !snapshot.usages.is_empty();
     let selection = Selection { domain: is_used.then(|| domain.into()), ..Selection::default() };
     let mut bytes = Vec::new();

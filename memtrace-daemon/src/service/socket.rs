@@ -15,6 +15,8 @@ use std::{
 
 use nix::unistd::Gid;
 
+use super::settings::SocketAccess;
+
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
     #[error("the socket {} is in use by another daemon. Stop that one, or choose another path with --socket", .0.display())]
@@ -34,7 +36,7 @@ pub struct Socket {
     _lock: File,
 }
 
-/// `None` if another process holds the lock.
+/// Creates and locks the file at `path`. `None` if another process holds the lock.
 fn lock(path: &Path) -> io::Result<Option<File>> {
     loop {
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
@@ -49,7 +51,7 @@ fn lock(path: &Path) -> io::Result<Option<File>> {
             Err(TryLockError::WouldBlock) => return Ok(None),
             locked => locked?,
         }
-        // Its last owner may have removed it since we opened it.
+        // The last owner may have removed the file since we opened it, and a lock on that excludes nobody.
         if file.metadata()?.nlink() > 0 {
             return Ok(Some(file));
         }
@@ -61,6 +63,7 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 impl Socket {
+    /// Reserves `path` with a lock file beside it, and removes any stale socket there.
     pub fn claim(path: &Path) -> Result<Self, SocketError> {
         let io = |error| SocketError::Io(path.into(), error);
         SocketAddr::from_pathname(path).map_err(|_| SocketError::TooLong(path.into()))?;
@@ -79,18 +82,18 @@ impl Socket {
         Ok(Self { path: path.into(), lock_path, _lock: lock })
     }
 
-    /// Makes the socket: for everybody or, if it is `private`, for root and `group`. It gets its mode in a private folder
-    /// and is then moved into place, so that there is no moment at which it has another, or exists and refuses.
-    pub fn listen(&self, group: Option<Gid>, private: bool) -> Result<UnixListener, SocketError> {
-        let mode = match (private, group) {
-            (false, _) => 0o666,
-            (true, Some(_)) => 0o660,
-            (true, None) => 0o600,
+    /// Creates the socket. It is bound and given its mode in a private folder, and then moved into place. So no client
+    /// ever finds it with the wrong mode, or finds it there and not yet listening.
+    pub fn listen(&self, group: Option<Gid>, access: SocketAccess) -> Result<UnixListener, SocketError> {
+        let mode = match (access, group) {
+            (SocketAccess::Everybody, _) => 0o666,
+            (SocketAccess::RootAndGroup, Some(_)) => 0o660,
+            (SocketAccess::RootAndGroup, None) => 0o600,
         };
         let listen = || {
-            let mut private = tempfile::Builder::new();
-            let private =
-                private.permissions(Permissions::from_mode(0o700)).tempdir_in(folder_of(&self.path))?;
+            let private = tempfile::Builder::new()
+                .permissions(Permissions::from_mode(0o700))
+                .tempdir_in(folder_of(&self.path))?;
             let folder = File::options()
                 .read(true)
                 .custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY)
@@ -127,7 +130,7 @@ mod tests {
         assert!(!path.exists());
         assert!(matches!(Socket::claim(&path), Err(SocketError::InUse(_))));
 
-        let _listener = socket.listen(None, true).unwrap();
+        let _listener = socket.listen(None, SocketAccess::RootAndGroup).unwrap();
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
         UnixStream::connect(&path).unwrap();
         drop(socket);

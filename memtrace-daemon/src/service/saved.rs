@@ -1,0 +1,20 @@
+//! What the service needs of the snapshots that the daemon has saved.
+
+use std::{io, path::PathBuf};
+
+use memtrace_proto::SavedSnapshot;
+
+/// Read-only access to the saved snapshots. The methods that return a `Result` or a path may block on the disk.
+pub trait SavedSnapshots: Send + Sync {
+    /// Each snapshot with the events that caused it, oldest first.
+    fn list(&self) -> io::Result<Vec<SavedSnapshot>>;
+
+    /// Each snapshot's name and size in bytes, oldest first. Unlike `list`, this opens no file.
+    fn sizes(&self) -> io::Result<Vec<(String, u64)>>;
+
+    /// The file of the snapshot called `name`. The name comes from a client, so it must not lead to any other file.
+    fn find(&self, name: &str) -> Option<PathBuf>;
+
+    /// How many snapshots could not be saved.
+    fn failures(&self) -> u64;
+}
