@@ -40,6 +40,8 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
     for unit in ["lib/systemd/system/memtraced.service", "root/lib/systemd/system/memtraced.service"] {
         assert!(fs::read_to_string(sandbox.path(unit)).unwrap().contains("Type=notify"));
     }
+    let copyright = fs::read_to_string(sandbox.path("root/usr/share/doc/memtrace/copyright")).unwrap();
+    assert!(copyright.contains("THIRD-PARTY"), "{copyright}");
 
     let installed = |name: &str| {
         let mut command = sandbox.command(sandbox.path("root/usr/bin").join(name));
