@@ -1,7 +1,10 @@
 //! Tests that the report crate's search for leaks works on timelines as the ledger records them.
 
 use memtrace_proto::Timeline;
-use memtrace_report::leaks::{Shape, Trend, judge};
+use memtrace_report::{
+    leaks::{Ending, Shape, Trend},
+    timeline::TimeSpan,
+};
 
 use crate::ledger;
 
@@ -24,7 +27,8 @@ fn verdict(seconds: u64, ended: bool, live: impl Fn(f64) -> f64) -> Option<Trend
         max_bytes: points().map(|it| it.max).collect(),
         end_bytes: points().map(|it| it.end).collect(),
     };
-    judge(&timeline, 0, seconds * SECOND, ended)
+    let ending = if ended { Ending::Exit } else { Ending::StillRunning };
+    Trend::of(&timeline, TimeSpan { from_ns: 0, to_ns: seconds * SECOND }, ending)
 }
 
 fn noise(t: f64) -> f64 {

@@ -1,4 +1,7 @@
-//! The snapshot file. docs/snapshots.md describes the format.
+//! Reading and writing a snapshot file.
+//!
+//! A file has a magic word, a version, and the snapshot in pieces, each with its length and a running checksum.
+//! docs/snapshots.md gives the layout. Files of every earlier version must stay readable.
 
 use std::{
     fs::File,
@@ -14,7 +17,7 @@ const MAGIC: &[u8; 8] = b"MEMTRACE";
 const VERSION: u32 = 1;
 
 /// Pieces are about 1 MiB. A length beyond this is damage, and is not worth allocating for.
-const MAX_PIECE: u32 = 64 << 20;
+const MAX_PIECE_BYTES: u32 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 enum Fault {
@@ -73,7 +76,7 @@ pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
     read.map_err(|fault| ReadError { path: path.into(), fault })
 }
 
-fn word(input: &mut dyn Read) -> io::Result<u32> {
+fn read_u32(input: &mut dyn Read) -> io::Result<u32> {
     let mut bytes = [0; 4];
     input.read_exact(&mut bytes)?;
     Ok(u32::from_le_bytes(bytes))
@@ -85,7 +88,7 @@ fn read_from(input: &mut dyn Read) -> Result<Snapshot, Fault> {
     if magic != MAGIC {
         return Err(Fault::NotASnapshot);
     }
-    match word(input)? {
+    match read_u32(input)? {
         VERSION => {}
         0 => return Err(Fault::Damaged("its version is 0")),
         newer => return Err(Fault::Newer(newer)),
@@ -93,9 +96,9 @@ fn read_from(input: &mut dyn Read) -> Result<Snapshot, Fault> {
     let mut snapshot = Snapshot::default();
     let mut checksum = crc32fast::Hasher::new();
     loop {
-        let len = word(input)?;
-        let expected = word(input)?;
-        if len > MAX_PIECE {
+        let len = read_u32(input)?;
+        let expected = read_u32(input)?;
+        if len > MAX_PIECE_BYTES {
             return Err(Fault::Damaged("a piece is impossibly long"));
         }
         let mut piece = vec![0; len as usize];
@@ -130,6 +133,15 @@ mod tests {
     #[test]
     fn reads_what_it_wrote() {
         assert_eq!(read_from(&mut &*bytes(sample())).unwrap(), sample());
+    }
+
+    #[test]
+    fn a_file_of_version_1_still_opens() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats/v1.memtrace");
+        let snapshot = read(&path).unwrap();
+        let is_the_leak = |frame: &&crate::Frame| frame.function.as_deref() == Some("open_session");
+        assert_eq!(snapshot.processes.len(), 4);
+        assert!(snapshot.frames.iter().filter(is_the_leak).any(|frame| frame.line == Some(18)));
     }
 
     #[test]

@@ -9,10 +9,12 @@ use crate::Snapshot;
 /// A piece is closed once it has this many bytes: a quarter of what a client accepts by default.
 const PIECE_SIZE: usize = 1 << 20;
 
+/// Moves items from `rest` to `piece` until that is full. `size` has the bytes of the piece so far.
 fn fill<T: Message>(piece: &mut Vec<T>, rest: &mut vec::IntoIter<T>, size: &mut usize) {
     while *size < PIECE_SIZE
         && let Some(item) = rest.next()
     {
+        // The field's tag and the item's length take about four bytes more.
         *size += item.encoded_len() + 4;
         piece.push(item);
     }
@@ -39,7 +41,7 @@ impl Snapshot {
         })
     }
 
-    /// Adds the next piece.
+    /// Adds the next piece. Its indexes are left as they are, since they refer to the whole snapshot.
     pub fn append(&mut self, mut piece: Self) {
         self.info = self.info.take().or(piece.info);
         self.processes.append(&mut piece.processes);

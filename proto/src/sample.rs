@@ -18,6 +18,7 @@ fn heap(live_bytes: u64, live_count: u64) -> Vec<Domain> {
     vec![Domain { name: "heap".into(), counters: counters(live_bytes, live_count), ..Domain::default() }]
 }
 
+/// A running server that was attached to late, and its worker, which has exited.
 pub fn sample() -> Snapshot {
     let server = Process {
         id: 1,
@@ -80,24 +81,30 @@ pub fn sample() -> Snapshot {
     }
 }
 
+/// A name that would break a terminal, a line, a folded stack or a page if it were not escaped.
 pub const HOSTILE: &str = "a\x1b[2J\nb;c\u{9b}\u{202e}<i>\"' 7";
 
-/// The same, with every name replaced.
+/// The sample with [`HOSTILE`] for every name.
 pub fn hostile() -> Snapshot {
     let mut snapshot = sample();
     let name = || HOSTILE.to_owned();
     snapshot.info.as_mut().unwrap().host = name();
     for frame in &mut snapshot.frames {
-        (frame.function, frame.file, frame.module) = (Some(name()), Some(name()), Some(name()));
+        frame.function = Some(name());
+        frame.file = Some(name());
+        frame.module = Some(name());
     }
     snapshot.stacks[1].truncation = name();
     snapshot.usages.iter_mut().for_each(|usage| usage.kind = name());
     for process in &mut snapshot.processes {
-        (process.command, process.host, process.unit) = (vec![name()], name(), name());
+        process.command = vec![name()];
+        process.host = name();
+        process.unit = name();
         process.footprint = Some(Footprint::default());
-        process.gaps.iter_mut().for_each(|gap| (gap.kind, gap.detail) = (name(), name()));
+        process.gaps.iter_mut().for_each(|gap| *gap = Gap { kind: name(), detail: name() });
         for domain in &mut process.domains {
-            (domain.name, domain.device) = (name(), Some(name()));
+            domain.name = name();
+            domain.device = Some(name());
             domain.kinds = vec![KindTotal { kind: name(), live_bytes: 1 }];
         }
     }

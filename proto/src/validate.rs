@@ -2,7 +2,8 @@
 
 use crate::{Snapshot, Timeline};
 
-fn is_even(timeline: Option<&Timeline>) -> bool {
+/// Whether a timeline's three lists have the same length.
+fn lists_match(timeline: Option<&Timeline>) -> bool {
     timeline
         .is_none_or(|it| it.start_ns.len() == it.max_bytes.len() && it.start_ns.len() == it.end_bytes.len())
 }
@@ -33,7 +34,7 @@ impl Snapshot {
             of_domains
                 .chain(processes.iter().map(|process| process.rss.as_ref()))
                 .chain(usages.iter().map(|usage| usage.timeline.as_ref()))
-                .all(is_even),
+                .all(lists_match),
             "a timeline is uneven",
         )
     }

@@ -1,12 +1,10 @@
 //! memtracectl's command line.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Parser, Subcommand, ValueEnum};
 use memtrace_proto::{DEFAULT_SOCKET, HeapMode, event::Kind};
-use memtrace_report::{Format, Selection, diff::DiffFormat};
-
-use crate::shared::command::parse_linger;
+use memtrace_report::{DiffFormat, Format, Selection};
 
 /// Shows which code, in which process, holds memory: from a running memtraced, or from its snapshot files.
 #[derive(Parser)]
@@ -63,6 +61,7 @@ pub enum Command {
         report: Report,
     },
     /// Run a command and have the daemon trace it from its first allocation; needs no root
+    #[cfg(target_os = "linux")]
     Run(Run),
     /// List the snapshots that the daemon saved when processes ran out of memory
     Saved {
@@ -119,7 +118,7 @@ pub enum Command {
         #[arg(long, value_name = "MODE")]
         heap: Option<HeapMode>,
         /// After this long, go back to how it was traced before, if at all
-        #[arg(long = "for", value_name = "DURATION", value_parser = interval)]
+        #[arg(long = "for", value_name = "DURATION", value_parser = parse_interval)]
         duration: Option<Duration>,
     },
     /// Stop following a tree; its figures stay
@@ -149,6 +148,7 @@ pub enum Command {
     },
 }
 
+#[cfg(target_os = "linux")]
 #[derive(clap::Args)]
 pub struct Run {
     /// Write a snapshot file at the end
@@ -160,12 +160,12 @@ pub struct Run {
     pub heap: HeapMode,
 
     /// How long to go on tracing what COMMAND leaves running: a duration, or "forever"
-    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = parse_linger)]
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = crate::shared::command::parse_linger)]
     pub linger: Duration,
 
     /// The command to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    pub command: Vec<OsString>,
+    pub command: Vec<std::ffi::OsString>,
 }
 
 #[derive(clap::Args)]
@@ -231,14 +231,15 @@ pub struct Top {
     pub files: Vec<PathBuf>,
 
     /// The time between snapshots; longer if they are large
-    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = interval)]
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_interval)]
     pub interval: Duration,
 
     #[command(flatten)]
     pub selection: Selection,
 }
 
-fn interval(text: &str) -> Result<Duration, &'static str> {
+/// A bare number means seconds.
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     let parsed = humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
     parsed.ok().filter(|it| it.as_millis() >= 100).ok_or("give a duration of at least 100ms, such as 2s")
 }
@@ -255,6 +256,7 @@ pub enum EventKind {
     CudaOutOfMemory = Kind::CudaOutOfMemory as isize,
 }
 
+/// The formats of the commands that have only these two.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Listing {
     Text,

@@ -1,4 +1,4 @@
-//! Talking to the daemon, with errors that say what to do.
+//! The daemon's gRPC calls as blocking functions, with errors that say what to do.
 
 use std::error::Error;
 
@@ -16,9 +16,9 @@ use tonic::{
     transport::Channel,
 };
 
-use super::{args::Address, connect};
-use crate::shared::credentials;
+use crate::{args::Address, connect, shared::credentials};
 
+/// Adds the token of `--token-file`, if there is one, to each request.
 struct Bearer(Option<AsciiMetadataValue>);
 
 impl Interceptor for Bearer {
@@ -33,16 +33,24 @@ impl Interceptor for Bearer {
 pub struct Client {
     runtime: Runtime,
     service: MemtraceClient<InterceptedService<Channel, Bearer>>,
-    is_remote: bool,
+    transport: Transport,
 }
 
-fn explain(status: &tonic::Status, is_remote: bool) -> anyhow::Error {
-    match (status.code(), std::iter::successors(status.source(), |&it| it.source()).last()) {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transport {
+    UnixSocket,
+    Tcp,
+}
+
+fn explain(status: &tonic::Status, transport: Transport) -> anyhow::Error {
+    // A status that the daemon sent has no cause. One that tonic made of a broken connection has.
+    let root_cause = std::iter::successors(status.source(), |&it| it.source()).last();
+    match (status.code(), root_cause) {
         (Code::Unimplemented, _) => {
             anyhow!("the socket is not that of a memtraced that can do this. Check --socket and the versions")
         }
         // With TLS 1.3, a certificate is refused only after the client has begun to speak.
-        (_, Some(cause)) if is_remote => anyhow!(
+        (_, Some(cause)) if transport == Transport::Tcp => anyhow!(
             "the daemon closed the connection ({cause}). Check that it is running, that both ends use TLS, and that \
              its --tls-client-ca has signed your --tls-cert"
         ),
@@ -53,64 +61,65 @@ fn explain(status: &tonic::Status, is_remote: bool) -> anyhow::Error {
     }
 }
 
-async fn each<T>(
+/// Waits for every message of a streamed reply.
+async fn receive_all<T>(
     reply: impl Future<Output = tonic::Result<Response<Streaming<T>>>>,
-    mut take: impl FnMut(T),
-) -> tonic::Result<()> {
+) -> tonic::Result<Vec<T>> {
     let mut stream = reply.await?.into_inner();
+    let mut messages = Vec::new();
     while let Some(message) = stream.message().await? {
-        take(message);
+        messages.push(message);
     }
-    Ok(())
+    Ok(messages)
 }
 
 /// Runs a call on a client's runtime. A macro, because the call borrows the client's service meanwhile.
 macro_rules! wait {
     ($client:ident, $call:expr) => {
-        $client.runtime.block_on($call).map_err(|status| explain(&status, $client.is_remote))
+        $client.runtime.block_on($call).map_err(|status| explain(&status, $client.transport))
     };
 }
 
-fn checked(snapshot: Snapshot) -> anyhow::Result<Snapshot> {
+/// The daemon sends a snapshot in pieces, to stay under gRPC's limit on the size of a message.
+fn assemble(pieces: Vec<Snapshot>) -> anyhow::Result<Snapshot> {
+    let mut snapshot = Snapshot::default();
+    pieces.into_iter().for_each(|piece| snapshot.append(piece));
     snapshot.validate().map_err(|fault| anyhow!("the daemon sent a damaged snapshot: {fault}"))?;
     Ok(snapshot)
 }
 
 impl Client {
     pub fn connect(address: &Address) -> anyhow::Result<Self> {
-        let is_remote = address.connect.is_some();
-        let token =
-            address.token_file.as_deref().filter(|_| is_remote).map(credentials::token).transpose()?;
+        let transport = if address.connect.is_some() { Transport::Tcp } else { Transport::UnixSocket };
+        let token = address
+            .token_file
+            .as_deref()
+            .filter(|_| transport == Transport::Tcp)
+            .map(credentials::token)
+            .transpose()?;
         let bearer = Bearer(token.map(|token| format!("Bearer {token}").parse()).transpose()?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let channel = runtime.block_on(connect::channel(address))?;
-        Ok(Self { runtime, service: MemtraceClient::with_interceptor(channel, bearer), is_remote })
+        Ok(Self { runtime, service: MemtraceClient::with_interceptor(channel, bearer), transport })
     }
 
+    /// With no `pids`, it has every process.
     pub fn snapshot(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
-        self.snapshot_of(GetSnapshotRequest { pids: pids.into(), tree_id: 0 })
+        self.get_snapshot(GetSnapshotRequest { pids: pids.into(), ..GetSnapshotRequest::default() })
     }
 
-    pub fn snapshot_of(&mut self, request: GetSnapshotRequest) -> anyhow::Result<Snapshot> {
-        let mut whole = Snapshot::default();
-        wait!(self, each(self.service.get_snapshot(request), |piece| whole.append(piece)))?;
-        checked(whole)
+    pub fn get_snapshot(&mut self, request: GetSnapshotRequest) -> anyhow::Result<Snapshot> {
+        assemble(wait!(self, receive_all(self.service.get_snapshot(request)))?)
     }
 
+    /// A snapshot with totals and no stacks.
     pub fn processes(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
         let request = ListProcessesRequest { pids: pids.into() };
-        let mut whole = Snapshot::default();
-        wait!(self, each(self.service.list_processes(request), |piece| whole.append(piece)))?;
-        checked(whole)
+        assemble(wait!(self, receive_all(self.service.list_processes(request)))?)
     }
 
     pub fn saved_snapshots(&mut self) -> anyhow::Result<Vec<SavedSnapshot>> {
-        let mut all = Vec::new();
-        wait!(
-            self,
-            each(self.service.list_saved_snapshots(ListSavedSnapshotsRequest {}), |one| all.push(one))
-        )?;
-        Ok(all)
+        wait!(self, receive_all(self.service.list_saved_snapshots(ListSavedSnapshotsRequest {})))
     }
 
     pub fn saved_snapshot(&mut self, name: &str) -> anyhow::Result<Snapshot> {
@@ -118,12 +127,7 @@ impl Client {
             "latest" => self.saved_snapshots()?.pop().context("the daemon has saved no snapshot")?.name,
             name => name.into(),
         };
-        let mut whole = Snapshot::default();
-        wait!(
-            self,
-            each(self.service.get_saved_snapshot(GetSavedSnapshotRequest { name }), |it| whole.append(it))
-        )?;
-        checked(whole)
+        assemble(wait!(self, receive_all(self.service.get_saved_snapshot(GetSavedSnapshotRequest { name })))?)
     }
 
     /// Subscribes, and returns a function that waits for the next event.
@@ -140,6 +144,7 @@ impl Client {
         Ok(wait!(self, self.service.follow(request))?.into_inner())
     }
 
+    /// Returns how many processes are no longer followed.
     pub fn unfollow(&mut self, pid: u32) -> anyhow::Result<u32> {
         Ok(wait!(self, self.service.unfollow(UnfollowRequest { pid }))?.into_inner().processes)
     }

@@ -1,4 +1,6 @@
-//! Opening a connection to the daemon, on its socket or over TCP. tonic's own errors would hide the cause.
+//! Opening a connection to the daemon, on its socket or over TCP.
+//!
+//! tonic could connect by itself, but its errors would hide the cause.
 
 use std::{io, path::Path, sync::Arc, time::Duration};
 
@@ -15,13 +17,12 @@ use tokio_rustls::{
 };
 use tonic::transport::{Channel, Endpoint};
 
-use super::args::Address;
-use crate::shared::credentials;
+use crate::{args::Address, shared::credentials};
 
 /// A daemon that is busy still answers pings; one that is stopped doesn't.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 fn explain(socket: &Path, error: &io::Error) -> anyhow::Error {
     let socket = socket.display();
@@ -40,7 +41,10 @@ fn explain(socket: &Path, error: &io::Error) -> anyhow::Error {
     }
 }
 
-async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> anyhow::Result<Channel> {
+/// Makes a gRPC channel of a stream that is connected already. The channel can't reconnect.
+async fn over_stream(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> anyhow::Result<Channel> {
     let mut stream = Some(TokioIo::new(stream));
     let once =
         tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the connection was closed")));
@@ -48,7 +52,8 @@ async fn over(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> a
     Ok(endpoint.keep_alive_timeout(PING_INTERVAL).connect_with_connector(once).await?)
 }
 
-fn tls(address: &Address) -> anyhow::Result<Option<TlsConnector>> {
+/// `None` with `--insecure`.
+fn tls_connector(address: &Address) -> anyhow::Result<Option<TlsConnector>> {
     let authority = match &address.tls_ca {
         _ if address.insecure => return Ok(None),
         Some(authority) => credentials::authorities(authority)?,
@@ -77,18 +82,21 @@ async fn over_tcp(target: &str, tls: Option<TlsConnector>) -> anyhow::Result<Cha
         target.rsplit_once(':').filter(|_| !target.contains('/')).context("give it as HOST:PORT")?;
     let stream = TcpStream::connect(target).await?;
     stream.set_nodelay(true)?;
-    let Some(tls) = tls else { return over(stream).await };
+    let Some(tls) = tls else { return over_stream(stream).await };
     let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
-    over(tls.connect(name, stream).await.context("TLS failed. Check --tls-ca and the host's name")?).await
+    over_stream(tls.connect(name, stream).await.context("TLS failed. Check --tls-ca and the host's name")?)
+        .await
 }
 
 pub async fn channel(address: &Address) -> anyhow::Result<Channel> {
     let Some(target) = &address.connect else {
         let stream =
             UnixStream::connect(&address.socket).await.map_err(|error| explain(&address.socket, &error))?;
-        return over(stream).await.with_context(|| format!("can't connect to {}", address.socket.display()));
+        return over_stream(stream)
+            .await
+            .with_context(|| format!("can't connect to {}", address.socket.display()));
     };
-    let connected = timeout(PATIENCE, over_tcp(target, tls(address)?)).await;
+    let connected = timeout(CONNECT_TIMEOUT, over_tcp(target, tls_connector(address)?)).await;
     connected
         .unwrap_or_else(|_| Err(anyhow!("it did not answer")))
         .with_context(|| format!("can't connect to {target}"))

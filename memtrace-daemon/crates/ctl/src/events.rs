@@ -1,31 +1,48 @@
-//! The output of `events` and `saved`.
+//! `events`: printing what happens to the followed processes.
 
 use std::io::{self, Write};
 
-use memtrace_proto::{Event, SavedSnapshot};
-use serde_json::{Value, json};
-
-use super::args::Listing;
+use memtrace_proto::Event;
 use memtrace_report::{
     event::{describe, kind_name, time},
-    printable, table,
-    units::bytes,
-    write_json,
+    json::write_value,
+    printable,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Address, EventKind, Listing},
+    client::Client,
+    destination::print,
 };
 
-fn to_json(event: &Event) -> Value {
-    let some = |text: &String| (!text.is_empty()).then(|| text.clone());
+/// Returns only with an error, such as that the daemon has exited.
+pub fn run(daemon: &Address, kinds: &[EventKind], format: Listing) -> anyhow::Result<()> {
+    let mut client = Client::connect(daemon)?;
+    let mut next_event = client.events(kinds.iter().map(|&kind| kind as i32).collect())?;
+    let _ = writeln!(io::stderr(), "memtracectl: waiting for events");
+    loop {
+        let event = next_event()?;
+        print(|out| match format {
+            Listing::Text => write_text(&event, out),
+            Listing::Json => write_value(&to_json(&event), out),
+        })?;
+    }
+}
+
+pub fn to_json(event: &Event) -> Value {
+    let unless_empty = |text: &String| (!text.is_empty()).then(|| text.clone());
     let process = event.process.as_ref().map(|it| {
         json!({
             "id": it.id,
             "pid": it.pid,
             "parent_pid": it.parent_pid,
             "command": it.command,
-            "label": some(&it.label),
+            "label": unless_empty(&it.label),
             "uid": it.uid,
-            "cgroup": some(&it.cgroup),
-            "container_id": some(&it.container_id),
-            "unit": some(&it.unit),
+            "cgroup": unless_empty(&it.cgroup),
+            "container_id": unless_empty(&it.container_id),
+            "unit": unless_empty(&it.unit),
             "exit_code": it.exit_code,
             "exit_signal": it.exit_signal,
         })
@@ -36,14 +53,12 @@ fn to_json(event: &Event) -> Value {
         "process": process,
         "detail": event.detail,
         "rss_bytes": event.rss_bytes,
-        "saved_snapshot": some(&event.saved_snapshot),
+        "saved_snapshot": unless_empty(&event.saved_snapshot),
     })
 }
 
-pub fn write_event(event: &Event, format: Listing, out: &mut dyn Write) -> io::Result<()> {
-    if let Listing::Json = format {
-        return write_json(&to_json(event), out);
-    }
+fn write_text(event: &Event, out: &mut dyn Write) -> io::Result<()> {
+    // An event with no process is a notice about the stream itself, and has no time.
     if event.process.is_some() {
         write!(out, "{}  ", time(event))?;
     }
@@ -52,21 +67,4 @@ pub fn write_event(event: &Event, format: Listing, out: &mut dyn Write) -> io::R
         "" => writeln!(out),
         name => writeln!(out, "; saved as {}", printable(name)),
     }
-}
-
-pub fn write_saved(saved: &[SavedSnapshot], format: Listing, out: &mut dyn Write) -> io::Result<()> {
-    if let Listing::Json = format {
-        let one = |it: &SavedSnapshot| json!({"name": it.name, "size_bytes": it.size_bytes, "events": Vec::from_iter(it.events.iter().map(to_json))});
-        return write_json(&json!({"snapshots": Vec::from_iter(saved.iter().map(one))}), out);
-    }
-    if saved.is_empty() {
-        return writeln!(out, "No snapshot has been saved.");
-    }
-    let mut rows = vec![["NAME", "SIZE", "WHY"].map(String::from).to_vec()];
-    for it in saved {
-        let mut reasons = it.events.iter().map(describe);
-        rows.push(vec![printable(&it.name).into(), bytes(it.size_bytes), reasons.next().unwrap_or_default()]);
-        rows.extend(reasons.map(|reason| vec![String::new(), String::new(), reason]));
-    }
-    table::write(out, 0, "<><", &rows)
 }

@@ -1,26 +1,19 @@
-//! Shell completions and man pages, made from the definitions of the two command lines.
+//! `completions` and `man`, made from the definitions of the two command lines.
 
-use std::{
-    fs,
-    io::{self, Write},
-    path::Path,
-};
+use std::{fs, path::Path};
 
 use anyhow::Context;
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 
+use crate::{args::Args, destination::print};
+
 fn programs(memtraced: Command) -> [Command; 2] {
-    [super::args::Args::command(), memtraced]
+    [Args::command(), memtraced]
 }
 
-pub fn completions(
-    memtraced: Command,
-    shell: Shell,
-    only: Option<&str>,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    // clap_complete panics if it can't write.
+pub fn completions(memtraced: Command, shell: Shell, only: Option<&str>) -> anyhow::Result<()> {
+    // The script goes to a buffer first, since clap_complete panics if it can't write.
     let mut script = Vec::new();
     for mut program in
         programs(memtraced).into_iter().filter(|it| only.is_none_or(|name| name == it.get_name()))
@@ -28,7 +21,7 @@ pub fn completions(
         let name = program.get_name().to_owned();
         clap_complete::generate(shell, &mut program, name, &mut script);
     }
-    out.write_all(&script)
+    print(|out| out.write_all(&script))
 }
 
 pub fn man_pages(memtraced: Command, folder: &Path) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! Saying on a terminal what takes so long.
+//! A spinner on standard error that says what a slow command is doing.
 
 use std::{
     io::{self, IsTerminal},
@@ -11,14 +11,22 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use memtrace_report::printable;
 
-/// Quicker work shows nothing.
+/// A command that ends sooner than this shows no spinner.
 const DELAY: Duration = Duration::from_millis(300);
 const TICK: Duration = Duration::from_millis(100);
 
 /// A line on standard error, which is gone once this is dropped.
 pub struct Progress {
     bar: ProgressBar,
-    painter: Option<(Sender<()>, JoinHandle<()>)>,
+    /// `None` if standard error is not a terminal.
+    ticker: Option<Ticker>,
+}
+
+/// The thread that redraws the spinner.
+struct Ticker {
+    /// Dropping it ends the thread.
+    stop: Sender<()>,
+    thread: JoinHandle<()>,
 }
 
 impl Progress {
@@ -26,10 +34,10 @@ impl Progress {
         let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}");
         let bar =
             ProgressBar::hidden().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
-        let painter = io::stderr().is_terminal().then(|| {
+        let ticker = io::stderr().is_terminal().then(|| {
             let (stop, stopped) = mpsc::channel();
             let bar = bar.clone();
-            let paint = move || {
+            let tick = move || {
                 if stopped.recv_timeout(DELAY) == Err(RecvTimeoutError::Timeout) {
                     bar.set_draw_target(ProgressDrawTarget::stderr());
                     while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
@@ -38,9 +46,9 @@ impl Progress {
                     bar.finish_and_clear();
                 }
             };
-            (stop, thread::spawn(paint))
+            Ticker { stop, thread: thread::spawn(tick) }
         });
-        Self { bar, painter }
+        Self { bar, ticker }
     }
 
     pub fn stage(&self, what: &str) {
@@ -50,9 +58,9 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        if let Some((stop, painter)) = self.painter.take() {
+        if let Some(Ticker { stop, thread }) = self.ticker.take() {
             drop(stop);
-            let _ = painter.join();
+            let _ = thread.join();
         }
     }
 }

@@ -3,26 +3,29 @@
 use std::{ffi::OsString, process::ExitCode, thread, time::Duration};
 
 use anyhow::{Context, ensure};
-use memtrace_proto::{FollowRequest, GetSnapshotRequest, OVERHEAD_WARNING_PERCENT, Snapshot, Status};
+use memtrace_proto::{
+    FollowRequest, GetSnapshotRequest, HeapMode, OVERHEAD_WARNING_PERCENT, Snapshot, Status,
+};
 use memtrace_report::{
     Format,
     units::{count, percentage},
 };
 
-use super::{
+use crate::{
     args::{Address, Run},
     client::Client,
-};
-use crate::shared::{
-    command,
-    launch::{Account, Launcher},
-    log,
-    output::Output,
-    signals::{self, Signals},
+    shared::{
+        command,
+        launch::{Account, Launcher},
+        log,
+        output::Output,
+        signals::{self, Signals},
+    },
 };
 
-/// The daemon only looks at a command's first words, for the program and its variables, and limits a request's size.
-fn opening(words: &[OsString]) -> Vec<Vec<u8>> {
+/// As many of the command's words as fit in a request. The daemon needs only the first, to find the program and the
+/// variables that are set for it.
+fn first_words(words: &[OsString]) -> Vec<Vec<u8>> {
     let mut size = 0;
     let fits = |word: &&OsString| {
         size += word.len() + 8;
@@ -31,14 +34,15 @@ fn opening(words: &[OsString]) -> Vec<Vec<u8>> {
     words.iter().take_while(fits).map(|word| word.as_encoded_bytes().into()).collect()
 }
 
-/// The books of a tree that began when the daemon's status was `before`.
-fn collect(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow::Result<Snapshot> {
+/// Fetches the snapshot of the command's tree, and stops following it. `before` is the daemon's status from before the
+/// command started.
+fn final_snapshot(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow::Result<Snapshot> {
     let mut client = Client::connect(address)?;
-    let snapshot = client.snapshot_of(GetSnapshotRequest { pids: Vec::new(), tree_id })?;
+    let snapshot = client.get_snapshot(GetSnapshotRequest { pids: Vec::new(), tree_id })?;
     let after = client.status()?;
     ensure!(after.pid == before.pid && after.uptime_ns > before.uptime_ns, "the daemon has been restarted");
     if after.followed_pids.contains(&pid) {
-        // It may end by itself meanwhile.
+        // This fails if the tree has ended since the status was taken, which does no harm.
         let _ = client.unfollow(pid);
     }
     if let folded @ 1.. = after.folded_processes.saturating_sub(before.folded_processes) {
@@ -54,16 +58,17 @@ fn collect(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow
     Ok(snapshot)
 }
 
-/// Warns once if tracing slows the tree. The daemon's own warning goes to its log.
+/// Warns once if tracing slows the tree. The daemon warns too, but in its own log, which this user may not see.
 fn watch_overhead(address: &Address, pid: u32) -> Option<()> {
     loop {
         thread::sleep(Duration::from_secs(2));
         let trees = Client::connect(address).ok()?.status().ok()?.trees;
-        let tree = trees.iter().find(|tree| tree.pid == pid && tree.heap_mode != "off")?;
+        let tree = trees.iter().find(|tree| tree.pid == pid && tree.heap_mode != HeapMode::Off.name())?;
         if let Some(percent) = tree.overhead_percent.filter(|&it| it > OVERHEAD_WARNING_PERCENT) {
-            let less = if tree.heap_mode == "exact" { "--heap sampled costs less, and " } else { "" };
+            let sampling =
+                if tree.heap_mode == HeapMode::Exact.name() { "--heap sampled costs less, and " } else { "" };
             tracing::warn!(
-                "tracing slows the command by {}. {less}--heap off costs almost nothing",
+                "tracing slows the command by {}. {sampling}--heap off costs almost nothing",
                 percentage(percent)
             );
             return Some(());
@@ -83,7 +88,7 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
     let pid = launcher.pid.as_raw() as u32;
     let mut client = Client::connect(address)?;
     let before = client.status()?;
-    let launching = opening(&args.command);
+    let launching = first_words(&args.command);
     let tree = client.follow(FollowRequest {
         pid,
         heap_mode: args.heap.name().into(),
@@ -101,7 +106,7 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
         Ok(trees.iter().filter(|tree| tree.pid == pid).map(|tree| tree.processes as usize).sum())
     };
     let (status, lingered) = command::wait(launcher.release()?, &signals, args.linger, tree_size);
-    let saved = match lingered.and_then(|()| collect(address, &before, pid, tree.tree_id)) {
+    let saved = match lingered.and_then(|()| final_snapshot(address, &before, pid, tree.tree_id)) {
         Ok(snapshot) => command::conclude(snapshot, true, output.as_ref(), format),
         Err(error) => {
             tracing::error!("the command has ended, and there is no trace of it: {error:#}");

@@ -1,22 +1,71 @@
-//! The output of `status` and `doctor`.
+//! `status`: the daemon's own state.
 
 use std::io::{self, Write};
 
-use memtrace_proto::{Check, Diagnosis, Status, Tree, check::Result as Outcome};
-use serde_json::json;
-
-use super::args::Listing;
+use memtrace_proto::{Status, Tree};
 use memtrace_report::{
+    json::write_value,
     printable, table,
     units::{bytes, count, duration, number, percentage},
-    write_json,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Address, Listing},
+    client::Client,
+    destination::print,
 };
 
-const CHOSEN: &str = "--all or --follow-cgroup";
+/// What the tree with no root is called. It has the processes that these options select.
+const SELECTED: &str = "--all or --follow-cgroup";
+
+pub fn run(daemon: &Address, format: Listing) -> anyhow::Result<()> {
+    let status = Client::connect(daemon)?.status()?;
+    print(|out| match format {
+        Listing::Text => write_text(&status, out),
+        Listing::Json => write_value(&to_json(&status), out),
+    })
+}
+
+fn root_pid(tree: &Tree) -> Option<u32> {
+    (tree.pid != 0).then_some(tree.pid)
+}
+
+fn to_json(status: &Status) -> Value {
+    let tree = |tree: &Tree| {
+        json!({
+            "pid": root_pid(tree),
+            "processes": tree.processes,
+            "heap_mode": tree.heap_mode,
+            "overhead_percent": tree.overhead_percent,
+            "remaining_ns": tree.remaining_ns,
+        })
+    };
+    json!({
+        "version": status.version,
+        "pid": status.pid,
+        "uptime_ns": status.uptime_ns,
+        "heap_mode": status.heap_mode,
+        "followed_pids": status.followed_pids,
+        "running_processes": status.running_processes,
+        "ended_processes": status.ended_processes,
+        "events": status.events,
+        "lost_events": status.lost_events,
+        "copied_stacks": status.copied_stacks,
+        "stacks": status.stacks,
+        "live_blocks": status.live_blocks,
+        "ring_bytes": status.ring_bytes,
+        "memory_bytes": status.memory_bytes,
+        "max_memory_bytes": status.max_memory_bytes,
+        "times_detail_dropped": status.times_detail_dropped,
+        "folded_processes": status.folded_processes,
+        "trees": Vec::from_iter(status.trees.iter().map(tree)),
+    })
+}
 
 fn tree_row(tree: &Tree) -> Vec<String> {
     vec![
-        if tree.pid == 0 { CHOSEN.into() } else { format!("pid {}", tree.pid) },
+        root_pid(tree).map_or(SELECTED.into(), |pid| format!("pid {pid}")),
         number(tree.processes.into()),
         printable(&tree.heap_mode).into(),
         tree.overhead_percent.map_or("-".into(), percentage),
@@ -24,42 +73,10 @@ fn tree_row(tree: &Tree) -> Vec<String> {
     ]
 }
 
-pub fn write_status(status: &Status, format: Listing, out: &mut dyn Write) -> io::Result<()> {
-    if let Listing::Json = format {
-        let tree = |tree: &Tree| {
-            json!({
-                "pid": (tree.pid != 0).then_some(tree.pid),
-                "processes": tree.processes,
-                "heap_mode": tree.heap_mode,
-                "overhead_percent": tree.overhead_percent,
-                "remaining_ns": tree.remaining_ns,
-            })
-        };
-        let json = json!({
-            "version": status.version,
-            "pid": status.pid,
-            "uptime_ns": status.uptime_ns,
-            "heap_mode": status.heap_mode,
-            "followed_pids": status.followed_pids,
-            "running_processes": status.running_processes,
-            "ended_processes": status.ended_processes,
-            "events": status.events,
-            "lost_events": status.lost_events,
-            "copied_stacks": status.copied_stacks,
-            "stacks": status.stacks,
-            "live_blocks": status.live_blocks,
-            "ring_bytes": status.ring_bytes,
-            "memory_bytes": status.memory_bytes,
-            "max_memory_bytes": status.max_memory_bytes,
-            "times_detail_dropped": status.times_detail_dropped,
-            "folded_processes": status.folded_processes,
-            "trees": Vec::from_iter(status.trees.iter().map(tree)),
-        });
-        return write_json(&json, out);
-    }
+fn write_text(status: &Status, out: &mut dyn Write) -> io::Result<()> {
     let mut roots: Vec<_> = status.followed_pids.iter().map(|pid| format!("pid {pid}")).collect();
     roots.dedup();
-    roots.extend(status.trees.iter().find(|tree| tree.pid == 0).map(|_| CHOSEN.into()));
+    roots.extend(status.trees.iter().find(|tree| root_pid(tree).is_none()).map(|_| SELECTED.into()));
     let limit = match status.times_detail_dropped {
         0 => bytes(status.max_memory_bytes),
         times => format!(
@@ -100,42 +117,4 @@ pub fn write_status(status: &Status, format: Listing, out: &mut dyn Write) -> io
         "<><>>",
         &Vec::from_iter([heading].into_iter().chain(status.trees.iter().map(tree_row))),
     )
-}
-
-pub fn write_diagnosis(
-    diagnosis: &Diagnosis,
-    daemon: &anyhow::Result<Status>,
-    format: Listing,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    let outcome = |check: &Check| match check.result() {
-        Outcome::Ok => "ok",
-        Outcome::Limited => "limited",
-        Outcome::Failed | Outcome::Unspecified => "failed",
-    };
-    let daemon = match daemon {
-        Ok(status) => [
-            "ok".into(),
-            "daemon".into(),
-            format!("memtraced {} is running as pid {}", status.version, status.pid),
-        ],
-        Err(error) => ["note".into(), "daemon".into(), error.to_string()],
-    };
-    let checks = diagnosis
-        .checks
-        .iter()
-        .map(|check| [outcome(check).into(), check.name.clone(), check.detail.clone()]);
-    let rows = checks.chain([daemon]);
-    match format {
-        Listing::Text => {
-            let rows: Vec<_> =
-                rows.map(|row| row.map(|cell: String| printable(&cell).into_owned()).to_vec()).collect();
-            table::write(out, 0, "<<<", &rows)
-        }
-        Listing::Json => {
-            let checks =
-                rows.map(|[result, name, detail]| json!({"name": name, "result": result, "detail": detail}));
-            write_json(&json!({"checks": checks.collect::<Vec<_>>()}), out)
-        }
-    }
 }

@@ -1,296 +1,64 @@
-//! A snapshot goes in, and one format comes out. Nothing here knows more than the snapshot's messages.
-#![expect(missing_docs, reason = "the public items are not settled")]
+//! Turns memtrace's snapshots into reports. It needs no root, no daemon and none of the traced binaries.
+//!
+//! A [`Snapshot`](memtrace_proto::Snapshot) comes from a file or from the daemon's gRPC service. A [`Selection`]
+//! narrows it, and [`write()`] puts it in a [`Format`]:
+//!
+//! ```
+//! use memtrace_report::{Format, Group, Selection};
+//!
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../tests/formats/v1.memtrace");
+//! let mut snapshot = memtrace_proto::file::read(path.as_ref())?;
+//! let selection = Selection { group_by: Group::Function, top: Some(3), ..Selection::default() };
+//! selection.apply(&mut snapshot, Format::Text)?;
+//!
+//! let mut report = Vec::new();
+//! memtrace_report::write(snapshot, Format::Text, &selection, &mut report)?;
+//! assert!(String::from_utf8(report)?.contains("open_session"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! `examples/largest.rs` reads the stacks itself, with the helpers in [`domain`], [`frame`] and [`process`].
+//! [`merge()`] joins several snapshots, [`Diff`] compares two, and [`leaks`] finds the stacks that keep growing.
+//!
+//! # Untrusted input
+//!
+//! Names come from the traced processes, so pass them through [`printable`] on their way to a terminal. Every function
+//! here follows a snapshot's indexes without checking them, and may panic unless the snapshot has passed
+//! [`Snapshot::validate`](memtrace_proto::Snapshot::validate). [`memtrace_proto::file::read`] sees to that.
+//!
+//! # Layout
+//!
+//! Each folder uses only those above it.
+//!
+//! | Folder | Job |
+//! | --- | --- |
+//! | `display` | Numbers, tables and colours for people, with no knowledge of snapshots |
+//! | `model` | Questions about a snapshot's processes, domains and frames, and sums of their figures |
+//! | `transform` | From snapshots to a smaller snapshot, a diff or a list of leaks |
+//! | `format` | Writing those out, with a file or a folder for each format |
 
-mod chrome;
-mod devices;
-pub mod diff;
-pub mod event;
-mod fold;
-mod folded;
-pub mod frames;
-pub mod group;
-mod html;
-mod json;
-pub mod leaks;
-mod merge;
-mod paint;
-mod pickle;
-mod pprof;
-pub mod select;
-pub mod table;
-pub mod text;
-pub mod timeline;
-mod torch;
-pub mod tree;
-pub mod units;
-mod workers;
-
-use std::{borrow::Cow, collections::BTreeSet, io, path::Path};
-
-#[cfg(test)]
-use memtrace_proto::sample;
-use memtrace_proto::{Info, Process, Snapshot, file};
+mod display;
+mod format;
+mod model;
+mod transform;
 
 pub use self::{
-    frames::{base_name, command_line},
-    group::Group,
-    json::write_value as write_json,
-    merge::merge,
-    paint::Paint,
-    select::{Selection, View, domain_rank, is_of_pages},
-    text::summary,
+    display::{escape::printable, paint::Paint, table, units},
+    format::{DiffFormat, Format, event, json, text, write, write_diff},
+    model::{
+        domain::{self, domain_rank, is_of_pages},
+        frame::{self, base_name},
+        process, timeline,
+        view::{Amount, View},
+    },
+    transform::{
+        diff::{Diff, LineNumbers},
+        error::Error,
+        fold::Frames,
+        group::Group,
+        leaks,
+        merge::merge,
+        needs::Needs,
+        selection::Selection,
+    },
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    /// The process tree and the largest stacks
-    Text,
-    /// Everything, for programs
-    Json,
-    /// One line for each stack, for flame graph tools
-    Folded,
-    /// A gzipped profile for pprof
-    Pprof,
-    /// One page that works offline
-    Html,
-    /// The pickle that PyTorch's memory visualizer reads
-    Torch,
-    /// A trace for Perfetto
-    Chrome,
-    /// A file that `memtracectl report` reads
-    Snapshot,
-}
-
-impl Format {
-    pub fn from_extension(path: &Path) -> Option<Self> {
-        match &*path.extension()?.to_str()?.to_ascii_lowercase() {
-            "txt" | "text" => Some(Self::Text),
-            "json" => Some(Self::Json),
-            "folded" | "collapsed" => Some(Self::Folded),
-            "pprof" | "prof" => Some(Self::Pprof),
-            "gz" if path.file_stem()?.as_encoded_bytes().ends_with(b".pb") => Some(Self::Pprof),
-            "html" | "htm" => Some(Self::Html),
-            "pickle" | "pkl" => Some(Self::Torch),
-            "memtrace" => Some(Self::Snapshot),
-            _ => None,
-        }
-    }
-}
-
-/// Writes a snapshot that has passed [`Snapshot::validate`] and has been narrowed by `selection`.
-pub fn write(
-    snapshot: Snapshot,
-    format: Format,
-    selection: &Selection,
-    out: &mut dyn io::Write,
-) -> io::Result<()> {
-    match format {
-        Format::Text => text::write(&snapshot, selection, out),
-        Format::Json => json::write(&snapshot, out),
-        Format::Folded => folded::write(&snapshot, selection.view, out),
-        Format::Pprof => pprof::write(&snapshot, selection.view, out),
-        Format::Html => html::write(&snapshot, selection, out),
-        Format::Torch => torch::write(&snapshot, out),
-        Format::Chrome => chrome::write(&snapshot, out),
-        Format::Snapshot => file::write(snapshot, out),
-    }
-}
-
-/// Each kind of gap once, for a format that has no place for more.
-pub fn gap_kinds<'a>(infos: &'a [Info], processes: &'a [Process]) -> Vec<&'a str> {
-    let gaps = processes.iter().flat_map(|it| &it.gaps).chain(infos.iter().flat_map(|it| &it.folded_gaps));
-    let lost = infos.iter().any(|info| info.lost_events > 0).then_some("lost_events");
-    Vec::from_iter(gaps.map(|gap| &*gap.kind).chain(lost).collect::<BTreeSet<_>>())
-}
-
-/// Whether a terminal would act on the character, or it could disguise the text around it.
-fn is_control(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Untrusted text, made safe to show on one line of a terminal.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_control) {
-        return text.into();
-    }
-    let escape = |c: char| if is_control(c) { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().map(escape).collect::<String>().into()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{sample::*, *};
-
-    fn render(mut snapshot: Snapshot, format: Format) -> String {
-        let mut out = Vec::new();
-        Selection::default().apply(&mut snapshot, format).unwrap();
-        write(snapshot, format, &Selection::default(), &mut out).unwrap();
-        String::from_utf8(out).unwrap()
-    }
-
-    #[test]
-    fn hostile_names_stay_text_in_every_format() {
-        let snapshot = hostile();
-        for format in [Format::Text, Format::Folded, Format::Json, Format::Chrome] {
-            let output = render(snapshot.clone(), format);
-            assert!(!output.contains(|c| is_control(c) && c != '\n') && !output.contains("\nb"), "{output}");
-        }
-        let json: serde_json::Value = serde_json::from_str(&render(snapshot.clone(), Format::Json)).unwrap();
-        assert_eq!(json["processes"][0]["command"][0], HOSTILE);
-        assert!(!render(snapshot, Format::Folded).contains("b;c"));
-    }
-
-    #[test]
-    fn text_shows_the_tree_then_gaps_then_stacks() {
-        let expected = "\
-box, 2026-01-01T00:01:30Z, after 1m 30s of tracing
-
-PID  STATE     RSS      LIVE      PEAK  ALLOCATED  CALLS  PROCESS
- 10  running     -  1.00 KiB  2.00 KiB   4.00 KiB      4  server --port 80 !
- 11  exited 3    -  3.00 MiB  6.00 MiB   12.0 MiB      8  └─ server: worker
-
-Gaps
-! pid 10: it was already running
-
-Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
-
-1. 2.00 MiB (67%) in 1 block, pid 11 (server: worker)
-     grow (inlined)  cache.c:7
-     insert          cache.c:30
-     main            server
-
-2. 1.00 MiB (33%) in 1 block, pid 11 (server: worker)
-     libz.so+0x1234
-     … incomplete: no unwind information
-
-3. 1.00 KiB (0%) in 1 block, pid 10 (server --port 80)
-     main  server
-";
-        let squeeze = |text: &str| {
-            text.lines()
-                .map(|line| line.split_whitespace().collect())
-                .collect::<Vec<Vec<_>>>()
-                .concat()
-                .join(" ")
-        };
-        assert_eq!(squeeze(&render(sample(), Format::Text)), squeeze(expected));
-    }
-
-    /// The second process gets a resident set of 9 MiB, of which the heap explains 3 and `resident` so many.
-    fn with_pages(resident: u64) -> Snapshot {
-        use memtrace_proto::{Counters, Domain, Footprint, KindTotal, Usage};
-        let mut snapshot = sample();
-        snapshot.processes[1].footprint = Some(Footprint {
-            rss_bytes: 9 << 20,
-            heap_live_bytes: Some(3 << 20),
-            heap_is_exact: true,
-            heap_untouched_bytes: 1 << 20,
-            file_bytes: 8 << 20,
-            unexplained_bytes: -(1 << 20),
-            ..Footprint::default()
-        });
-        let counters = |bytes| {
-            Some(Counters { live_bytes: bytes, peak_bytes: bytes, live_count: 1, ..Counters::default() })
-        };
-        for (domain, name) in [(1, "mapped"), (2, "resident")] {
-            snapshot.processes[1].domains.push(Domain {
-                name: name.into(),
-                estimated: name == "resident",
-                counters: counters(resident << 20),
-                kinds: vec![KindTotal { kind: "shared".into(), live_bytes: resident << 18 }],
-                ..Domain::default()
-            });
-            for (stack, kind) in [(1, "shared"), (1, "anonymous"), (2, "anonymous"), (0, "anonymous")] {
-                let kind = kind.into();
-                let counters = counters(resident << 18);
-                snapshot.usages.push(Usage { process: 1, domain, stack, kind, counters, ..Usage::default() });
-            }
-        }
-        snapshot
-    }
-
-    #[test]
-    fn pages_follow_the_heap_and_are_marked_as_estimates() {
-        let text = render(with_pages(4), Format::Text).split_whitespace().collect::<Vec<_>>().join(" ");
-        let parts = [
-            "11 9.00 MiB - 3.00 MiB ~-1.00 MiB 0 B 0 B 0 B 8.00 MiB ~-1.00 MiB",
-            "(heap: 3.00 MiB",
-            "(resident, estimated: ~4.00 MiB in 1 page; ~1.00 MiB shared)",
-            "~1.00 MiB shared (25%)",
-            "(mapped: 4.00 MiB in 1 range",
-        ];
-        let places = parts.map(|part| text.find(part));
-        assert!(places[0].is_some() && places.is_sorted() && !text.contains(" 4. "), "{text}");
-
-        let mut snapshot = with_pages(4);
-        let mut out = Vec::new();
-        let selection = Selection { domain: Some("resident".into()), ..Selection::default() };
-        selection.apply(&mut snapshot, Format::Folded).unwrap();
-        write(snapshot, Format::Folded, &selection, &mut out).unwrap();
-        assert!(
-            String::from_utf8(out)
-                .unwrap()
-                .contains("(11) [estimated];[truncated];libz.so+0x1234;[shared] 1048576")
-        );
-    }
-
-    #[test]
-    fn the_summary_shows_pages_only_if_the_heap_explains_little() {
-        let shown = [4, 400].map(|resident| {
-            let mut out = Vec::new();
-            summary(&with_pages(resident), &mut out).unwrap();
-            ["(resident", "(mapped"].map(|domain| String::from_utf8_lossy(&out).contains(domain))
-        });
-        assert_eq!(shown, [[false, false], [true, false]]);
-    }
-
-    #[test]
-    fn folded_stacks_run_from_the_process_inwards() {
-        let expected = "\
-server (10);main 1024
-server: worker (11);[truncated];libz.so+0x1234 1048576
-server: worker (11);main;insert;grow 2097152
-";
-        assert_eq!(render(sample(), Format::Folded), expected);
-    }
-
-    #[test]
-    fn json_has_every_key_of_the_interface() {
-        let json: serde_json::Value = serde_json::from_str(&render(sample(), Format::Json)).unwrap();
-        let has = |value: &serde_json::Value, expected: serde_json::Value| {
-            for (key, expected) in expected.as_object().unwrap() {
-                assert_eq!(value.get(key), Some(expected), "{key}");
-            }
-        };
-        use serde_json::json;
-        let process = &json["processes"][1];
-        let two = 2 << 20;
-        has(&json, json!({"lost_events": 0}));
-        has(
-            process,
-            json!({"pid": 11, "parent_pid": 10, "command": ["server", "--port", "80"], "exited": true, "gaps": []}),
-        );
-        has(
-            &json["processes"][0],
-            json!({"exited": false, "gaps": [{"kind": "attached_late", "detail": "it was already running"}]}),
-        );
-        let domain = &process["domains"][0];
-        has(
-            domain,
-            json!({"domain": "heap", "device": null, "estimated": false, "reserved_bytes": null, "live_bytes": 3 << 20}),
-        );
-        let stack = &domain["stacks"][0];
-        has(
-            stack,
-            json!({"live_bytes": two, "live_count": 1, "peak_bytes": 2 * two, "allocated_bytes": 4 * two, "allocated_count": 4, "truncated": false}),
-        );
-        has(
-            &stack["frames"][0],
-            json!({"function": "grow", "file": "/src/cache.c", "line": 7, "module": "/bin/server", "kind": "native"}),
-        );
-        has(
-            &domain["stacks"][1]["frames"][0],
-            json!({"function": null, "file": null, "line": null, "offset": 0x1234}),
-        );
-    }
-}

@@ -8,13 +8,13 @@ use std::{
 };
 
 use memtrace_proto::{Snapshot, file};
-use memtrace_report::{self as report, Format, Selection, units::count};
+use memtrace_report::{Format, Selection, text::write_summary, units::count};
 use nix::unistd::Pid;
 use tracing::{error, info};
 
 use super::{output::Output, signals::Signals};
 
-/// Parses the value of `--linger`.
+/// Parses the value of `--linger`. "forever" is the longest duration.
 pub fn parse_linger(text: &str) -> Result<Duration, String> {
     if text == "forever" {
         return Ok(Duration::MAX);
@@ -22,7 +22,8 @@ pub fn parse_linger(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|_| "give a duration such as 30s or 5m, or \"forever\"".into())
 }
 
-/// Waits for the command and then, up to `limit`, for the rest of its tree. That can fail; the status stands.
+/// Waits for the command and then, up to `limit`, for the rest of its tree. Returns the command's status, and the
+/// result of the second wait, which fails if `tree_size` does.
 pub fn wait(
     command: Pid,
     signals: &Signals,
@@ -30,14 +31,14 @@ pub fn wait(
     tree_size: impl FnMut() -> anyhow::Result<usize>,
 ) -> (ExitStatus, anyhow::Result<()>) {
     let (status, asked_to_end) = signals.wait_for(command);
-    (
-        status,
-        linger(tree_size, signals, if asked_to_end { limit.min(Duration::from_millis(200)) } else { limit }),
-    )
+    // After a Ctrl-C the user expects a prompt, so the rest of the tree gets only a moment.
+    let limit = if asked_to_end { limit.min(Duration::from_millis(200)) } else { limit };
+    (status, linger(tree_size, signals, limit))
 }
 
-/// The command's own status, except that a success whose trace is not whole and saved is a failure.
+/// The command's own status, except that a success becomes exit code 1 if the trace was not saved.
 pub fn final_status(status: ExitStatus, saved: bool) -> ExitStatus {
+    // A wait status has the exit code in its second byte.
     if status.success() && !saved { ExitStatus::from_raw(1 << 8) } else { status }
 }
 
@@ -48,11 +49,11 @@ fn linger(
     limit: Duration,
 ) -> anyhow::Result<()> {
     let start = Instant::now();
-    let mut told = false;
+    let mut has_logged = false;
     while let left @ 1.. = tree_size()?
         && start.elapsed() < limit
     {
-        if !told && start.elapsed() > Duration::from_millis(500) {
+        if !has_logged && start.elapsed() > Duration::from_millis(500) {
             let until = match limit {
                 Duration::MAX => "until Ctrl-C".into(),
                 _ => format!("for up to {} (see --linger)", humantime::format_duration(limit)),
@@ -61,9 +62,9 @@ fn linger(
                 "the command has left {} running; tracing on {until}",
                 count(left as u64, "process", "processes")
             );
-            told = true;
+            has_logged = true;
         }
-        if signals.asked_to_end(if told { 100u8 } else { 10 }.into()) {
+        if signals.asked_to_end(if has_logged { 100u8 } else { 10 }.into()) {
             break;
         }
     }
@@ -75,7 +76,7 @@ pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>,
     if with_summary {
         let mut summary = Vec::new();
         // Standard error may be closed by now, which must not cost the file.
-        let _ = report::summary(&snapshot, &mut summary).and_then(|()| io::stderr().write_all(&summary));
+        let _ = write_summary(&snapshot, &mut summary).and_then(|()| io::stderr().write_all(&summary));
     }
     let Some(output) = output else {
         info!("for every stack, run with --output FILE and then `memtracectl report FILE`");
@@ -90,14 +91,14 @@ pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>,
             info!("wrote {path}; read it with `memtracectl report {path}`");
         } else {
             selection.apply(&mut snapshot, format)?;
-            output.write(|out| report::write(snapshot, format, &selection, out))?;
+            output.write(|out| memtrace_report::write(snapshot, format, &selection, out))?;
             info!("wrote {path}");
         }
         anyhow::Ok(())
     };
     let Err(error) = save(output, format) else { return true };
     error!("{error}");
-    // The trace may have taken all night.
+    // The trace may have taken all night, so save it in the temporary folder rather than lose it.
     let spare =
         tempfile::Builder::new().prefix("memtrace-").suffix(".memtrace").disable_cleanup(true).tempfile();
     if let Err(error) =

@@ -12,6 +12,7 @@ use tokio_rustls::rustls::{
 /// A shorter token could be guessed.
 const MIN_TOKEN: usize = 16;
 
+/// The ciphers that both ends use.
 #[expect(
     deprecated,
     reason = "ring has no post-quantum key exchange, but the alternative takes minutes more to build"
@@ -20,11 +21,13 @@ pub fn cryptography() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
+/// Without the byte order mark that some editors add.
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let bytes = fs::read(path).with_context(|| format!("can't read {}", path.display()))?;
     Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
 }
 
+/// Reads a certificate and its chain from a PEM file.
 pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let found: Option<Vec<_>> = CertificateDer::pem_slice_iter(&read(path)?).map(Result::ok).collect();
     found.filter(|found| !found.is_empty()).with_context(|| {
@@ -32,12 +35,14 @@ pub fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>>
     })
 }
 
+/// Reads the private key from a PEM file.
 pub fn key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(&read(path)?).ok().with_context(|| {
         format!("{} holds no private key. It must be PEM, with no passphrase", path.display())
     })
 }
 
+/// Reads the certificate authorities to trust from a PEM file.
 pub fn authorities(path: &Path) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     let (valid, _) = roots.add_parsable_certificates(certificates(path)?);
@@ -45,6 +50,7 @@ pub fn authorities(path: &Path) -> anyhow::Result<RootCertStore> {
     Ok(roots)
 }
 
+/// Reads a bearer token, without the white space around it.
 pub fn token(path: &Path) -> anyhow::Result<String> {
     let bytes = read(path)?;
     let token = bytes.trim_ascii();

@@ -1,6 +1,6 @@
-//! Starting the command.
+//! Starting the command that is to be traced.
 //!
-//! It is forked before the daemon has changed anything about itself, so that it has the signal mask, limits and
+//! It is forked before this process has changed anything about itself, so that it has the signal mask, limits and
 //! descriptors that it would have had without us. It then waits until the probes are on it.
 
 use std::{
@@ -11,15 +11,17 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use nix::unistd::{ForkResult, Gid, Pid, Uid, User, fork, initgroups, setgid, setgroups, setuid};
-
-use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::{
+    sys::signal::{SigHandler, Signal, signal},
+    unistd::{ForkResult, Gid, Pid, Uid, User, fork, initgroups, setgid, setgroups, setuid},
+};
 
 use super::signals::is_ignored;
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
-/// Runs before Rust's runtime, which makes every program ignore SIGPIPE.
+/// Notes whether we were started with SIGPIPE ignored, so that the command can be too. It must run before Rust's
+/// runtime, which always ignores that signal.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static REMEMBER_SIGPIPE: extern "C" fn() = {
@@ -33,10 +35,12 @@ static REMEMBER_SIGPIPE: extern "C" fn() = {
 pub struct Account {
     uid: Uid,
     gid: Gid,
+    /// `None` if the uid is not in the system's database.
     user: Option<User>,
 }
 
 impl Account {
+    /// A user from the system's database.
     pub fn of(user: User) -> Self {
         Self { uid: user.uid, gid: user.gid, user: Some(user) }
     }
@@ -46,7 +50,8 @@ impl Account {
         super::sudo::caller().map(|(uid, gid)| Self { uid, gid, user: User::from_uid(uid).ok().flatten() })
     }
 
-    fn assume(&self, command: &mut Command) -> io::Result<()> {
+    /// Makes this process the user's, and gives the command that user's environment.
+    fn switch_to(&self, command: &mut Command) -> io::Result<()> {
         match &self.user {
             Some(user) => {
                 initgroups(&CString::new(user.name.as_str())?, self.gid)?;
@@ -54,7 +59,7 @@ impl Account {
             }
             None => setgroups(&[self.gid])?,
         }
-        // A memtraced that it starts must not take it for our caller.
+        // If the command starts another memtraced, that must not think that our caller ran it with sudo.
         for name in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "SUDO_COMMAND"] {
             command.env_remove(name);
         }
@@ -98,13 +103,15 @@ fn escape_invalid_utf8(text: &OsStr) -> String {
 
 /// A child that waits to become the command. If this is dropped first, it exits.
 pub struct Launcher {
+    /// The child's pid, which the command will have.
     pub pid: Pid,
     program: String,
+    /// A byte from us lets the child exec. If that fails, it answers with the errno.
     channel: UnixStream,
 }
 
 impl Launcher {
-    /// The process must have only one thread.
+    /// Forks the child that will run `words`, as the `account` if there is one. This process must have only one thread.
     pub fn fork(words: &[OsString], account: Option<&Account>) -> io::Result<Self> {
         let (ours, mut theirs) = UnixStream::pair()?;
         // SAFETY: with no other thread, the child may do anything.
@@ -120,7 +127,7 @@ impl Launcher {
                 unsafe { command.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
             }
             let error = account
-                .and_then(|account| account.assume(&mut command).err())
+                .and_then(|account| account.switch_to(&mut command).err())
                 .unwrap_or_else(|| command.exec());
             let _ = theirs.write_all(&error.raw_os_error().unwrap_or(libc::EINVAL).to_ne_bytes());
         }
@@ -130,12 +137,12 @@ impl Launcher {
 
     /// Lets the child exec, and waits until it has.
     pub fn release(mut self) -> Result<Pid, LaunchError> {
-        let mut number = [0; 4];
+        let mut errno = [0; 4];
         // The exec closes the channel. So does a signal that kills the child, which its status will show.
-        match self.channel.write_all(&[1]).and_then(|()| self.channel.read_exact(&mut number)) {
+        match self.channel.write_all(&[1]).and_then(|()| self.channel.read_exact(&mut errno)) {
             Ok(()) => Err(LaunchError {
                 program: self.program,
-                cause: io::Error::from_raw_os_error(i32::from_ne_bytes(number)),
+                cause: io::Error::from_raw_os_error(i32::from_ne_bytes(errno)),
             }),
             Err(_) => Ok(self.pid),
         }

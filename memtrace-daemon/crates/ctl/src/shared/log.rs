@@ -10,12 +10,14 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
+/// Formats a message as `program: text`, or for the journal as `<priority>text`.
 struct Plain {
     program: &'static str,
     to_journal: bool,
 }
 
-/// The variable is inherited by programs whose output goes elsewhere, so it names the stream.
+/// Whether standard error is systemd's journal. `JOURNAL_STREAM` is inherited by programs whose output goes elsewhere,
+/// so the device and inode in it must match too.
 fn is_journal() -> bool {
     let stream = rustix::fs::fstat(io::stderr()).map(|it| format!("{}:{}", it.st_dev, it.st_ino));
     stream.is_ok_and(|stream| env::var("JOURNAL_STREAM") == Ok(stream))
@@ -46,14 +48,16 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
     }
 }
 
+/// Sends `tracing`'s messages to standard error. `verbose` adds memtrace's debug messages and its libraries' warnings.
 pub fn start(program: &'static str, verbose: bool) {
-    let (ours, theirs) = if verbose { (Level::DEBUG, Level::WARN) } else { (Level::INFO, Level::ERROR) };
+    let ours = if verbose { Level::DEBUG } else { Level::INFO };
+    let of_libraries = if verbose { Level::WARN } else { Level::ERROR };
     let layer = tracing_subscriber::fmt::layer()
         .event_format(Plain { program, to_journal: is_journal() })
         .with_writer(io::stderr)
         .log_internal_errors(false);
     tracing_subscriber::registry()
         .with(layer)
-        .with(Targets::new().with_default(theirs).with_target("memtrace", ours))
+        .with(Targets::new().with_default(of_libraries).with_target("memtrace", ours))
         .init();
 }

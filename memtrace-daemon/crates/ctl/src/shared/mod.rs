@@ -1,10 +1,12 @@
 //! What memtraced needs as well as memtracectl: both start commands, write files, log and speak TLS.
-#![expect(missing_docs, reason = "the public items are not settled")]
 
+#[cfg(target_os = "linux")]
 pub mod command;
 pub mod credentials;
+#[cfg(target_os = "linux")]
 pub mod launch;
 pub mod log;
 pub mod output;
+#[cfg(target_os = "linux")]
 pub mod signals;
 mod sudo;

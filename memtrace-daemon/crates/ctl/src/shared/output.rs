@@ -1,12 +1,9 @@
 //! Writing a file so that it is either whole or as it was before.
 
 use std::{
-    fs::{self, File, Permissions},
+    fs::{self, File, FileType, Permissions},
     io::{self, BufWriter, Write},
-    os::{
-        fd::AsRawFd,
-        unix::fs::{OpenOptionsExt, PermissionsExt, fchown},
-    },
+    os::unix::fs::{PermissionsExt, fchown},
     path::{Path, PathBuf},
 };
 
@@ -62,11 +59,12 @@ impl Output {
         checked.map_err(|cause| OutputError { path: path.into(), cause })
     }
 
+    /// The path as the user gave it.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Under sudo, the file will belong to the user who called it.
+    /// Replaces the file with what `contents` writes. Under sudo, it will belong to the user who called sudo.
     pub fn write(&self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), OutputError> {
         let fill = |file: &File| {
             let mut buffered = BufWriter::new(file);
@@ -96,22 +94,41 @@ fn find_target(path: &Path) -> io::Result<Target> {
     if path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.file_name().is_none() {
         return Err(io::ErrorKind::IsADirectory.into());
     }
-    // The kernel follows any link, so that its protection against links planted in /tmp applies.
-    let existing = match File::options().read(true).custom_flags(libc::O_PATH).open(path) {
+    let Existing { kind, real_path } = match look_up(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Target::File(path.into())),
-        opened => opened?,
+        found => found?,
     };
-    let kind = existing.metadata()?.file_type();
     if kind.is_dir() {
         Err(io::ErrorKind::IsADirectory.into())
     } else if kind.is_file()
         && !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|it| path.starts_with(it))
     {
         access(path, AccessFlags::W_OK)?;
-        Ok(Target::File(fs::read_link(format!("/proc/self/fd/{}", existing.as_raw_fd()))?))
+        Ok(Target::File(real_path?))
     } else {
         Ok(Target::Stream)
     }
+}
+
+/// What a path leads to, through any symbolic links.
+struct Existing {
+    kind: FileType,
+    real_path: io::Result<PathBuf>,
+}
+
+/// The kernel follows the links, so that its protection against links that others have put in /tmp applies.
+#[cfg(target_os = "linux")]
+fn look_up(path: &Path) -> io::Result<Existing> {
+    use std::os::{fd::AsRawFd, unix::fs::OpenOptionsExt};
+
+    let file = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+    let real_path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    Ok(Existing { kind: file.metadata()?.file_type(), real_path })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn look_up(path: &Path) -> io::Result<Existing> {
+    Ok(Existing { kind: fs::metadata(path)?.file_type(), real_path: fs::canonicalize(path) })
 }
 
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
@@ -124,6 +141,8 @@ fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsRawFd;
+
     use super::*;
 
     #[test]

@@ -22,9 +22,10 @@ const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Si
 const OTHERS: [Signal; 5] =
     [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGALRM, Signal::SIGWINCH, Signal::SIGCHLD];
 
+/// The signals that this process has blocked, and reads from a descriptor.
 pub struct Signals(SignalFd);
 
-pub fn is_ignored(which: Signal) -> bool {
+pub(super) fn is_ignored(which: Signal) -> bool {
     // SAFETY: with no new action, the call only fills in the old one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
@@ -34,7 +35,7 @@ pub fn is_ignored(which: Signal) -> bool {
 }
 
 impl Signals {
-    /// Must be called before any thread starts, since they inherit the mask.
+    /// Blocks the signals. It must be called before any thread starts, since they inherit the mask.
     pub fn block() -> io::Result<Self> {
         // Under nohup, SIGHUP stays ignored.
         let wanted = |&signal: &Signal| signal != Signal::SIGHUP || !is_ignored(signal);
@@ -67,7 +68,7 @@ impl Signals {
                 == command.as_raw()
             {
                 if !libc::WIFSTOPPED(status) {
-                    // An interpreter may have dealt with a Ctrl-C hours ago.
+                    // Only a recent signal counts: an interactive interpreter may have handled a Ctrl-C hours ago.
                     return (
                         ExitStatus::from_raw(status),
                         asked.is_some_and(|it| it.elapsed().as_secs() < 30),

@@ -1,10 +1,15 @@
-//! `memtracectl top`: the terminal, and where its snapshots come from.
+//! `top`: taking over the terminal, and feeding it snapshots and keys.
 
-mod books;
-mod processes;
+mod analysis;
+mod process_pane;
+mod row_pane;
 mod rows;
 mod screen;
+mod stack_pane;
 mod state;
+#[cfg(test)]
+mod tests;
+mod widgets;
 
 use std::{
     io::{self, IsTerminal},
@@ -14,38 +19,35 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use nix::sys::{
-    signal::{SigSet, Signal},
-    signalfd::{SfdFlags, SignalFd},
-};
+use memtrace_report::Paint;
+use nix::sys::signal::{SigSet, Signal, raise};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event},
 };
 
 use self::{
-    books::{Books, Keeper},
-    state::State,
+    analysis::{Analysis, Analyzer},
+    state::{Feed, State},
 };
-use super::{
+use crate::{
     args::{Address, Top},
     client::Client,
     progress::Progress,
-    reports::load,
+    source::Source,
 };
-use memtrace_report::Paint;
 
-/// How long a key, a snapshot or a signal may wait.
+/// How long to wait for a key before looking for a new snapshot or a signal.
 const POLL: Duration = Duration::from_millis(100);
 
-/// Takes snapshots for as long as they are received. Large ones come less often, so that the daemon spends at most
-/// a fifth of its time on them.
-fn watch(
+/// Takes snapshots on another thread until the receiver is dropped. Large ones come less often, so that the daemon
+/// spends at most a fifth of its time on them.
+fn poll_daemon(
     daemon: Address,
     pids: Vec<u32>,
     interval: Duration,
-    mut keeper: Keeper,
-) -> Receiver<anyhow::Result<Books>> {
+    mut analyzer: Analyzer,
+) -> Receiver<anyhow::Result<Analysis>> {
     let (sender, receiver) = mpsc::sync_channel(0);
     let mut pause = interval;
     thread::spawn(move || {
@@ -54,7 +56,7 @@ fn watch(
             let asked = Instant::now();
             let snapshot = Client::connect(&daemon).and_then(|mut client| client.snapshot(&pids));
             pause = interval.max(asked.elapsed() * 4);
-            if sender.send(snapshot.and_then(|snapshot| keeper.open(snapshot))).is_err() {
+            if sender.send(snapshot.and_then(|snapshot| analyzer.analyze(snapshot))).is_err() {
                 return;
             }
         }
@@ -67,129 +69,54 @@ pub fn run(daemon: &Address, Top { files, interval, selection }: Top) -> anyhow:
         bail!("top needs a terminal. For a pipe or a file, use `snapshot` or `report` with --group-by line");
     }
     let progress = Progress::start();
-    let mut keeper = Keeper::new(&selection);
-    let books = keeper.open(load(daemon, &files, &selection.pid, &progress)?)?;
+    let mut analyzer = Analyzer::new(&selection);
+    let analysis =
+        analyzer.analyze(Source::files_or_daemon(&files, daemon).load(&selection.pid, &progress)?)?;
     drop(progress);
 
-    // They wait until the terminal is as it was, and then have their usual effect.
+    // These would end the process with the terminal still in raw mode. So block them, in the threads that start from
+    // here on too, and raise the one that came once the terminal is restored.
     let ending = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT]);
     ending.thread_block()?;
-    let signals = SignalFd::with_flags(&ending, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-    let updates = files.is_empty().then(|| watch(daemon.clone(), selection.pid.clone(), interval, keeper));
-    let state = State::new(books, &selection, updates.is_some());
+    let (sender, signals) = mpsc::channel();
+    thread::spawn(move || ending.wait().map(|signal| sender.send(signal)));
+    let updates =
+        files.is_empty().then(|| poll_daemon(daemon.clone(), selection.pid.clone(), interval, analyzer));
+    let state = State::new(analysis, &selection, if updates.is_some() { Feed::Live } else { Feed::Saved });
     let shown = ratatui::try_init().and_then(|terminal| show(terminal, state, updates, &signals));
     let _ = ratatui::try_restore();
     if let Some(signal) = shown.context("can't use the terminal")? {
         ending.thread_unblock()?;
-        nix::sys::signal::raise(signal)?;
+        raise(signal)?;
     }
     Ok(())
 }
 
-/// Returns the signal that ended it, if a key didn't.
+/// Redraws after each key and each snapshot. Returns the signal that ended that, or `None` if the user quit.
 fn show(
     mut terminal: DefaultTerminal,
     mut state: State,
-    updates: Option<Receiver<anyhow::Result<Books>>>,
-    signals: &SignalFd,
+    updates: Option<Receiver<anyhow::Result<Analysis>>>,
+    signals: &Receiver<Signal>,
 ) -> io::Result<Option<Signal>> {
     let paint = Paint::for_stream(&io::stdout());
     loop {
-        terminal.draw(|frame| screen::draw(frame, &mut state, paint))?;
+        terminal.draw(|it| screen::draw(it, &mut state, paint))?;
         loop {
-            if let Some(signal) = signals.read_signal()? {
-                return Ok(Signal::try_from(signal.ssi_signo as i32).ok());
+            if let Ok(signal) = signals.try_recv() {
+                return Ok(Some(signal));
             }
-            if let Some(books) = updates.as_ref().filter(|_| !state.paused).and_then(|it| it.try_recv().ok())
+            if let Some(analysis) =
+                updates.as_ref().filter(|_| state.feed == Feed::Live).and_then(|it| it.try_recv().ok())
             {
-                state.renew(books);
+                state.update(analysis);
                 break;
             }
             if event::poll(POLL)? {
-                if matches!(event::read()?, Event::Key(key) if !state.press(key)) {
+                if matches!(event::read()?, Event::Key(key) if state.press(key).is_break()) {
                     return Ok(None);
                 }
                 break;
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use memtrace_proto::Snapshot;
-    use ratatui::{Terminal, backend::TestBackend, crossterm::event::KeyCode};
-
-    use super::*;
-    use memtrace_proto::sample::{hostile, sample};
-    use memtrace_report::{Group, Selection, printable};
-
-    fn start(snapshot: Snapshot) -> (State, Keeper) {
-        let selection = Selection { group_by: Group::Line, ..Selection::default() };
-        let mut keeper = Keeper::new(&selection);
-        (State::new(keeper.open(snapshot).unwrap(), &selection, false), keeper)
-    }
-
-    fn screen_after(state: &mut State, keys: &str, (width, height): (u16, u16)) -> String {
-        for key in keys.chars() {
-            assert!(state.press(if key == '\n' { KeyCode::Enter } else { KeyCode::Char(key) }.into()));
-        }
-        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-        terminal.draw(|frame| screen::draw(frame, state, Paint::default())).unwrap();
-        let text: String = terminal.backend().buffer().content.iter().map(|cell| cell.symbol()).collect();
-        text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
-    }
-
-    #[test]
-    fn keys_change_the_process_the_view_and_open_a_stack() {
-        let (mut state, _) = start(sample());
-        let mut after = |keys| screen_after(&mut state, keys, (130, 30));
-        assert!(after("").contains("2.00 MiB 67% 1"));
-        assert!(after("\n").contains("insert cache.c:30"));
-        assert!(after("\nv").contains("4.00 MiB 67% 2"));
-        let first = after("p");
-        assert!(
-            first.contains("2.00 KiB 100%")
-                && first.contains("already running")
-                && !first.contains("grow cache")
-        );
-        let filtered = after("a/LIBZ\n");
-        assert!(filtered.contains("libz.so+0x1234") && filtered.contains("1 line matching LIBZ"));
-    }
-
-    #[test]
-    fn growth_is_measured_between_snapshots() {
-        let (mut state, mut keeper) = start(sample());
-        let mut later = sample();
-        for swing in [5 << 20, 3 << 20] {
-            later.info.as_mut().unwrap().taken_ns += 3_000_000_000;
-            later.usages[0].counters.as_mut().unwrap().live_bytes += 512;
-            later.usages[2].counters.as_mut().unwrap().live_bytes = swing;
-            state.renew(keeper.open(later.clone()));
-        }
-        assert!(screen_after(&mut state, "s", (130, 30)).contains("growth over the last 6.0s"));
-        let rows = Vec::from_iter(state.rows.iter().map(|row| (row.bytes, row.growth)));
-        assert_eq!(rows, [(2048, 10_240.0), (3 << 20, 0.0), (1 << 20, 0.0)]);
-        assert!(
-            screen_after(&mut state, "e", (130, 30)).contains("e shows 1 that ended")
-                && state.rows.len() == 1
-        );
-    }
-
-    #[test]
-    fn hostile_names_stay_text_on_a_screen_of_any_size() {
-        for snapshot in [hostile(), Snapshot::default()] {
-            let is_empty = snapshot.processes.is_empty();
-            let (mut state, _) = start(snapshot);
-            for keys in ["", "\n", "\np", "g", "g", "g", "d", "?"] {
-                let screen = screen_after(&mut state, keys, (250, 40));
-                assert!(
-                    printable(&screen) == screen && (is_empty || screen.contains(r"\u{1b}[2J\nb")),
-                    "{screen}"
-                );
-                for size in [(0, 0), (1, 1), (20, 6), (80, 3), (3, 24)] {
-                    screen_after(&mut state, "", size);
-                }
             }
         }
     }

@@ -1,18 +1,19 @@
-//! The screen's parts, and the lines around its panes.
+//! Dividing the screen among the panes, and drawing the heading, the warning, the footer and the help.
 
+use memtrace_report::{Paint, process::gap_kinds, text::headline};
 use ratatui::{
     Frame,
     layout::{Constraint, Layout, Rect},
     style::{Color, Modifier, Stylize},
     text::{Line, Span},
-    widgets::{Block, BorderType, Clear, Padding, Paragraph},
+    widgets::{Clear, Paragraph},
 };
 
 use super::{
-    processes, rows,
-    state::{Mode, State},
+    process_pane, row_pane, stack_pane,
+    state::{Feed, Mode, State},
+    widgets::{pane, untrusted},
 };
-use memtrace_report::{self as report, Paint, printable, text::moment};
 
 const KEYS: [(&str, &str); 13] = [
     ("↑ ↓  j k", "choose a row; also PgUp, PgDn, Home and End"),
@@ -30,43 +31,26 @@ const KEYS: [(&str, &str); 13] = [
     ("", "▲ marks steady growth, and ~ an estimate"),
 ];
 
-/// Text from a traced process.
-pub fn untrusted(text: &str) -> Span<'static> {
-    printable(text).into_owned().into()
-}
-
-pub fn pane<'a>(title: impl Into<Line<'a>>) -> Block<'a> {
-    let mut title = title.into();
-    title.spans.insert(0, " ".into());
-    title.spans.push(" ".into());
-    Block::bordered()
-        .border_type(BorderType::Rounded)
-        .border_style(Color::DarkGray)
-        .title_style(Color::Reset)
-        .title(title)
-        .padding(Padding::horizontal(1))
-}
-
 fn heading(state: &State) -> Line<'static> {
-    let source = match (&state.trouble, state.is_live, state.paused) {
-        (Some(_), ..) => "stale".red().bold(),
-        (_, false, _) => "saved".into(),
-        (_, _, true) => "paused".yellow().bold(),
-        _ => "live".green(),
+    let feed = match state.feed {
+        _ if state.error.is_some() => "stale".red().bold(),
+        Feed::Saved => "saved".into(),
+        Feed::Paused => "paused".yellow().bold(),
+        Feed::Live => "live".green(),
     };
-    let moment = moment(&state.books.snapshot.info.clone().unwrap_or_default());
-    Line::from(vec![" memtrace ".bold().reversed(), " ".into(), source, "  ".into(), moment.dim()])
+    let headline = headline(&state.analysis.snapshot.info.clone().unwrap_or_default());
+    Line::from(vec![" memtrace ".bold().reversed(), " ".into(), feed, "  ".into(), headline.dim()])
 }
 
 /// What makes the figures on the screen incomplete.
 fn warning(state: &State) -> Option<Line<'static>> {
-    if let Some(trouble) = &state.trouble {
-        return Some(untrusted(&format!(" ! {trouble}")).red().into());
+    if let Some(error) = &state.error {
+        return Some(untrusted(&format!(" ! {error}")).red().into());
     }
-    let snapshot = &state.books.snapshot;
+    let snapshot = &state.analysis.snapshot;
     let gaps = match snapshot.processes.iter().find(|it| Some(it.id) == state.process) {
         Some(process) => Vec::from_iter(process.gaps.iter().map(|gap| &*gap.detail)).join("; "),
-        None => report::gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", "),
+        None => gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", "),
     };
     (!gaps.is_empty()).then(|| untrusted(&format!(" ! Gaps: {gaps}")).yellow().into())
 }
@@ -97,32 +81,33 @@ fn footer(state: &State, width: u16) -> Line<'static> {
     line
 }
 
-fn help(frame: &mut Frame, area: Rect) {
+fn help(screen: &mut Frame, area: Rect) {
     let lines = KEYS.map(|(key, action)| Line::from(vec![format!("{key:10}").bold().cyan(), action.into()]));
     let area = area.centered(Constraint::Length(68), Constraint::Length(KEYS.len() as u16 + 2));
-    frame.render_widget(Clear, area);
-    frame.render_widget(Paragraph::new(lines.to_vec()).block(pane("Keys".bold())), area);
+    screen.render_widget(Clear, area);
+    screen.render_widget(Paragraph::new(lines.to_vec()).block(pane("Keys".bold())), area);
 }
 
-pub fn draw(frame: &mut Frame, state: &mut State, paint: Paint) {
-    let area = frame.area();
+pub fn draw(screen: &mut Frame, state: &mut State, paint: Paint) {
+    let area = screen.area();
     let warning = warning(state);
-    let processes = (state.tree.len() + 4).max(7).min(usize::from(area.height / 3).max(5)) as u16;
-    let heights = [1, processes, u16::from(warning.is_some())].map(Constraint::Length);
+    let tree_height = (state.tree.len() + 4).max(7).min(usize::from(area.height / 3).max(5)) as u16;
+    let heights = [1, tree_height, u16::from(warning.is_some())].map(Constraint::Length);
     let [top, upper, middle, lower, bottom] =
         Layout::vertical(heights.into_iter().chain([Constraint::Fill(1), Constraint::Length(1)])).areas(area);
-    frame.render_widget(heading(state), top);
-    processes::draw(frame, upper, state);
-    frame.render_widget(warning.unwrap_or_default(), middle);
+    screen.render_widget(heading(state), top);
+    process_pane::draw(screen, upper, state);
+    screen.render_widget(warning.unwrap_or_default(), middle);
     match state.mode {
-        Mode::Stacks(line) => state.mode = Mode::Stacks(rows::draw_stacks(frame, lower, state, line)),
-        _ => rows::draw(frame, lower, state),
+        Mode::Stacks(line) => state.mode = Mode::Stacks(stack_pane::draw(screen, lower, state, line)),
+        _ => row_pane::draw(screen, lower, state),
     }
-    frame.render_widget(footer(state, area.width), bottom);
+    screen.render_widget(footer(state, area.width), bottom);
     if state.mode == Mode::Help {
-        help(frame, area);
+        help(screen, area);
     }
-    for cell in frame.buffer_mut().content.iter_mut().filter(|_| !paint.is_on()) {
+    // The panes always draw in colour, so it is taken off here if the user wants none.
+    for cell in screen.buffer_mut().content.iter_mut().filter(|_| !paint.is_on()) {
         cell.set_fg(Color::Reset).modifier.remove(Modifier::DIM);
     }
 }

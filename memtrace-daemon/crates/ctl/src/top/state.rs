@@ -1,60 +1,57 @@
-//! What the user has chosen, and the rows that follow from it.
+//! What the user has chosen, how keys change that, and the rows that follow from it.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet, ops::ControlFlow};
 
-use hashbrown::HashMap;
-use memtrace_proto::{Frame, Process, process::State as Fate};
+use memtrace_proto::{Domain, Process, Usage, process};
+use memtrace_report::{
+    Group, Selection, View,
+    domain::{DomainKey, domain_keys},
+    frame,
+    process::{is_fork_before_exec, traced_span},
+    text::{TreeRow, process_tree},
+    timeline::TimeSpan,
+};
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use regex_lite::{Regex, RegexBuilder};
 
-use super::books::Books;
-use memtrace_report::{
-    Group, Selection, View,
-    group::site,
-    select::{DomainKey, domain_key, domain_keys, domain_of, is_match},
-    tree,
+use super::{
+    analysis::Analysis,
+    rows::{Row, RowKey, sum_by_group},
 };
 
-pub const VIEWS: [View; 4] = [View::Live, View::Peak, View::Allocated, View::Temporary];
+/// In the order in which `g` goes through them.
 const GROUPS: [Group; 4] = [Group::Line, Group::Function, Group::Module, Group::Stack];
+/// How many rows PgUp and PgDn move.
 const PAGE: isize = 15;
 
-/// What tells a row from the others in every snapshot.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Key {
-    pub frame: Option<Frame>,
-    pub kind: String,
-    stack: u64,
-}
-
-/// A line, function, module or stack.
-#[derive(Default)]
-pub struct Row {
-    pub key: Key,
-    pub bytes: u64,
-    pub count: u64,
-    pub growth: f64,
-    pub steady: bool,
-    /// Indexes into the snapshot's.
-    pub usages: Vec<usize>,
-}
-
+/// What the lower pane shows, and what keys mean.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Rows,
-    /// The stacks of the chosen row, from this line on.
+    /// The stacks of the chosen row, scrolled to this line.
     Stacks(usize),
+    /// Keys go to the filter.
     Typing,
     Help,
 }
 
+/// Whether new snapshots arrive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Feed {
+    /// The snapshot is from files, and is the only one.
+    Saved,
+    Live,
+    Paused,
+}
+
 pub struct State {
-    pub books: Books,
-    pub is_live: bool,
-    pub paused: bool,
-    /// Why the books are not being renewed.
-    pub trouble: Option<String>,
+    pub analysis: Analysis,
+    pub feed: Feed,
+    /// Why the latest attempt to get a snapshot failed.
+    pub error: Option<String>,
     pub mode: Mode,
+
+    // What the user has chosen.
     pub view: View,
     pub group: Group,
     pub by_growth: bool,
@@ -63,72 +60,79 @@ pub struct State {
     pub filter: String,
     /// The id of the chosen process; `None` for all.
     pub process: Option<u64>,
+    /// A name and a device; `None` for the first domain.
     domain: Option<(String, Option<String>)>,
-    /// `None` until the user moves, so that the cursor stays at the top.
-    chosen: Option<Key>,
-    limit: usize,
-    pub tree: Vec<tree::Row>,
+    /// The row under the cursor. `None` until the user moves, so that the cursor stays at the top.
+    chosen: Option<RowKey>,
+    max_rows: usize,
+
+    // What `rebuild` makes of that.
+    pub tree: Vec<TreeRow>,
     /// For each process, whether it is in the tree.
     listed: Vec<bool>,
-    /// How many are not, because they have ended.
+    /// How many processes are not in the tree because they have ended.
     pub hidden: usize,
     pub rows: Vec<Row>,
 }
 
 /// The item `step` places after `current`, going round.
-fn next<T: Clone + PartialEq>(items: &[T], current: &T, step: isize) -> Option<T> {
+fn cycle<T: Clone + PartialEq>(items: &[T], current: &T, step: isize) -> Option<T> {
     let at = items.iter().position(|it| it == current).unwrap_or(0) as isize;
     items.get((at + step).checked_rem_euclid(items.len() as isize)? as usize).cloned()
 }
 
 impl State {
-    pub fn new(books: Books, selection: &Selection, is_live: bool) -> Self {
+    pub fn new(analysis: Analysis, selection: &Selection, feed: Feed) -> Self {
         let mut state = Self {
-            books,
-            is_live,
-            paused: false,
-            trouble: None,
+            analysis,
+            feed,
+            error: None,
             mode: Mode::Rows,
             view: selection.view,
             group: selection.group_by,
             by_growth: false,
-            with_ended: !is_live,
+            with_ended: feed == Feed::Saved,
             filter: String::new(),
             process: None,
             domain: None,
             chosen: None,
-            limit: selection.top.unwrap_or(usize::MAX),
+            max_rows: selection.top.unwrap_or(usize::MAX),
             tree: Vec::new(),
             listed: Vec::new(),
             hidden: 0,
             rows: Vec::new(),
         };
-        state.arrange();
+        state.rebuild();
         state
     }
 
-    pub fn renew(&mut self, books: anyhow::Result<Books>) {
-        self.trouble = books.as_ref().err().map(|error| format!("{error:#}"));
-        if let Ok(books) = books {
-            self.books = books;
-            self.arrange();
+    /// After an error, the last snapshot stays on the screen.
+    pub fn update(&mut self, analysis: anyhow::Result<Analysis>) {
+        self.error = analysis.as_ref().err().map(|error| format!("{error:#}"));
+        if let Ok(analysis) = analysis {
+            self.analysis = analysis;
+            self.rebuild();
         }
     }
 
+    /// The chosen domain, or the first if no process has that any longer.
     pub fn domain(&self) -> DomainKey<'_> {
-        let all = domain_keys(&self.books.snapshot.processes);
-        let chosen = self.domain.as_ref().map(|(name, device)| (&**name, device.as_deref()));
-        chosen.filter(|it| all.contains(it)).or(all.first().copied()).unwrap_or(("heap", None))
+        let all = domain_keys(&self.analysis.snapshot.processes);
+        let chosen = self.domain.as_ref().map(|(name, device)| DomainKey { name, device: device.as_deref() });
+        chosen
+            .filter(|it| all.contains(it))
+            .or(all.first().copied())
+            .unwrap_or(DomainKey { name: "heap", device: None })
     }
 
     /// Whether the rows are about the process with this index.
     fn covers(&self, index: usize) -> bool {
-        self.listed[index] && self.process.is_none_or(|id| id == self.books.snapshot.processes[index].id)
+        self.listed[index] && self.process.is_none_or(|id| id == self.analysis.snapshot.processes[index].id)
     }
 
     /// The chosen process, or all that are listed.
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.books
+        self.analysis
             .snapshot
             .processes
             .iter()
@@ -137,11 +141,31 @@ impl State {
             .map(|(_, it)| it)
     }
 
+    /// The chosen domain of each of those processes.
+    pub fn domains(&self) -> Vec<&Domain> {
+        let key = self.domain();
+        self.processes().flat_map(|it| &it.domains).filter(|it| DomainKey::of(it) == key).collect()
+    }
+
+    /// The time in which any of those processes was traced.
+    pub fn time_span(&self) -> TimeSpan {
+        let spans = self.processes().map(|it| traced_span(&self.analysis.snapshot, it));
+        spans.reduce(TimeSpan::union).unwrap_or_default()
+    }
+
+    /// The processes that the usages with these indexes belong to, each once.
+    pub fn processes_of(&self, usages: &[usize]) -> Vec<&Process> {
+        let snapshot = &self.analysis.snapshot;
+        let indexes: BTreeSet<_> = usages.iter().map(|&at| snapshot.usages[at].process).collect();
+        indexes.into_iter().map(|at| &snapshot.processes[at as usize]).collect()
+    }
+
+    /// The index of the chosen row.
     pub fn cursor(&self) -> usize {
         self.rows.iter().position(|row| Some(&row.key) == self.chosen.as_ref()).unwrap_or(0)
     }
 
-    /// What is typed counts as plain text while it is not a regular expression.
+    /// The filter as a regular expression. While it is not a valid one, as when half typed, it counts as plain text.
     fn pattern(&self) -> Option<Regex> {
         let build = |pattern: &str| RegexBuilder::new(pattern).case_insensitive(true).build().ok();
         Some(&self.filter)
@@ -149,86 +173,73 @@ impl State {
             .and_then(|it| build(it).or_else(|| build(&regex_lite::escape(it))))
     }
 
-    fn arrange(&mut self) {
-        let Books { snapshot, stack_keys, growth, steady, .. } = &self.books;
-        let all = &snapshot.processes;
-        let is_running = |process: &Process| process.state() == Fate::Running;
+    fn rebuild(&mut self) {
+        self.rebuild_tree();
+        self.rebuild_rows();
+    }
+
+    fn rebuild_tree(&mut self) {
+        let all = &self.analysis.snapshot.processes;
+        let is_running = |process: &Process| process.state() == process::State::Running;
         let with_ended = self.with_ended || !all.iter().any(is_running);
-        let matters = |process: &Process| all.len() == 1 || !tree::is_prelude(process);
+        let is_eligible = |process: &Process| all.len() == 1 || !is_fork_before_exec(process);
         let is_listed = |it: &Process| {
-            matters(it) && (with_ended || is_running(it) || it.oom_killed || Some(it.id) == self.process)
+            is_eligible(it) && (with_ended || is_running(it) || it.oom_killed || Some(it.id) == self.process)
         };
         self.listed = all.iter().map(is_listed).collect();
-        self.tree = tree::rows(all, usize::MAX, |_| 0, is_listed);
-        self.hidden = all.iter().filter(|it| matters(it)).count() - self.tree.len();
+        self.tree = process_tree(all, usize::MAX, |_| 0, is_listed);
+        self.hidden = all.iter().filter(|it| is_eligible(it)).count() - self.tree.len();
         self.process = self.process.filter(|&id| self.tree.iter().any(|row| all[row.index].id == id));
+    }
 
-        let hits = self
-            .pattern()
-            .map(|pattern| Vec::from_iter(snapshot.frames.iter().map(|it| is_match(&pattern, it))));
+    fn rebuild_rows(&mut self) {
+        let snapshot = &self.analysis.snapshot;
         let domain = self.domain();
-        let mut rows = Vec::<Row>::new();
-        let mut place_of_site = HashMap::new();
-        let mut place_of_key = HashMap::new();
-        for (index, usage) in snapshot.usages.iter().enumerate() {
-            let stack = &snapshot.stacks[usage.stack as usize];
-            if domain_key(domain_of(snapshot, usage)) != domain
-                || !self.covers(usage.process as usize)
-                || hits.as_ref().is_some_and(|hits| !stack.frames.iter().any(|&frame| hits[frame as usize]))
-            {
-                continue;
-            }
-            let site = site(stack, &snapshot.frames);
-            let stack = if self.group == Group::Stack { stack_keys[usage.stack as usize] } else { 0 };
-            let place = *place_of_site.entry((site, stack, &usage.kind)).or_insert_with(|| {
-                let frame = site.map(|at| self.group.reduce(&snapshot.frames[at as usize]));
-                let key = Key { frame, kind: usage.kind.clone(), stack };
-                *place_of_key.entry(key.clone()).or_insert_with(|| {
-                    rows.push(Row { key, ..Row::default() });
-                    rows.len() - 1
-                })
-            });
-            let row = &mut rows[place];
-            let (bytes, count) = self.view.of(usage.counters);
-            (row.bytes, row.count) = (row.bytes.saturating_add(bytes), row.count.saturating_add(count));
-            row.growth += growth[index];
-            row.steady |= steady[index];
-            row.usages.push(index);
-        }
-        rows.retain(|row| row.bytes > 0 || row.growth != 0.0 || Some(&row.key) == self.chosen.as_ref());
-        rows.sort_by_key(|row| Reverse((if self.by_growth { row.growth as i64 } else { 0 }, row.bytes)));
-        rows.truncate(self.limit);
+        let frame_matches: Option<Vec<_>> = self
+            .pattern()
+            .map(|pattern| snapshot.frames.iter().map(|it| frame::matches(it, &pattern)).collect());
+        let wanted = |usage: &Usage| {
+            let frames = &snapshot.stacks[usage.stack as usize].frames;
+            DomainKey::of_usage(snapshot, usage) == domain
+                && self.covers(usage.process as usize)
+                && frame_matches.as_ref().is_none_or(|matches| frames.iter().any(|&it| matches[it as usize]))
+        };
+        let mut rows = sum_by_group(&self.analysis, self.group, self.view, wanted);
+        let rate = |row: &Row| row.growth.bytes_per_minute;
+        rows.retain(|row| row.amount.bytes > 0 || rate(row) != 0.0 || Some(&row.key) == self.chosen.as_ref());
+        rows.sort_by_key(|row| Reverse((self.by_growth.then(|| rate(row) as i64), row.amount.bytes)));
+        rows.truncate(self.max_rows);
         self.rows = rows;
     }
 
-    fn choose(&mut self, step: isize) {
+    fn move_cursor(&mut self, step: isize) {
         let at = self.cursor().saturating_add_signed(step).min(self.rows.len().saturating_sub(1));
         self.chosen = self.rows.get(at).map(|row| row.key.clone());
     }
 
     fn change_process(&mut self, step: isize) {
-        let ids = self.tree.iter().map(|row| Some(self.books.snapshot.processes[row.index].id));
-        self.process = next(&Vec::from_iter([None].into_iter().chain(ids)), &self.process, step).flatten();
+        let ids = self.tree.iter().map(|row| Some(self.analysis.snapshot.processes[row.index].id));
+        self.process = cycle(&Vec::from_iter([None].into_iter().chain(ids)), &self.process, step).flatten();
     }
 
     fn change_domain(&mut self, step: isize) {
-        let domain = next(&domain_keys(&self.books.snapshot.processes), &self.domain(), step);
-        self.domain = domain.map(|(name, device)| (name.into(), device.map(Into::into)));
+        let domain = cycle(&domain_keys(&self.analysis.snapshot.processes), &self.domain(), step);
+        self.domain = domain.map(|key| (key.name.into(), key.device.map(Into::into)));
     }
 
-    /// Returns false if the key ends the program.
-    pub fn press(&mut self, key: KeyEvent) -> bool {
+    /// Breaks if the key ends the program.
+    pub fn press(&mut self, key: KeyEvent) -> ControlFlow<()> {
         use KeyCode::*;
         if key.modifiers.contains(KeyModifiers::CONTROL) {
-            return key.code != Char('c');
+            return if key.code == Char('c') { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
         }
         let step = match key.code {
             Up | Char('k') => Some(-1),
             Down | Char('j') => Some(1),
             PageUp => Some(-PAGE),
             PageDown => Some(PAGE),
-            Home => Some(-(1 << 30)),
-            End => Some(1 << 30),
+            Home => Some(isize::MIN),
+            End => Some(isize::MAX),
             _ => None,
         };
         match (self.mode, key.code, step) {
@@ -236,20 +247,29 @@ impl State {
             (Mode::Typing, code, _) => self.change(|it| match code {
                 Char(character) => it.filter.push(character),
                 Backspace => drop(it.filter.pop()),
-                Esc => (it.filter, it.mode) = (String::new(), Mode::Rows),
+                Esc => {
+                    it.filter.clear();
+                    it.mode = Mode::Rows;
+                }
                 _ => {}
             }),
-            (_, Char('q'), _) => return false,
+            (_, Char('q'), _) => return ControlFlow::Break(()),
             (Mode::Help, ..) | (Mode::Stacks(_), Esc | Enter | Backspace, _) => self.mode = Mode::Rows,
             (Mode::Stacks(line), _, Some(step)) => self.mode = Mode::Stacks(line.saturating_add_signed(step)),
-            (_, _, Some(step)) => self.choose(step),
+            (_, _, Some(step)) => self.move_cursor(step),
             (_, Enter, _) if !self.rows.is_empty() => {
-                self.choose(0);
+                self.move_cursor(0);
                 self.mode = Mode::Stacks(0);
             }
             (_, Char('?' | 'h'), _) => self.mode = Mode::Help,
             (_, Char('/'), _) => self.mode = Mode::Typing,
-            (_, Char(' '), _) => self.paused = self.is_live && !self.paused,
+            (_, Char(' '), _) => {
+                self.feed = match self.feed {
+                    Feed::Saved => Feed::Saved,
+                    Feed::Live => Feed::Paused,
+                    Feed::Paused => Feed::Live,
+                }
+            }
             (_, Esc, _) => self.change(|it| it.filter.clear()),
             (_, Right | Tab | Char('p'), _) => self.change(|it| it.change_process(1)),
             (_, Left | BackTab | Char('P'), _) => self.change(|it| it.change_process(-1)),
@@ -257,21 +277,25 @@ impl State {
             (_, Char('e'), _) => self.change(|it| it.with_ended = !it.with_ended),
             (_, Char('d'), _) => self.change(|it| it.change_domain(1)),
             (_, Char('D'), _) => self.change(|it| it.change_domain(-1)),
-            (_, Char('v'), _) => self.change(|it| it.view = next(&VIEWS, &it.view, 1).unwrap_or_default()),
-            (_, Char('g'), _) => self.change(|it| it.group = next(&GROUPS, &it.group, 1).unwrap_or_default()),
+            (_, Char('v'), _) => {
+                self.change(|it| it.view = cycle(&View::ALL, &it.view, 1).unwrap_or_default())
+            }
+            (_, Char('g'), _) => {
+                self.change(|it| it.group = cycle(&GROUPS, &it.group, 1).unwrap_or_default())
+            }
             (_, Char('s'), _) => self.change(|it| it.by_growth = !it.by_growth),
             _ => {}
         }
-        true
+        ControlFlow::Continue(())
     }
 
-    /// Goes back to the top of the new rows.
+    /// Makes a change that gives other rows, and puts the cursor on the first of them.
     fn change(&mut self, change: impl FnOnce(&mut Self)) {
         change(self);
         self.chosen = None;
         if let Mode::Stacks(_) = self.mode {
             self.mode = Mode::Rows;
         }
-        self.arrange();
+        self.rebuild();
     }
 }

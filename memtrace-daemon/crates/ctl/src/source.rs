@@ -1,0 +1,44 @@
+//! Where a report's snapshot comes from.
+
+use std::path::PathBuf;
+
+use memtrace_proto::{Snapshot, file};
+
+use crate::{args::Address, client::Client, progress::Progress};
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// What the daemon is tracing now.
+    Daemon(&'a Address),
+    /// The snapshot that the daemon saved under this name.
+    Saved(&'a Address, &'a str),
+    /// Snapshot files, which are merged.
+    Files(&'a [PathBuf]),
+}
+
+impl<'a> Source<'a> {
+    pub fn files_or_daemon(files: &'a [PathBuf], daemon: &'a Address) -> Self {
+        if files.is_empty() { Self::Daemon(daemon) } else { Self::Files(files) }
+    }
+
+    /// If there are `pids`, the daemon sends only those processes. The other sources still have them all.
+    pub fn load(self, pids: &[u32], progress: &Progress) -> anyhow::Result<Snapshot> {
+        match self {
+            Self::Daemon(address) => {
+                progress.stage("Waiting for the daemon's snapshot");
+                Client::connect(address)?.snapshot(pids)
+            }
+            Self::Saved(address, name) => Client::connect(address)?.saved_snapshot(name),
+            Self::Files(paths) => {
+                let mut parts = Vec::new();
+                for (number, path) in (1..).zip(paths) {
+                    let name = path.display().to_string();
+                    progress.stage(&format!("Reading {name} ({number} of {})", paths.len()));
+                    parts.push((name, file::read(path)?));
+                }
+                progress.stage("Merging");
+                Ok(memtrace_report::merge(parts)?)
+            }
+        }
+    }
+}

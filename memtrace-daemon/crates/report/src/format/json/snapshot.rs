@@ -1,0 +1,240 @@
+//! A snapshot: its header, and its processes with their domains.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+};
+
+use memtrace_proto::{self as proto, Snapshot};
+use serde::Serialize;
+
+use super::{
+    escape::write_value,
+    stacks::{Counters, Frames, Stack, Timeline, stack, timeline, unless_empty},
+};
+use crate::model::{
+    gpu,
+    process::{has_exited, state_name},
+};
+
+#[derive(Serialize)]
+pub struct Report<'a> {
+    version: &'a str,
+    host: &'a str,
+    started_unix_ms: u64,
+    taken_ns: u64,
+    lost_events: u64,
+    folded: Folded<'a>,
+    processes: Vec<Process<'a>>,
+}
+
+/// The sums of the ended processes that the daemon no longer lists.
+#[derive(Serialize)]
+struct Folded<'a> {
+    processes: u64,
+    gaps: Vec<Remark<'a>>,
+    domains: Vec<Domain<'a>>,
+}
+
+#[derive(Serialize)]
+struct Process<'a> {
+    id: u64,
+    parent_id: Option<u64>,
+    pid: u32,
+    parent_pid: u32,
+    command: &'a [String],
+    label: Option<&'a str>,
+    state: &'static str,
+    exited: bool,
+    exit_code: Option<u32>,
+    exit_signal: Option<u32>,
+    started_ns: u64,
+    ended_ns: Option<u64>,
+    lost_events: u64,
+    gaps: Vec<Remark<'a>>,
+    notes: Vec<Remark<'a>>,
+    host: Option<&'a str>,
+    copies: Option<u32>,
+    uid: Option<u32>,
+    cgroup: Option<&'a str>,
+    container_id: Option<&'a str>,
+    unit: Option<&'a str>,
+    oom_killed: bool,
+    rss: Option<Timeline<'a>>,
+    footprint: Option<FootprintValue>,
+    domains: Vec<Domain<'a>>,
+}
+
+/// serde's `with` can't reach inside an `Option`, so this wraps the value.
+#[derive(Serialize)]
+struct FootprintValue(#[serde(with = "Footprint")] proto::Footprint);
+
+#[derive(Serialize)]
+#[serde(remote = "proto::Footprint")]
+struct Footprint {
+    rss_bytes: u64,
+    pss_bytes: Option<u64>,
+    heap_live_bytes: Option<u64>,
+    heap_untouched_bytes: u64,
+    allocator_unused_bytes: u64,
+    other_private_bytes: u64,
+    shared_bytes: u64,
+    file_bytes: u64,
+    unexplained_bytes: i64,
+    swapped_bytes: Option<u64>,
+}
+
+/// A gap or a note.
+#[derive(Serialize)]
+struct Remark<'a> {
+    kind: &'a str,
+    detail: &'a str,
+}
+
+#[derive(Serialize)]
+struct Domain<'a> {
+    domain: &'a str,
+    device: Option<&'a str>,
+    estimated: bool,
+    #[serde(flatten, with = "Counters")]
+    counters: proto::Counters,
+    reserved_bytes: Option<u64>,
+    unknown_frees: u64,
+    peak_ns: u64,
+    kinds: BTreeMap<&'a str, u64>,
+    timeline: Option<Timeline<'a>>,
+    stacks: Vec<Stack<'a>>,
+    #[serde(flatten)]
+    pool: Option<Pool>,
+    out_of_memory: Vec<OutOfMemory<'a>>,
+}
+
+#[derive(Serialize)]
+struct Pool {
+    reported_bytes: u64,
+    unseen_bytes: u64,
+    free_bytes: u64,
+    largest_free_bytes: Option<u64>,
+    outside_bytes: Option<u64>,
+    dropped_events: u64,
+}
+
+#[derive(Serialize)]
+struct OutOfMemory<'a> {
+    time_ns: u64,
+    requested_bytes: u64,
+    live_bytes: u64,
+    reserved_bytes: u64,
+    frames: Frames<'a>,
+    stacks: Vec<LiveStack<'a>>,
+}
+
+#[derive(Serialize)]
+struct LiveStack<'a> {
+    live_bytes: u64,
+    live_count: u64,
+    frames: Frames<'a>,
+}
+
+fn gaps(gaps: &[proto::Gap]) -> Vec<Remark<'_>> {
+    gaps.iter().map(|gap| Remark { kind: &gap.kind, detail: &gap.detail }).collect()
+}
+
+fn domain(domain: &proto::Domain) -> Domain<'_> {
+    Domain {
+        domain: &domain.name,
+        device: domain.device.as_deref(),
+        estimated: domain.estimated,
+        counters: domain.counters.unwrap_or_default(),
+        reserved_bytes: domain.reserved_bytes,
+        unknown_frees: domain.unknown_frees,
+        peak_ns: domain.peak_ns,
+        kinds: domain.kinds.iter().map(|it| (&*it.kind, it.live_bytes)).collect(),
+        timeline: timeline(domain.timeline.as_ref()),
+        stacks: Vec::new(),
+        pool: domain.pool.map(|pool| Pool {
+            reported_bytes: pool.reported_bytes,
+            unseen_bytes: pool.unseen_bytes,
+            free_bytes: pool.free_bytes,
+            largest_free_bytes: pool.largest_free_bytes,
+            outside_bytes: pool.outside_bytes,
+            dropped_events: pool.dropped_events,
+        }),
+        out_of_memory: Vec::new(),
+    }
+}
+
+fn process<'a>(info: &'a proto::Info, process: &'a proto::Process) -> Process<'a> {
+    Process {
+        id: process.id,
+        parent_id: Some(process.parent_id).filter(|&id| id != 0),
+        pid: process.pid,
+        parent_pid: process.parent_pid,
+        command: &process.command,
+        label: unless_empty(&process.label),
+        state: state_name(process),
+        exited: has_exited(process),
+        exit_code: process.exit_code,
+        exit_signal: process.exit_signal,
+        started_ns: process.started_ns,
+        ended_ns: process.ended_ns,
+        lost_events: process.lost_events,
+        gaps: gaps(&process.gaps),
+        notes: process.notes.iter().map(|note| Remark { kind: &note.kind, detail: &note.detail }).collect(),
+        host: unless_empty(&process.host).or(unless_empty(&info.host)),
+        copies: Some(process.copies).filter(|&copies| copies > 0),
+        uid: process.uid,
+        cgroup: unless_empty(&process.cgroup),
+        container_id: unless_empty(&process.container_id),
+        unit: unless_empty(&process.unit),
+        oom_killed: process.oom_killed,
+        rss: timeline(process.rss.as_ref()),
+        footprint: process.footprint.map(FootprintValue),
+        domains: process.domains.iter().map(domain).collect(),
+    }
+}
+
+impl<'a> Report<'a> {
+    /// The header and the processes, with no stacks.
+    pub fn new(info: &'a proto::Info, processes: &'a [proto::Process]) -> Self {
+        Self {
+            version: &info.version,
+            host: &info.host,
+            started_unix_ms: info.started_unix_ns / 1_000_000,
+            taken_ns: info.taken_ns,
+            lost_events: info.lost_events,
+            folded: Folded {
+                processes: info.folded_processes,
+                gaps: gaps(&info.folded_gaps),
+                domains: info.folded_domains.iter().map(domain).collect(),
+            },
+            processes: processes.iter().map(|it| process(info, it)).collect(),
+        }
+    }
+}
+
+pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    let info = snapshot.info.clone().unwrap_or_default();
+    let mut report = Report::new(&info, &snapshot.processes);
+    let processes = &mut report.processes;
+    for usage in &snapshot.usages {
+        processes[usage.process as usize].domains[usage.domain as usize].stacks.push(stack(snapshot, usage));
+    }
+    let frames = |detail: &proto::Detail| Frames::new(snapshot, detail.stack);
+    for gpu::OutOfMemory { request, holders } in gpu::out_of_memory_errors(snapshot) {
+        processes[request.process as usize].domains[request.domain as usize].out_of_memory.push(
+            OutOfMemory {
+                time_ns: request.time_ns,
+                requested_bytes: request.size,
+                live_bytes: request.total_allocated,
+                reserved_bytes: request.total_reserved,
+                frames: frames(request),
+                stacks: holders
+                    .iter()
+                    .map(|it| LiveStack { live_bytes: it.size, live_count: it.count, frames: frames(it) })
+                    .collect(),
+            },
+        );
+    }
+    write_value(&report, out)
+}

@@ -1,0 +1,60 @@
+//! Parts of lines that several reports share. They are safe to print.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use memtrace_proto::{Info, Process};
+
+use crate::{
+    display::{
+        escape::printable,
+        table::shorten,
+        units::{count, duration},
+    },
+    model::{
+        domain::DomainKey,
+        process::{command_line, pid_label},
+    },
+};
+
+/// Where and when a snapshot was taken.
+pub fn headline(info: &Info) -> String {
+    let taken = UNIX_EPOCH + Duration::from_nanos(info.started_unix_ns.saturating_add(info.taken_ns));
+    let host = shorten(&printable(&info.host), 60);
+    let taken = humantime::format_rfc3339_seconds(taken);
+    format!("{host}, {taken}, after {} of tracing", duration(info.taken_ns))
+}
+
+/// So many of what the domain counts, such as `3 blocks` or `1 page`.
+pub fn count_in(domain: DomainKey, number: u64) -> String {
+    count(number, domain.unit(), &format!("{}s", domain.unit()))
+}
+
+/// A usage's kind as it follows a size, with a space before it. Empty if the usage has none.
+pub fn kind_suffix(kind: &str) -> String {
+    if kind.is_empty() { String::new() } else { format!(" {}", printable(kind)) }
+}
+
+/// Such as `pid 10, 11` or `pid 1, 2, 3, 4, 5 and 2 more`.
+pub fn list_pids(processes: &[&Process]) -> String {
+    const MAX_PIDS: usize = 5;
+    let mut processes = processes.to_vec();
+    processes.sort_by_key(|it| (&it.host, it.pid));
+    processes.dedup_by_key(|it| (it.host.clone(), it.pid));
+    let listed = processes.iter().take(MAX_PIDS).map(|it| pid_label(it)).collect::<Vec<_>>().join(", ");
+    match processes.len().saturating_sub(MAX_PIDS) {
+        0 => format!("pid {}", printable(&listed)),
+        more => format!("pid {} and {more} more", printable(&listed)),
+    }
+}
+
+/// The processes' pids and the first one's command line, such as `pid 10, 11 (server --port 80)`.
+pub fn list_processes(processes: &[&Process]) -> String {
+    let name = processes.first().map(|it| command_line(it)).unwrap_or_default();
+    let names_differ = processes.iter().any(|it| command_line(it) != name);
+    format!(
+        "{} ({}{})",
+        list_pids(processes),
+        shorten(&printable(&name), 50),
+        if names_differ { ", …" } else { "" }
+    )
+}

@@ -1,0 +1,11 @@
+//! Questions about a snapshot's processes, domains and frames, and sums of their figures.
+//!
+//! The data itself is `memtrace_proto`'s messages, which `proto/memtrace/v1/snapshot.proto` describes.
+
+pub mod domain;
+pub mod frame;
+pub mod gpu;
+pub mod process;
+pub mod sum;
+pub mod timeline;
+pub mod view;

@@ -1,0 +1,13 @@
+//! From snapshots to what a format writes: a smaller snapshot, a diff or a list of leaks.
+
+mod compact;
+pub mod diff;
+pub mod error;
+mod filter;
+pub mod fold;
+pub mod group;
+pub mod leaks;
+pub mod merge;
+pub mod needs;
+pub mod selection;
+mod workers;

@@ -1,0 +1,34 @@
+//! How an output format tells the transforms what to do for it.
+
+use memtrace_proto::Snapshot;
+
+use super::error::Error;
+
+/// What an output format needs of its data. A [`Format`](crate::Format) or a [`DiffFormat`](crate::DiffFormat)
+/// converts into it.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// Keep a single domain. A flame graph adds up all that it is given, and domains count the same bytes.
+    pub(crate) one_domain: bool,
+    /// Hide the frames that `--frames` doesn't ask for.
+    pub(crate) folded_frames: bool,
+    /// Leave `--top` to the format, which also sums the stacks that it doesn't show.
+    pub(crate) every_stack: bool,
+    /// Refuse `--merge-workers`. The addresses of several processes don't fit in one map of memory.
+    pub(crate) separate_processes: bool,
+    /// Record a gap if stacks may have been left out, since later reports will be made from the output.
+    pub(crate) gap_if_filtered: bool,
+    /// The format's own check of the result, before anything is written.
+    pub(crate) check: fn(&Snapshot) -> Result<(), Error>,
+}
+
+impl Needs {
+    pub(crate) const NONE: Self = Self {
+        one_domain: false,
+        folded_frames: false,
+        every_stack: false,
+        separate_processes: false,
+        gap_if_filtered: false,
+        check: |_| Ok(()),
+    };
+}

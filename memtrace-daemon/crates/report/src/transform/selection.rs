@@ -1,0 +1,211 @@
+//! The options that all reports share, and the order in which they are applied.
+
+use std::cmp::Reverse;
+
+use hashbrown::HashMap;
+use memtrace_proto::{Gap, Snapshot};
+use regex_lite::Regex;
+
+use super::{
+    compact::drop_unused_stacks,
+    error::{Error, Reason},
+    filter::{Filter, drop_matching, keep_matching},
+    fold::{Frames, fold},
+    group::Group,
+    needs::Needs,
+    workers::merge_workers,
+};
+use crate::{
+    display::paint::Paint,
+    model::{
+        domain::{DomainKey, primary_domain},
+        view::View,
+    },
+};
+
+/// Which part of a snapshot a report shows, and how. The default is all of it, ranked by live bytes.
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Selection")]
+pub struct Selection {
+    /// Only this process (repeatable)
+    #[arg(long, value_name = "PID")]
+    pub pid: Vec<u32>,
+
+    /// Only processes of this host, among merged files
+    #[arg(long, value_name = "HOST")]
+    pub host: Option<String>,
+
+    /// Only this domain: heap, torch, cuda, pinned, resident or mapped
+    #[arg(long, value_name = "DOMAIN")]
+    pub domain: Option<String>,
+
+    /// Only memory on this device, such as cuda:0 or cpu
+    #[arg(long, value_name = "DEVICE")]
+    pub device: Option<String>,
+
+    /// The figure by which stacks are ranked
+    #[arg(long, value_name = "VIEW", default_value = "live")]
+    pub view: View,
+
+    /// Only the N largest stacks of each domain [default: 10 in text, otherwise all]
+    #[arg(long, value_name = "N")]
+    pub top: Option<usize>,
+
+    /// Which frames are shown; JSON and snapshot files keep all
+    #[arg(long, value_name = "WHICH", default_value = "merged")]
+    pub frames: Frames,
+
+    /// Only stacks with a frame whose function, file:line or module matches this regular expression
+    #[arg(long = "match", value_name = "REGEX", value_parser = Regex::new)]
+    pub matching: Option<Regex>,
+
+    /// Only stacks with no such frame
+    #[arg(long, value_name = "REGEX", value_parser = Regex::new)]
+    pub exclude: Option<Regex>,
+
+    /// Sum the stacks of each line, function or module
+    #[arg(long, value_name = "WHAT", default_value = "stack")]
+    pub group_by: Group,
+
+    /// Show identical workers as one process
+    #[arg(long)]
+    pub merge_workers: bool,
+
+    /// In text, don't shorten stacks or names
+    #[arg(long)]
+    pub whole_stacks: bool,
+
+    /// Whether text is coloured
+    #[arg(skip)]
+    pub paint: Paint,
+}
+
+impl Selection {
+    /// Prepares a snapshot for a [`Format`](crate::Format). It drops what was not asked for, and sorts the usages,
+    /// largest first. The totals of the remaining domains still include the stacks that were dropped.
+    pub fn apply(&self, snapshot: &mut Snapshot, format: impl Into<Needs>) -> Result<(), Error> {
+        let needs = format.into();
+        self.filter(snapshot, needs)?;
+        if needs.gap_if_filtered && (self.top.is_some() || self.has_pattern()) {
+            add_filtered_gap(snapshot);
+        }
+        if self.merge_workers {
+            if needs.separate_processes {
+                return Err(Reason::CannotMergeWorkers.into());
+            }
+            merge_workers(snapshot);
+        }
+        if needs.folded_frames || self.group_by != Group::Stack {
+            self.fold_and_group(snapshot);
+        }
+        snapshot
+            .usages
+            .sort_by_key(|usage| Reverse((self.view.of(usage.counters), View::Allocated.of(usage.counters))));
+        if let Some(top) = self.top.filter(|_| !needs.every_stack) {
+            truncate_each_domain(snapshot, top);
+        }
+        drop_unused_stacks(snapshot);
+        (needs.check)(snapshot)
+    }
+
+    /// Drops the processes, domains and stacks that were not asked for.
+    pub(super) fn filter(&self, snapshot: &mut Snapshot, needs: Needs) -> Result<(), Error> {
+        let asked = Filter {
+            pids: &self.pid,
+            host: self.host.as_deref(),
+            domain: self.domain.as_deref(),
+            device: self.device.as_deref(),
+        };
+        asked.check(snapshot)?;
+        if needs.one_domain && asked.domain.is_none() {
+            let domains = snapshot.processes.iter().flat_map(|process| &process.domains);
+            let primary = primary_domain(domains.filter(|it| asked.keeps_domain(it))).map(str::to_owned);
+            let narrower = Filter { domain: primary.as_deref(), ..asked };
+            if narrower.device.is_some() {
+                // The chosen processes may have the device only in another domain.
+                narrower.check(snapshot)?;
+            }
+            narrower.apply(snapshot);
+        } else {
+            asked.apply(snapshot);
+        }
+        if let Some(pattern) = &self.matching {
+            keep_matching(snapshot, pattern)?;
+        }
+        if let Some(pattern) = &self.exclude {
+            drop_matching(snapshot, pattern);
+        }
+        Ok(())
+    }
+
+    /// Applies `--frames` and `--group-by`.
+    pub(super) fn fold_and_group(&self, snapshot: &mut Snapshot) {
+        fold(snapshot, self.frames);
+        self.group_by.apply(snapshot);
+    }
+
+    /// Whether `--match` or `--exclude` is given.
+    pub(crate) fn has_pattern(&self) -> bool {
+        self.matching.is_some() || self.exclude.is_some()
+    }
+}
+
+fn add_filtered_gap(snapshot: &mut Snapshot) {
+    let detail = "this file was saved with --top, --match or --exclude, so some of its stacks may be missing";
+    let gap = Gap { kind: "filtered".into(), detail: detail.into() };
+    for process in snapshot.processes.iter_mut().filter(|it| !it.gaps.contains(&gap)) {
+        process.gaps.push(gap.clone());
+    }
+}
+
+/// Keeps the first `limit` usages of each domain, over all processes.
+fn truncate_each_domain(snapshot: &mut Snapshot, limit: usize) {
+    let mut usages = std::mem::take(&mut snapshot.usages);
+    let mut counts = HashMap::<_, usize>::new();
+    usages.retain(|usage| {
+        let count = counts.entry(DomainKey::of_usage(snapshot, usage)).or_default();
+        *count += 1;
+        *count <= limit
+    });
+    drop(counts);
+    snapshot.usages = usages;
+}
+
+#[cfg(test)]
+mod tests {
+    use memtrace_proto::sample::sample;
+
+    use super::*;
+    use crate::model::view::Amount;
+
+    fn select(selection: Selection) -> Result<Snapshot, Error> {
+        let mut snapshot = sample();
+        selection.apply(&mut snapshot, Needs::NONE)?;
+        snapshot.validate().unwrap();
+        Ok(snapshot)
+    }
+
+    #[test]
+    fn keeps_the_largest_stack_of_one_process_and_its_totals() {
+        let snapshot = select(Selection { pid: vec![11], top: Some(1), ..Selection::default() }).unwrap();
+        assert_eq!(snapshot.processes, sample().processes[1..]);
+        assert_eq!(snapshot.frames, sample().frames[..3]);
+        let [usage] = &snapshot.usages[..] else { panic!() };
+        assert_eq!((usage.process, View::Live.of(usage.counters)), (0, Amount { bytes: 2 << 20, count: 1 }));
+        assert_eq!(snapshot.stacks[usage.stack as usize].frames, [0, 1, 2]);
+    }
+
+    #[test]
+    fn refuses_what_is_not_there() {
+        let refusal = |selection| select(selection).unwrap_err().to_string();
+        assert!(refusal(Selection { pid: vec![12], ..Selection::default() }).contains("process 12 is not"));
+        assert!(
+            refusal(Selection { domain: Some("hep".into()), ..Selection::default() })
+                .ends_with("It has: heap")
+        );
+        assert!(
+            refusal(Selection { device: Some("cuda:0".into()), ..Selection::default() })
+                .contains("It has: none. After an attach")
+        );
+    }
+}
