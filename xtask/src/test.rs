@@ -41,6 +41,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     };
     say("unit tests");
     test(&["--lib"]).run()?;
+    test(&["--doc"]).run()?;
     // In the profile that xtask itself was built in, so that its dependencies are not compiled again.
     cargo(&["test", "--locked", "--package=xtask", "--example=xtask"]).args(&filter).run()?;
     dist::pack()?;
