@@ -1,5 +1,6 @@
 //! The upper panes: the process tree, and the chosen domain over time.
 
+use memtrace_proto::process;
 use memtrace_report::{
     domain::DomainKey,
     process::{command_line, pid_label, rss, state_label},
@@ -90,10 +91,11 @@ fn draw_tree(screen: &mut Frame, area: Rect, state: &State) {
         let process = &snapshot.processes[row.index];
         let pid = untrusted(&pid_label(process));
         pid_width = pid_width.max(pid.width().min(24) as u16);
-        let label = match state_label(process) {
-            label if process.oom_killed => label.red(),
-            label if label == "running" => label.into(),
-            label => label.dim(),
+        let label = state_label(process);
+        let label = match process.state() {
+            _ if process.oom_killed => label.red(),
+            process::State::Running | process::State::Unspecified => label.into(),
+            _ => label.dim(),
         };
         let mark = if process.gaps.is_empty() { "" } else { "! " };
         let name = vec![row.branches.clone().dim(), mark.yellow(), untrusted(&command_line(process))];
@@ -108,6 +110,7 @@ fn draw_tree(screen: &mut Frame, area: Rect, state: &State) {
     let block = pane("Processes".bold()).title_bottom(Line::from(hidden.dim()).right_aligned());
     let table = Table::new(rows, widths).header(header).column_spacing(2).block(block);
     let chosen = state.tree.iter().position(|row| Some(snapshot.processes[row.index].id) == state.process);
+    // The first row is that of all processes.
     let mut cursor = TableState::new().with_selected(chosen.map_or(0, |at| at + 1));
     screen.render_stateful_widget(
         table.highlight_symbol("› ").row_highlight_style(Style::new().bold()),

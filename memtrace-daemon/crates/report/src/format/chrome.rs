@@ -43,7 +43,11 @@ fn counter_events(process: &Process, domain: &Domain) -> Vec<Value> {
     if domain.estimated {
         name += " (estimated)";
     }
-    let event = |time_ns, bytes: u64| json!({"ph": COUNTER, "name": name, "pid": track(process), "ts": microseconds(time_ns), "args": {"bytes": bytes}});
+    let pid = track(process);
+    let event = |time_ns, bytes: u64| {
+        let time = microseconds(time_ns);
+        json!({"ph": COUNTER, "name": name, "pid": pid, "ts": time, "args": {"bytes": bytes}})
+    };
     // A counter has one value at a time. So show each interval's maximum, and from halfway through its last value.
     let points = timeline.start_ns.iter().zip(&timeline.max_bytes).zip(&timeline.end_bytes);
     let halfway = |start: u64| start.saturating_add(timeline.interval_ns / 2);

@@ -66,6 +66,7 @@ fn gaps(info: &Info, processes: &[Process]) -> Vec<Value> {
 pub fn rows(diff: &Diff) -> Vec<Row<'_>> {
     let rows = diff.domains.iter().enumerate().flat_map(|(domain, it)| {
         it.changes.iter().map(move |change| Row {
+            // The page ignores it, since a change is a sum over processes.
             process: 0,
             domain,
             stack: change.stack,

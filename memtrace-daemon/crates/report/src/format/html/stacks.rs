@@ -55,7 +55,7 @@ pub struct Stacks<'a> {
 #[derive(Default, Serialize)]
 pub struct Table<'a> {
     frames: Vec<&'a Line>,
-    /// A run of frame_indexes for each stack: 1 if it was unwound by frame pointers, how many outer frames it shares with
+    /// A run of numbers for each stack: 1 if it was unwound by frame pointers, how many outer frames it shares with
     /// the stack before it, how many more it has, and the indexes of those.
     stacks: Vec<u32>,
     /// The sum of the stacks' depths.

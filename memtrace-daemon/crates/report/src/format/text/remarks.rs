@@ -28,11 +28,13 @@ pub fn write_gaps(
     layout: &Layout,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let mut by_gap = BTreeMap::<_, Vec<_>>::new();
+    let mut by_kind = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
     for process in processes {
-        process.gaps.iter().for_each(|gap| by_gap.entry((&gap.kind, &gap.detail)).or_default().push(process));
+        for gap in &process.gaps {
+            by_kind.entry(&gap.kind).or_default().entry(&gap.detail).or_default().push(process);
+        }
     }
-    if by_gap.is_empty() && info.lost_events == 0 && info.folded_gaps.is_empty() {
+    if by_kind.is_empty() && info.lost_events == 0 && info.folded_gaps.is_empty() {
         return Ok(());
     }
     let mark = layout.paint.warning("!");
@@ -42,14 +44,14 @@ pub fn write_gaps(
     }
     info.folded_gaps.iter().try_for_each(|gap| writeln!(out, "{mark} {}", printable(&gap.detail)))?;
     // Show the commonest gap of every kind before the second of any, so that the limit hides no kind.
-    let mut gaps: Vec<_> = by_gap.into_iter().collect();
-    gaps.sort_by_key(|((kind, _), affected)| (*kind, Reverse(affected.len())));
-    let mut ranked: Vec<_> = gaps
-        .chunk_by(|((kind_a, _), _), ((kind_b, _), _)| kind_a == kind_b)
-        .flat_map(|kind| kind.iter().enumerate())
-        .collect();
-    ranked.sort_by_key(|(rank, _)| *rank);
-    for (_, ((_, detail), affected)) in ranked.iter().take(layout.max_gaps) {
+    let mut gaps = Vec::new();
+    for by_detail in by_kind.into_values() {
+        let mut commonest_first = Vec::from_iter(by_detail);
+        commonest_first.sort_by_key(|(_, affected)| Reverse(affected.len()));
+        gaps.extend(commonest_first.into_iter().enumerate());
+    }
+    gaps.sort_by_key(|(rank_in_kind, _)| *rank_in_kind);
+    for (_, (detail, affected)) in gaps.iter().take(layout.max_gaps) {
         writeln!(out, "{mark} {}: {}", list_pids(affected), printable(detail))?;
     }
     match gaps.len().saturating_sub(layout.max_gaps) {

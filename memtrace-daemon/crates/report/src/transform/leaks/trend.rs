@@ -177,8 +177,8 @@ impl Trend {
             return None;
         }
 
-        // Growth has stopped if the rate from some rise up to the end is far below the usual one. The latest rises don't
-        // count here, since the next one may just be due.
+        // Growth has stopped if the rate from some rise up to the end is far below the usual one. The latest rises
+        // don't count here, since the next one may just be due.
         let rises: Vec<_> =
             risen.iter().map(|&at| Rise { time: points[at].time, floor: highs[at] }).collect();
         let lately = ((to - began) / 5.0)
