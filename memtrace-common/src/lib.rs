@@ -12,6 +12,7 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod calls;
+pub mod end;
 pub mod hash;
 pub mod maps;
 pub mod offsets;

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::PAGE_SIZE;
+use crate::{PAGE_SIZE, end};
 
 /// A thread's stack, as far as it can be read.
 pub trait Memory {
@@ -141,11 +141,9 @@ impl Hijacks {
     }
 }
 
-/// Moves `registers` to the caller's frame. Returns [`end::WALKING`](crate::record::end), or why there is none.
+/// Moves `registers` to the caller's frame. Returns [`end::WALKING`], or why there is none.
 #[inline(always)]
 pub fn step(registers: &mut Registers, rule: Rule, memory: &mut impl Memory) -> u32 {
-    use crate::record::end;
-
     let mut rule = rule;
     if rule.base == base::FRAME_POINTER {
         // Only the first frame pointer must lie just above rsp. Later ones may point anywhere, since Go's chain leads
@@ -217,7 +215,6 @@ fn leave_signal_handler(registers: &mut Registers, memory: &mut impl Memory) -> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::end;
 
     impl Memory for &[(u64, u64)] {
         fn word(&mut self, address: u64) -> Option<u64> {

@@ -78,7 +78,6 @@ pub fn sent_epoch() -> u64 {
 /// Counts one event that the daemon will never see.
 #[inline(never)]
 pub fn count_loss(image: u64, cause: Loss) {
-    increment(COUNTERS.get_ptr_mut(counter::LOST));
     if LOSSES.get_ptr_mut(image).is_none() {
         // If this fails, another CPU got there first, or the map is full and only the total counts.
         #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would be on the stack")]
@@ -86,4 +85,6 @@ pub fn count_loss(image: u64, cause: Loss) {
     }
     let index = opaque(cause as u64).min(Loss::ALL.len() as u64 - 1) as usize;
     increment(LOSSES.get_ptr_mut(image).map(|losses| losses.cast::<u64>().wrapping_add(index)));
+    // Last, because the daemon only reads the images' counts when this one has changed.
+    increment(COUNTERS.get_ptr_mut(counter::LOST));
 }

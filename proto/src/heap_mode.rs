@@ -13,6 +13,11 @@ pub enum HeapMode {
 }
 
 impl HeapMode {
+    /// Whether malloc is probed.
+    pub fn is_on(self) -> bool {
+        self != Self::Off
+    }
+
     /// Its name in messages and on the command line.
     pub fn name(self) -> &'static str {
         match self {

@@ -9,9 +9,12 @@ use super::{
 
 pub const CRATE: &str = "memtrace-core";
 
-const FORBIDDEN_CRATES: &[&str] = &["aya", "libc", "nix", "procfs", "rustix", "tokio"];
+const FORBIDDEN_CRATES: &[&str] = &["aya", "nix", "procfs", "rustix", "tokio"];
 const FORBIDDEN_STD_MODULES: &[&str] = &["env", "fs", "io", "net", "process", "thread"];
 const FORBIDDEN_TYPES: &[&str] = &["Instant", "Mutex", "SystemTime"];
+
+/// All that it may use of libc. They give freed pages back to the system, which is the work of an allocator and no I/O.
+const ALLOWED_IN_LIBC: &[&str] = &["madvise", "MADV_DONTNEED"];
 
 const ADVICE: &str = "Take what is needed as an event, or return an effect";
 
@@ -30,6 +33,7 @@ pub fn forbidden_dependencies(manifest: &Manifest) -> Vec<String> {
 
 fn is_forbidden(segments: &[String]) -> bool {
     matches!(segments, [root, module, ..] if root == "std" && FORBIDDEN_STD_MODULES.contains(&&**module))
+        || matches!(segments, [root, item, ..] if root == "libc" && !ALLOWED_IN_LIBC.contains(&&**item))
         || segments.iter().any(|segment| FORBIDDEN_TYPES.contains(&&**segment))
 }
 

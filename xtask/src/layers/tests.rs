@@ -140,12 +140,13 @@ fn the_core_has_no_io_clock_or_thread() {
         "fn f() { ::std::thread::yield_now() }",
         "fn f() { dbg!(std::process::id()) }",
         "use std::time::Instant as Time;",
+        "use libc::read;",
         "use std::sync::*; struct S(Arc<Mutex<u8>>);",
     ] {
         assert!(matches!(&violations(source)[..], [only] if only.starts_with("lib.rs:1: ")), "{source}");
     }
     assert!(violations("use std::time::Duration; use crate::process::Process;").is_empty());
 
-    let dependencies = [("libc", Normal), ("aya-obj", Normal), ("hashbrown", Normal), ("nix", Development)];
+    let dependencies = [("rustix", Normal), ("aya-obj", Normal), ("hashbrown", Normal), ("nix", Development)];
     assert_eq!(purity::forbidden_dependencies(&manifest(purity::CRATE, &dependencies)).len(), 2);
 }

@@ -1,0 +1,92 @@
+//! What the records of allocator calls do to an image's books.
+
+use memtrace_common::{
+    record::{Block, NO_STACK, Paging, Report, flag, report},
+    site::domain,
+};
+
+use crate::{
+    domain::Outcome,
+    file::MappedFile,
+    ledger::At,
+    process::Image,
+    stack::{Cut, StackRef, StackStore},
+};
+
+fn stack_of(image: &Image, stacks: &mut StackStore, at: At, id: u64) -> StackRef {
+    image.stacks.get(at.thread, id).cloned().unwrap_or_else(|| stacks.empty(Cut::Behind))
+}
+
+/// Its name may have a version, or the hash that a wheel's builder adds.
+fn is_torchs_allocator(file: &MappedFile) -> bool {
+    file.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libc10_cuda"))
+}
+
+/// A small block is taken to show that this much around it is the allocator's.
+const BLOCK_REACH: u64 = 64 << 10;
+
+pub fn paging(image: &mut Image, stacks: &mut StackStore, at: At, record: &Paging) {
+    let stack = (record.stack != NO_STACK).then(|| stack_of(image, stacks, at, record.stack));
+    image.memory.space.apply(at, record, stack.as_ref());
+}
+
+#[inline]
+pub fn outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Block, sample_interval: u64) {
+    let header = &block.header;
+    let address = block.address;
+    if header.domain() == domain::HEAP {
+        let unknown;
+        let stack = match image.stacks.get(at.thread, block.stack) {
+            Some(stack) => stack,
+            None => {
+                unknown = stacks.empty(Cut::Behind);
+                &unknown
+            }
+        };
+        let heap = &mut image.memory.heap;
+        if header.flags & flag::ENDS_RESIZE != 0 {
+            heap.end_resize(at, address != 0);
+        }
+        let reach = match header.flags & flag::SAMPLED {
+            _ if address == 0 => return heap.fail(stack),
+            0 => {
+                heap.allocate(at, stack, address, block.size);
+                BLOCK_REACH
+            }
+            _ => {
+                heap.allocate_sample(at, stack, address, block.size, sample_interval);
+                BLOCK_REACH.max((4 * sample_interval).next_power_of_two())
+            }
+        };
+        return image.memory.space.note_block(address, block.size, reach);
+    }
+    let stack = stack_of(image, stacks, at, block.stack);
+    let call = Outcome {
+        domain: header.domain(),
+        address,
+        size: block.size,
+        out_of_memory: header.flags & flag::OUT_OF_MEMORY != 0,
+        by_torch: image.code.calling_file(&stack).is_some_and(is_torchs_allocator),
+        seen_from_start: header.domain() == domain::RUNTIME && image.has_had_device_probes(),
+        stack: &stack,
+    };
+    image.memory.allocate(at, &call);
+}
+
+pub fn report(image: &mut Image, stacks: &mut StackStore, at: At, record: &Report) {
+    let stack = (record.stack != NO_STACK).then(|| stack_of(image, stacks, at, record.stack));
+    let memory = &mut image.memory;
+    let arguments = record.arguments;
+    let unseen = stacks.empty(Cut::Unseen);
+    match record.what as u8 {
+        report::USAGE => memory.report_usage(at, arguments, stack.as_ref(), &unseen),
+        report::TRACE => memory.report_trace(at, arguments, stack.as_ref()),
+        report::REQUEST => memory.report_request(at, arguments),
+        report::OUT_OF_MEMORY => {
+            memory.report_out_of_memory(at, arguments, stack.as_ref().unwrap_or(&unseen), &unseen)
+        }
+        report::DEVICE_SELECTED => memory.select_device(at, arguments[0] as u32),
+        report::DEVICE_NAMED => memory.name_device(at, arguments[0] as u32),
+        _ => {}
+    }
+}

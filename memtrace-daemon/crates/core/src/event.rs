@@ -1,0 +1,72 @@
+//! What the engine is told, besides the kernel's records.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use memtrace_common::maps::Losses;
+
+use crate::{
+    FileId, ImageId, TreeId,
+    domain::Rss,
+    file::{Allocators, MappedFile, Part},
+    question::{Answer, Ticket},
+};
+
+pub enum Event {
+    /// Comes after each batch of records, several times a second.
+    Tick {
+        /// Every record from before this moment has been given to the engine.
+        complete_until: u64,
+        /// About how much memory the daemon's names of frames take.
+        names_weight: usize,
+    },
+    Answer(Ticket, Answer),
+    /// The parked records take too much memory, so no answer is to be waited for any longer.
+    StopWaiting,
+    /// The eBPF programs have dropped more events. These are their counts since the start. They must come before the
+    /// records that were sent after the loss.
+    Losses {
+        total: u64,
+        by_image: HashMap<ImageId, Losses>,
+    },
+    /// The kernel has skipped the programs for this many more events, of any process on the machine.
+    SkippedRuns(u64),
+    /// A part of a file has been searched for allocators.
+    Inspected(Arc<MappedFile>, Part, Arc<Allocators>),
+    /// These idle files are deleted, or would crowd their disks if they were. They are to be closed at once.
+    FilesInTheWay(Vec<FileId>),
+    LookedUp(LookedUp),
+    Audited(Audited),
+    /// The kernel no longer follows this image.
+    Evicted(ImageId),
+    IncidentsSaved,
+}
+
+/// What `/proc` said of a process while it still ran this image.
+#[derive(Debug)]
+pub struct LookedUp {
+    pub image: ImageId,
+    pub time: u64,
+    pub rss: Option<Rss>,
+    pub details: Option<Details>,
+}
+
+/// What a process can change about itself with no record.
+#[derive(Debug, Default)]
+pub struct Details {
+    /// As it is now. A server may have overwritten it with a title.
+    pub command: Vec<String>,
+    pub cgroup: Option<Arc<str>>,
+    pub uid: Option<u32>,
+    /// See [`Identity::owner`](crate::process::Identity::owner).
+    pub owner: Option<u32>,
+}
+
+/// The result of [`Effect::Audit`](crate::effect::Effect::Audit).
+#[derive(Debug)]
+pub struct Audited {
+    /// Those of the given images that the kernel doesn't follow.
+    pub gone: Vec<ImageId>,
+    /// The pid, image and tree of the processes that it follows. One that starts or ends meanwhile may hide others.
+    pub followed: Vec<(u32, ImageId, TreeId)>,
+}

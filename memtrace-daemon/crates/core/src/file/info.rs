@@ -1,0 +1,53 @@
+//! What the daemon reads from a file as it opens it.
+
+use std::ops::Range;
+
+use memtrace_common::{maps::FileStamp, python::Interpreter};
+
+use super::Segments;
+
+/// What a file holds, apart from its allocators, which take much longer to find.
+#[derive(Debug, Default)]
+pub struct FileInfo {
+    /// Names these contents of this inode. A file that is renamed or opened again keeps it, and an overwritten one doesn't.
+    pub serial: u64,
+    /// As it was when it was first opened.
+    pub stamp: FileStamp,
+    /// See [`Mapping::inode`](memtrace_common::record::Mapping::inode).
+    pub inode: u64,
+    pub build_id: Option<Vec<u8>>,
+    pub is_32_bit: bool,
+    pub segments: Segments,
+    pub python: Python,
+    /// Whether it looks able to switch stacks from a timer's signal handler. If that interrupts a call that has a return
+    /// probe, the kernel kills the process.
+    pub switches_stacks: bool,
+}
+
+impl FileInfo {
+    /// Whether both are the same file on disk, so that a probe on either is a probe on both. One must be open.
+    pub fn shares_inode(&self, other: &Self) -> bool {
+        (self.inode, self.stamp.inode) == (other.inode, other.stamp.inode)
+    }
+}
+
+/// Whether a file is a Python interpreter.
+#[derive(Debug, Default)]
+pub enum Python {
+    #[default]
+    No,
+    /// It is one whose frames can't be read, for this reason.
+    Unreadable(String),
+    Build(Box<PythonBuild>),
+}
+
+/// One build of CPython.
+#[derive(Debug)]
+pub struct PythonBuild {
+    pub interpreter: Interpreter,
+    /// As in 3.`minor`.
+    pub minor: u8,
+    pub free_threaded: bool,
+    /// The addresses of the function that evaluates bytecode, as the file counts them.
+    pub evaluator: Range<u64>,
+}

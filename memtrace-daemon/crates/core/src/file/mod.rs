@@ -1,0 +1,21 @@
+//! The programs and libraries that processes map: what is known of each, who uses it, and whether it has probes.
+
+mod coverage;
+mod info;
+mod mapped;
+mod mappings;
+mod segments;
+mod table;
+mod used;
+mod users;
+
+pub use self::{
+    coverage::{Allocators, Coverage, Part},
+    info::{FileInfo, Python, PythonBuild},
+    mapped::MappedFile,
+    mappings::{Mapping, Mappings},
+    segments::{Segment, Segments},
+    used::UsedFile,
+    users::Expected,
+};
+pub(crate) use self::{table::FileTable, users::FileUsers};

@@ -1,0 +1,42 @@
+//! How offsets in an ELF file relate to the addresses that its symbols and tables use.
+
+use std::ops::Range;
+
+/// A part of a file that is loaded in one piece.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub offset: u64,
+    pub len: u64,
+    pub address: u64,
+    pub executable: bool,
+}
+
+/// Empty for a file that is no ELF file for this machine.
+#[derive(Clone, Debug, Default)]
+pub struct Segments(pub Vec<Segment>);
+
+impl Segments {
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        let segment = self.0.iter().find(|segment| offset.wrapping_sub(segment.offset) < segment.len)?;
+        segment.address.checked_add(offset.wrapping_sub(segment.offset))
+    }
+
+    /// The addresses of each executable segment, and its offset.
+    pub fn code(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.0
+            .iter()
+            .filter(|it| it.executable)
+            .map(|it| (it.address..it.address.saturating_add(it.len), it.offset))
+    }
+
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        self.extent(address).map(|(offset, _)| offset)
+    }
+
+    /// The offset of `address`, and how many bytes of its segment follow.
+    pub fn extent(&self, address: u64) -> Option<(u64, u64)> {
+        let segment = self.0.iter().find(|segment| address.wrapping_sub(segment.address) < segment.len)?;
+        let inside = address.wrapping_sub(segment.address);
+        Some((segment.offset.checked_add(inside)?, segment.len - inside))
+    }
+}

@@ -1,0 +1,178 @@
+//! The books of a domain whose memory comes in blocks.
+
+use std::hash::Hash;
+
+use hashbrown::HashMap;
+use memtrace_common::hash::{SEED, mix};
+
+use super::{Accounts, Amount, At, MergePlan, accounts::Charge, blocks::Blocks};
+
+const SIZE_BITS: u32 = 48;
+const SAMPLED: u64 = 1 << SIZE_BITS;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Block {
+    /// Its size; [`SAMPLED`]; and above that, a serial number that tells it from earlier blocks at its address.
+    bits: u64,
+    charge: Charge,
+}
+
+#[derive(Default)]
+struct Thread {
+    /// Its last two allocations.
+    recent: [(u64, Block); 2],
+    /// The address that it is resizing, and the block there if we know it.
+    resizing: Option<(u64, Option<Block>)>,
+    /// What it last freed. `operator delete` passes that on to `free`.
+    freed: u64,
+}
+
+/// The books, for stacks that are named by an `S`.
+pub struct Books<S> {
+    pub accounts: Accounts<S>,
+    blocks: Blocks<Block>,
+    threads: HashMap<u32, Thread>,
+    serial: u64,
+    /// The mean bytes between samples, once there has been one.
+    interval: u64,
+}
+
+impl<S> Default for Books<S> {
+    fn default() -> Self {
+        let (accounts, blocks, threads) = Default::default();
+        Self { accounts, blocks, threads, serial: 0, interval: 0 }
+    }
+}
+
+impl<S: Clone + Eq + Hash> Books<S> {
+    #[inline]
+    pub fn allocate(&mut self, at: At, stack: &S, address: u64, size: u64) {
+        self.add(at, stack, address, size.min(SAMPLED - 1));
+    }
+
+    /// For a block that had a chance of its size over `interval` of being traced.
+    pub fn allocate_sample(&mut self, at: At, stack: &S, address: u64, size: u64, interval: u64) {
+        self.interval = interval;
+        self.add(at, stack, address, size.min(SAMPLED - 1) | SAMPLED);
+    }
+
+    #[inline]
+    fn add(&mut self, at: At, stack: &S, address: u64, bits: u64) {
+        self.serial += 1;
+        let bits = bits | self.serial << (SIZE_BITS + 1);
+        // First, or the two would count towards a peak together.
+        if let Some(replaced) = self.blocks.remove(address) {
+            self.subtract(at.time, address, replaced, false);
+        }
+        let block =
+            Block { bits, charge: self.accounts.add(at.time, stack, None, self.amount(address, bits)) };
+        self.blocks.insert(address, block);
+        let thread = self.threads.entry(at.thread).or_default();
+        (thread.recent, thread.freed) = ([(address, block), thread.recent[0]], 0);
+    }
+
+    /// What a block stands for.
+    #[inline]
+    fn amount(&self, address: u64, bits: u64) -> Amount {
+        let size = bits % SAMPLED;
+        if bits & SAMPLED == 0 || size >= self.interval {
+            return Amount { bytes: size, count: 1 };
+        }
+        // The count is rounded up or down at random, which keeps its mean.
+        let dither = mix(mix(SEED, address), bits) % size.max(1);
+        Amount {
+            bytes: if size == 0 { 0 } else { self.interval },
+            count: (self.interval + dither) / size.max(1),
+        }
+    }
+
+    pub fn holds(&self, address: u64) -> bool {
+        self.blocks.contains(address)
+    }
+
+    #[inline]
+    pub fn free(&mut self, at: At, address: u64) {
+        let block = self.blocks.remove(address);
+        self.release(at, address, block);
+    }
+
+    /// Counts a call that returned no block.
+    pub fn fail(&mut self, stack: &S) {
+        self.accounts.fail(stack, None);
+    }
+
+    /// Sets a block aside. It stays live, but another thread may be given its address before the resize returns.
+    pub fn begin_resize(&mut self, at: At, address: u64) {
+        // If the end of the last one was lost, it most likely succeeded.
+        self.end_resize(at, true);
+        self.threads.entry(at.thread).or_default().resizing = Some((address, self.blocks.remove(address)));
+    }
+
+    /// Releases the block that was set aside, or puts it back.
+    pub fn end_resize(&mut self, at: At, released: bool) {
+        let Some((address, block)) =
+            self.threads.get_mut(&at.thread).and_then(|thread| thread.resizing.take())
+        else {
+            return;
+        };
+        match block {
+            _ if released => self.release(at, address, block),
+            Some(block) if self.holds(address) => self.subtract(at.time, address, block, false),
+            Some(block) => drop(self.blocks.insert(address, block)),
+            None => {}
+        }
+    }
+
+    pub fn end_thread(&mut self, at: At) {
+        self.end_resize(at, false);
+        self.threads.remove(&at.thread);
+    }
+
+    /// Forgets the blocks, and keeps the figures as they are. Returns the addresses of the sampled ones.
+    pub fn freeze(&mut self) -> Vec<u64> {
+        self.threads.clear();
+        let blocks = std::mem::take(&mut self.blocks);
+        let sampled =
+            blocks.iter().filter(|(_, block)| block.bits & SAMPLED != 0).map(|&(address, _)| address);
+        if self.interval == 0 { Vec::new() } else { sampled.collect() }
+    }
+
+    pub fn merge(&mut self, plan: &mut impl MergePlan<S>) {
+        let Some(renumbering) = self.accounts.merge(plan) else { return };
+        let of_threads = self.threads.values_mut().flat_map(|Thread { recent, resizing, .. }| {
+            recent
+                .iter_mut()
+                .map(|(_, block)| block)
+                .chain(resizing.iter_mut().filter_map(|(_, block)| block.as_mut()))
+        });
+        self.blocks.values_mut().chain(of_threads).for_each(|block| renumbering.apply(&mut block.charge));
+    }
+
+    pub fn block_count(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// About how much memory they take.
+    pub fn weight(&self) -> usize {
+        self.blocks.weight() + self.accounts.weight()
+    }
+
+    #[inline]
+    fn release(&mut self, at: At, address: u64, block: Option<Block>) {
+        let thread = self.threads.entry(at.thread).or_default();
+        let again = std::mem::replace(&mut thread.freed, address) == address;
+        match block {
+            Some(block) => {
+                // What came between two samples is not known.
+                let temporary = block.bits & SAMPLED == 0 && thread.recent.contains(&(address, block));
+                self.subtract(at.time, address, block, temporary);
+            }
+            None => self.accounts.unknown_frees += u64::from(!again && self.interval == 0),
+        }
+    }
+
+    #[inline]
+    fn subtract(&mut self, time: u64, address: u64, block: Block, temporary: bool) {
+        self.accounts.subtract(time, block.charge, self.amount(address, block.bits), temporary);
+    }
+}

@@ -1,0 +1,21 @@
+//! How an image's heap has been traced over time.
+
+use crate::HeapMode;
+
+/// The modes that have gone into the figures of a heap, and when it was turned on and off.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HeapHistory {
+    pub was_traced: bool,
+    pub was_sampled: bool,
+    /// When it was last turned on as the process ran.
+    pub started: Option<u64>,
+    /// When it was turned off, if it still is.
+    pub stopped: Option<u64>,
+}
+
+impl HeapHistory {
+    pub(super) fn add(&mut self, mode: HeapMode) {
+        self.was_traced |= mode.is_on();
+        self.was_sampled |= mode == HeapMode::Sampled;
+    }
+}

@@ -1,0 +1,99 @@
+//! What is read out of an image: all that a snapshot needs, or only its totals.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use hashbrown::HashSet;
+use memtrace_common::maps::Losses;
+
+use super::{Attach, End, Gap, Gaps, HeapHistory, Identity, JitCode, OutsideHeap, missing::Evidence};
+use crate::{
+    FileId,
+    domain::{Domain, DomainSummary, RssHistory},
+    file::UsedFile,
+    ledger::{Account, Counters, MergePlan},
+    stack::StackRef,
+};
+
+/// All that a snapshot needs of an image.
+#[derive(Clone)]
+pub struct Summary {
+    pub identity: Identity,
+    /// How and when it ended.
+    pub end: Option<(End, u64)>,
+    pub losses: Losses,
+    /// How many events the kernel has kept from the programs while it ran, of any process on the machine.
+    pub skipped_runs: u64,
+    pub is_python: bool,
+    /// Those that were noted as they came about. [`Self::all_gaps`] has the rest too.
+    pub(super) gaps: Gaps,
+    pub heap: HeapHistory,
+    pub(super) attach: Attach,
+    pub rss: RssHistory,
+    /// The resident bytes in the heap's arenas.
+    pub allocator_pages: u64,
+    pub outside_heap: Option<OutsideHeap>,
+    pub jit: Option<Arc<JitCode>>,
+    pub domains: Vec<DomainSummary>,
+    pub files: Vec<UsedFile>,
+}
+
+impl Summary {
+    pub fn accounts(&self) -> impl Iterator<Item = &Account<StackRef>> + Clone {
+        self.domains.iter().flat_map(|domain| &domain.statement.accounts)
+    }
+
+    /// Every gap that is known before its frames are named.
+    pub fn all_gaps(&self) -> Vec<Gap> {
+        let evidence = Evidence {
+            noted: &self.gaps,
+            heap: self.heap,
+            attach: self.attach,
+            losses: self.losses,
+            skipped_runs: self.skipped_runs,
+            uses_torch: self.domains.iter().any(|it| matches!(it.domain, Domain::Torch(_))),
+        };
+        let accounts = self
+            .domains
+            .iter()
+            .flat_map(|it| it.statement.accounts.iter().map(|account| (it.domain, account)));
+        evidence.gaps(self.files.iter(), accounts)
+    }
+
+    pub(crate) fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
+        self.domains.iter_mut().for_each(|domain| domain.statement.merge(plan));
+    }
+
+    /// Every stack that it refers to. One can come up many times.
+    pub fn stacks(&self) -> impl Iterator<Item = &StackRef> {
+        self.domains.iter().flat_map(DomainSummary::stacks)
+    }
+
+    /// The addresses of its frames that are in no file.
+    pub fn anonymous_frames(&self) -> BTreeSet<u64> {
+        self.stacks().flat_map(|stack| stack.anonymous()).collect()
+    }
+
+    pub fn files_in_stacks(&self) -> HashSet<FileId> {
+        let stacks: HashSet<_> = self.stacks().collect();
+        stacks.into_iter().flat_map(|stack| &stack.frames).filter_map(|frame| frame.file()).collect()
+    }
+}
+
+/// What the metrics need of a running image. Unlike a [`Summary`], it has no copy of any account.
+pub struct Totals {
+    pub identity: Identity,
+    pub heap: HeapHistory,
+    pub rss: Option<u64>,
+    pub lost_events: u64,
+    pub domains: Vec<DomainTotals>,
+    pub gaps: Vec<Gap>,
+}
+
+/// The figures of a whole domain.
+pub struct DomainTotals {
+    pub domain: Domain,
+    pub counters: Counters,
+    pub unknown_frees: u64,
+    /// What PyTorch has reserved, if this is one of its GPUs.
+    pub reserved: Option<u64>,
+}

@@ -1,0 +1,34 @@
+//! The parts of a stack that the kernel has copied out.
+
+use memtrace_common::x86_64::Memory;
+
+#[derive(Default)]
+pub struct Pages {
+    /// The address and the contents of each stretch with no hole in it.
+    stretches: Vec<(u64, Vec<u8>)>,
+    /// The last address that was asked for and not there.
+    pub missing: u64,
+}
+
+impl Pages {
+    pub fn add(&mut self, address: u64, bytes: &[u8]) {
+        match self.stretches.last_mut() {
+            Some((start, earlier)) if address.wrapping_sub(*start) == earlier.len() as u64 => {
+                earlier.extend_from_slice(bytes)
+            }
+            _ => self.stretches.push((address, bytes.into())),
+        }
+    }
+}
+
+impl Memory for Pages {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        let word = self.stretches.iter().find_map(|(start, bytes)| {
+            bytes.get(address.checked_sub(*start)? as usize..)?.first_chunk().copied()
+        });
+        if word.is_none() {
+            self.missing = address;
+        }
+        word.map(u64::from_ne_bytes)
+    }
+}

@@ -1,0 +1,91 @@
+//! The stacks, and the parts of stacks, that the kernel has sent for one image.
+
+use hashbrown::HashMap;
+use memtrace_common::record::{self, COPIED_STACK, Header, StackPage, Walk};
+
+use super::{Pages, StackRef, python::Codes};
+
+/// What a thread has sent ahead of a walk.
+#[derive(Default)]
+pub struct Parts {
+    time: u64,
+    pub pages: Pages,
+    pub python: Vec<record::PythonFrame>,
+}
+
+/// The stacks that one image's records can refer to.
+#[derive(Default)]
+pub struct ImageStacks {
+    /// With the time at which each was last sent.
+    by_id: HashMap<u64, (StackRef, u64)>,
+    /// By thread.
+    parts: HashMap<u32, Parts>,
+    /// By thread, the stack from its last copy.
+    copied: HashMap<u32, StackRef>,
+    pub codes: Codes,
+}
+
+impl ImageStacks {
+    pub fn get(&self, tid: u32, id: u64) -> Option<&StackRef> {
+        if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(&id).map(|(stack, _)| stack) }
+    }
+
+    /// Parts with another time belong to a walk that was never sent.
+    fn parts(&mut self, header: &Header) -> &mut Parts {
+        let parts = self.parts.entry(header.tid).or_default();
+        if parts.time != header.time {
+            *parts = Parts { time: header.time, ..Parts::default() };
+        }
+        parts
+    }
+
+    pub fn take_parts(&mut self, header: &Header) -> Parts {
+        self.parts.remove(&header.tid).filter(|parts| parts.time == header.time).unwrap_or_default()
+    }
+
+    /// Undoes [`Self::take_parts`], for a walk that has to wait.
+    pub fn put_back(&mut self, header: &Header, parts: Parts) {
+        self.parts.insert(header.tid, parts);
+    }
+
+    /// From now on, records name `stack` by the id of `walk`.
+    pub fn define(&mut self, walk: &Walk, stack: StackRef) {
+        self.by_id.insert(walk.id, (stack, walk.header.time));
+    }
+
+    /// From now on, the thread's records name `stack` by [`COPIED_STACK`].
+    pub fn set_copied(&mut self, tid: u32, stack: StackRef) {
+        self.copied.insert(tid, stack);
+    }
+
+    pub fn add_page(&mut self, page: &StackPage, bytes: &[u8]) {
+        self.parts(&page.header).pages.add(page.address, bytes);
+    }
+
+    pub fn add_python_frames(&mut self, header: &Header, frames: &[record::PythonFrame]) {
+        self.parts(header).python = frames.into();
+    }
+
+    pub fn end_thread(&mut self, tid: u32) {
+        self.parts.remove(&tid);
+        self.copied.remove(&tid);
+        self.codes.end_thread(tid);
+    }
+
+    /// About how much memory the ids take, without their stacks.
+    pub fn weight(&self) -> usize {
+        self.by_id.capacity() * 25
+    }
+
+    /// The same for their stacks, which can't be dropped while the kernel may use the ids.
+    pub fn weight_of_stacks(&self) -> usize {
+        self.by_id.values().map(|(stack, _)| stack.weight()).sum()
+    }
+
+    /// Drops the ids that were last sent before `time`. The kernel must have been told to send them again.
+    pub fn forget_before(&mut self, time: u64) {
+        self.by_id.retain(|_, (_, sent)| *sent >= time);
+        self.by_id.shrink_to_fit();
+        self.codes.forget_before(time);
+    }
+}

@@ -1,0 +1,229 @@
+//! Finishing the walks that the kernel could not, and joining their native and Python frames.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use memtrace_common::{
+    MAX_FRAMES, MAX_STACK_COPY,
+    record::{self, CodePiece, Walk, end},
+    x86_64::{Rule, base, step},
+};
+
+use super::rules::{Miss, Rules};
+use crate::{
+    FileId,
+    effect::{Effect, Effects},
+    file::Mappings,
+    process::{Identity, Image, JitCode},
+    question::{Constant, Question},
+    stack::{Cut, Frame, Pages, Place, PythonFrame, PythonText, Stack, StackRef, StackStore},
+};
+
+#[derive(Default)]
+pub struct Unwinder {
+    pub stacks: StackStore,
+    pub rules: Rules,
+    /// The answers to [`Question::Constant`] since the last sweep.
+    constants: HashMap<Constant, Option<PythonText>>,
+}
+
+impl Unwinder {
+    pub fn add_code_piece(
+        &mut self,
+        image: &mut Image,
+        piece: &CodePiece,
+        bytes: &[u8],
+    ) -> Result<(), Question> {
+        let Some((file, loaded)) = &image.code.python else { return Ok(()) };
+        let Some(build) = file.python_build() else { return Ok(()) };
+        let text = match piece.width {
+            // The kernel could not read it.
+            0 => {
+                let address = piece.address.wrapping_sub(loaded.anchor).wrapping_add(build.evaluator.start);
+                let constant = Constant { file: file.id, address, part: piece.part };
+                self.constants
+                    .get(&constant)
+                    .ok_or_else(|| Question::Constant(file.clone(), constant))?
+                    .clone()
+            }
+            width => Some(PythonText { bytes: bytes.into(), width }),
+        };
+        image.stacks.codes.add_piece(piece, text, build.minor, &mut self.stacks.functions);
+        Ok(())
+    }
+
+    pub fn set_constant(&mut self, constant: Constant, text: Option<PythonText>) {
+        self.constants.insert(constant, text);
+    }
+
+    /// Takes in a stack that the kernel has walked as far as it goes.
+    pub fn define(
+        &mut self,
+        image: &mut Image,
+        walk: &Walk,
+        addresses: &[u64],
+        now: u64,
+        effects: &mut Effects,
+    ) -> Result<(), Question> {
+        if walk.end == end::RULE_MISSING
+            && let Some((file, offset)) = image.code.mappings.find(walk.registers.pc)
+        {
+            self.rules.learn(file, offset, miss(walk), now, effects)?;
+        }
+        let native = self.locate(&image.code.mappings, walk, addresses, Cut::from_end(walk.end))?;
+        let python = image.stacks.take_parts(&walk.header).python;
+        let stack = self.assemble(image, walk, native, &python, effects);
+        image.stacks.define(walk, stack);
+        Ok(())
+    }
+
+    /// Finishes a walk from the pages that came before it, and teaches the kernel the rules that it took.
+    pub fn finish(
+        &mut self,
+        image: &mut Image,
+        walk: &Walk,
+        addresses: &[u64],
+        now: u64,
+        effects: &mut Effects,
+    ) -> Result<(), Question> {
+        let mut parts = image.stacks.take_parts(&walk.header);
+        let mut walk = *walk;
+        let mut addresses = addresses.to_vec();
+        let mappings = &image.code.mappings;
+        let unwound = self.unwind(mappings, &mut walk, &mut parts.pages, &mut addresses, now, effects);
+        match unwound.and_then(|cut| self.locate(mappings, &walk, &addresses, cut)) {
+            Ok(native) => {
+                let stack = self.assemble(image, &walk, native, &parts.python, effects);
+                image.stacks.set_copied(walk.header.tid, stack);
+                Ok(())
+            }
+            Err(question) => {
+                image.stacks.put_back(&walk.header, parts);
+                Err(question)
+            }
+        }
+    }
+
+    /// Adds the outer frames to `addresses`, and says why they end early, if they do.
+    fn unwind(
+        &mut self,
+        mappings: &Mappings,
+        walk: &mut Walk,
+        pages: &mut Pages,
+        addresses: &mut Vec<u64>,
+        now: u64,
+        effects: &mut Effects,
+    ) -> Result<Option<Cut>, Question> {
+        let start = walk.registers.sp;
+        let mut miss = miss(walk);
+        let registers = &mut walk.registers;
+        loop {
+            let rule = match mappings.find(registers.pc) {
+                Some((file, offset)) => self.rules.learn(file, offset, miss.take(), now, effects)?,
+                None if mappings.is_code(registers.pc) => Rule::new(base::FRAME_POINTER, 0),
+                None => return Ok(Some(Cut::NoUnwindInfo)),
+            };
+            let end = step(registers, rule, pages);
+            walk.hijacks.undo(registers);
+            match end {
+                end::WALKING if addresses.len() >= MAX_FRAMES => return Ok(Some(Cut::TooDeep)),
+                end::WALKING => addresses.push(registers.pc),
+                end::UNREADABLE if pages.missing >= start.saturating_add(MAX_STACK_COPY as u64) => {
+                    return Ok(Some(Cut::TooLarge));
+                }
+                end => return Ok(Cut::from_end(end)),
+            }
+        }
+    }
+
+    /// Turns addresses into places in files.
+    fn locate(
+        &mut self,
+        mappings: &Mappings,
+        walk: &Walk,
+        mut addresses: &[u64],
+        mut cut: Option<Cut>,
+    ) -> Result<NativeFrames, Question> {
+        let guessed = walk.registers.guesses != 0;
+        if guessed && cut.is_some_and(|cut| !matches!(cut, Cut::TooDeep | Cut::Behind)) {
+            // What was taken for a frame pointer has led nowhere, or to something that is not code.
+            cut = Some(Cut::NoUnwindInfo);
+            if let [real @ .., last] = addresses
+                && !mappings.is_code(*last)
+            {
+                addresses = real;
+            }
+        }
+        let mut frames = Vec::with_capacity(addresses.len());
+        let mut evaluators = Vec::new();
+        for &address in addresses {
+            let found = mappings.find(address);
+            if let Some((file, offset)) = found
+                && self.rules.is_evaluator(file, offset)?
+            {
+                evaluators.push(frames.len() as u16);
+            }
+            frames.push(Frame::new(
+                found.map_or(Place::Anonymous(address), |(file, at)| Place::File(file.id, at)),
+            ));
+        }
+        Ok(NativeFrames { frames, evaluators, cut, guessed })
+    }
+
+    /// Each call of the evaluator runs some of the Python frames. They are paired from the innermost outwards,
+    /// since either stack may lack its outer end.
+    fn assemble(
+        &mut self,
+        image: &mut Image,
+        walk: &Walk,
+        NativeFrames { frames, evaluators, cut, guessed }: NativeFrames,
+        python: &[record::PythonFrame],
+        effects: &mut Effects,
+    ) -> StackRef {
+        let locate = |frame: &record::PythonFrame| {
+            let (function, line) = image.stacks.codes.locate(frame.code, frame.instruction)?;
+            let inside = evaluators.get(frame.call as usize).copied().unwrap_or(frames.len() as u16);
+            Some(PythonFrame { function, line, inside })
+        };
+        let located: Box<[_]> = python.iter().map_while(locate).collect();
+        let python_cut = match walk.python_end {
+            _ if located.len() < python.len() => Some(Cut::PythonUnreadable),
+            end::WHOLE => None,
+            end::TOO_DEEP => Some(Cut::PythonTooDeep),
+            end::RULE_MISSING => Some(Cut::Behind),
+            // It is not running Python.
+            _ if evaluators.is_empty() && python.is_empty() => None,
+            end::UNREADABLE => Some(Cut::PythonUnreadable),
+            _ => Some(Cut::PythonUnknown),
+        };
+        let stack = Stack::new(frames.into(), located, python_cut.or(cut), guessed);
+        if image.code.jit.is_none() && stack.anonymous().next().is_some() {
+            let Identity { id, pid, uid, started, .. } = image.identity;
+            let jit = image.code.jit.insert(Arc::new(JitCode { image: id, pid, uid, started }));
+            effects.push(Effect::FindPerfMap(jit.clone()));
+        }
+        self.stacks.intern(stack)
+    }
+
+    /// Drops what no process needs any more.
+    pub fn sweep(&mut self, is_open: impl Fn(FileId) -> bool, effects: &mut Effects) {
+        self.stacks.sweep();
+        self.rules.sweep(is_open, effects);
+        self.constants = HashMap::new();
+    }
+}
+
+/// The native half of a stack.
+struct NativeFrames {
+    frames: Vec<Frame>,
+    /// The indexes of the frames that are in a Python evaluator.
+    evaluators: Vec<u16>,
+    cut: Option<Cut>,
+    /// Whether some of it was walked by frame pointers.
+    guessed: bool,
+}
+
+/// The walk may also have stopped because the kernel could not look the address up just then.
+fn miss(walk: &Walk) -> Option<Miss> {
+    (walk.file_key != 0).then_some(Miss { time: walk.header.time, file_key: walk.file_key })
+}
