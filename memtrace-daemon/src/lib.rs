@@ -6,24 +6,19 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("memtrace runs on Linux on x86-64 only");
 
-mod clock;
+mod bpf;
 mod daemon;
 mod elf;
 mod engine;
-mod health;
-mod kernel;
-mod ledger;
-mod memory;
+mod files;
+mod follow;
+mod linux;
 mod probe;
-mod process;
 mod service;
-mod share;
 mod snapshot;
-mod stack;
+mod symbols;
 mod tracer;
-#[cfg(test)]
-mod trend_tests;
-mod worker;
+mod unwind;
 
 use std::process::ExitCode;
 
@@ -37,8 +32,8 @@ pub fn memtracectl() -> ExitCode {
     memtrace_ctl::main(&memtrace_ctl::DaemonHooks {
         command_line: daemon::args::Args::command,
         diagnose: || {
-            let mut diagnosis = kernel::support::diagnose();
-            diagnosis.checks.extend(kernel::support::try_programs());
+            let mut diagnosis = bpf::support::diagnose();
+            diagnosis.checks.extend(bpf::support::try_programs());
             diagnosis
         },
     })

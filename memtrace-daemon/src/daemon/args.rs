@@ -8,13 +8,13 @@ use std::{
 };
 
 use clap::Parser;
+use memtrace_core::HeapMode;
 use memtrace_ctl::shared::command::parse_linger;
 use memtrace_proto::DEFAULT_SOCKET;
 use nix::unistd::{Gid, Group, Uid, User};
 
 use crate::{
-    probe::{Selector, cgroup_path},
-    process::HeapMode,
+    follow::{Selector, cgroup_path},
     service::{self, SocketAccess, Tls},
 };
 
@@ -72,6 +72,10 @@ pub struct Args {
     /// How the heap is traced [default: exact; with --all, off]
     #[arg(long, value_name = "MODE")]
     pub heap: Option<HeapMode>,
+
+    /// For benchmarks: give malloc probes whose programs do nothing, to measure what the kernel's traps cost
+    #[arg(long, hide = true)]
+    pub empty_probes: bool,
 
     /// The mean bytes between sampled allocations
     #[arg(long, value_name = "SIZE", default_value = "512KiB", value_parser = sample_interval)]

@@ -148,8 +148,9 @@ fn check_value(option: &Arg, value: &OsString) -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use memtrace_core::HeapMode;
+
     use super::*;
-    use crate::process::HeapMode;
 
     fn with(text: &str, flags: &[&str]) -> Result<Args, String> {
         let file = tempfile::NamedTempFile::new().unwrap();

@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use memtrace_core::HeapMode;
 use memtrace_ctl::shared::{
     command,
     launch::{Account, LaunchError, Launcher},
@@ -33,11 +34,11 @@ use tracing::{error, info};
 
 use self::{args::Args, config::Options, state_dir::StateDir, supervise::Exit};
 use crate::{
-    kernel::{self, support},
-    probe::Order,
-    process::{HeapMode, running},
+    bpf::{self, support},
+    follow::Order,
+    linux::process,
     service::{Server, Socket},
-    tracer::{Keeper, Query, Settings, Subset, Tracer},
+    tracer::{Query, Settings, SnapshotSink, Subset, Tracer},
 };
 
 /// The exit status for a mistake in the options, on which systemd doesn't restart the daemon.
@@ -121,8 +122,8 @@ fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result
     // Each thread that is found running takes two descriptors, and each mapped file one.
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
-    let keeper = state_dir.map(|folder| {
-        Arc::new(move |events: &[_], snapshot| folder.save_incident(events, snapshot)) as Keeper
+    let sink = state_dir.map(|folder| {
+        Arc::new(move |events: &[_], snapshot| folder.save_incident(events, snapshot)) as SnapshotSink
     });
     Tracer::start(Settings {
         heap: args.heap.unwrap_or(if args.all { HeapMode::Off } else { HeapMode::Exact }),
@@ -131,9 +132,10 @@ fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result
         max_memory: args.max_memory,
         chooses: args.selector().is_some(),
         rss_threshold: args.snapshot_at_rss,
-        keeper,
+        sink,
+        empty_probes: args.empty_probes,
         safe_returns: args.safe_returns || support::return_probes_can_kill(),
-        ring_size: args.ring_size.unwrap_or_else(kernel::default_ring_size),
+        ring_size: args.ring_size.unwrap_or_else(bpf::default_ring_size),
         keep_exited: args.keep_exited,
         debug_folders: args.debug_dir.clone(),
     })
@@ -175,7 +177,7 @@ fn trace(
 fn follow_running(args: &Args, tracer: &Tracer) -> anyhow::Result<u32> {
     // Ancestors first, so that a pid inside another's tree is followed as part of that tree.
     let depth =
-        |&pid: &u32| iter::successors(Some(pid), |&pid| running::parent(pid)).take(MAX_ANCESTORS).count();
+        |&pid: &u32| iter::successors(Some(pid), |&pid| process::parent(pid)).take(MAX_ANCESTORS).count();
     let mut pids = args.follow_pid.clone();
     pids.sort_by_cached_key(depth);
     let mut followed = 0;
@@ -196,7 +198,7 @@ fn shut_down(
     output: Option<&Output>,
     state_dir: Option<&StateDir>,
 ) -> anyhow::Result<ExitStatus> {
-    let take_snapshot = || tracer.snapshot(Query::default(), Subset::All, true);
+    let take_snapshot = || tracer.snapshot(Query::default(), Subset::All);
     let ending = traced.and_then(|status| {
         // A command's snapshot is summarized on standard error, even with no --output.
         let is_wanted = status.is_some() || output.is_some();

@@ -9,7 +9,7 @@ use nix::{
 use sd_notify::NotifyState;
 use tracing::error;
 
-use crate::{health::Health, tracer::Tracer};
+use crate::{linux::health::Health, tracer::Tracer};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 

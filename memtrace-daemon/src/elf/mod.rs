@@ -11,6 +11,7 @@ use std::{
     os::unix::fs::FileExt,
 };
 
+use memtrace_core::file::{Segment, Segments};
 use object::{
     Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, Relocation, RelocationTarget,
     elf::{DF_1_PIE, DT_FLAGS_1, ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, PT_INTERP, STT_FUNC},
@@ -83,10 +84,22 @@ pub fn with<R>(file: &File, read: impl FnOnce(&Elf) -> Option<R>) -> Option<R> {
     read(&Elf::parse(Bounded(&cache)).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?)
 }
 
-/// Whether the file begins as one that [`with`] would take.
-pub fn is_64_bit(file: &File) -> bool {
+/// The width of an ELF file's addresses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Bits32,
+    Bits64,
+}
+
+/// `None` unless the file begins as an ELF file does.
+pub fn class(file: &File) -> Option<Class> {
     let mut start = [0; 5];
-    file.read_exact_at(&mut start, 0).is_ok() && start == *b"\x7fELF\x02"
+    file.read_exact_at(&mut start, 0).ok()?;
+    match &start {
+        b"\x7fELF\x01" => Some(Class::Bits32),
+        b"\x7fELF\x02" => Some(Class::Bits64),
+        _ => None,
+    }
 }
 
 /// Reads `range` of a file in pieces, each with its offset, until `visit` says that it is done. Each piece has the first
@@ -111,11 +124,6 @@ pub fn scan(
     true
 }
 
-pub fn is_32_bit(file: &File) -> bool {
-    let mut start = [0; 5];
-    file.read_exact_at(&mut start, 0).is_ok() && start == *b"\x7fELF\x01"
-}
-
 /// The identity that the linker gave the file. Unlike [`with`], this reads no table of symbols.
 pub fn build_id(file: &File) -> Option<Vec<u8>> {
     let cache = ReadCache::new(Cursor::new(file));
@@ -131,64 +139,21 @@ pub fn build_id(file: &File) -> Option<Vec<u8>> {
     Some(note.desc().into())
 }
 
-#[derive(Debug)]
-struct Segment {
-    offset: u64,
-    len: u64,
-    address: u64,
-    executable: bool,
+pub fn segments(elf: &Elf) -> Segments {
+    let segments = elf.segments().map(|segment| {
+        let (offset, len) = segment.file_range();
+        Segment { offset, len, address: segment.address(), executable: segment.permissions().executable() }
+    });
+    Segments(segments.collect())
 }
 
-/// How offsets in a file relate to the addresses that its symbols and tables use.
-#[derive(Debug)]
-pub struct Segments(Vec<Segment>);
-
-impl Segments {
-    pub fn of(elf: &Elf) -> Self {
-        let segments = elf.segments().map(|segment| {
-            let (offset, len) = segment.file_range();
-            Segment {
-                offset,
-                len,
-                address: segment.address(),
-                executable: segment.permissions().executable(),
-            }
-        });
-        Self(segments.collect())
-    }
-
-    pub fn address_of(&self, offset: u64) -> Option<u64> {
-        let segment = self.0.iter().find(|segment| offset.wrapping_sub(segment.offset) < segment.len)?;
-        segment.address.checked_add(offset.wrapping_sub(segment.offset))
-    }
-
-    /// The addresses of each executable segment, and its offset.
-    pub fn code(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
-        self.0
-            .iter()
-            .filter(|it| it.executable)
-            .map(|it| (it.address..it.address.saturating_add(it.len), it.offset))
-    }
-
-    pub fn offset_of(&self, address: u64) -> Option<u64> {
-        self.extent(address).map(|(offset, _)| offset)
-    }
-
-    /// The offset of `address`, and how many bytes of its segment follow.
-    fn extent(&self, address: u64) -> Option<(u64, u64)> {
-        let segment = self.0.iter().find(|segment| address.wrapping_sub(segment.address) < segment.len)?;
-        let inside = address.wrapping_sub(segment.address);
-        Some((segment.offset.checked_add(inside)?, segment.len - inside))
-    }
-
-    /// Up to `len` bytes from `address`: fewer if its segment ends first.
-    pub fn read(&self, file: &File, address: u64, len: u64) -> Option<Vec<u8>> {
-        let (offset, available) = self.extent(address)?;
-        let len = len.min(available).min(file.metadata().ok()?.len().checked_sub(offset)?);
-        let mut bytes = vec![0; usize::try_from(len).ok()?];
-        file.read_exact_at(&mut bytes, offset).ok()?;
-        Some(bytes)
-    }
+/// Up to `len` bytes from `address`: fewer if its segment ends first.
+pub fn read_at(file: &File, segments: &Segments, address: u64, len: u64) -> Option<Vec<u8>> {
+    let (offset, available) = segments.extent(address)?;
+    let len = len.min(available).min(file.metadata().ok()?.len().checked_sub(offset)?);
+    let mut bytes = vec![0; usize::try_from(len).ok()?];
+    file.read_exact_at(&mut bytes, offset).ok()?;
+    Some(bytes)
 }
 
 /// Whether the file is a program, and not a library.

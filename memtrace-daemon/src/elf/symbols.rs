@@ -118,10 +118,7 @@ impl<'a> Symbols<'a> {
     pub fn functions(&self) -> impl Iterator<Item = (&[u8], Range<u64>)> {
         let defined =
             self.symbols.iter().filter(|it| !it.is_undefined(LittleEndian) && it.st_type() == STT_FUNC);
-        defined.filter_map(|symbol| {
-            let start = symbol.st_value(LittleEndian);
-            Some((self.name(symbol)?, start..start.checked_add(symbol.st_size(LittleEndian))?))
-        })
+        defined.filter_map(|symbol| Some((self.name(symbol)?, addresses(symbol)?)))
     }
 
     /// The functions by name, for when many are looked up. The earlier table counts.
@@ -138,9 +135,7 @@ impl<'a> Symbols<'a> {
     /// The addresses of the first symbol whose name has this start and this end.
     pub fn find_ending(&self, start: &str, end: &str) -> Option<Range<u64>> {
         let is_it = |name: &[u8]| name.starts_with(start.as_bytes()) && name.ends_with(end.as_bytes());
-        let symbol = self.symbols.iter().find(|symbol| self.name(symbol).is_some_and(is_it))?;
-        let address = symbol.st_value(LittleEndian);
-        Some(address..address.checked_add(symbol.st_size(LittleEndian))?)
+        addresses(self.symbols.iter().find(|symbol| self.name(symbol).is_some_and(is_it))?)
     }
 
     /// The addresses of what the file defines under `name`. A `*` in it stands for any part of a mangled name, but
@@ -160,9 +155,11 @@ impl<'a> Symbols<'a> {
                 Some(pattern) => !rest.contains('.') && pattern.split('*').all(|part| rest.contains(part)),
             })
         };
-        let symbol =
-            self.symbols.iter().find(|symbol| !symbol.is_undefined(LittleEndian) && is_named(symbol))?;
-        let start = symbol.st_value(LittleEndian);
-        Some(start..start.checked_add(symbol.st_size(LittleEndian))?)
+        addresses(self.symbols.iter().find(|symbol| !symbol.is_undefined(LittleEndian) && is_named(symbol))?)
     }
+}
+
+fn addresses(symbol: &Sym64<LittleEndian>) -> Option<Range<u64>> {
+    let start = symbol.st_value(LittleEndian);
+    Some(start..start.checked_add(symbol.st_size(LittleEndian))?)
 }

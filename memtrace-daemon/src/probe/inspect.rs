@@ -4,6 +4,7 @@ use std::{
     cell::LazyCell,
     fs::File,
     ops::{ControlFlow, Range},
+    sync::Arc,
 };
 
 use hashbrown::HashSet;
@@ -11,6 +12,7 @@ use memtrace_common::{
     record::report,
     site::{ProbeSite, Site, manner, role},
 };
+use memtrace_core::file::{Allocators, Part};
 use object::{Object, ObjectSection};
 
 use super::{
@@ -19,11 +21,11 @@ use super::{
         JEMALLOC_SUFFIX, TRACES,
     },
     inlining::inlined_slow_paths,
-    sites::Code,
+    sites::{Code, Returns},
 };
 use crate::{
-    elf::{self, Elf, Segments, Symbols},
-    process::{Allocators, MappedFile, Part},
+    elf::{self, Class, Elf, Symbols},
+    files::{OpenFile, Unreadable},
 };
 
 /// How many copies of jemalloc one file may have.
@@ -31,42 +33,20 @@ const MAX_PREFIXES: usize = 4;
 
 const ONLY_RESIDENT: &str = "The resident domain has its pages";
 
-/// What a part of the file holds. The first call reads it; `None` if that was not possible.
-pub fn allocators_in(file: &MappedFile, part: Part) -> Option<&Allocators> {
-    if file.allocators(part).get().is_none() {
+/// What a part of the file holds. The first call reads it.
+pub fn allocators_in(file: &Arc<OpenFile>, part: Part) -> Result<Arc<Allocators>, Unreadable> {
+    if let Some(found) = file.allocators[part as usize].get() {
+        return Ok(found.clone());
+    }
+    let cache = file.clone();
+    file.read(move |contents, _| {
         // Most of the work is to read the symbols, and whoever wants the heap's part wants the other too.
         let parts = Vec::from_iter(Part::traced(part == Part::Heap));
-        for (&part, found) in parts.iter().zip(inspect_parts(&*file.contents()?, &parts, false)) {
-            file.allocators(part).get_or_init(|| found);
+        for (&part, found) in parts.iter().zip(inspect_parts(contents, &parts, Returns::ByProbe)) {
+            cache.allocators[part as usize].get_or_init(|| found.into());
         }
-    }
-    file.allocators(part).get()
-}
-
-/// Whether the file looks able to switch stacks from a timer's handler. If that interrupts a call that has a return
-/// probe, the kernel kills the process.
-pub fn preempts(file: &MappedFile) -> bool {
-    let known = &file.preempts;
-    known.get().or_else(|| file.contents().map(|it| known.get_or_init(|| imports_preemption(&it))))
-        == Some(&true)
-}
-
-/// Finds out what the gaps of a file's users depend on, before it is closed.
-pub fn inspect_now(file: &MappedFile, with_heap: bool) {
-    for part in Part::traced(with_heap) {
-        allocators_in(file, part);
-    }
-}
-
-/// See [`preempts`].
-pub fn imports_preemption(file: &File) -> bool {
-    let imports_both = |elf: &Elf| {
-        let symbols = Symbols::exported(elf);
-        let imports =
-            |names: &[&str]| symbols.imports().any(|name| names.iter().any(|it| it.as_bytes() == name));
-        Some(imports(&["swapcontext", "setcontext"]) && imports(&["setitimer", "timer_create", "ualarm"]))
-    };
-    elf::with(file, imports_both).unwrap_or(false)
+        cache.allocators[part as usize].get().cloned().unwrap_or_default()
+    })
 }
 
 /// Whether the symbols of a file name an allocator of each [`Part`]. This is much quicker than [`inspect`].
@@ -78,20 +58,20 @@ pub fn has_markers(file: &File) -> [bool; 2] {
     elf::with(file, check).unwrap_or_default()
 }
 
-/// With `by_ret`, returns are to be seen at `ret` instructions, and not by return probes.
-pub fn inspect(file: &File, part: Part, by_ret: bool) -> Allocators {
-    inspect_parts(file, &[part], by_ret).pop().unwrap_or_default()
+/// The allocators in one part of a file, and the instructions to probe for them.
+pub fn inspect(file: &File, part: Part, returns: Returns) -> Allocators {
+    inspect_parts(file, &[part], returns).pop().unwrap_or_default()
 }
 
-fn inspect_parts(file: &File, parts: &[Part], by_ret: bool) -> Vec<Allocators> {
+fn inspect_parts(file: &File, parts: &[Part], returns: Returns) -> Vec<Allocators> {
     let found = elf::with(file, |elf| {
         let tables = Symbols::select(elf, file, catalogue::may_matter)?;
-        let code = Code { file, elf, segments: Segments::of(elf), by_ret };
+        let code = Code { file, elf, segments: elf::segments(elf), returns };
         Some(parts.iter().map(|&part| inspect_elf(&code, &tables, part)).collect())
     });
     found.unwrap_or_else(|| {
         let why = "its tables of symbols are damaged or too large, so it is not known whether it has one";
-        let refusal = elf::is_64_bit(file).then(|| why.to_owned());
+        let refusal = (elf::class(file) == Some(Class::Bits64)).then(|| why.to_owned());
         parts.iter().map(|_| Allocators { refusal: refusal.clone(), ..Allocators::default() }).collect()
     })
 }
@@ -233,7 +213,7 @@ mod tests {
             .filter(|line| line.contains(" r-xp "))
             .filter_map(|line| line.find('/').map(|at| &line[at..]))
         {
-            let finding = inspect(&File::open(path).unwrap(), Part::Heap, false);
+            let finding = inspect(&File::open(path).unwrap(), Part::Heap, Returns::ByProbe);
             assert_eq!(finding.refusal, None, "{path}");
             found.extend((!finding.sites.is_empty()).then_some((path, finding.sites)));
         }

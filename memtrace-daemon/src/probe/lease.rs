@@ -5,16 +5,19 @@
 
 use std::{fs::File, os::fd::AsRawFd};
 
+use crate::linux::file::{Descriptor, path_of};
+
 /// The crate `libc` has it only for some targets.
 const F_SETSIG: i32 = 10;
 
 /// Held until it is dropped.
-pub struct Lease(File);
+pub struct Lease(Descriptor);
 
 impl Lease {
-    /// `None` if the file system has no leases, or the file is open for writing.
+    /// `None` if the file system has no leases, or the file is open for writing. This can block.
     pub fn take(file: &File) -> Option<Self> {
-        let lease = Self(File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?);
+        let metadata = file.metadata().ok()?;
+        let lease = Self(Descriptor::new(File::open(path_of(file)).ok()?, &metadata));
         // The default is SIGIO, which would end the daemon. This one is ignored.
         (lease.control(F_SETSIG, libc::SIGURG) == 0 && lease.control(libc::F_SETLEASE, libc::F_RDLCK) == 0)
             .then_some(lease)
@@ -28,6 +31,13 @@ impl Lease {
     /// Whether somebody wants to write, or has tried to.
     pub fn is_wanted(&self) -> bool {
         self.control(libc::F_GETLEASE, 0) != libc::F_RDLCK
+    }
+}
+
+impl Drop for Lease {
+    /// Closing the descriptor would end it too, but that is left to another thread.
+    fn drop(&mut self) {
+        self.control(libc::F_SETLEASE, libc::F_UNLCK);
     }
 }
 

@@ -1,28 +1,22 @@
-//! Uprobes: what to probe, where exactly, and in which processes.
+//! Uprobes: which allocators there are, which of their instructions to probe, and putting the probes on.
 
-mod adopt;
-mod budget;
 mod catalogue;
-mod choose;
-mod expected;
-mod files;
-mod follow;
+pub mod expected;
 mod inlining;
 mod inspect;
 mod lease;
 mod pins;
-mod reassign;
+mod scope;
 mod set;
 mod sites;
-mod spread;
-mod tree;
-mod writers;
 mod x86_64;
 
 pub use self::{
-    choose::{Selector, cgroup_path},
-    follow::{FollowError, Follower, Order, Settings},
-    inspect::inspect_now,
+    inspect::{allocators_in, inspect},
+    lease::Lease,
     pins::Pins,
-    set::Prober,
+    scope::{MAX_PASSES, Reach, Scope, close_all},
+    set::{ProbeSet, Prober},
+    sites::Returns,
+    x86_64::is_virtual,
 };

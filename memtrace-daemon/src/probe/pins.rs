@@ -13,22 +13,22 @@ use std::{
 use aya::maps::{MapData, RingBuf};
 use hashbrown::HashMap;
 use memtrace_common::record::{Task, kind};
+use memtrace_core::{ImageId, TreeId};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::set::ProbeSet;
 use crate::{
-    clock,
-    engine::EngineHandle,
-    health::Health,
-    kernel::run_before_other_threads,
-    process::{ImageId, TreeId, gap::Gap},
-    share,
+    bpf::run_before_other_threads,
+    linux::{clock, health::Health, share},
 };
+
+/// Later than any time, for a task whose events could not be opened.
+const NEVER: u64 = u64::MAX;
 
 struct Pinned {
     image: ImageId,
     tree: TreeId,
-    /// When it got its events; never, if that failed.
+    /// When it got its events, or [`NEVER`].
     since: u64,
     /// The tasks that can swap with each other have the same. It is the id of the one that the others came from.
     family: u32,
@@ -49,7 +49,12 @@ struct State {
 pub struct Pins(Arc<Mutex<State>>);
 
 impl Pins {
-    pub fn start(mut ring: RingBuf<MapData>, engine: EngineHandle, health: &Health) -> io::Result<Self> {
+    /// `report` gets each image that may have lost its probes for a moment, and its tree.
+    pub fn start(
+        mut ring: RingBuf<MapData>,
+        report: impl Fn(TreeId, ImageId) + Send + 'static,
+        health: &Health,
+    ) -> io::Result<Self> {
         let pins = Self::default();
         let shared = pins.clone();
         health.spawn("pin", move || {
@@ -57,11 +62,7 @@ impl Pins {
             loop {
                 while let Some(record) = ring.next() {
                     let exposed = shared.state().apply(&bytemuck::pod_read_unaligned(&record));
-                    if !exposed.is_empty() {
-                        engine.post(|engine| {
-                            exposed.into_iter().for_each(|it| engine.note(it, Gap::UnreliableKernel))
-                        });
-                    }
+                    exposed.into_iter().for_each(|(tree, image)| report(tree, image));
                 }
                 // SAFETY: the ring outlives the call.
                 let descriptor = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
@@ -98,7 +99,7 @@ impl Pins {
 
 impl State {
     /// Returns the images that may have lost their probes for a moment.
-    fn apply(&mut self, task: &Task) -> Vec<ImageId> {
+    fn apply(&mut self, task: &Task) -> Vec<(TreeId, ImageId)> {
         let tid = task.header.tid;
         let time = task.header.time;
         let image = ImageId(task.header.image);
@@ -114,7 +115,7 @@ impl State {
                     _ => Err(share::exceeded("descriptors")),
                 };
                 let events: io::Result<Vec<_>> = sets.iter().map(pin).collect();
-                let since = if events.is_ok() { clock::now() } else { u64::MAX };
+                let since = if events.is_ok() { clock::now() } else { NEVER };
                 // A task that was found running was pinned as it came into scope.
                 let family = self
                     .tasks
@@ -135,7 +136,7 @@ impl State {
                     self.latest = self.tasks.values().map(|it| it.since).max().unwrap_or(0);
                     let exposed =
                         self.tasks.values().filter(|it| it.family == gone.family && it.since > time);
-                    return exposed.map(|it| it.image).collect();
+                    return exposed.map(|it| (it.tree, it.image)).collect();
                 }
             }
         }

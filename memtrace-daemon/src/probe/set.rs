@@ -14,11 +14,13 @@ use memtrace_common::{
     maps::MAX_SITES,
     site::{ProbeSite, role, site_key},
 };
+use memtrace_core::file::{FileInfo, Part};
 
-use super::lease::Lease;
+use super::{Lease, Returns};
 use crate::{
-    kernel::{Maps, ProbePrograms, Tracefs, perf},
-    share,
+    bpf::{Maps, ProbePrograms, Tracefs, perf},
+    files::{OpenFile, Unreadable},
+    linux::share,
 };
 
 /// Several times what any allocator has.
@@ -30,15 +32,13 @@ pub struct Prober {
     programs: ProbePrograms,
     maps: Arc<Maps>,
     unswappable: bool,
-    /// Returns are seen at `ret` instructions, and not by return probes.
-    pub(super) by_ret: bool,
     last_cookie: AtomicU64,
     /// How many entries the kernel's map of sites has.
     sites: AtomicUsize,
 }
 
 impl Prober {
-    pub fn new(programs: ProbePrograms, maps: Arc<Maps>, by_ret: bool) -> io::Result<Self> {
+    pub fn new(programs: ProbePrograms, maps: Arc<Maps>) -> io::Result<Self> {
         let tracefs = Tracefs::open()?;
         let unswappable = perf::has_unswappable_scopes();
         Ok(Self {
@@ -46,7 +46,6 @@ impl Prober {
             programs,
             maps,
             unswappable,
-            by_ret,
             last_cookie: AtomicU64::new(0),
             sites: AtomicUsize::new(0),
         })
@@ -63,6 +62,15 @@ impl Prober {
     }
 }
 
+/// When a site's probe fires.
+#[derive(Clone, Copy, PartialEq)]
+enum Moment {
+    /// At its instruction.
+    Entry,
+    /// When the function that it is in returns.
+    Return,
+}
+
 /// One tracefs event, with any number of sites, and its program.
 struct Event {
     prober: Arc<Prober>,
@@ -73,7 +81,8 @@ struct Event {
 }
 
 impl Event {
-    fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], on_return: bool) -> io::Result<Self> {
+    fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], moment: Moment) -> io::Result<Self> {
+        let on_return = moment == Moment::Return;
         let cookie = prober.last_cookie.fetch_add(1, Ordering::Relaxed) + 1;
         let name = format!("{}_{cookie}", if on_return { "return" } else { "entry" });
         let mut event = Self { prober: prober.clone(), name, id: 0, site_keys: Vec::new(), link: None };
@@ -111,10 +120,12 @@ pub struct ProbeSet {
     /// In the order in which a running thread must get them. Nothing is counted as allocated until the return
     /// probes are in, and by then every free is seen.
     events: Vec<Event>,
-    /// Whether it was made to have no return probes.
-    pub by_ret: bool,
     /// Goes after the events.
-    pub lease: OnceLock<Lease>,
+    lease: Arc<OnceLock<Lease>>,
+    /// It stays open for as long as it has probes.
+    pub file: Arc<OpenFile>,
+    pub part: Part,
+    pub returns: Returns,
 }
 
 /// Splits the sites so that no two in a group have one [`site_key`].
@@ -131,19 +142,53 @@ fn without_collisions(sites: &[ProbeSite]) -> Vec<Vec<ProbeSite>> {
 }
 
 impl ProbeSet {
-    pub fn new(prober: &Arc<Prober>, file: &File, sites: &[ProbeSite], by_ret: bool) -> io::Result<Self> {
-        let lease = Lease::take(file).map(OnceLock::from).unwrap_or_default();
-        let mut events = Vec::new();
+    pub fn new(
+        prober: &Arc<Prober>,
+        file: Arc<OpenFile>,
+        part: Part,
+        returns: Returns,
+        sites: &[ProbeSite],
+    ) -> io::Result<Self> {
+        let mut set = Self { events: Vec::new(), lease: Arc::default(), file, part, returns };
+        set.take_lease().map_err(|_| io::Error::other("its file could not be read"))?;
         let (rets, entries): (Vec<_>, Vec<_>) =
             sites.iter().partition(|probe| probe.site.role == role::RETURN);
         for group in [without_collisions(&entries), without_collisions(&rets)].concat() {
-            events.push(Event::new(prober, file, &group, false)?);
+            set.events.push(Event::new(prober, &set.file.descriptor, &group, Moment::Entry)?);
         }
         let returning: Vec<_> = sites.iter().copied().filter(|it| it.site.needs_return_probe()).collect();
         if !returning.is_empty() {
-            events.push(Event::new(prober, file, &returning, true)?);
+            set.events.push(Event::new(prober, &set.file.descriptor, &returning, Moment::Return)?);
         }
-        Ok(Self { events, by_ret, lease })
+        Ok(set)
+    }
+
+    /// Takes a lease unless it has one. A writer may have kept us from it so far.
+    fn take_lease(&self) -> Result<(), Unreadable> {
+        // Work that has stalled must not keep a writer waiting once the probes are off.
+        let lease = Arc::downgrade(&self.lease);
+        self.file.read(move |file, _| {
+            let is_missing = lease.upgrade().is_some_and(|lease| lease.get().is_none());
+            if let Some(taken) = is_missing.then(|| Lease::take(file)).flatten() {
+                lease.upgrade().map(|lease| lease.set(taken));
+            }
+        })
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.lease.get().is_some()
+    }
+
+    /// Whether these probes are on that part of a file, and still fit its contents.
+    pub fn is_on(&self, file: &FileInfo, part: Part) -> bool {
+        self.part == part
+            && self.file.info.shares_inode(file)
+            && self.file.read(|_, _| ()) != Err(Unreadable::Overwritten)
+    }
+
+    /// Whether the file has been overwritten, or is about to be.
+    pub fn is_outdated(&self) -> bool {
+        self.lease.get().is_some_and(Lease::is_wanted) || self.take_lease() == Err(Unreadable::Overwritten)
     }
 
     pub fn site_count(&self) -> usize {

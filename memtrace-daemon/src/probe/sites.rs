@@ -3,14 +3,15 @@
 use std::{fs::File, ops::Range};
 
 use memtrace_common::site::{ProbeSite, Site, manner};
+use memtrace_core::file::Segments;
 
 use super::{
     catalogue::{Function, REFUSAL, RETURN},
     x86_64,
 };
 use crate::{
-    elf::{self, Elf, Segments},
-    stack::UnwindTable,
+    elf::{self, Elf},
+    unwind::UnwindTable,
 };
 
 /// More than any allocator's function is long.
@@ -22,17 +23,30 @@ const MAX_PARTS: usize = 64;
 /// These return their first argument.
 const FILLERS: [&[u8]; 2] = [b"memset", b"memcpy"];
 
+/// How an allocator's functions are seen to return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Returns {
+    /// By return probes, which replace the return address on the stack.
+    ByProbe,
+    /// By a probe on each `ret`. That costs more, and leaves the stack alone.
+    AtInstructions,
+}
+
 pub struct Code<'a, 'data, 'file> {
     pub file: &'a File,
     pub elf: &'a Elf<'data, 'file>,
     pub segments: Segments,
-    /// Returns are seen at `ret` instructions, and not by return probes.
-    pub by_ret: bool,
+    pub returns: Returns,
 }
 
 impl Code<'_, '_, '_> {
     fn read(&self, range: &Range<u64>) -> Option<Vec<u8>> {
-        self.segments.read(self.file, range.start, range.end.checked_sub(range.start)?.min(MAX_FUNCTION_LEN))
+        elf::read_at(
+            self.file,
+            &self.segments,
+            range.start,
+            range.end.checked_sub(range.start)?.min(MAX_FUNCTION_LEN),
+        )
     }
 
     /// Each function comes with its addresses, if the file has it. `None` if it can't be found where one of them returns.
@@ -54,7 +68,7 @@ impl Code<'_, '_, '_> {
             }
             let stepped = (0, Site { manner: function.site.manner | manner::STEPPED, ..function.site });
             let (offset, mut site) = x86_64::cheap_site(&code, function.site).unwrap_or(stepped);
-            site.manner |= if self.by_ret { manner::BY_RET } else { 0 };
+            site.manner |= if self.returns == Returns::AtInstructions { manner::BY_RET } else { 0 };
             entries.push((range.start + offset, site));
             if site.has_result() && site.manner & manner::BY_RET != 0 {
                 let table = table.get_or_insert_with(|| UnwindTable::read(self.file)).as_ref()?;
@@ -78,7 +92,7 @@ impl Code<'_, '_, '_> {
         is_probed: &dyn Fn(u64) -> bool,
     ) -> Option<Vec<(u64, Site)>> {
         let on_return = Site { domain: function.site.domain, ..RETURN };
-        let stub = |target| x86_64::stub_slot(&self.segments.read(self.file, target, 16)?, target);
+        let stub = |target| x86_64::stub_slot(&elf::read_at(self.file, &self.segments, target, 16)?, target);
         let reach = |range| table.reach(range, |it| self.read(it), |it| stub(it).is_none() && !is_probed(it));
         let mut returns = Vec::new();
         let mut parts = reach(range.clone());

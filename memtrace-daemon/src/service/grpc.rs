@@ -3,6 +3,7 @@
 use std::{ffi::OsString, os::unix::ffi::OsStringExt, pin::Pin, sync::Arc, time::Duration};
 
 use clap::ValueEnum;
+use memtrace_core::{HeapMode, TreeId};
 use memtrace_proto::{
     DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
     GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest, ListProcessesRequest,
@@ -23,11 +24,10 @@ use super::{
     saved::SavedSnapshots,
 };
 use crate::{
-    kernel::support,
-    probe::{FollowError, Order},
-    process::{HeapMode, TreeId, running},
+    bpf::support,
+    follow::{FollowError, Order},
+    linux::{process, worker::Stopped},
     tracer::{Query, SnapshotError, Subset, Tracer},
-    worker::Stopped,
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -89,12 +89,12 @@ impl Memtrace for Service {
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
         let (caller, GetSnapshotRequest { pids, tree_id }) = unpack(request)?;
         let subset = if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) };
-        self.snapshot(&caller, pids, move |tracer, query| tracer.snapshot(query, subset, true)).await
+        self.snapshot(&caller, pids, move |tracer, query| tracer.snapshot(query, subset)).await
     }
 
     async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces<Snapshot>> {
         let (caller, ListProcessesRequest { pids }) = unpack(request)?;
-        self.snapshot(&caller, pids, |tracer, query| tracer.snapshot(query, Subset::All, false)).await
+        self.snapshot(&caller, pids, |tracer, query| tracer.listing(query)).await
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
@@ -108,7 +108,7 @@ impl Memtrace for Service {
         let tracer = self.0.tracer.clone();
         let query = Query { pids, viewer: caller.user() };
         let export = move || {
-            let mut snapshot = tracer.snapshot(query, Subset::All, true)?;
+            let mut snapshot = tracer.snapshot(query, Subset::All)?;
             let selection = Selection::default();
             let mut bytes = Vec::new();
             selection
@@ -148,15 +148,14 @@ impl Memtrace for Service {
 
     async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
         let (caller, FollowRequest { pid, heap_mode, duration_ns, launching }) = unpack(request)?;
-        let known = [HeapMode::Exact, HeapMode::Sampled, HeapMode::Off];
-        let heap = known.into_iter().find(|mode| mode.name() == heap_mode);
+        let heap = HeapMode::from_name(&heap_mode);
         if heap.is_none() && !heap_mode.is_empty() {
             return Err(Status::invalid_argument(format!(
                 "there is no heap mode {heap_mode:?}; use exact, sampled or off"
             )));
         }
         // A caller in a container knows its child by a pid that is some other process's in our namespace.
-        if !launching.is_empty() && caller.pid.is_none_or(|caller| running::parent(pid) != Some(caller)) {
+        if !launching.is_empty() && caller.pid.is_none_or(|caller| process::parent(pid) != Some(caller)) {
             return Err(Status::failed_precondition(
                 "a command must be launched by the caller, on the daemon's socket and in the host's pid namespace. \
                  For a container, use `memtracectl follow` on the host",
@@ -183,8 +182,10 @@ impl Memtrace for Service {
         let user = caller.user();
         let events =
             BroadcastStream::new(self.0.tracer.subscribe()).filter_map(move |received| match received {
-                Ok(news) if user.is_some() && news.owner != user => None,
-                Ok(news) => (kinds.is_empty() || kinds.contains(&news.event.kind)).then_some(Ok(news.event)),
+                Ok(published) if user.is_some() && published.owner != user => None,
+                Ok(published) => {
+                    (kinds.is_empty() || kinds.contains(&published.event.kind)).then_some(Ok(published.event))
+                }
                 Err(Lagged(missed)) => {
                     let detail = format!("{missed} events were missed, because the client did not keep up");
                     Some(Ok(Event { kind: event::Kind::Missed.into(), detail, ..Event::default() }))

@@ -33,7 +33,7 @@ pub use self::{
     settings::{Settings, SocketAccess, Tls},
     socket::Socket,
 };
-use crate::{health::Health, tracer::Tracer};
+use crate::{linux::health::Health, tracer::Tracer};
 
 /// In bytes. No real request is larger, and each open stream can make us buffer this much.
 const MAX_REQUEST: usize = 64 << 10;

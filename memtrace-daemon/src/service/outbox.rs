@@ -17,7 +17,7 @@ use tokio_stream::Stream;
 use tonic::Status;
 
 use super::access::{Caller, Rights};
-use crate::worker::Stopped;
+use crate::linux::worker::Stopped;
 
 /// A reply that has not been read from for this long may be thrown away.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tonic::Status;
 
-use crate::worker::Stopped;
+use crate::linux::worker::Stopped;
 
 /// Root and the socket's group don't count against this or the next.
 const MAX_CONNECTIONS_PER_LISTENER: usize = 512;

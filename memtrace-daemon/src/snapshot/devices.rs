@@ -1,13 +1,13 @@
 //! The part of a snapshot that describes a GPU's memory.
 
+use memtrace_core::{
+    domain::{Domain, DomainSummary},
+    ledger::{Action, Extent},
+    stack::{Cut, StackRef},
+};
 use memtrace_proto::{self as proto, Detail, detail::Kind};
 
 use super::{Session, tables::Tables};
-use crate::{
-    ledger::{Action, Extent},
-    memory::{Domain, DomainSummary},
-    stack::{Cut, StackRef},
-};
 
 /// `all` are the domains of the same process.
 pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Pool> {

@@ -1,9 +1,7 @@
 //! Reconciling a process's resident set with its books.
 
-use memtrace_common::maps::heap;
+use memtrace_core::{domain::Domain, ledger::Backing, process::Summary};
 use memtrace_proto::Footprint;
-
-use crate::{ledger::Backing, memory::Domain, process::Summary};
 
 pub fn footprint(image: &Summary) -> Option<Footprint> {
     let rss = image.rss.last?;
@@ -12,13 +10,13 @@ pub fn footprint(image: &Summary) -> Option<Footprint> {
     let private: u64 =
         pages.filter(|it| it.backing != Some(Backing::Shared)).map(|it| it.counters.live.bytes).sum();
     let heap =
-        statement(Domain::Heap).filter(|_| image.heap_stopped.is_none()).map(|heap| heap.total.live.bytes);
+        statement(Domain::Heap).filter(|_| image.heap.stopped.is_none()).map(|heap| heap.total.live.bytes);
     let (live, allocator) = heap.map_or((0, 0), |live| (live, image.allocator_pages.min(private)));
     Some(Footprint {
         rss_bytes: rss.total(),
         pss_bytes: None,
         heap_live_bytes: heap,
-        heap_is_exact: heap.is_some() && image.heap_so_far & heap::SAMPLED == 0,
+        heap_is_exact: heap.is_some() && !image.heap.was_sampled,
         heap_untouched_bytes: live.saturating_sub(allocator),
         allocator_unused_bytes: allocator.saturating_sub(live),
         other_private_bytes: private - allocator,

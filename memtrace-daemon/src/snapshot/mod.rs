@@ -1,30 +1,34 @@
 //! Turning the engine's books into the messages that clients and files get.
 
 mod devices;
+mod events;
 mod footprint;
+mod gaps;
+mod pss;
+mod python;
 mod tables;
+#[cfg(test)]
+mod trend_tests;
 
 use std::collections::BTreeMap;
 
-use memtrace_common::maps::{DAEMON_ID_BIT, heap};
+use memtrace_common::maps::DAEMON_ID_BIT;
+use memtrace_core::{
+    ImageId,
+    domain::{Domain, DomainSummary},
+    ledger::{Backing, Counters, Timeline},
+    process::{Capture, DomainTotals, End, Gap, Identity, Summary, Totals},
+    text,
+};
 use memtrace_proto::{self as proto, Snapshot, process::State};
 use memtrace_report::units::number;
 
+pub use self::pss::Pss;
 use self::tables::Tables;
 use crate::{
     VERSION,
-    engine::Capture,
-    health::Health,
-    ledger::{Backing, Counters, Timeline},
-    memory::{Domain, DomainSummary},
-    process::{
-        End, Identity, ImageId, OutsideHeap, Summary,
-        gap::{self, Gap},
-        place,
-        python::{self, ObjectAllocator},
-        text,
-    },
-    stack::Symbols,
+    linux::{cgroup, health::Health},
+    symbols::{Names, PerfMaps},
 };
 
 /// What holds for every snapshot of one run of the daemon.
@@ -34,22 +38,22 @@ pub struct Session {
     /// Gaps that every process has.
     pub gaps: Vec<Gap>,
     pub health: Health,
+    pub perf_maps: PerfMaps,
 }
 
 impl Session {
-    /// With no `symbols`, the snapshot has no stacks.
-    pub fn snapshot(&self, mut capture: Capture, symbols: Option<&mut Symbols>) -> Snapshot {
+    /// With no `names`, the snapshot has no stacks.
+    pub fn snapshot(&self, mut capture: Capture, names: Option<&mut Names>) -> Snapshot {
         capture.images.sort_by_key(|image| (image.identity.started, image.identity.id));
         let mut snapshot = Snapshot { info: Some(self.info(&capture)), ..Snapshot::default() };
-        let mut tables = symbols.map(|symbols| Tables::new(symbols, &capture.images));
+        let mut tables = names.map(|names| Tables::new(names, &self.perf_maps, &capture.images));
         for (index, image) in capture.images.iter().enumerate() {
-            let mut gaps = [gap::all(image), self.gaps.clone()].concat();
-            gaps.extend(self.health.failed_thread().map(|_| Gap::DaemonFailed));
+            let mut gaps = self.with_own_gaps(image.all_gaps());
             if let Some(tables) = &mut tables {
                 gaps.extend(tables.begin(image));
                 for (domain, summary) in (0..).zip(&image.domains) {
                     let process = index as u32;
-                    let stopped = image.heap_stopped.filter(|_| summary.domain == Domain::Heap);
+                    let stopped = image.heap.stopped.filter(|_| summary.domain == Domain::Heap);
                     let now = stopped.or(image.end.map(|(_, time)| time)).unwrap_or(capture.time);
                     snapshot.usages.extend(summary.statement.accounts.iter().map(|account| proto::Usage {
                         process,
@@ -63,14 +67,38 @@ impl Session {
                     let base = proto::Detail { process, domain, ..Default::default() };
                     devices::details(self, tables, summary, base, &mut snapshot.details);
                 }
-                gaps.extend(tables.unreadable_files(image));
+                gaps.extend(tables.gaps_in_names(image));
             }
             snapshot.processes.push(self.process(image, &gaps));
         }
         if let Some(tables) = tables {
-            (snapshot.frames, snapshot.stacks) = (tables.frames, tables.stacks);
+            snapshot.frames = tables.frames;
+            snapshot.stacks = tables.stacks;
         }
         snapshot
+    }
+
+    /// What the metrics need of a running process: no timelines, and of its footprint only the resident set.
+    pub fn totals(&self, image: Totals) -> proto::Process {
+        let domain = |DomainTotals { domain, counters, unknown_frees, reserved }| {
+            let totals = totals(domain, &counters, unknown_frees);
+            let estimated = totals.estimated || (domain == Domain::Heap && image.heap.was_sampled);
+            proto::Domain { estimated, reserved_bytes: reserved, ..totals }
+        };
+        proto::Process {
+            lost_events: image.lost_events,
+            gaps: self.with_own_gaps(image.gaps).iter().map(gaps::describe).collect(),
+            domains: image.domains.into_iter().map(domain).collect(),
+            footprint: image.rss.map(|rss_bytes| proto::Footprint { rss_bytes, ..Default::default() }),
+            ..self.identity(&image.identity, None)
+        }
+    }
+
+    /// Adds the gaps that every process has.
+    fn with_own_gaps(&self, mut gaps: Vec<Gap>) -> Vec<Gap> {
+        gaps.extend(self.gaps.iter().cloned());
+        gaps.extend(self.health.failed_thread().map(|_| Gap::DaemonFailed));
+        gaps
     }
 
     fn since_start(&self, time: u64) -> u64 {
@@ -107,7 +135,7 @@ impl Session {
     }
 
     /// What can be said of a process without its books.
-    pub fn identity(&self, identity: &Identity, end: Option<(End, u64)>) -> proto::Process {
+    fn identity(&self, identity: &Identity, end: Option<(End, u64)>) -> proto::Process {
         let (state, status) = match end {
             None => (State::Running, None),
             Some((End::Exit(status), _)) => (State::Exited, status.map(|status| status as i32)),
@@ -121,7 +149,7 @@ impl Session {
             pid: identity.pid,
             parent_pid: identity.parent_pid,
             command: identity.command.to_vec(),
-            label: identity.label.clone(),
+            label: identity.title.clone().unwrap_or_default(),
             state: state.into(),
             exit_code: status.filter(|&it| libc::WIFEXITED(it)).map(|it| libc::WEXITSTATUS(it) as u32),
             exit_signal: status.filter(|&it| libc::WIFSIGNALED(it)).map(|it| libc::WTERMSIG(it) as u32),
@@ -129,8 +157,8 @@ impl Session {
             ended_ns: end.map(|(_, time)| self.since_start(time)),
             uid: identity.uid,
             cgroup: cgroup.into(),
-            container_id: place::container_id(cgroup).unwrap_or_default().into(),
-            unit: place::unit(cgroup).unwrap_or_default().into(),
+            container_id: cgroup::container_id(cgroup).unwrap_or_default().into(),
+            unit: cgroup::unit(cgroup).unwrap_or_default().into(),
             oom_killed: identity.oom_killed,
             ..Default::default()
         }
@@ -138,26 +166,25 @@ impl Session {
 
     fn process(&self, image: &Summary, gaps: &[Gap]) -> proto::Process {
         let identity = &image.identity;
-        let note = identity
-            .objects
-            .filter(|_| image.is_python && image.heap_so_far != 0)
-            .and_then(ObjectAllocator::note);
+        let objects = identity.objects.filter(|_| image.is_python && image.heap.was_traced);
+        let notes = [
+            objects.and_then(python::objects_note),
+            image.outside_heap.as_ref().map(gaps::outside_heap_note),
+        ];
+        // What only forks to exec has its parent's frames.
+        let is_passing = identity.forked && matches!(image.end, Some((End::Exec, _)));
+        let python_label =
+            || (image.is_python && !is_passing).then(|| python::label(identity, image.accounts()))?;
         proto::Process {
-            label: match &*identity.label {
-                // What only forks to exec has its parent's frames.
-                "" if identity.forked && matches!(image.end, Some((End::Exec, _))) => String::new(),
-                "" if image.is_python => python::label(identity, image.accounts()).unwrap_or_default(),
-                title => title.into(),
-            },
-            notes: (note.map(|(kind, detail)| (kind, detail.into())).into_iter())
-                .chain(image.outside_heap.as_ref().map(OutsideHeap::note))
-                .map(|(kind, detail)| proto::Note { kind: kind.into(), detail })
-                .collect(),
+            label: identity
+                .title
+                .clone()
+                .filter(|it| !it.is_empty())
+                .or_else(python_label)
+                .unwrap_or_default(),
+            notes: notes.into_iter().flatten().collect(),
             lost_events: image.losses.iter().sum(),
-            gaps: gaps
-                .iter()
-                .map(|gap| proto::Gap { kind: gap.kind().into(), detail: gap.detail() })
-                .collect(),
+            gaps: gaps.iter().map(gaps::describe).collect(),
             domains: image.domains.iter().map(|summary| self.domain(image, summary)).collect(),
             rss: Some(self.timeline(&image.rss.timeline)),
             footprint: footprint::footprint(image),
@@ -176,10 +203,9 @@ impl Session {
             time.filter(|_| summary.domain == Domain::Heap).map(|it| self.since_start(it))
         };
         proto::Domain {
-            estimated: totals.estimated
-                || (summary.domain == Domain::Heap && image.heap_so_far & heap::SAMPLED != 0),
-            started_ns: of_heap(image.heap_started),
-            stopped_ns: of_heap(image.heap_stopped),
+            estimated: totals.estimated || (summary.domain == Domain::Heap && image.heap.was_sampled),
+            started_ns: of_heap(image.heap.started),
+            stopped_ns: of_heap(image.heap.stopped),
             peak_ns: self.since_start(statement.peak_time),
             timeline: Some(self.timeline(&statement.timeline)),
             reserved_bytes: matches!(summary.domain, Domain::Torch(_)).then_some(summary.pool.reserved),
@@ -204,7 +230,7 @@ impl Session {
 }
 
 /// Interleaves the kernel's ids and the daemon's, so that they stay small enough for a JSON number.
-pub fn public_id(id: ImageId) -> u64 {
+fn public_id(id: ImageId) -> u64 {
     (id.0 & !DAEMON_ID_BIT) * 2 - u64::from(id.0 & DAEMON_ID_BIT != 0)
 }
 

@@ -1,23 +1,44 @@
 //! Naming a snapshot's stacks and frames.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
+use memtrace_core::{
+    FileId,
+    file::MappedFile,
+    process::{Gap, Summary},
+    stack::{Frame, Function, Interned, Place, PythonFrame, StackRef},
+    text,
+};
 use memtrace_proto::{self as proto, frame::Kind};
 
-use crate::{
-    memory::DomainSummary,
-    process::{FileId, MappedFile, Summary, gap::Gap, text},
-    stack::{Frame, Function, Interned, Place, PythonFrame, StackRef, Symbols},
-};
+use crate::symbols::{JitNames, Names, PerfMaps, bare_frame};
+
+/// The offsets of the frames that the images have in each file.
+fn offsets_by_file(images: &[Arc<Summary>]) -> HashMap<FileId, Vec<u64>> {
+    let mut frames = HashSet::new();
+    let mut previous: &[Frame] = &[];
+    for stack in images.iter().flat_map(|image| image.stacks()) {
+        // Neighbours share most of their outer frames, and comparing is much quicker than hashing.
+        let shared = stack.frames.iter().rev().zip(previous.iter().rev()).take_while(|(a, b)| a == b).count();
+        frames.extend(stack.frames[..stack.frames.len() - shared].iter().copied());
+        previous = &stack.frames;
+    }
+    let mut offsets = HashMap::<_, Vec<_>>::new();
+    for frame in frames {
+        if let Place::File(file, offset) = frame.place() {
+            offsets.entry(file).or_default().push(offset);
+        }
+    }
+    offsets
+}
 
 /// The lists of frames and stacks, each entered once.
 pub struct Tables<'a> {
-    symbols: &'a mut Symbols,
+    names: &'a Names,
+    perf_maps: &'a PerfMaps,
     files: HashMap<FileId, &'a Arc<MappedFile>>,
+    /// The files of which some frames have no names, because they could not be read.
     unreadable: HashSet<FileId>,
     pub frames: Vec<proto::Frame>,
     /// With inlining, one address is several frames.
@@ -27,20 +48,23 @@ pub struct Tables<'a> {
     pub stacks: Vec<proto::Stack>,
     stack_indexes: HashMap<StackRef, u32>,
     /// What the present process's perf map calls its addresses. These frames, and their stacks, are its own.
-    jit_names: BTreeMap<u64, Option<String>>,
+    jit_names: JitNames,
     jit_stacks: Vec<StackRef>,
 }
 
 impl<'a> Tables<'a> {
-    pub fn new(symbols: &'a mut Symbols, images: &'a [Arc<Summary>]) -> Self {
-        symbols.sweep();
+    /// Names the frames of `images`, one file at a time.
+    pub fn new(names: &'a mut Names, perf_maps: &'a PerfMaps, images: &'a [Arc<Summary>]) -> Self {
+        let files: HashMap<_, _> =
+            images.iter().flat_map(|image| &image.files).map(|used| (used.file.id, &used.file)).collect();
+        names.sweep();
+        for (file, offsets) in offsets_by_file(images) {
+            files.get(&file).into_iter().for_each(|file| names.read(file, &offsets));
+        }
         Self {
-            symbols,
-            files: images
-                .iter()
-                .flat_map(|image| &image.files)
-                .map(|used| (used.file.id, &used.file))
-                .collect(),
+            names,
+            perf_maps,
+            files,
             unreadable: HashSet::new(),
             frames: Vec::new(),
             frame_indexes: HashMap::new(),
@@ -48,7 +72,7 @@ impl<'a> Tables<'a> {
             merged_indexes: HashMap::new(),
             stacks: Vec::new(),
             stack_indexes: HashMap::new(),
-            jit_names: BTreeMap::new(),
+            jit_names: JitNames::new(),
             jit_stacks: Vec::new(),
         }
     }
@@ -61,14 +85,11 @@ impl<'a> Tables<'a> {
         for stack in self.jit_stacks.drain(..) {
             self.stack_indexes.remove(&stack);
         }
-        let stacks = image.perf_map.iter().flat_map(|_| &image.domains).flat_map(DomainSummary::stacks);
-        self.jit_stacks.extend(stacks.filter(|stack| stack.anonymous().next().is_some()).cloned());
-        self.jit_names
-            .extend(self.jit_stacks.iter().flat_map(|it| it.anonymous()).map(|address| (address, None)));
-        let map = image.perf_map.as_ref()?;
-        let why = map.name_all(&mut self.jit_names).err()?;
-        self.jit_names.values_mut().for_each(|name| *name = None);
-        Some(Gap::PerfMapRefused(map.name.clone(), why))
+        let code = image.jit.as_ref()?;
+        self.jit_stacks.extend(image.stacks().filter(|stack| stack.anonymous().next().is_some()).cloned());
+        let addresses: BTreeSet<_> = self.jit_stacks.iter().flat_map(|stack| stack.anonymous()).collect();
+        self.jit_names.extend(addresses.iter().map(|&address| (address, None)));
+        self.perf_maps.name_all(code, addresses).map(|names| self.jit_names.extend(names)).err()
     }
 
     pub fn stack(&mut self, stack: &StackRef) -> u32 {
@@ -135,12 +156,12 @@ impl<'a> Tables<'a> {
         }
         let first = self.frames.len() as u32;
         match frame.place() {
+            Place::File(id, offset) if let Some(frames) = self.names.get(id, offset) => {
+                self.frames.extend_from_slice(frames)
+            }
             Place::File(id, offset) if let Some(file) = self.files.get(&id) => {
-                let (frames, readable) = self.symbols.name(file, offset);
-                self.frames.extend(frames);
-                if !readable {
-                    self.unreadable.insert(id);
-                }
+                self.frames.push(bare_frame(file, offset));
+                self.unreadable.insert(id);
             }
             Place::File(_, offset) | Place::Anonymous(offset) => {
                 self.frames.push(proto::Frame {
@@ -154,13 +175,22 @@ impl<'a> Tables<'a> {
         self.frame_indexes.entry(frame).or_insert(first..self.frames.len() as u32).clone()
     }
 
-    pub fn unreadable_files(&self, image: &Summary) -> Vec<Gap> {
-        if self.unreadable.is_empty() {
+    /// The gaps of an image whose frames lack names or lines. Must be called after its stacks.
+    pub fn gaps_in_names(&self, image: &Summary) -> Vec<Gap> {
+        let is_unreadable = |id| self.unreadable.contains(&id);
+        let lacks_lines = |id| self.names.lack_lines(id);
+        if !image.files.iter().any(|used| is_unreadable(used.file.id) || lacks_lines(used.file.id)) {
             return Vec::new();
         }
         let used = image.files_in_stacks();
-        // A file that is overwritten is a new one each time.
-        let paths: BTreeSet<_> = self.unreadable.intersection(&used).map(|id| &self.files[id].path).collect();
-        paths.into_iter().map(|path| Gap::UnreadableFile(text::path(path))).collect()
+        // A file that is overwritten is a new one each time, with the same path.
+        let paths = |is_affected: &dyn Fn(FileId) -> bool| {
+            let files = used.iter().filter(|&&id| is_affected(id)).filter_map(|id| self.files.get(id));
+            BTreeSet::from_iter(files.map(|file| text::path(&file.path))).into_iter()
+        };
+        paths(&is_unreadable)
+            .map(Gap::UnreadableFile)
+            .chain(paths(&lacks_lines).map(Gap::DebugInfoTooLarge))
+            .collect()
     }
 }

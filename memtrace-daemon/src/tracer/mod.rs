@@ -1,271 +1,181 @@
-//! The whole tracer behind one handle: it starts the threads, and joins them up.
+//! The whole tracer behind one handle, for the service and the daemon's main thread.
 
-mod news;
-mod pss;
+mod books;
+mod publisher;
+mod start;
 mod subset;
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, atomic::Ordering},
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::{os::fd::OwnedFd, sync::Arc};
 
-use anyhow::Context;
-use memtrace_proto::{FollowResponse, Snapshot, Status, event::Kind};
+use memtrace_core::HeapMode;
+pub use memtrace_core::engine::Query;
+use memtrace_proto::{self as proto, FollowResponse, Snapshot, Status, event::Kind};
 use tokio::sync::broadcast;
 
-use self::{news::Newsroom, pss::Pss};
 pub use self::{
-    news::{Keeper, News},
+    books::SnapshotError,
+    publisher::{Published, SnapshotSink},
+    start::Settings,
     subset::Subset,
 };
-pub use crate::engine::Query;
+use self::{
+    books::{BRIEFLY, Books, FOLLOWER_PATIENCE},
+    publisher::Publisher,
+};
 use crate::{
-    VERSION, clock,
-    engine::{self, Engine, EngineHandle},
-    health::Health,
-    kernel::{self, Drain, Kernel},
-    probe::{self, FollowError, Follower, Order, Pins, Prober, Selector},
-    process::{HeapMode, gap::Gap, running},
-    snapshot::Session,
-    stack::Symbols,
-    worker::{Stopped, Worker},
+    VERSION,
+    engine::Wait,
+    follow::{FollowError, Follower, Order, Selector, TreeList},
+    linux::{
+        clock,
+        health::Health,
+        memory,
+        worker::{Stopped, Worker},
+    },
+    snapshot::Pss,
+    symbols::Names,
 };
 
-/// How many events a subscriber may fall behind.
-const MAX_LAG: usize = 4096;
-
-pub struct Settings {
-    pub heap: HeapMode,
-    pub sample_interval: u64,
-    /// In percent.
-    pub max_overhead: Option<f64>,
-    pub max_memory: u64,
-    pub safe_returns: bool,
-    pub ring_size: u32,
-    pub keep_exited: usize,
-    pub debug_folders: Vec<PathBuf>,
-    /// Whether [`Tracer::follow_chosen`] will be called.
-    pub chooses: bool,
-    /// A resident set of this size is an incident, like running out of memory.
-    pub rss_threshold: Option<u64>,
-    /// Gets a snapshot at each incident.
-    pub keeper: Option<Keeper>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum SnapshotError {
-    #[error("process {0} is not in the trace. `memtracectl ps` lists those that are")]
-    NoSuchProcess(u32),
-    #[error(transparent)]
-    Stopped(#[from] Stopped),
-}
-
 pub struct Tracer {
-    engine: EngineHandle,
-    follower: Worker<Follower>,
-    newsroom: Newsroom,
+    books: Books,
+    symbols: Worker<Names>,
+    publisher: Arc<Publisher>,
+    trees: TreeList,
     pss: Pss,
     heap: HeapMode,
     max_memory: u64,
     ring_bytes: u64,
-    _attached: (aya::Ebpf, Vec<std::os::fd::OwnedFd>),
-}
-
-fn own_memory() -> u64 {
-    running::rss(std::process::id()).map_or(0, |rss| rss.private)
-}
-
-fn return_free_memory() {
-    // SAFETY: it has no conditions.
-    unsafe { libc::malloc_trim(0) };
+    _attached: (aya::Ebpf, Vec<OwnedFd>),
 }
 
 impl Tracer {
     pub fn start(settings: Settings) -> anyhow::Result<Self> {
-        let Settings { heap, sample_interval, max_overhead, max_memory, ring_size, rss_threshold, .. } =
-            settings;
-        let idle_probes = heap == HeapMode::Floor;
-        let needs_pins = !kernel::perf::has_unswappable_scopes();
-        let options = kernel::Options {
-            ring_size,
-            sample_interval,
-            idle_probes,
-            tasks: needs_pins,
-            candidates: settings.chooses,
-            spares: kernel::support::preempts_tracepoints(),
-        };
-        let Kernel { attached, maps, programs, rings, tasks, skips, no_faults, mut log } =
-            kernel::load(&options).context("can't load the eBPF programs")?;
-        let maps = Arc::new(maps);
-        let ring_bytes = rings.len() as u64 * u64::from(ring_size);
-        let prober = Prober::new(programs, maps.clone(), settings.safe_returns)
-            .context("can't use tracefs, in which the probes are defined")?;
-        let health = Health::new();
-        let session = Arc::new(Session {
-            health: health.clone(),
-            started: clock::now(),
-            started_unix: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
-            gaps: no_faults
-                .map(Gap::NoFaults)
-                .into_iter()
-                .chain(idle_probes.then_some(Gap::HeapOff))
-                .collect(),
-        });
+        start::start(settings)
+    }
 
-        let (symbols, symbols_inbox) = Worker::new();
-        symbols_inbox.start("symbols", &health, move || Symbols::new(settings.debug_folders))?;
-        let subscribers = broadcast::Sender::new(MAX_LAG);
-        let keeper = settings.keeper;
-        let newsroom = Newsroom {
-            session,
-            symbols,
-            subscribers,
-            keeper,
-            waiting: Arc::default(),
-            incidents: Arc::default(),
-        };
-
-        let (drain, deliveries) = Drain::start(rings, (max_memory / 8) as usize, &health)?;
-        let engine = EngineHandle(drain);
-        let (follower, follower_inbox) = Worker::<Follower>::new();
-        let asked = follower.clone();
-        let request = move |request| asked.post(Box::new(move |follower| follower.meet(request)));
-        let limits =
-            engine::Settings { keep_ended: settings.keep_exited, max_memory, sample_interval, rss_threshold };
-        Engine::new(maps.clone(), limits, request, newsroom.clone()).start(
-            deliveries,
-            skips,
-            health.clone(),
-            move || log.flush(),
-        )?;
-
-        let handle = engine.clone();
-        let pins = needs_pins.then(|| Pins::start(tasks, engine.clone(), &health)).transpose()?;
-        follower_inbox.start("follow", &health, move || {
-            Follower::new(maps, handle, prober, probe::Settings { heap, max_overhead, pins })
-        })?;
-        // Parsing the kernel's BTF has left tens of megabytes free.
-        return_free_memory();
-        Ok(Self {
-            engine,
-            follower,
-            newsroom,
-            pss: Pss::default(),
-            heap,
-            max_memory,
-            ring_bytes,
-            _attached: attached,
-        })
+    /// Has the follower carry out an order, and then what the engine has asked of it because of that.
+    fn order<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Follower) -> R + Send + 'static,
+    ) -> Result<R, Stopped> {
+        let result = self.books.follower.call(work)?;
+        self.books.follower.call(|follower| follower.publish())?;
+        Ok(result)
     }
 
     /// See [`Follower::follow`]. Returns once any allocator besides the host's libc is probed too.
     pub fn follow(&self, pid: u32, order: Order) -> Result<FollowResponse, FollowError> {
-        let (processes, tree) = self.follower.call(move |follower| {
-            follower.follow(pid, order).map(|count| (count, follower.tree_id(pid)))
-        })??;
-        self.follower.call(|_| ())?;
-        Ok(FollowResponse { processes, tree_id: tree.map_or(0, |tree| tree.0) })
+        self.order(move |follower| {
+            let processes = follower.follow(pid, order)?;
+            Ok(FollowResponse { processes, tree_id: follower.tree_of(pid).map_or(0, |tree| tree.0) })
+        })?
     }
 
     /// See [`Follower::follow_chosen`].
     pub fn follow_chosen(&self, selector: Selector) -> anyhow::Result<u32> {
-        let count = self.follower.call(move |follower| follower.follow_chosen(selector))??;
-        self.follower.call(|_| ())?;
-        Ok(count)
+        self.order(move |follower| follower.follow_chosen(selector))?
     }
 
     /// `requester` is the user who asks, unless that is root.
     pub fn unfollow(&self, pid: u32, requester: Option<u32>) -> Result<u32, FollowError> {
-        self.follower.call(move |follower| follower.unfollow(pid, requester))?
+        self.order(move |follower| follower.unfollow(pid, requester))?
     }
 
     /// The books that `query` asks for, with all that has happened so far.
-    pub fn snapshot(
-        &self,
-        query: Query,
-        subset: Subset,
-        with_stacks: bool,
-    ) -> Result<Snapshot, SnapshotError> {
-        let engine = self.engine.clone();
-        let follower = self.follower.clone();
-        let session = self.newsroom.session.clone();
-        let take = move |symbols: Option<&mut Symbols>| {
-            let pids = query.pids.clone();
-            // What the processes have mapped so far gets its probes first, or would show as not yet probed.
-            engine.call(|_| ())?;
-            follower.call(|_| ())?;
-            let mut capture = engine.call(move |engine| engine.capture(&query))?;
-            subset.narrow(&mut capture);
-            if let Some(&pid) =
-                pids.iter().find(|&&pid| capture.images.iter().all(|image| image.identity.pid != pid))
-            {
-                return Err(SnapshotError::NoSuchProcess(pid));
-            }
-            // The gaps depend on what the files that have just been mapped turn out to hold.
-            follower.call(|_| ())?;
-            Ok(session.snapshot(capture, symbols))
-        };
-        if !with_stacks {
-            return take(None);
-        }
+    pub fn snapshot(&self, query: Query, subset: Subset) -> Result<Snapshot, SnapshotError> {
+        let books = self.books.clone();
         // On that thread, so that only one copy of the books is made at a time.
-        let max_memory = self.max_memory;
-        let mut snapshot = self.newsroom.symbols.call(move |symbols| {
-            let snapshot = take(Some(symbols));
-            if own_memory() > max_memory / 2 {
-                symbols.clear();
-                return_free_memory();
-            }
+        let mut snapshot = self.symbols.call(move |names| {
+            let snapshot =
+                books.capture(query, subset).map(|capture| books.session.snapshot(capture, Some(names)));
+            names.shrink();
             snapshot
         })??;
         self.pss.fill(&mut snapshot);
         Ok(snapshot)
     }
 
+    /// The same with no stacks.
+    pub fn listing(&self, query: Query) -> Result<Snapshot, SnapshotError> {
+        Ok(self.books.session.snapshot(self.books.capture(query, Subset::All)?, None))
+    }
+
+    /// The running processes, with what the metrics need. No account is copied for this.
+    pub fn totals(&self) -> Result<Vec<proto::Process>, Stopped> {
+        Ok(self.books.totals()?.into_iter().map(|totals| self.books.session.totals(totals)).collect())
+    }
+
     pub fn health(&self) -> &Health {
-        &self.newsroom.session.health
+        &self.books.session.health
     }
 
     /// The events from now on.
-    pub fn subscribe(&self) -> broadcast::Receiver<News> {
-        self.newsroom.subscribers.subscribe()
+    pub fn subscribe(&self) -> broadcast::Receiver<Published> {
+        self.publisher.subscribe()
     }
 
     /// How many incidents of each kind there have been.
     pub fn incidents(&self) -> impl Iterator<Item = (Kind, u64)> {
-        news::INCIDENTS.into_iter().zip(self.newsroom.incidents.iter().map(|it| it.load(Ordering::Relaxed)))
+        self.publisher.incident_counts()
     }
 
     /// How many processes are running in the tree that began with `root`.
     pub fn tree_size(&self, root: u32) -> Result<usize, Stopped> {
-        self.follower.call(move |follower| follower.tree_size(root))?
+        let Some(tree) = self.trees.get().into_iter().find(|tree| tree.root_pid == Some(root)) else {
+            return Ok(0);
+        };
+        self.books.engine.call(Wait::Tree(tree.id), move |engine| engine.tree_size(tree.id))
     }
 
     /// A `viewer` who is not root is only told of their own trees.
     pub fn status(&self, viewer: Option<u32>) -> Result<Status, Stopped> {
-        let trees = self.follower.call(move |follower| follower.describe_trees(viewer))??;
+        self.books.let_follower_catch_up();
+        let mut trees = self.trees.get();
+        trees.retain(|tree| viewer.is_none() || viewer == tree.requester);
+        let followed_pids = trees.iter().filter_map(|tree| tree.root_pid).collect();
+        let (counts, trees) = self.books.engine.call(BRIEFLY, move |engine| {
+            let trees = trees.into_iter().map(|tree| proto::Tree {
+                pid: tree.root_pid.unwrap_or(0),
+                heap_mode: tree.heap.name().into(),
+                overhead_percent: tree.overhead_percent,
+                processes: engine.tree_size(tree.id) as u32,
+                remaining_ns: tree.deadline.map(|time| time.saturating_sub(clock::now())),
+            });
+            (engine.counts(), trees.collect())
+        })?;
         Ok(Status {
             version: VERSION.into(),
             pid: std::process::id(),
-            uptime_ns: clock::now() - self.newsroom.session.started,
+            uptime_ns: clock::now() - self.books.session.started,
             heap_mode: self.heap.name().into(),
             ring_bytes: self.ring_bytes,
-            memory_bytes: own_memory(),
-            followed_pids: trees.iter().map(|tree| tree.pid).filter(|&pid| pid != 0).collect(),
+            memory_bytes: memory::used(),
+            max_memory_bytes: self.max_memory,
+            followed_pids,
             trees,
-            ..self
-                .engine
-                .call(|engine| Status { folded_processes: engine.folded_count(), ..engine.status() })?
+            running_processes: counts.running_processes,
+            ended_processes: counts.ended_processes,
+            folded_processes: counts.folded_processes,
+            events: counts.events,
+            lost_events: counts.lost_events,
+            copied_stacks: counts.copied_stacks,
+            stacks: counts.stacks,
+            live_blocks: counts.live_blocks,
+            times_detail_dropped: counts.reliefs,
         })
     }
 
-    /// Takes every probe off, removes their definitions, and waits until the last incident has been kept.
+    /// Takes every probe off, removes their definitions, and waits until the last incident has been saved.
     pub fn close(&self) {
-        // A thread that has stopped has dropped them already.
-        let _ = self.follower.call(Follower::close);
-        if self.engine.call(|engine| engine.report_incidents(true)).is_ok() && self.newsroom.is_busy() {
-            let _ = self.newsroom.symbols.call(|_| ());
+        // If this is not done, the probes go with the daemon's descriptors, and the next daemon removes the definitions.
+        self.books.follower.call_within(FOLLOWER_PATIENCE, |follower| {
+            follower.close();
+            follower.publish();
+        });
+        // The second call returns once the effects of the first have been carried out.
+        self.books.engine.post(Wait::AllTrees, |engine| engine.report_incidents());
+        if self.books.engine.call(Wait::AllTrees, |_| ()).is_ok() && self.publisher.has_unsaved_incidents() {
+            let _ = self.symbols.call(|_| ());
         }
     }
 }

@@ -1,10 +1,9 @@
 //! Leaving out of a capture what its reader has no use for, before any stack is named.
 
 use hashbrown::HashSet;
-
-use crate::{
-    engine::Capture,
-    process::{End, Folded, TreeId},
+use memtrace_core::{
+    TreeId,
+    process::{Capture, End, Folded},
 };
 
 #[derive(Clone, Copy)]

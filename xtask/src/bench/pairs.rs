@@ -50,7 +50,7 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         1,
         [
             ("untraced", &|| figure(Command::new(&program).arg(&count))),
-            ("empty probes", &|| figure(bench.traced(&["--heap=floor"])?.arg(&program).arg(&count))),
+            ("empty probes", &|| figure(bench.traced(&["--empty-probes"])?.arg(&program).arg(&count))),
             ("exact", &|| traced(&[])),
             ("sampled", &sampled),
             ("exact with --safe-returns", &|| traced(&["--safe-returns"])),

@@ -39,7 +39,7 @@ fn measure(bench: &Bench, mode: &str, title: &str) -> anyhow::Result<()> {
             ("memray", &|| memray(&[])),
             ("memray --native", &|| memray(&["--native"])),
             ("empty probes", &|| {
-                figure(bench.traced(&["--heap=floor"])?.arg(&python).arg(&script).arg(mode))
+                figure(bench.traced(&["--empty-probes"])?.arg(&python).arg(&script).arg(mode))
             }),
             ("memtrace, both kinds of frame", &traced),
         ],

@@ -4,11 +4,11 @@ mod devices;
 mod heap;
 
 use memtrace_common::site::{NO_ARGUMENT, Site, domain, manner, role, shape};
+use memtrace_core::file::Part;
 
 pub use self::heap::{
     ANY_ALLOCATOR, DYNAMIC_LINKER, GO_SECTION, JEMALLOC, JEMALLOC_BINS, JEMALLOC_SUFFIX, TRACES,
 };
-use crate::process::Part;
 
 pub struct Allocator {
     pub name: &'static str,

@@ -72,7 +72,7 @@ pub fn libraries(
     launch: &Launch,
     programs: &[PathBuf],
     run_paths: &[PathBuf],
-    search: &mut Search,
+    search: &Search,
 ) -> Vec<PathBuf> {
     let pythons = programs.iter().filter(|program| is_named(program, "python"));
     let mut prefixes: Vec<_> = pythons.flat_map(|python| prefixes_of(launch, python)).collect();

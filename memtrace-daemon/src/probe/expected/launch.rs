@@ -11,7 +11,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::process::{open_regular, running};
+use crate::linux::{file::open_regular, process};
 
 /// A process that is about to exec these words.
 pub struct Launch<'a> {
@@ -26,7 +26,7 @@ impl Launch<'_> {
             .words
             .iter()
             .find_map(|word| word.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        let mut value = set.map(Vec::from).or_else(|| running::variable(self.pid, name)).unwrap_or_default();
+        let mut value = set.map(Vec::from).or_else(|| process::variable(self.pid, name)).unwrap_or_default();
         value.iter_mut().filter(|byte| **byte == b' ' && name == "LD_PRELOAD").for_each(|byte| *byte = b':');
         env::split_paths(&OsString::from_vec(value)).filter(|path| path != Path::new("")).collect()
     }

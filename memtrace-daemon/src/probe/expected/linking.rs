@@ -16,7 +16,7 @@ use object::{
 };
 
 use super::Launch;
-use crate::{elf, process::open_regular};
+use crate::{elf, linux::file::open_regular};
 
 pub const SYSTEM_FOLDERS: [&str; 6] = [
     "/usr/local/lib",

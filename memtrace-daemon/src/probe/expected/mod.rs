@@ -11,7 +11,14 @@ use std::{ffi::OsString, fs, path::PathBuf};
 
 use self::launch::Launch;
 pub use self::survey::Survey;
-use crate::{elf, process::open_regular};
+use crate::{
+    elf,
+    linux::{
+        file::open_regular,
+        pool::{self, Item, Subject},
+        process,
+    },
+};
 
 /// How many of a command's words may name the real program, as after `env` or `nice`.
 const MAX_WORDS: usize = 8;
@@ -33,8 +40,16 @@ fn add(files: &mut Vec<PathBuf>, more: impl IntoIterator<Item = PathBuf>) {
     }
 }
 
-/// What the process `pid` will load, if it runs these `words`.
-pub fn files(pid: u32, words: &[OsString], with_heap: bool, survey: &mut Survey) -> ExpectedFiles {
+/// What the process `pid` will load, if it runs these `words`. Nothing if the search stalls.
+pub fn files(pid: u32, words: Vec<OsString>, with_heap: bool, survey: Survey) -> ExpectedFiles {
+    if words.is_empty() {
+        return ExpectedFiles::default();
+    }
+    let subject = Subject { group: process::group(pid), item: Item::Any };
+    pool::call(subject, move || search(pid, &words, with_heap, &survey)).unwrap_or_default()
+}
+
+fn search(pid: u32, words: &[OsString], with_heap: bool, survey: &Survey) -> ExpectedFiles {
     let launch = Launch { pid, words };
     let path = launch.paths("PATH");
     let named = words.iter().take(MAX_WORDS).filter_map(|word| launch.locate(word.as_ref(), &path).next());
@@ -48,10 +63,7 @@ pub fn files(pid: u32, words: &[OsString], with_heap: bool, survey: &mut Survey)
         }
     }
     let mut expected = ExpectedFiles::default();
-    if words.is_empty() {
-        return expected;
-    }
-    let mut search = survey.begin(with_heap);
+    let search = survey.begin(with_heap);
     let mut run_paths = Vec::new();
     for program in &programs {
         let libraries = linking::libraries(&launch, program, &mut run_paths);
@@ -59,7 +71,7 @@ pub fn files(pid: u32, words: &[OsString], with_heap: bool, survey: &mut Survey)
         add(&mut expected.linked, libraries.into_iter().filter(|it| search.has_allocator(it)));
     }
     let mut found = Vec::new();
-    add(&mut found, environment::libraries(&launch, &programs, &run_paths, &mut search));
+    add(&mut found, environment::libraries(&launch, &programs, &run_paths, &search));
     expected.environment =
         found.into_iter().filter(|it| !expected.linked.contains(it)).take(MAX_FROM_ENVIRONMENT).collect();
     expected

@@ -5,6 +5,7 @@ mod scrape;
 
 use std::sync::atomic::Ordering;
 
+use memtrace_core::SECOND;
 use memtrace_proto::Status;
 use memtrace_report::event::kind_name;
 pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
@@ -12,16 +13,12 @@ pub use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
 pub use self::processes::{is_current, short_name};
 use self::scrape::{Labels, Scrape};
 use super::{State, saved::SavedSnapshots};
-use crate::{
-    clock::SECOND,
-    tracer::{Query, Subset},
-};
 
 /// The body of the response. This blocks until the tracer has answered.
 pub fn write(state: &State) -> Result<Vec<u8>, tonic::Status> {
     let tracer = &state.tracer;
     let mut scrape = Scrape::new();
-    let running = tracer.snapshot(Query::default(), Subset::Running, false)?.processes;
+    let running = tracer.totals()?;
     processes::add(&mut scrape, running, state.metrics_processes);
     add_status(&mut scrape, &tracer.status(None)?);
     let incidents =

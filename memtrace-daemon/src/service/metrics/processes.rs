@@ -6,14 +6,14 @@ use memtrace_proto::{Domain, Process};
 use memtrace_report::{is_of_pages, printable};
 
 use super::scrape::{Labels, Scrape};
-use crate::process::running;
+use crate::linux;
 
 /// For each process, since one can report any number of made-up devices.
 const MAX_DOMAINS: usize = 64;
 
 /// The kernel's name for a process, up to its first space. A process that sets its title often puts arguments there.
 pub fn short_name(process: &Process) -> String {
-    let name = running::name(process.pid).unwrap_or_default();
+    let name = linux::process::name(process.pid).unwrap_or_default();
     let first = name.split_whitespace().next().unwrap_or("?").trim_end_matches(':');
     if first.is_empty() { "?".into() } else { printable(first).into() }
 }

@@ -1,0 +1,119 @@
+//! The thread that empties the rings. It only copies, so nothing that the daemon does can hold it up.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use nix::sys::{
+    epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
+    eventfd::{EfdFlags, EventFd},
+};
+
+use super::{merge::Batch, ring::Ring, run_before_other_threads};
+use crate::linux::{clock, health::Health};
+
+/// The longest that a record waits when nothing wakes us.
+const ROUND_MILLISECONDS: u16 = 100;
+
+/// What the thread passes on.
+pub enum Delivery<M> {
+    Records(Parcel),
+    /// A message, after all the records that were committed before it was posted.
+    Message(M),
+}
+
+/// A batch that counts towards the backlog until it is dropped.
+pub struct Parcel {
+    pub batch: Batch,
+    backlog: Arc<AtomicUsize>,
+}
+
+impl Drop for Parcel {
+    fn drop(&mut self) {
+        self.backlog.fetch_sub(self.batch.weight(), Ordering::Relaxed);
+    }
+}
+
+/// A handle for posting messages in between the records.
+pub struct Drain<M> {
+    messages: mpsc::Sender<M>,
+    wake: Arc<EventFd>,
+}
+
+impl<M> Clone for Drain<M> {
+    fn clone(&self) -> Self {
+        Self { messages: self.messages.clone(), wake: self.wake.clone() }
+    }
+}
+
+impl<M: Send + 'static> Drain<M> {
+    /// With `max_backlog` bytes waiting for the reader it stops draining, and the programs start to shed load.
+    pub fn start(
+        rings: Vec<Ring>,
+        max_backlog: usize,
+        health: &Health,
+    ) -> io::Result<(Self, crossbeam_channel::Receiver<Delivery<M>>)> {
+        let wake = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        // By edge, because a ring that is in use is never empty for long.
+        let on_wake = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0);
+        epoll.add(&*wake, on_wake)?;
+        for ring in &rings {
+            epoll.add(ring, on_wake)?;
+        }
+        let (messages, posted) = mpsc::channel();
+        let (deliveries, delivered) = crossbeam_channel::unbounded();
+        health.spawn("drain", move || _ = run(rings, max_backlog, &epoll, &posted, &deliveries))?;
+        Ok((Self { messages, wake }, delivered))
+    }
+
+    pub fn post(&self, message: M) {
+        if self.messages.send(message).is_ok() {
+            // If this fails, the message goes with the next round.
+            let _ = self.wake.write(1);
+        }
+    }
+}
+
+/// Returns when the reader is gone.
+fn run<M>(
+    mut rings: Vec<Ring>,
+    max_backlog: usize,
+    epoll: &Epoll,
+    posted: &mpsc::Receiver<M>,
+    deliveries: &crossbeam_channel::Sender<Delivery<M>>,
+) -> Option<()> {
+    run_before_other_threads();
+    let backlog = Arc::new(AtomicUsize::new(0));
+    let mut events = vec![EpollEvent::empty(); rings.len() + 1];
+    let mut timeout = ROUND_MILLISECONDS;
+    loop {
+        let _ = epoll.wait(&mut events, timeout);
+        // If the reader has gone, so have its parcels.
+        while backlog.load(Ordering::Relaxed) > max_backlog {
+            thread::sleep(Duration::from_millis(2));
+        }
+        let messages: Vec<M> = posted.try_iter().collect();
+
+        let started = clock::now();
+        let mut batch =
+            Batch::with_capacity(rings.iter().map(|ring| ring.pending() + ring.pending().min(4096)).sum());
+        for ring in &mut rings {
+            ring.drain(|record| batch.push(record));
+        }
+        batch.complete_until = started;
+        backlog.fetch_add(batch.weight(), Ordering::Relaxed);
+        deliveries.send(Delivery::Records(Parcel { batch, backlog: backlog.clone() })).ok()?;
+        messages.into_iter().try_for_each(|message| deliveries.send(Delivery::Message(message))).ok()?;
+        // The programs wake us when a ring passes a mark, which one that is already past it will not do.
+        let is_urgent = |ring: &Ring| ring.has_unfinished() || ring.pending() > ring.size() / 32;
+        timeout = if rings.iter().any(is_urgent) { 1 } else { ROUND_MILLISECONDS };
+    }
+}

@@ -1,0 +1,29 @@
+//! The eBPF programs: loading them, their maps, and getting their records out in order.
+
+mod btf;
+mod command;
+mod drain;
+mod load;
+mod maps;
+mod merge;
+mod options;
+pub mod perf;
+mod priority;
+mod programs;
+mod ring;
+mod skips;
+pub mod support;
+mod tracefs;
+mod tracepoints;
+
+pub use self::{
+    drain::{Delivery, Drain},
+    load::{Kernel, ProbePrograms, load},
+    maps::Maps,
+    merge::{Batch, Merge},
+    options::{Options, default_ring_size},
+    priority::run_before_other_threads,
+    ring::Ring,
+    skips::Skips,
+    tracefs::Tracefs,
+};

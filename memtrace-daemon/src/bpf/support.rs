@@ -1,0 +1,186 @@
+//! What this kernel and these privileges allow. `memtracectl doctor` prints it, and the daemon checks it first.
+
+use std::{fs, os::unix::fs::MetadataExt, path::Path};
+
+use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::{Options, btf, load::prepare, perf::has_unswappable_scopes, tracepoints};
+
+/// The inode of the first pid namespace is a constant in the kernel.
+const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+type Version = (u32, u32, u32);
+
+const OLDEST: Version = (6, 1, 0);
+
+fn check(name: &str, (result, detail): (Outcome, String)) -> Check {
+    Check { name: name.into(), result: result.into(), detail }
+}
+
+fn require(met: bool, found: &str, missing: &str) -> (Outcome, String) {
+    if met { (Outcome::Ok, found.into()) } else { (Outcome::Failed, missing.into()) }
+}
+
+fn parse_version(release: &str) -> Version {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let mut next = || numbers.next().unwrap_or(0);
+    (next(), next(), next())
+}
+
+fn release() -> String {
+    nix::sys::utsname::uname().map(|name| name.release().to_string_lossy().into_owned()).unwrap_or_default()
+}
+
+/// CVE-2025-21834.
+fn has_seccomp_fault(version: Version) -> bool {
+    ((6, 11, 0)..(6, 12, 14)).contains(&version) || ((6, 13, 0)..(6, 13, 3)).contains(&version)
+}
+
+/// Whether a return probe kills a process that has a seccomp filter such as Docker's.
+pub fn return_probes_can_kill() -> bool {
+    has_seccomp_fault(parse_version(&release()))
+}
+
+/// Whether a tracepoint's program can be preempted. Many builds of Linux 7 ignore a request for no preemption, and only
+/// debugfs would tell. The runs that they skip are still counted, except those for pages.
+pub fn preempts_tracepoints() -> bool {
+    let options = procfs::cmdline().unwrap_or_default();
+    let mode = options.iter().rev().find_map(|option| option.strip_prefix("preempt="));
+    parse_version(&release()) >= (7, 0, 0) && !matches!(mode, Some("none" | "voluntary"))
+}
+
+fn judge_kernel(release: &str) -> (Outcome, String) {
+    let version = parse_version(release);
+    if version < OLDEST {
+        let detail = format!("Linux {release} is too old: memtrace needs 6.1 or later. Upgrade the kernel");
+        (Outcome::Failed, detail)
+    } else if has_seccomp_fault(version) {
+        let detail = format!(
+            "on Linux {release} a return probe kills a process that has a seccomp filter, so --safe-returns is \
+             always on, which is slower. Upgrade the kernel to 6.12.14, 6.13.3 or later"
+        );
+        (Outcome::Limited, detail)
+    } else {
+        (Outcome::Ok, format!("Linux {release}"))
+    }
+}
+
+fn privileges() -> (Outcome, String) {
+    let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_OVERRIDE;
+    // Capabilities inside a user namespace don't count for eBPF.
+    let on_host = fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"));
+    require(
+        on_host && capabilities(None).is_ok_and(|held| held.effective.contains(needed)),
+        "may load eBPF programs and read other processes",
+        "tracing needs root. Run memtraced with sudo or, in a container, with --privileged",
+    )
+}
+
+fn lockdown() -> (Outcome, String) {
+    let mode = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    require(
+        !mode.contains("[confidentiality]"),
+        "the kernel's memory may be read",
+        "the kernel is locked down for confidentiality, which forbids tracing. Boot with lockdown=integrity",
+    )
+}
+
+/// Only root is sure to be told.
+fn following() -> (Outcome, String) {
+    let detail = if has_unswappable_scopes() {
+        "children inherit their probes"
+    } else {
+        "this kernel can swap relatives' probes, so each new task is given its own, which takes descriptors"
+    };
+    (Outcome::Ok, detail.into())
+}
+
+fn page_faults() -> (Outcome, String) {
+    let types = fs::read(btf::PATH).unwrap_or_default();
+    let is_missing =
+        |name: &&str| memchr::memmem::rfind(&types, format!("btf_trace_{name}\0").as_bytes()).is_none();
+    match tracepoints::FAULTS.iter().map(|attachment| attachment.tracepoint).find(is_missing) {
+        None => (Outcome::Ok, "can be traced".into()),
+        Some(name) => {
+            (Outcome::Limited, format!("there is no tracepoint {name}, and so no domain `resident`"))
+        }
+    }
+}
+
+/// What the daemon needs, and then the features that it adapts to.
+pub fn diagnose() -> Diagnosis {
+    let mut checks = requirements();
+    checks.push(check("page faults", page_faults()));
+    checks.extend((privileges().0 == Outcome::Ok).then(|| check("following", following())));
+    Diagnosis { checks }
+}
+
+/// Has the kernel verify the programs, if the caller could trace.
+pub fn try_programs() -> Option<Check> {
+    requirements().iter().all(|check| check.result() != Outcome::Failed).then_some(())?;
+    let options = Options {
+        ring_size: 1 << 20,
+        sample_interval: 1 << 19,
+        empty_probes: false,
+        tasks: true,
+        candidates: true,
+        spares: preempts_tracepoints(),
+    };
+    let outcome = match prepare(&options) {
+        Ok(_) => (Outcome::Ok, "the kernel accepts them".into()),
+        Err(error) => (Outcome::Failed, format!("{error:#}").lines().next().unwrap_or_default().into()),
+    };
+    Some(check("ebpf programs", outcome))
+}
+
+pub fn requirements() -> Vec<Check> {
+    let feature = |path: &str, found: &str, option: &str| {
+        require(
+            Path::new(path).exists(),
+            found,
+            &format!("{path} is missing. Use a kernel built with {option}"),
+        )
+    };
+    let on_host =
+        fs::metadata("/proc/self/ns/pid").map_or(true, |namespace| namespace.ino() == HOST_PID_NAMESPACE);
+    vec![
+        check("kernel", judge_kernel(&release())),
+        check("privileges", privileges()),
+        check("btf", feature(btf::PATH, "the kernel describes its types", "CONFIG_DEBUG_INFO_BTF")),
+        check(
+            "uprobes",
+            feature("/sys/bus/event_source/devices/uprobe", "available", "CONFIG_UPROBE_EVENTS"),
+        ),
+        check("lockdown", lockdown()),
+        check(
+            "pid namespace",
+            require(
+                on_host,
+                "the host's",
+                "memtraced must see the host's process ids. Run it on the host or, in a container, with --pid=host",
+            ),
+        ),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn judges_real_release_names() {
+        for (release, outcome, words) in [
+            ("5.15.0-122-generic", Outcome::Failed, "needs 6.1 or later"),
+            ("4.18.0-553.el8_10.x86_64", Outcome::Failed, "too old"),
+            ("6.1.0-59-cloud-amd64", Outcome::Ok, "Linux 6.1.0"),
+            ("6.13.2-arch1-1", Outcome::Limited, "seccomp"),
+            ("6.12.13+bpo-amd64", Outcome::Limited, "seccomp"),
+            ("6.12.122+deb12-cloud-amd64", Outcome::Ok, "Linux 6.12.122"),
+            ("7.0-rc1", Outcome::Ok, "Linux 7.0"),
+        ] {
+            let (found, detail) = judge_kernel(release);
+            assert!(found == outcome && detail.contains(words), "{release}: {found:?}: {detail}");
+        }
+    }
+}

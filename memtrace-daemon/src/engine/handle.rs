@@ -1,0 +1,57 @@
+//! How other threads reach the engine.
+
+use std::sync::mpsc;
+
+use memtrace_core::{engine::Engine, event::Event};
+
+use super::{
+    Descriptors,
+    jobs::{Job, Wait, Work},
+    replies::Replies,
+};
+use crate::{
+    bpf::Drain,
+    linux::{clock, worker::Stopped},
+};
+
+#[derive(Clone)]
+pub struct EngineHandle {
+    pub(super) drain: Drain<Job>,
+    pub(super) replies: Replies,
+}
+
+impl EngineHandle {
+    fn send(&self, wait: Wait, work: Work) {
+        self.drain.post(Job { wait, time: clock::now(), work });
+    }
+
+    /// Runs `work` once what has happened so far is in the books.
+    pub fn call<R: Send + 'static>(
+        &self,
+        wait: Wait,
+        work: impl FnOnce(&mut Engine) -> R + Send + 'static,
+    ) -> Result<R, Stopped> {
+        self.call_with_files(wait, |engine, _| work(engine))
+    }
+
+    /// The same for work that hands open files to the engine.
+    pub fn call_with_files<R: Send + 'static>(
+        &self,
+        wait: Wait,
+        work: impl FnOnce(&mut Engine, &mut Descriptors) -> R + Send + 'static,
+    ) -> Result<R, Stopped> {
+        let (reply, result) = mpsc::sync_channel(1);
+        self.send(wait, Box::new(move |engine, descriptors| drop(reply.send(work(engine, descriptors)))));
+        result.recv().map_err(|_| Stopped)
+    }
+
+    /// The same as [`Self::call`], without waiting.
+    pub fn post(&self, wait: Wait, work: impl FnOnce(&mut Engine) + Send + 'static) {
+        self.send(wait, Box::new(|engine, _| work(engine)));
+    }
+
+    /// Gives it an event, ahead of any later job.
+    pub fn tell(&self, event: Event) {
+        self.replies.tell(event);
+    }
+}

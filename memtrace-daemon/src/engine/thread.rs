@@ -1,0 +1,223 @@
+//! The loop of the engine's thread.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use crossbeam_channel::{Receiver, select_biased};
+use memtrace_core::{
+    engine::{Engine, Settings},
+    event::Event,
+    question::Answer,
+};
+
+use super::{
+    Descriptors, Effector, EngineHandle, LossWatch,
+    jobs::Job,
+    replies::{Replies, Reply},
+};
+use crate::{
+    bpf::{Batch, Delivery, Drain, Merge, Ring},
+    linux::{clock, health::Health},
+};
+
+/// The part of `--max-memory` for the records that the engine has yet to take. Those that it has parked get as much.
+const BACKLOG_SHARE: u64 = 8;
+
+/// While an image waits for an answer, the replies are looked at after this many records.
+const RECORDS_BETWEEN_REPLIES: u32 = 32;
+
+/// How long all other work waits for an answer once the parked records have their share, and for each further one.
+const LAST_CHANCE: Duration = Duration::from_millis(250);
+const FURTHER_CHANCE: Duration = Duration::from_millis(10);
+
+/// The engine's end of its channels.
+pub struct Inbox {
+    deliveries: Receiver<Delivery<Job>>,
+    replies: Receiver<Reply>,
+    reply_to: Replies,
+}
+
+impl Inbox {
+    /// Starts the drain. Jobs and records wait until an [`EngineThread`] has been started with the inbox.
+    pub fn open(rings: Vec<Ring>, max_memory: u64, health: &Health) -> io::Result<(Self, EngineHandle)> {
+        let (drain, deliveries) = Drain::start(rings, (max_memory / BACKLOG_SHARE) as usize, health)?;
+        let (sender, replies) = crossbeam_channel::unbounded();
+        let reply_to = Replies(sender);
+        Ok((
+            Self { deliveries, replies, reply_to: reply_to.clone() },
+            EngineHandle { drain, replies: reply_to },
+        ))
+    }
+}
+
+pub struct EngineThread {
+    engine: Engine,
+    inbox: Inbox,
+    effector: Effector,
+    descriptors: Descriptors,
+    /// See [`Event::Tick`].
+    names_weight: Arc<AtomicUsize>,
+    max_parked: usize,
+    /// The jobs that wait for parked records, oldest first.
+    jobs: Vec<Job>,
+}
+
+impl EngineThread {
+    pub fn new(settings: Settings, inbox: Inbox, effector: Effector, names_weight: Arc<AtomicUsize>) -> Self {
+        Self {
+            engine: Engine::new(settings),
+            inbox,
+            effector,
+            descriptors: Descriptors::default(),
+            names_weight,
+            max_parked: (settings.max_memory / BACKLOG_SHARE) as usize,
+            jobs: Vec::new(),
+        }
+    }
+
+    /// Starts the thread. It calls `between_batches` several times a second.
+    pub fn start(
+        mut self,
+        mut losses: LossWatch,
+        health: Health,
+        mut between_batches: impl FnMut() + Send + 'static,
+    ) -> io::Result<()> {
+        health.clone().spawn("engine", move || {
+            // Until we have taught it a rule, the kernel copies whole stacks, which costs the target more.
+            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -10);
+            let mut merge = Merge::default();
+            loop {
+                select_biased! {
+                    recv(self.inbox.replies) -> reply => health.guard(|| {
+                        reply.into_iter().for_each(|reply| self.take_reply(reply));
+                        self.check_disks();
+                    }),
+                    recv(self.inbox.deliveries) -> delivery => match delivery {
+                        Ok(Delivery::Message(job)) => self.jobs.push(job),
+                        // The probes are on their way off, so the books stay as they were.
+                        Ok(Delivery::Records(_)) if health.failed_thread().is_some() => {}
+                        Ok(Delivery::Records(parcel)) => health.guard(|| {
+                            losses.news(&self.effector.maps).for_each(|event| self.handle(event));
+                            self.take_batch(&parcel.batch, &mut merge);
+                            between_batches();
+                        }),
+                        Err(_) => return,
+                    },
+                }
+                self.run_jobs(&health);
+                health.note_progress();
+            }
+        })
+    }
+
+    fn take_batch(&mut self, batch: &Batch, merge: &mut Merge) {
+        self.engine.set_time(clock::now());
+        let mut since_replies = 0;
+        merge.feed(batch, |record| {
+            self.engine.record(record);
+            if self.engine.has_effects() {
+                self.settle();
+            }
+            if self.engine.is_waiting() {
+                since_replies = (since_replies + 1) % RECORDS_BETWEEN_REPLIES;
+                if since_replies == 0 {
+                    self.take_replies();
+                    self.limit_parking();
+                }
+            }
+        });
+        let names_weight = self.names_weight.load(Ordering::Relaxed);
+        self.handle(Event::Tick { complete_until: batch.complete_until, names_weight });
+        self.check_disks();
+    }
+
+    fn check_disks(&mut self) {
+        self.descriptors.check_disks(&self.engine, clock::now(), &self.inbox.reply_to);
+    }
+
+    fn limit_parking(&mut self) {
+        let mut deadline = None;
+        while self.engine.parked_weight() > self.max_parked {
+            match self
+                .inbox
+                .replies
+                .recv_deadline(*deadline.get_or_insert_with(|| Instant::now() + LAST_CHANCE))
+            {
+                Ok(reply) => self.take_reply(reply),
+                Err(_) => {
+                    self.handle(Event::StopWaiting);
+                    deadline = Some(Instant::now() + FURTHER_CHANCE);
+                }
+            }
+        }
+    }
+
+    fn take_replies(&mut self) {
+        while let Ok(reply) = self.inbox.replies.try_recv() {
+            self.take_reply(reply);
+        }
+    }
+
+    fn take_reply(&mut self, reply: Reply) {
+        let engine = &self.engine;
+        let event = match reply {
+            Reply::Event(event) => event,
+            Reply::File(ticket, mapping, open) => {
+                let info = open.and_then(|open| self.descriptors.keep(engine, mapping.tree, open));
+                Event::Answer(ticket, Answer::File(mapping, info))
+            }
+            Reply::Mappings(ticket, image, ranges) => {
+                let found = engine.tree_of(image).zip(ranges);
+                let found = found.map(|(tree, ranges)| self.descriptors.keep_mapped(engine, tree, ranges));
+                Event::Answer(ticket, Answer::Mappings(image, found))
+            }
+        };
+        self.handle(event);
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.engine.set_time(clock::now());
+        self.engine.handle(event);
+        self.settle();
+    }
+
+    /// Carries out the engine's effects, and has it book the parked records that no longer wait.
+    fn settle(&mut self) {
+        while self.engine.has_effects() || self.engine.resume() {
+            if !self.engine.has_effects() {
+                continue;
+            }
+            for effect in self.engine.take_effects() {
+                if let Some(result) =
+                    self.effector.carry_out(effect, &mut self.descriptors, &self.inbox.reply_to)
+                {
+                    self.engine.set_time(clock::now());
+                    self.engine.handle(result);
+                }
+            }
+            self.engine.set_time(clock::now());
+        }
+    }
+
+    fn run_jobs(&mut self, health: &Health) {
+        // After a failure, parked records may stay so for good.
+        let has_failed = health.failed_thread().is_some();
+        while let Some(next) =
+            self.jobs.iter().position(|job| has_failed || job.is_due(&self.engine, clock::now()))
+        {
+            let job = self.jobs.remove(next);
+            health.guard(|| self.take_replies());
+            health.guard(|| {
+                self.engine.set_time(clock::now());
+                (job.work)(&mut self.engine, &mut self.descriptors);
+                self.settle();
+            });
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The daemon's descriptors of the programs and libraries that traced processes map.
+//!
+//! The engine decides which files are open, by their [`MappedFile`](memtrace_core::file::MappedFile). Whoever needs to
+//! read one gets its [`OpenFile`] from the [`OpenFiles`].
+
+mod found;
+mod info;
+mod open_file;
+mod registry;
+
+pub use self::{
+    found::{Found, FoundRange, mapped_by, open_all},
+    open_file::{OpenFile, Unreadable},
+    registry::OpenFiles,
+};

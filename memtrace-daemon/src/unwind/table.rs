@@ -1,0 +1,170 @@
+//! A file's `.eh_frame`, from which single rules are worked out on demand.
+
+use std::{fs::File, ops::Range};
+
+use gimli::{
+    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, FrameDescriptionEntry, LittleEndian,
+    UnwindContext, UnwindSection,
+};
+use memtrace_common::x86_64::{Rule, base};
+use memtrace_core::{file::Segments, question};
+use object::{Object, ObjectSection, elf::PT_GNU_EH_FRAME, read::elf::ProgramHeader};
+
+use super::x86_64::{self, Bytes};
+use crate::elf::{self, Elf};
+
+/// The dynamic linker's entry code, which runs libraries' constructors, has no unwind information and is no
+/// longer than this.
+const ENTRY_CODE_LEN: u64 = 128;
+
+/// More than any real file has, and little enough to hold in memory.
+const MAX_SECTION_LEN: u64 = 256 << 20;
+
+/// How many pieces of one function are searched for jumps.
+const MAX_PARTS: usize = 32;
+
+enum Index {
+    /// `.eh_frame_hdr`.
+    Linker(Vec<u8>),
+    /// Each function's address and entry, sorted. Static programs have no `.eh_frame_hdr`.
+    Ours(Vec<(u64, usize)>),
+}
+
+pub struct UnwindTable {
+    segments: Segments,
+    entry_point: u64,
+    bases: BaseAddresses,
+    frames: Vec<u8>,
+    index: Index,
+}
+
+impl UnwindTable {
+    pub fn read(file: &File) -> Option<Self> {
+        elf::with(file, |elf| Self::from_elf(file, elf))
+    }
+
+    fn from_elf(file: &File, elf: &Elf) -> Option<Self> {
+        let segments = elf::segments(elf);
+        let endian = elf.endian();
+        let read = |address, len: u64| elf::read_at(file, &segments, address, len.min(MAX_SECTION_LEN));
+        let mut bases = BaseAddresses::default();
+        let header = elf.elf_program_headers().iter().find(|header| header.p_type(endian) == PT_GNU_EH_FRAME);
+        let header = header.and_then(|header| {
+            bases = bases.clone().set_eh_frame_hdr(header.p_vaddr(endian));
+            read(header.p_vaddr(endian), header.p_filesz(endian))
+        });
+        let parsed =
+            header.as_ref().and_then(|bytes| EhFrameHdr::new(bytes, LittleEndian).parse(&bases, 8).ok());
+        let (address, len) = match elf.section_by_name(".eh_frame") {
+            Some(section) => (section.address(), section.size()),
+            None => (parsed.as_ref()?.eh_frame_ptr().direct().ok()?, u64::MAX),
+        };
+        let frames = read(address, len)?;
+        let bases = bases.set_eh_frame(address);
+        let index = match parsed.is_some_and(|parsed| parsed.table().is_some()) {
+            true => Index::Linker(header?),
+            false => Index::Ours(build_index(&EhFrame::new(&frames, LittleEndian), &bases)),
+        };
+        Some(Self { entry_point: elf.entry(), segments, bases, frames, index })
+    }
+
+    /// The rule for the instruction at `offset` in the file.
+    pub fn rule(&self, offset: u64, context: &mut UnwindContext<usize>) -> Option<Rule> {
+        let address = self.segments.address_of(offset)?;
+        let section = EhFrame::new(&self.frames, LittleEndian);
+        let Some(entry) = self.entry(&section, address) else {
+            let at_entry = self.entry_point != 0 && address.wrapping_sub(self.entry_point) < ENTRY_CODE_LEN;
+            return Some(Rule::new(if at_entry { base::OUTERMOST } else { base::FRAME_POINTER }, 0));
+        };
+        if entry.is_signal_trampoline() {
+            return Some(Rule::new(base::SIGNAL, 0));
+        }
+        x86_64::rule(
+            entry.unwind_info_for_address(&section, &self.bases, context, address).ok()?,
+            &section,
+            address,
+        )
+    }
+
+    /// Makes it the engine's.
+    pub fn into_rules(self) -> impl question::UnwindTable {
+        Rules { table: self, context: UnwindContext::new() }
+    }
+
+    /// The addresses of `function`, and of the pieces of code that it jumps to at a target that is `wanted`.
+    pub fn reach(
+        &self,
+        function: Range<u64>,
+        read: impl Fn(&Range<u64>) -> Option<Vec<u8>>,
+        mut wanted: impl FnMut(u64) -> bool,
+    ) -> Vec<Range<u64>> {
+        let mut parts = vec![function];
+        let section = EhFrame::new(&self.frames, LittleEndian);
+        for next in 0..MAX_PARTS {
+            let Some(part) = parts.get(next) else { break };
+            for target in x86_64::jump_targets(&read(part).unwrap_or_default(), part.start) {
+                if !parts.iter().any(|part| part.contains(&target)) && wanted(target) {
+                    parts.extend(
+                        self.entry(&section, target).map(|it| it.initial_address()..it.end_address()),
+                    );
+                }
+            }
+        }
+        parts
+    }
+
+    fn entry<'a>(
+        &'a self,
+        section: &EhFrame<Bytes<'a>>,
+        address: u64,
+    ) -> Option<FrameDescriptionEntry<Bytes<'a>>> {
+        match &self.index {
+            Index::Linker(header) => {
+                let header = EhFrameHdr::new(header, LittleEndian).parse(&self.bases, 8).ok()?;
+                header.table()?.fde_for_address(section, &self.bases, address, EhFrame::cie_from_offset).ok()
+            }
+            Index::Ours(functions) => {
+                let (_, offset) =
+                    functions[functions.partition_point(|&(start, _)| start <= address).checked_sub(1)?];
+                let entry =
+                    section.fde_from_offset(&self.bases, EhFrameOffset(offset), EhFrame::cie_from_offset);
+                entry.ok().filter(|entry| entry.contains(address))
+            }
+        }
+    }
+}
+
+/// A table with the working memory for its rules.
+struct Rules {
+    table: UnwindTable,
+    context: UnwindContext<usize>,
+}
+
+impl question::UnwindTable for Rules {
+    fn rule(&mut self, offset: u64) -> Option<Rule> {
+        self.table.rule(offset, &mut self.context)
+    }
+
+    fn weight(&self) -> usize {
+        let index = match &self.table.index {
+            Index::Linker(header) => header.len(),
+            Index::Ours(functions) => size_of_val(&**functions),
+        };
+        // The context has room for four rows of every register's rule.
+        self.table.frames.len() + index + (32 << 10)
+    }
+}
+
+fn build_index(section: &EhFrame<Bytes>, bases: &BaseAddresses) -> Vec<(u64, usize)> {
+    let mut functions = Vec::new();
+    let mut entries = section.entries(bases);
+    while let Ok(Some(entry)) = entries.next() {
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(entry) = partial.parse(EhFrame::cie_from_offset)
+        {
+            functions.push((entry.initial_address(), entry.offset()));
+        }
+    }
+    functions.sort_unstable();
+    functions
+}
