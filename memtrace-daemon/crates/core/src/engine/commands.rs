@@ -146,13 +146,17 @@ impl Engine {
 
     /// Closes the books of a tree that the kernel no longer follows, and says how many processes it had.
     pub fn unfollow(&mut self, tree: TreeId) -> u32 {
-        let images: Vec<_> = self.processes.in_tree(tree).map(|image| image.identity.id).collect();
-        images.iter().for_each(|&id| self.stop_following(id, Gap::Unfollowed));
-        images.len() as u32
+        // Parked records can start and end members, so those are listed again afterwards.
+        self.members(tree).iter().for_each(|member| self.flush_parked(member.image));
+        let members = self.members(tree);
+        members.iter().for_each(|member| self.stop_following(member.image, Gap::Unfollowed));
+        members.len() as u32
     }
 
     /// The same for one image.
     pub fn stop_following(&mut self, id: ImageId, why: Gap) {
+        // Its parked records may include the fork of a child that the kernel goes on following.
+        self.flush_parked(id);
         self.processes.add_gap(id, why);
         self.close(id, End::Unfollow, self.now);
     }

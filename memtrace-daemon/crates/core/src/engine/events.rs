@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use hashbrown::HashMap;
+
 use super::{Engine, Query, pressure::Progress};
 use crate::{
     ImageId, SECOND,
@@ -9,7 +11,7 @@ use crate::{
     event::{Details, Event, LookedUp},
     file::{MappedFile, Mapping},
     process::{End, Gap, ObjectAllocator, Role},
-    question::{Answer, Ticket},
+    question::{Answer, Question, Ticket},
 };
 
 /// The longest that a record is parked. The daemon gives up on each single read sooner, but a process can need any number.
@@ -20,7 +22,7 @@ impl Engine {
         match event {
             Event::Tick { complete_until, names_weight } => self.tick(complete_until, names_weight),
             Event::Answer(ticket, answer) => self.take_answer(ticket, answer),
-            Event::StopWaiting => self.stop_waiting(self.now),
+            Event::StopWaiting => _ = self.stop_waiting(self.now),
             Event::Losses { total, by_image } => {
                 self.processes.losses.dropped = total;
                 self.processes.losses.by_image = by_image;
@@ -66,9 +68,20 @@ impl Engine {
         self.alerts.sweep(|id| self.processes.running.contains_key(&id));
     }
 
-    /// Does without the answers for which a record has been parked since `time` or before.
-    fn stop_waiting(&mut self, time: u64) {
-        for (ticket, question) in self.parking.awaited_since(time) {
+    /// Does without the answers for which a record has been parked since `time` or before. Says whether there were any.
+    pub(super) fn stop_waiting(&mut self, time: u64) -> bool {
+        let overdue = self.parking.awaited_since(time);
+        if overdue.is_empty() {
+            return false;
+        }
+        self.parking.overdue_since = self.parking.overdue_since.max(Some(time));
+        self.give_up(overdue);
+        true
+    }
+
+    /// Goes on as if these questions could not be answered.
+    pub(super) fn give_up(&mut self, questions: HashMap<Ticket, Question>) {
+        for (ticket, question) in questions {
             self.take_answer(ticket, question.unanswered());
         }
     }

@@ -61,6 +61,8 @@ pub struct Parking {
     unanswered: HashMap<Ticket, Question>,
     last_ticket: u64,
     weight: usize,
+    /// Set while the records that were parked by this time are being booked without waiting for any answer.
+    pub overdue_since: Option<u64>,
 }
 
 impl Parking {
@@ -157,7 +159,16 @@ impl Parking {
     pub fn awaited_since(&self, time: u64) -> HashMap<Ticket, Question> {
         let late =
             self.queues.values().filter(|it| it.records.front().is_some_and(|first| first.since <= time));
-        let tickets = late.flat_map(|queue| &queue.awaited);
+        self.questions_of(late)
+    }
+
+    /// The questions that one queue waits for.
+    pub fn awaited_by(&self, id: QueueId) -> HashMap<Ticket, Question> {
+        self.questions_of(self.queues.get(&id).into_iter())
+    }
+
+    fn questions_of<'a>(&self, queues: impl Iterator<Item = &'a Queue>) -> HashMap<Ticket, Question> {
+        let tickets = queues.flat_map(|queue| &queue.awaited);
         tickets.filter_map(|ticket| Some((*ticket, self.unanswered.get(ticket)?.clone()))).collect()
     }
 

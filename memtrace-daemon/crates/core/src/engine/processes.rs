@@ -69,7 +69,7 @@ impl Processes {
 
     /// The kernel doesn't say whose events it has skipped, so every running process gets them.
     pub fn note_skipped_runs(&mut self, runs: u64, now: u64) {
-        if !self.running.is_empty() {
+        if runs > 0 && !self.running.is_empty() {
             self.losses.skipped += runs;
             self.losses.last_skipped = Some((now, runs));
             self.running.values_mut().for_each(|image| image.skipped_runs += runs);

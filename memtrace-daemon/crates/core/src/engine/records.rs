@@ -13,7 +13,7 @@ use memtrace_common::{
     site::domain,
 };
 
-use super::{Engine, calls};
+use super::{Engine, calls, parking::QueueId};
 use crate::{
     ImageId,
     domain::Rss,
@@ -34,17 +34,34 @@ impl Engine {
         }
     }
 
-    /// Books one of the parked records that no longer have to wait. False if there is none.
+    /// Takes one step with the parked records that no longer have to wait. False if there is none to take.
     pub fn resume(&mut self) -> bool {
-        self.parking.next().map(|parked| self.apply_or_ask(parked.bytes())).is_some()
+        if let Some(parked) = self.parking.next() {
+            self.apply_or_ask(parked.bytes());
+            return true;
+        }
+        // The overdue records that were just booked may have asked new questions, with more overdue ones behind them.
+        self.parking.overdue_since.take().is_some_and(|time| self.stop_waiting(time))
+    }
+
+    /// Books an image's parked records now, without the answers that they wait for.
+    pub(super) fn flush_parked(&mut self, id: ImageId) {
+        while let Some(queue) = self.queue_of(id) {
+            self.give_up(self.parking.awaited_by(queue));
+            while self.resume() {}
+        }
+    }
+
+    /// The queue that an image's records have to join, if any.
+    fn queue_of(&self, id: ImageId) -> Option<QueueId> {
+        let of_lender = || self.parking.queue_of(self.processes.running.get(&id)?.books_id());
+        self.parking.queue_of(id).or_else(of_lender)
     }
 
     /// Parks a record if those before it are parked, and says whether it has.
     fn park(&mut self, bytes: &[u8]) -> bool {
         let Some(record) = Record::decode(bytes) else { return false };
-        let id = ImageId(record.header.image);
-        let of_lender = || self.parking.queue_of(self.processes.running.get(&id)?.books_id());
-        let queue = self.parking.queue_of(id).or_else(of_lender);
+        let queue = self.queue_of(ImageId(record.header.image));
         queue.map(|queue| self.parking.park(queue, &record, bytes, self.now)).is_some()
     }
 
