@@ -18,6 +18,8 @@ mod pressure;
 mod processes;
 mod queries;
 mod records;
+#[cfg(test)]
+mod tests;
 mod trees;
 mod upkeep;
 
