@@ -1,7 +1,7 @@
 //! memtrace shows which code, in which process, holds memory.
 //!
 //! This library is the body of the two programs. Other programs should use the gRPC service, whose types are in
-//! `memtrace-proto`. docs/architecture.md follows an allocation through the modules.
+//! `memtrace-proto`. docs/architecture.md follows one command through the modules.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("memtrace runs on Linux on x86-64 only");

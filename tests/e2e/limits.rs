@@ -142,3 +142,55 @@ fn near_its_memory_limit_the_daemon_merges_small_stacks_and_goes_on() {
     assert_eq!(process.by("go_on").live_bytes, PATHS / 2 * 32);
     assert!(heap.stacks.len() < 60_000, "{}", heap.stacks.len());
 }
+
+/// A library whose debug information takes `megabytes` once it is unpacked.
+fn library_with_debug_info(sandbox: &Sandbox, megabytes: u64) -> String {
+    let filler = format!(
+        ".section .note.GNU-stack,\"\",@progbits\n.section .debug_ranges,\"\",@progbits\n.fill {megabytes}000000,1,1\n"
+    );
+    fs::write(sandbox.path("filler.s"), filler).unwrap();
+    let filler = sandbox.path("filler.s");
+    let flags = ["-shared", "-fPIC", "-gz", "-DNAME=in_plugin", "-DFRAME=700", filler.to_str().unwrap()];
+    sandbox.build("plugin.c", "libplugin.so", &flags)
+}
+
+#[test]
+fn a_snapshot_of_many_files_with_debug_information_stays_within_the_memory_limit() {
+    const COPIES: usize = 12;
+    let sandbox = need!(Sandbox::new());
+    let library = library_with_debug_info(&sandbox, 12);
+    let mut target = Server::spawn(&mut sandbox.command(sandbox.program("loader")));
+    let daemon = Daemon::start(&sandbox, &["--max-memory=64MiB", "--follow-pid", &target.pid]);
+    for copy in (0..COPIES).map(|index| format!("{library}.{index}")) {
+        fs::copy(&library, &copy).unwrap();
+        target.order(&format!("load {copy}"));
+    }
+    status(&sandbox);
+    // This resets the kernel's record of its largest resident set.
+    fs::write(format!("/proc/{}/clear_refs", daemon.pid()), "5").unwrap();
+    let highest =
+        || procfs::process::Process::new(daemon.pid() as i32).unwrap().status().unwrap().vmhwm.unwrap() << 10;
+    let not_its_own = highest() - private_bytes(&daemon);
+    let report = daemon.snapshot();
+    let own = highest() - not_its_own;
+    assert!(own < 64 << 20, "{own} B");
+    let stacks = report.stacks("in_plugin");
+    assert!(
+        stacks.len() == COPIES && stacks.iter().all(|stack| stack.frames[0].line == Some(6)),
+        "{stacks:?}"
+    );
+}
+
+#[test]
+fn debug_information_that_would_not_fit_is_a_gap_and_the_names_stay() {
+    let sandbox = need!(Sandbox::new());
+    let library = library_with_debug_info(&sandbox, 80);
+    let mut target = Server::spawn(&mut sandbox.command(sandbox.program("loader")));
+    let daemon = Daemon::start(&sandbox, &["--max-memory=64MiB", "--follow-pid", &target.pid]);
+    target.order(&format!("load {library}"));
+    let process = daemon.snapshot().processes.remove(0);
+    assert_eq!(process.stacks("in_plugin")[0].frames[0].line, None);
+    let is_about_it =
+        |gap: &&crate::support::Gap| gap.kind == "memory_limit" && gap.detail.contains(&library);
+    assert_eq!(process.gaps.iter().filter(is_about_it).count(), 1, "{:?}", process.gaps);
+}

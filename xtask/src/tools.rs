@@ -16,6 +16,7 @@ use crate::{
 
 /// The packages that the tests need installed.
 const DEBIAN: &[&str] = &[
+    "bindfs",
     "binutils",
     "curl",
     "e2fsprogs",

@@ -5,7 +5,10 @@ mod publisher;
 mod start;
 mod subset;
 
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{
+    os::fd::OwnedFd,
+    sync::{Arc, Mutex},
+};
 
 use memtrace_core::HeapMode;
 pub use memtrace_core::engine::Query;
@@ -42,6 +45,8 @@ pub struct Tracer {
     publisher: Arc<Publisher>,
     trees: TreeList,
     pss: Pss,
+    /// Held during a listing, so that many clients at once don't each make a copy of the books.
+    listing: Mutex<()>,
     heap: HeapMode,
     max_memory: u64,
     ring_bytes: u64,
@@ -97,6 +102,7 @@ impl Tracer {
 
     /// The same with no stacks.
     pub fn listing(&self, query: Query) -> Result<Snapshot, SnapshotError> {
+        let _turn = self.listing.lock();
         Ok(self.books.session.snapshot(self.books.capture(query, Subset::All)?, None))
     }
 

@@ -145,6 +145,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
         publisher,
         trees,
         pss: Pss::default(),
+        listing: Default::default(),
         heap,
         max_memory,
         ring_bytes,

@@ -5,6 +5,7 @@ mod monitoring;
 mod network;
 mod package;
 mod saved;
+mod stalled_files;
 mod users;
 
 use std::{

@@ -13,6 +13,19 @@ use nix::{
 
 use super::{Report, Sandbox, stdout, wait_until};
 
+/// Stops a process of ours, and returns once all its threads have stopped. They run on for a moment after the signal.
+pub fn suspend(pid: u32) {
+    kill(Pid::from_raw(pid as i32), Signal::SIGSTOP).unwrap();
+    let process = procfs::process::Process::new(pid as i32).unwrap();
+    wait_until("it has stopped", || {
+        process.tasks().unwrap().flatten().all(|thread| thread.stat().is_ok_and(|stat| stat.state == 'T'))
+    });
+}
+
+pub fn resume(pid: u32) {
+    kill(Pid::from_raw(pid as i32), Signal::SIGCONT).unwrap();
+}
+
 pub struct Daemon<'a> {
     sandbox: &'a Sandbox,
     child: Child,
@@ -38,6 +51,9 @@ impl<'a> Daemon<'a> {
     }
 
     pub fn signal(&self, signal: Signal) {
+        if signal == Signal::SIGSTOP {
+            return suspend(self.pid());
+        }
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 

@@ -14,7 +14,7 @@ use std::{
 };
 
 pub use self::{
-    daemon::{Daemon, OBEY, Server, shell},
+    daemon::{Daemon, OBEY, Server, resume, shell, suspend},
     report::{Frame, Gap, Process, Report, Stack},
     sandbox::Sandbox,
 };
