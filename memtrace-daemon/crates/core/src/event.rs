@@ -21,7 +21,8 @@ pub enum Event {
         names_weight: usize,
     },
     Answer(Ticket, Answer),
-    /// The parked records take too much memory, so no answer is to be waited for any longer.
+    /// The parked records take too much memory, so the answers that they wait for now are given up. Later records can
+    /// still ask, which gives the files that are not stalled their chance.
     StopWaiting,
     /// The eBPF programs have dropped more events. These are their counts since the start. They must come before the
     /// records that were sent after the loss.

@@ -22,7 +22,7 @@ impl Engine {
         match event {
             Event::Tick { complete_until, names_weight } => self.tick(complete_until, names_weight),
             Event::Answer(ticket, answer) => self.take_answer(ticket, answer),
-            Event::StopWaiting => _ = self.stop_waiting(self.now),
+            Event::StopWaiting => self.give_up(self.parking.awaited_since(self.now)),
             Event::Losses { total, by_image } => {
                 self.processes.losses.dropped = total;
                 self.processes.losses.by_image = by_image;
@@ -54,7 +54,7 @@ impl Engine {
     }
 
     fn tick(&mut self, delivered_until: u64, names_weight: usize) {
-        self.stop_waiting(self.now.saturating_sub(MAX_PARKED));
+        self.give_up_overdue();
         let complete_until =
             self.parking.held_since(None).map_or(delivered_until, |held| held.min(delivered_until));
         let progress = Progress { now: self.now, complete_until, events: self.tally.events, names_weight };
@@ -68,15 +68,11 @@ impl Engine {
         self.alerts.sweep(|id| self.processes.running.contains_key(&id));
     }
 
-    /// Does without the answers for which a record has been parked since `time` or before. Says whether there were any.
-    pub(super) fn stop_waiting(&mut self, time: u64) -> bool {
-        let overdue = self.parking.awaited_since(time);
-        if overdue.is_empty() {
-            return false;
-        }
-        self.parking.overdue_since = self.parking.overdue_since.max(Some(time));
+    /// Does without the answers for which a record has been parked for [`MAX_PARKED`].
+    pub(super) fn give_up_overdue(&mut self) {
+        let overdue = self.parking.awaited_since(self.now.saturating_sub(MAX_PARKED));
+        self.parking.has_overdue = !overdue.is_empty();
         self.give_up(overdue);
-        true
     }
 
     /// Goes on as if these questions could not be answered.

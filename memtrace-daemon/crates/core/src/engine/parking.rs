@@ -61,8 +61,8 @@ pub struct Parking {
     unanswered: HashMap<Ticket, Question>,
     last_ticket: u64,
     weight: usize,
-    /// Set while the records that were parked by this time are being booked without waiting for any answer.
-    pub overdue_since: Option<u64>,
+    /// Whether records that have been parked for too long are being booked, without waiting for any answer.
+    pub has_overdue: bool,
 }
 
 impl Parking {

@@ -41,7 +41,10 @@ impl Engine {
             return true;
         }
         // The overdue records that were just booked may have asked new questions, with more overdue ones behind them.
-        self.parking.overdue_since.take().is_some_and(|time| self.stop_waiting(time))
+        if self.parking.has_overdue {
+            self.give_up_overdue();
+        }
+        self.parking.has_overdue
     }
 
     /// Books an image's parked records now, without the answers that they wait for.

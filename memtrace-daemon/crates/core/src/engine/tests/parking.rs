@@ -147,35 +147,29 @@ fn a_table_that_comes_late_takes_back_the_rule_that_stood_in_for_it() {
     assert_eq!(harness.seen.table_reads(APP), 1);
 }
 
-/// Has a stalled process need two more files that don't open, and then allocate 100 bytes.
-fn need_more_stalled_files(harness: &mut Harness, process: Process) {
-    for file in [JEMALLOC, CUDART] {
-        harness.stalled.push(file);
-        harness.load(process, file);
-    }
-    harness.malloc(process, PARSE, 0x10, 100);
-}
-
 #[test]
-fn stop_waiting_books_every_parked_record_and_later_ones_can_wait_again() {
+fn stop_waiting_gives_up_the_present_questions_and_the_next_still_get_their_chance() {
     let (mut harness, process) = with_stalled_process();
-    need_more_stalled_files(&mut harness, process);
+    harness.malloc(process, PARSE, 0x10, 100);
+    harness.stalled.push(JEMALLOC);
+    harness.load(process, JEMALLOC);
+    harness.free(process, 0x10);
     harness.event(Event::StopWaiting);
     assert_eq!(harness.live(process), 100);
-    assert_eq!(harness.engine.parked_weight(), 0);
 
-    harness.stalled.push(STRIPPED);
-    harness.load(process, STRIPPED);
-    harness.free(process, 0x10);
-    assert_eq!(harness.live(process), 100);
-    harness.unstall();
+    harness.answer(1);
     assert_eq!(harness.live(process), 0);
+    assert_eq!(harness.gaps(process), [Gap::NotInspected(PLUGIN.path.into())]);
 }
 
 #[test]
 fn no_record_is_parked_for_more_than_ten_seconds_however_many_files_it_waits_for() {
     let (mut harness, process) = with_stalled_process();
-    need_more_stalled_files(&mut harness, process);
+    for file in [JEMALLOC, CUDART] {
+        harness.stalled.push(file);
+        harness.load(process, file);
+    }
+    harness.malloc(process, PARSE, 0x10, 100);
     harness.wait(10 * SECOND - SECOND / 10);
     assert_eq!(harness.live(process), 0);
     harness.wait(SECOND / 10);
