@@ -2,7 +2,7 @@
 
 use memtrace_core::{
     domain::{Domain, DomainSummary},
-    ledger::{Action, Extent},
+    ledger::{Action, Extent, ExtentKind},
     stack::{Cut, StackRef},
 };
 use memtrace_proto::{self as proto, Detail, detail::Kind};
@@ -31,7 +31,16 @@ pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Poo
     })
 }
 
-fn kind(action: Action) -> Kind {
+fn extent_kind(kind: ExtentKind) -> Kind {
+    match kind {
+        ExtentKind::Block => Kind::Block,
+        ExtentKind::PendingBlock => Kind::PendingBlock,
+        ExtentKind::Segment => Kind::Segment,
+        ExtentKind::ExpandableSegment => Kind::ExpandableSegment,
+    }
+}
+
+fn event_kind(action: Action) -> Kind {
     match action {
         Action::Alloc => Kind::Alloc,
         Action::FreeRequested => Kind::FreeRequested,
@@ -61,18 +70,14 @@ pub fn details(
         stream: extent.stream,
         ..base
     };
-    for (extents, plain, special) in [
-        (&summary.pool.segments, Kind::Segment, Kind::ExpandableSegment),
-        (&summary.pool.blocks, Kind::Block, Kind::PendingBlock),
-    ] {
-        out.extend(extents.iter().map(|(&at, it)| detail(if it.special { special } else { plain }, at, it)));
-    }
+    let extents = summary.pool.segments.iter().chain(&summary.pool.blocks);
+    out.extend(extents.map(|(&address, extent)| detail(extent_kind(extent.kind), address, extent)));
     out.extend(summary.pool.events.iter().map(|event| Detail {
         time_ns: session.since_start(event.time),
         thread: event.thread,
         total_allocated: event.allocated,
         total_reserved: event.reserved,
-        ..detail(kind(event.action), event.address, &event.extent)
+        ..detail(event_kind(event.action), event.address, &event.extent)
     }));
     for error in &summary.out_of_memory {
         let base = Detail { time_ns: session.since_start(error.at.time), thread: error.at.thread, ..base };

@@ -15,10 +15,13 @@ use crate::{
     question::{Question, Ticket},
 };
 
+/// One thing for the daemon to do.
 pub enum Effect {
-    /// The result is an [`Event::Answer`](crate::event::Event::Answer).
+    /// Read something for the engine. The result is an [`Event::Answer`](crate::event::Event::Answer).
     Ask(Ticket, Question),
+    /// Change one of the eBPF programs' maps.
     Kernel(MapUpdate),
+    /// Pass work to the thread that follows trees and attaches probes.
     Follower(Request),
     /// Read what only `/proc` tells. The result is an [`Event::LookedUp`](crate::event::Event::LookedUp).
     LookUp(LookUp),
@@ -28,9 +31,12 @@ pub enum Effect {
     /// Have the kernel stop following a process, if it still runs that image, to save memory. The result is an
     /// [`Event::Evicted`](crate::event::Event::Evicted).
     Evict {
+        /// The image to stop following.
         image: ImageId,
+        /// Its process.
         pid: u32,
     },
+    /// Close a file.
     Close(Closing),
     /// Look for a process's perf map while its root can still be reached.
     FindPerfMap(Arc<JitCode>),
@@ -38,7 +44,7 @@ pub enum Effect {
     ClosePerfMap(Arc<Summary>),
     /// Tell the subscribers.
     Notify(Notice),
-    /// The same for running out of memory, with the books if they are to be saved. The result is an
+    /// Tell the subscribers of incidents, such as running out of memory, with the books if they are to be saved. The result is an
     /// [`Event::IncidentsSaved`](crate::event::Event::IncidentsSaved).
     Incidents(Vec<Notice>, Option<Capture>),
     /// Warn that this was done to stay within `--max-memory`.
@@ -50,27 +56,38 @@ pub enum Effect {
 /// A change to the eBPF programs' maps.
 #[derive(Debug)]
 pub enum MapUpdate {
+    /// Let the kernel walk past one more instruction by itself.
     TeachRule {
+        /// The file and the offset, as [`frame_key`](memtrace_common::hash::frame_key) hashes them.
         key: u64,
+        /// How to find the caller from there.
         rule: Rule,
     },
+    /// Take back a rule that only said that the file could not be read.
     ForgetRule {
+        /// As it was taught.
         key: u64,
     },
+    /// Let the kernel read Python's frames in the processes that load this file.
     AddInterpreter {
+        /// The [key](memtrace_common::maps::FileStamp::key) of the interpreter's file.
         file_key: u64,
+        /// The layout of its structures.
         interpreter: Box<Interpreter>,
     },
     /// Where an image has its Python interpreter; `None` once it has ended.
     SetInterpreter(ImageId, Option<Loaded>),
     /// The frees of these sampled blocks no longer matter.
     ForgetSamples(ImageId, Vec<u64>),
+    /// This image has ended, and its counts of lost events are in its summary.
     ForgetLosses(ImageId),
     /// Send each stack and code object again when it is next met.
     ResendDefinitions,
-    /// Unless the process has moved on from that image.
+    /// Stop tracing a process's heap, unless it has moved on from that image.
     TurnHeapOff {
+        /// The image whose heap it is.
         image: ImageId,
+        /// Its process.
         pid: u32,
     },
 }
@@ -78,6 +95,7 @@ pub enum MapUpdate {
 /// Work for the thread that follows trees and attaches probes.
 #[derive(Debug)]
 pub enum Request {
+    /// One of its trees needs something.
     For(TreeId, Need),
     /// This process is not followed, and may be one that `--all` or a cgroup selects.
     Consider(u32),
@@ -95,9 +113,19 @@ pub enum Need {
     /// This image has loaded Python, and may go on to load the libraries of its environment.
     ProbeLibraries(ImageId),
     /// This process has no probes.
-    Attach { image: ImageId, pid: u32 },
+    Attach {
+        /// The image that lacks them.
+        image: ImageId,
+        /// Its process.
+        pid: u32,
+    },
     /// The kernel follows this process, but the record of its start was lost.
-    Recover { image: ImageId, pid: u32 },
+    Recover {
+        /// The image that the books lack.
+        image: ImageId,
+        /// Its process.
+        pid: u32,
+    },
     /// No process needs the perf events that were opened for this image any more.
     CloseEvents(ImageId),
     /// This process is not the user's who asked for the tree.
@@ -109,7 +137,9 @@ pub enum Need {
 /// A process to look up in `/proc`.
 #[derive(Clone, Copy, Debug)]
 pub struct LookUp {
+    /// The image that it should still be running.
     pub image: ImageId,
+    /// Its pid.
     pub pid: u32,
     /// Whether its title, cgroup and user are wanted, besides its resident set.
     pub with_details: bool,
@@ -117,6 +147,7 @@ pub struct LookUp {
 
 /// A file with no user left. What its users' reports need has to be read before it is closed.
 pub struct Closing {
+    /// The file to close.
     pub file: Arc<MappedFile>,
     /// The offsets that need names.
     pub offsets: Vec<u64>,
@@ -127,24 +158,33 @@ pub struct Closing {
 /// Something that has happened to a process.
 #[derive(Debug)]
 pub struct Notice {
+    /// What has happened.
     pub what: Happening,
+    /// When it happened.
     pub time: u64,
+    /// The process, as it was then.
     pub identity: Identity,
     /// Its resident set, if that is known.
     pub rss: Option<u64>,
 }
 
+/// What a [`Notice`] can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Happening {
+    /// It has been forked, has run a new program, or has been found running.
     Started,
+    /// Its books are closed.
     Ended(End),
     /// Its resident set has grown a lot.
     Grown {
+        /// Its lowest size since the last such notice, in bytes.
         from: u64,
+        /// Its size now.
         to: u64,
     },
     /// Its resident set has passed `--snapshot-at-rss`, which is this.
     PassedThreshold(u64),
+    /// The kernel has killed it for lack of memory.
     OomKilled,
     /// A request of this size has found no room on a GPU.
     GpuOutOfMemory(Domain, u64),
@@ -153,11 +193,22 @@ pub enum Happening {
 /// The steps by which the engine stays within `--max-memory`, mildest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relief {
+    /// The stacks that hold nothing, now or at the peak, are summed into one.
     ShedIdleStacks,
+    /// The smallest stacks are merged into their callers.
     MergeSmallStacks,
+    /// The smallest ended processes are folded into totals.
     FoldEndedProcesses,
-    TurnHeapOff { pid: u32 },
-    Unfollow { pid: u32 },
+    /// The heap with the most live blocks is no longer traced.
+    TurnHeapOff {
+        /// Whose heap it is.
+        pid: u32,
+    },
+    /// The process with the largest books is no longer followed.
+    Unfollow {
+        /// Which process that is.
+        pid: u32,
+    },
 }
 
 /// The effects that the daemon has yet to take.

@@ -14,5 +14,5 @@ pub struct FileId(pub u32);
 
 impl FileId {
     /// Ids are this wide, so that a frame fits in a word.
-    pub const BITS: u32 = 26;
+    pub(crate) const BITS: u32 = 26;
 }

@@ -1,9 +1,8 @@
 //! memtraced's books and decisions. This crate has no I/O, clock or thread.
 //!
-//! The [`Engine`](engine::Engine) takes the kernel's [records](record) and other [events](event), and returns
+//! The [`Engine`](engine::Engine) takes the kernel's [records](memtrace_common::record) and other [events](event), and returns
 //! [effects](effect) such as "open this file" or "teach the kernel this unwind rule". The daemon carries them out, and
 //! their results come back as events. So a test is a list of made-up events, and needs no privilege.
-#![expect(missing_docs, reason = "most names say it")]
 
 pub mod domain;
 pub mod effect;
@@ -15,7 +14,7 @@ mod ids;
 pub mod ledger;
 pub mod process;
 pub mod question;
-pub mod record;
+mod record;
 pub mod stack;
 pub mod text;
 mod unwind;

@@ -1,7 +1,7 @@
 //! What the engine has to have read for it, from a file or from `/proc`, before it can go on with an image's records.
 //!
 //! Any of these reads can hang, since the traced process chooses the file system. So each question gets an answer in a
-//! limited time, if need be [an empty one](Question::unanswered). The real answer may follow, with the same ticket.
+//! limited time, if need be an empty one. The real answer may follow, with the same ticket.
 
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
@@ -17,6 +17,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket(pub(crate) u64);
 
+/// Something to read for the engine.
 #[derive(Clone, Debug)]
 pub enum Question {
     /// Open the file behind a mapping, and keep it open until [`Effect::Close`](crate::effect::Effect::Close).
@@ -26,24 +27,38 @@ pub enum Question {
     /// Read a constant from a Python interpreter's file. The kernel can't read a page that the process has never touched.
     Constant(Arc<MappedFile>, Constant),
     /// Read `PYTHONMALLOC` from a process's environment.
-    PythonMalloc { image: ImageId, pid: u32 },
+    PythonMalloc {
+        /// The image that it should still be running.
+        image: ImageId,
+        /// The process.
+        pid: u32,
+    },
     /// List a process's executable mappings, and open their files, because the kernel could not report one.
-    Mappings { image: ImageId, pid: u32 },
+    Mappings {
+        /// The image that it should still be running.
+        image: ImageId,
+        /// The process.
+        pid: u32,
+    },
 }
 
-/// Each has `None` if the read has failed, or its process has gone.
+/// The answer to the [`Question`] of the same name. Each has `None` if the read has failed, or its process has gone.
 pub enum Answer {
+    /// What the file behind the mapping holds.
     File(Arc<FileMapping>, Option<Arc<FileInfo>>),
+    /// The file's unwind table.
     Table(Arc<MappedFile>, Option<TableRead>),
+    /// The constant's contents.
     Constant(Constant, Option<PythonText>),
-    /// A variable that is not set is empty.
+    /// The variable's value, which is empty if it is not set.
     PythonMalloc(ImageId, Option<Vec<u8>>),
+    /// All of the image's executable mappings.
     Mappings(ImageId, Option<Vec<FoundMapping>>),
 }
 
 impl Question {
     /// The answer for when none can be had.
-    pub fn unanswered(self) -> Answer {
+    pub(crate) fn unanswered(self) -> Answer {
         match self {
             Self::File(mapping) => Answer::File(mapping, None),
             Self::Table(file) => Answer::Table(file, None),
@@ -66,11 +81,15 @@ impl Question {
 /// An executable mapping of a file, as the kernel has reported it.
 #[derive(Debug)]
 pub struct FileMapping {
+    /// The image that made it.
     pub image: ImageId,
+    /// That image's tree.
     pub tree: TreeId,
     /// The thread that made it.
     pub tid: u32,
+    /// When it was made.
     pub time: u64,
+    /// Where it is in the process.
     pub addresses: Range<u64>,
     /// The offset in the file that the first address shows.
     pub offset: u64,
@@ -78,6 +97,7 @@ pub struct FileMapping {
     pub by_exec: bool,
     /// In the process's mount namespace.
     pub path: PathBuf,
+    /// Tells whether a file that is opened by its path is still the one that was mapped.
     pub stamp: FileStamp,
     /// See [`Mapping::inode`](memtrace_common::record::Mapping::inode).
     pub inode: u64,
@@ -85,6 +105,7 @@ pub struct FileMapping {
 
 /// A file that the daemon has found by itself.
 pub struct FoundFile {
+    /// As its process would name it.
     pub path: PathBuf,
     /// `None` if it could not be opened.
     pub info: Option<Arc<FileInfo>>,
@@ -92,9 +113,11 @@ pub struct FoundFile {
 
 /// An executable mapping from `/proc`.
 pub struct FoundMapping {
+    /// Where it is in the process.
     pub addresses: Range<u64>,
     /// The offset in the file that the first address shows.
     pub offset: u64,
+    /// `None` for code that is in no file.
     pub file: Option<FoundFile>,
 }
 
@@ -118,6 +141,7 @@ pub struct TableRead {
 /// A str or a bytes in a Python interpreter's file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Constant {
+    /// The interpreter.
     pub file: FileId,
     /// As the file counts addresses.
     pub address: u64,

@@ -20,6 +20,7 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     text
 }
 
+/// A name, cut short with an ellipsis if it is huge.
 pub fn name(name: &str) -> String {
     match name.floor_char_boundary(MAX_NAME) {
         end if end < name.len() => format!("{}…", &name[..end]),
@@ -27,6 +28,7 @@ pub fn name(name: &str) -> String {
     }
 }
 
+/// A path as text, cut short like a [`name`].
 pub fn path(path: &Path) -> String {
     name(&from_bytes(path.as_os_str().as_encoded_bytes()))
 }

@@ -19,10 +19,12 @@ use crate::{
 struct Move {
     from: Range<u64>,
     backing: Option<Backing>,
-    /// Lifting takes time, so that waits until another thread does something, or they are known to move.
+    /// Its pages, once they are out of the table: when they are known to move, or when another thread could be given
+    /// their addresses. Taking them out is slow, and most calls resize in place.
     pages: Option<Lifted>,
 }
 
+/// The books of an image's mapped ranges and resident pages.
 #[derive(Default)]
 pub struct AddressSpace {
     pub mapped: Ranges<StackRef>,
@@ -69,7 +71,7 @@ impl AddressSpace {
             }
             (action::DISCARD, _) => self.release(time, record.began, range),
             (action::TOUCH, Some(stack)) => match self.mapped.at(range.start) {
-                // Only a fault knows what it has met.
+                // Only a page fault can tell an anonymous page from a file's, so the mapping's backing decides.
                 Some((_, Backing::File)) if backing == Backing::Anonymous => {}
                 Some((_, Backing::Shared)) => self.populate(time, stack, Backing::Shared, range, record),
                 _ => self.populate(time, stack, backing, range, record),

@@ -3,37 +3,54 @@
 //! The report to its profiler gives each block's size and the totals, in every version, so the books follow that.
 //! From 2.2 a trace comes just before it, with the requested size, the stream and the segments.
 
-use super::{Domain, Ledger, Memory, Outcome};
+use super::{Call, Domain, Memory, call::Request, device::DeviceBooks};
 use crate::{
-    ledger::{Action, At, Event, Extent},
+    ledger::{Action, At, Extent, ExtentKind, PoolEvent},
     stack::StackRef,
 };
 
+/// `c10::DeviceType::CUDA`.
 const CUDA: u8 = 1;
 
-/// The index of a `c10::Device`, if it is a GPU. The CPU is only reported while PyTorch's profiler runs.
+/// The domain of a `c10::Device`, if it is a GPU. The CPU is only reported while PyTorch's profiler runs.
 fn gpu(device: u64) -> Option<Domain> {
     let [kind, index, ..] = device.to_le_bytes();
     (kind == CUDA && index < 128).then_some(Domain::Torch(index.into()))
 }
 
-fn extent(size: u64, requested: u64, stream: u64, stack: Option<&StackRef>) -> Extent<StackRef> {
-    Extent { size, requested, stream, stack: stack.cloned(), special: false }
+/// Decodes PyTorch's `TraceEntry::Action`. `None` for one that changes no memory, such as taking a snapshot.
+fn traced_action(number: u32) -> Option<Action> {
+    match number {
+        0 => Some(Action::Alloc),
+        1 => Some(Action::FreeRequested),
+        2 => Some(Action::FreeCompleted),
+        3 => Some(Action::SegmentAlloc),
+        4 => Some(Action::SegmentFree),
+        5 => Some(Action::SegmentMap),
+        6 => Some(Action::SegmentUnmap),
+        8 => Some(Action::OutOfMemory),
+        _ => None,
+    }
 }
 
-impl Ledger {
+/// One that is as large as was asked for.
+fn extent(kind: ExtentKind, Request { size, stream }: Request, stack: Option<&StackRef>) -> Extent<StackRef> {
+    Extent { kind, size, requested: size, stream, stack: stack.cloned() }
+}
+
+impl DeviceBooks {
+    /// Adds an event, with the totals as they are now.
     fn record(&mut self, at: At, action: Action, address: u64, extent: Extent<StackRef>) {
         let allocated = self.books.accounts.total().live.bytes;
         let reserved = self.pool.reserved;
-        self.pool.record(Event {
-            time: at.time,
-            thread: at.thread,
-            action,
-            address,
-            extent,
-            allocated,
-            reserved,
-        });
+        let At { time, thread } = at;
+        self.pool.record(PoolEvent { time, thread, action, address, extent, allocated, reserved });
+    }
+
+    fn set_totals(&mut self, allocated: u64, reserved: u64) {
+        self.pool.allocated = allocated;
+        self.pool.reserved = reserved;
+        self.has_totals = true;
     }
 
     fn add_block(&mut self, at: At, address: u64, block: Extent<StackRef>, stack: &StackRef) {
@@ -42,19 +59,33 @@ impl Ledger {
         self.record(at, Action::Alloc, address, block);
     }
 
-    /// For a free that no trace has told of.
-    fn drop_block(&mut self, at: At, address: u64, size: u64) {
-        let block = self.pool.blocks.remove(&address).unwrap_or_else(|| extent(size, size, 0, None));
-        self.record(at, Action::FreeRequested, address, block.clone());
-        self.record(at, Action::FreeCompleted, address, block);
+    /// Fills in the size and the totals of a free, which its trace lacked. With no trace, makes up its events.
+    fn complete_free(&mut self, at: At, address: u64, size: u64) {
+        let pool = &mut self.pool;
+        pool.blocks.entry(address).and_modify(|pending| pending.size = size);
+        let mut was_traced = false;
+        for event in pool.events.iter_mut().rev().take(2) {
+            if event.address == address
+                && matches!(event.action, Action::FreeRequested | Action::FreeCompleted)
+            {
+                event.extent.size = size;
+                event.allocated = pool.allocated;
+                event.reserved = pool.reserved;
+                was_traced = true;
+            }
+        }
+        if !was_traced {
+            let unknown = || extent(ExtentKind::Block, Request::on_default_stream(size), None);
+            let block = pool.blocks.remove(&address).unwrap_or_else(unknown);
+            self.record(at, Action::FreeRequested, address, block.clone());
+            self.record(at, Action::FreeCompleted, address, block);
+        }
     }
 
     fn change_segment(&mut self, at: At, action: Action, address: u64, segment: Extent<StackRef>) {
         match action {
             Action::SegmentFree | Action::SegmentUnmap => self.pool.remove_segment(address, segment.size),
-            _ => self
-                .pool
-                .add_segment(address, Extent { special: action == Action::SegmentMap, ..segment.clone() }),
+            _ => self.pool.add_segment(address, segment.clone()),
         }
         self.record(at, action, address, segment);
     }
@@ -65,57 +96,55 @@ impl Memory {
     pub fn report_usage(&mut self, at: At, arguments: [u64; 6], stack: Option<&StackRef>, unseen: &StackRef) {
         let [address, change, allocated, reserved, device, _] = arguments;
         let Some(domain) = gpu(device) else { return };
-        let request = self.thread(at).request.take();
-        let size = (change as i64).unsigned_abs();
-        let ledger = self.ledger(domain);
-        (ledger.pool.allocated, ledger.pool.reserved, ledger.has_totals) = (allocated, reserved, true);
-        if change as i64 > 0 {
-            let (requested, stream) = request.unwrap_or((size, 0));
+        let change = change as i64;
+        let size = change.unsigned_abs();
+        let request = self.thread(at).request.take().unwrap_or(Request::on_default_stream(size));
+        let device = self.device(domain);
+        device.set_totals(allocated, reserved);
+        if change > 0 {
             let stack = stack.unwrap_or(unseen);
-            ledger.books.accounts.reconcile(at.time, unseen, allocated.saturating_sub(size));
-            return ledger.add_block(at, address, extent(size, requested, stream, Some(stack)), stack);
-        }
-        ledger.books.accounts.reconcile(at.time, unseen, allocated.saturating_add(size));
-        ledger.books.free(at, address);
-        ledger.books.accounts.reconcile(at.time, unseen, allocated);
-        // The trace, if there was one, came before we knew the size and the totals.
-        ledger.pool.blocks.entry(address).and_modify(|pending| pending.size = size);
-        let mut traced = ledger.pool.events.iter_mut().rev().take(2).filter(|event| {
-            event.address == address && matches!(event.action, Action::FreeRequested | Action::FreeCompleted)
-        });
-        match traced.next() {
-            None => ledger.drop_block(at, address, size),
-            Some(last) => [last].into_iter().chain(traced).for_each(|event| {
-                (event.extent.size, event.allocated, event.reserved) = (size, allocated, reserved);
-            }),
+            let block = Extent { size, ..extent(ExtentKind::Block, request, Some(stack)) };
+            device.books.accounts.reconcile(at.time, unseen, allocated.saturating_sub(size));
+            device.add_block(at, address, block, stack);
+        } else {
+            device.books.accounts.reconcile(at.time, unseen, allocated.saturating_add(size));
+            device.books.free(at, address);
+            // If the block was one that we never saw, its bytes come out of `unseen`.
+            device.books.accounts.reconcile(at.time, unseen, allocated);
+            device.complete_free(at, address, size);
         }
     }
 
     /// `record_trace`.
     pub fn report_trace(&mut self, at: At, arguments: [u64; 6], stack: Option<&StackRef>) {
         let [_, action, address, size, stream, device] = arguments;
-        if matches!(action as u32, 0 | 8) {
-            self.thread(at).request = Some((size, stream));
+        let Some(action) = traced_action(action as u32) else { return };
+        let request = Request { size, stream };
+        if matches!(action, Action::Alloc | Action::OutOfMemory) {
+            self.thread(at).request = Some(request);
         }
-        let ledger = self.ledger(Domain::Torch((device as u8).into()));
-        let traced = extent(size, size, stream, stack);
-        match action as u32 {
-            1 => {
-                let block = ledger.pool.blocks.entry(address).or_insert(traced);
-                block.special = true;
+        let device = self.device(Domain::Torch((device as u8).into()));
+        let traced = |kind| extent(kind, request, stack);
+        match action {
+            // The report to the profiler follows, with the block's real size.
+            Action::Alloc => {}
+            Action::FreeRequested => {
+                let block = device.pool.blocks.entry(address).or_insert_with(|| traced(ExtentKind::Block));
+                block.kind = ExtentKind::PendingBlock;
                 let block = block.clone();
-                ledger.record(at, Action::FreeRequested, address, block);
+                device.record(at, action, address, block);
             }
-            2 => {
-                let block = ledger.pool.blocks.remove(&address);
-                ledger.record(at, Action::FreeCompleted, address, block.unwrap_or(traced));
+            Action::FreeCompleted => {
+                let block = device.pool.blocks.remove(&address).unwrap_or_else(|| traced(ExtentKind::Block));
+                device.record(at, action, address, block);
             }
-            3 => ledger.change_segment(at, Action::SegmentAlloc, address, traced),
-            4 => ledger.change_segment(at, Action::SegmentFree, address, traced),
-            5 => ledger.change_segment(at, Action::SegmentMap, address, traced),
-            6 => ledger.change_segment(at, Action::SegmentUnmap, address, traced),
-            8 => ledger.record(at, Action::OutOfMemory, address, traced),
-            _ => {}
+            Action::SegmentAlloc | Action::SegmentFree => {
+                device.change_segment(at, action, address, traced(ExtentKind::Segment))
+            }
+            Action::SegmentMap | Action::SegmentUnmap => {
+                device.change_segment(at, action, address, traced(ExtentKind::ExpandableSegment))
+            }
+            Action::OutOfMemory => device.record(at, action, address, traced(ExtentKind::Block)),
         }
     }
 
@@ -124,60 +153,67 @@ impl Memory {
         let [_, _, device, size, stream, _] = arguments;
         self.segments_are_inferred = true;
         let thread = self.thread(at);
-        (thread.request, thread.device) = (Some((size, stream)), Some((device as u8).into()));
+        thread.request = Some(Request { size, stream });
+        thread.device = Some((device as u8).into());
     }
 
     /// `reportOutOfMemoryToProfiler`.
     pub fn report_out_of_memory(&mut self, at: At, arguments: [u64; 6], stack: &StackRef, unseen: &StackRef) {
         let [size, allocated, reserved, device, ..] = arguments;
         let Some(domain) = gpu(device) else { return };
-        let (requested, stream) = self.thread(at).request.take().unwrap_or((size, 0));
-        let ledger = self.ledger(domain);
-        (ledger.pool.allocated, ledger.pool.reserved, ledger.has_totals) = (allocated, reserved, true);
-        ledger.books.accounts.reconcile(at.time, unseen, allocated);
-        ledger.books.fail(stack);
-        match ledger
-            .pool
-            .events
-            .back_mut()
-            .filter(|event| event.action == Action::OutOfMemory && event.time < at.time)
-        {
-            Some(traced) if ledger.out_of_memory.last().is_none_or(|last| last.at.time < traced.time) => {
-                (traced.allocated, traced.reserved) = (allocated, reserved);
+        let request = self.thread(at).request.take().unwrap_or(Request::on_default_stream(size));
+        let device = self.device(domain);
+        device.set_totals(allocated, reserved);
+        device.books.accounts.reconcile(at.time, unseen, allocated);
+        device.books.fail(stack);
+        // The trace, if there is one, has just made this failure's event, without the totals.
+        let last_failure = device.out_of_memory.last().map(|last| last.at.time);
+        let is_this_failure = |event: &&mut PoolEvent<StackRef>| {
+            event.action == Action::OutOfMemory
+                && event.time < at.time
+                && last_failure.is_none_or(|time| time < event.time)
+        };
+        match device.pool.events.back_mut().filter(is_this_failure) {
+            Some(traced) => {
+                traced.allocated = allocated;
+                traced.reserved = reserved;
             }
-            _ => ledger.record(at, Action::OutOfMemory, 0, extent(requested, requested, stream, Some(stack))),
+            None => {
+                device.record(at, Action::OutOfMemory, 0, extent(ExtentKind::Block, request, Some(stack)))
+            }
         }
-        ledger.run_out(at, requested, stack, false);
-        self.ran_out = Some((domain, requested));
+        device.note_out_of_memory(at, request.size, stack, false);
+        self.out_of_memory = Some((domain, request.size));
     }
 
-    pub(super) fn infer_segment(&mut self, at: At, device: u32, call: &Outcome) {
-        let stream = self.thread(at).request.map_or(0, |(_, stream)| stream);
-        let segment = extent(call.size, call.size, stream, Some(call.stack));
-        self.ledger(Domain::Torch(device)).change_segment(at, Action::SegmentAlloc, call.address, segment);
+    /// Takes a block that PyTorch has got from cudaMalloc for a new segment.
+    pub(super) fn infer_segment(&mut self, at: At, gpu: u32, address: u64, call: &Call) {
+        let request = self.thread(at).request.unwrap_or(Request::on_default_stream(call.size));
+        let segment = extent(ExtentKind::Segment, Request { size: call.size, ..request }, Some(call.stack));
+        self.device(Domain::Torch(gpu)).change_segment(at, Action::SegmentAlloc, address, segment);
     }
 
+    /// Drops the segment, if any, that cudaFree has released.
     pub(super) fn infer_segment_free(&mut self, at: At, address: u64) {
-        for ledger in self.others.values_mut() {
-            if let Some(segment) = ledger.pool.segments.get(&address).cloned() {
-                ledger.change_segment(at, Action::SegmentFree, address, segment);
+        for device in self.devices.values_mut() {
+            if let Some(segment) = device.pool.segments.get(&address).cloned() {
+                device.change_segment(at, Action::SegmentFree, address, segment);
             }
         }
     }
 
-    pub(super) fn allocate_tensor(&mut self, at: At, call: &Outcome) {
-        let block = extent(call.size, call.size, 0, Some(call.stack));
-        match call.address {
-            0 => self.ledger(Domain::TorchCpu).books.fail(call.stack),
-            address => self.ledger(Domain::TorchCpu).add_block(at, address, block, call.stack),
-        }
+    pub(super) fn allocate_tensor(&mut self, at: At, call: &Call) {
+        let cpu = self.device(Domain::TorchCpu);
+        let Some(address) = call.address else { return cpu.books.fail(call.stack) };
+        let block = extent(ExtentKind::Block, Request::on_default_stream(call.size), Some(call.stack));
+        cpu.add_block(at, address, block, call.stack);
     }
 
     pub(super) fn free_tensor(&mut self, at: At, address: u64) {
-        let ledger = self.ledger(Domain::TorchCpu);
-        ledger.books.free(at, address);
-        if let Some(block) = ledger.pool.blocks.remove(&address) {
-            ledger.record(at, Action::FreeRequested, address, block);
+        let cpu = self.device(Domain::TorchCpu);
+        cpu.books.free(at, address);
+        if let Some(block) = cpu.pool.blocks.remove(&address) {
+            cpu.record(at, Action::FreeRequested, address, block);
         }
     }
 }

@@ -77,7 +77,7 @@ impl Alerts {
 
     /// Announces it if the image's last record has found no room on a GPU.
     pub fn check_gpu(&mut self, image: &mut Image, time: u64, effects: &mut Effects) {
-        let Some((domain, size)) = image.memory.ran_out.take() else { return };
+        let Some((domain, size)) = image.memory.out_of_memory.take() else { return };
         let notice = notice(image, Happening::GpuOutOfMemory(domain, size), time);
         let last = &mut self.images.entry(image.identity.id).or_default().last_gpu_incident;
         if last.is_none_or(|last| time >= last + BETWEEN_GPU_INCIDENTS) {

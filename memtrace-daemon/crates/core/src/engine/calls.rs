@@ -6,13 +6,14 @@ use memtrace_common::{
 };
 
 use crate::{
-    domain::Outcome,
+    domain::Call,
     file::MappedFile,
     ledger::At,
     process::Image,
     stack::{Cut, StackRef, StackStore},
 };
 
+/// The stack that a record names, or an empty one if its definition was lost.
 fn stack_of(image: &Image, stacks: &mut StackStore, at: At, id: u64) -> StackRef {
     image.stacks.get(at.thread, id).cloned().unwrap_or_else(|| stacks.empty(Cut::Behind))
 }
@@ -25,45 +26,62 @@ fn is_torchs_allocator(file: &MappedFile) -> bool {
 /// A small block is taken to show that this much around it is the allocator's.
 const BLOCK_REACH: u64 = 64 << 10;
 
+/// Books a system call or a page fault.
 pub fn paging(image: &mut Image, stacks: &mut StackStore, at: At, record: &Paging) {
     let stack = (record.stack != NO_STACK).then(|| stack_of(image, stacks, at, record.stack));
     image.memory.space.apply(at, record, stack.as_ref());
 }
 
+/// Books a call that has returned a block, or has failed to.
 #[inline]
 pub fn outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Block, sample_interval: u64) {
-    let header = &block.header;
-    let address = block.address;
-    if header.domain() == domain::HEAP {
-        let unknown;
-        let stack = match image.stacks.get(at.thread, block.stack) {
-            Some(stack) => stack,
-            None => {
-                unknown = stacks.empty(Cut::Behind);
-                &unknown
-            }
-        };
-        let heap = &mut image.memory.heap;
-        if header.flags & flag::ENDS_RESIZE != 0 {
-            heap.end_resize(at, address != 0);
-        }
-        let reach = match header.flags & flag::SAMPLED {
-            _ if address == 0 => return heap.fail(stack),
-            0 => {
-                heap.allocate(at, stack, address, block.size);
-                BLOCK_REACH
-            }
-            _ => {
-                heap.allocate_sample(at, stack, address, block.size, sample_interval);
-                BLOCK_REACH.max((4 * sample_interval).next_power_of_two())
-            }
-        };
-        return image.memory.space.note_block(address, block.size, reach);
+    match block.header.domain() {
+        domain::HEAP => heap_outcome(image, stacks, at, block, sample_interval),
+        _ => device_outcome(image, stacks, at, block),
     }
+}
+
+/// `None` if the call has failed.
+#[inline]
+fn address_of(block: &Block) -> Option<u64> {
+    (block.address != 0).then_some(block.address)
+}
+
+#[inline]
+fn heap_outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Block, sample_interval: u64) {
+    // Unlike `stack_of`, this doesn't touch the stack's reference count, since nearly every event comes this way.
+    let unknown;
+    let stack = match image.stacks.get(at.thread, block.stack) {
+        Some(stack) => stack,
+        None => {
+            unknown = stacks.empty(Cut::Behind);
+            &unknown
+        }
+    };
+    let heap = &mut image.memory.heap;
+    let flags = block.header.flags;
+    let address = address_of(block);
+    if flags & flag::ENDS_RESIZE != 0 {
+        heap.end_resize(at, address.is_some());
+    }
+    let Some(address) = address else { return heap.fail(stack) };
+    let reach = if flags & flag::SAMPLED == 0 {
+        heap.allocate(at, stack, address, block.size);
+        BLOCK_REACH
+    } else {
+        heap.allocate_sample(at, stack, address, block.size, sample_interval);
+        // A sample also stands for the blocks around it that were not traced.
+        BLOCK_REACH.max((4 * sample_interval).next_power_of_two())
+    };
+    image.memory.space.note_block(address, block.size, reach);
+}
+
+fn device_outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Block) {
+    let header = &block.header;
     let stack = stack_of(image, stacks, at, block.stack);
-    let call = Outcome {
+    let call = Call {
         domain: header.domain(),
-        address,
+        address: address_of(block),
         size: block.size,
         out_of_memory: header.flags & flag::OUT_OF_MEMORY != 0,
         by_torch: image.code.calling_file(&stack).is_some_and(is_torchs_allocator),
@@ -73,6 +91,7 @@ pub fn outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Block
     image.memory.allocate(at, &call);
 }
 
+/// Books what PyTorch or CUDA has reported.
 pub fn report(image: &mut Image, stacks: &mut StackStore, at: At, record: &Report) {
     let stack = (record.stack != NO_STACK).then(|| stack_of(image, stacks, at, record.stack));
     let memory = &mut image.memory;

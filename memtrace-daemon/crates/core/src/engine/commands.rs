@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl Engine {
-    /// `requester` is the user who has asked for the tree, unless that is root.
+    /// Adds a tree with no processes. `requester` is the user who has asked for the tree, unless that is root.
     pub fn add_tree(&mut self, tree: TreeId, requester: Option<u32>) {
         self.processes.trees.entry(tree).requester = requester;
     }
@@ -23,6 +23,7 @@ impl Engine {
         self.processes.trees.entry(tree).needs_events = needs_events;
     }
 
+    /// Forgets a tree whose probes are off, and lets go of the files that were kept open for it.
     pub fn remove_tree(&mut self, tree: TreeId) {
         self.processes.trees.remove(tree);
         self.files.users.remove_tree(tree, self.now);
@@ -47,7 +48,7 @@ impl Engine {
         for FoundMapping { addresses, offset, file } in found {
             let file = file.map(|file| (self.files.found(file, self.now), offset));
             let mapping = Mapping { start: addresses.start, end: addresses.end, file };
-            // What the kernel has told us is newer.
+            // A mapping that a record has reported at these addresses is newer than the one from `/proc`.
             if let Some(image) =
                 self.processes.running.get(&id).filter(|it| !it.code.mappings.overlaps(&mapping))
             {
@@ -56,6 +57,7 @@ impl Engine {
         }
     }
 
+    /// Gives a gap to an image, whether it is running or has ended.
     pub fn add_gap(&mut self, id: ImageId, gap: Gap) {
         self.processes.add_gap(id, gap);
     }
@@ -81,7 +83,7 @@ impl Engine {
         files
     }
 
-    /// The same for one image, for as long as it runs. Returns those that its tree doesn't expect already.
+    /// Like [`Self::expect`], for as long as one image runs. Returns those that its tree doesn't expect already.
     pub fn expect_for(&mut self, id: ImageId, found: Vec<FoundFile>) -> Vec<Arc<MappedFile>> {
         let mut files: Vec<_> = found.into_iter().map(|file| self.files.found(file, self.now)).collect();
         let Some(image) = self.processes.running.get_mut(&id) else { return Vec::new() };
@@ -102,7 +104,7 @@ impl Engine {
         {
             let Some(used) = image.code.loaded_file(file.id) else { continue };
             let known = &mut used.coverage[part as usize];
-            // One that has come from another tree has had them there.
+            // An image that has come from another tree had the probes there, so it keeps its earlier time.
             if !matches!((&*known, coverage), (Coverage::Since(_), Coverage::Since(_))) {
                 *known = coverage.clone();
             }
@@ -117,13 +119,14 @@ impl Engine {
         self.files.users.give_up(tree, files)
     }
 
-    /// Must be called before the kernel turns on the heap of these processes.
+    /// Empties the books of those of these processes' heaps that were turned off, since frees have been missed. Must be
+    /// called before the kernel turns them on again.
     pub fn restart_heaps(&mut self, pids: &HashSet<u32>) {
         let images = self.processes.running.values_mut().filter(|image| pids.contains(&image.identity.pid));
         images.for_each(Image::restart_heap);
     }
 
-    /// Follows suit once the kernel has given these processes another tree or mode. Returns the pids and images
+    /// Updates the books once the kernel has given these processes another tree or mode. Returns the pids and images
     /// of those that have changed trees, which need perf events of their own.
     pub fn reassign(&mut self, pids: &HashSet<u32>, tree: TreeId, heap: HeapMode) -> Vec<(u32, ImageId)> {
         let images = self.processes.running.values().map(|image| (image.identity.pid, image.identity.id));
@@ -153,7 +156,7 @@ impl Engine {
         members.len() as u32
     }
 
-    /// The same for one image.
+    /// Closes the books of an image that the kernel no longer follows, and gives it the gap `why`.
     pub fn stop_following(&mut self, id: ImageId, why: Gap) {
         // Its parked records may include the fork of a child that the kernel goes on following.
         self.flush_parked(id);

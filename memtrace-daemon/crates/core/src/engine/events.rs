@@ -18,6 +18,7 @@ use crate::{
 const MAX_PARKED: u64 = 10 * SECOND;
 
 impl Engine {
+    /// Takes an event.
     pub fn handle(&mut self, event: Event) {
         match event {
             Event::Tick { complete_until, names_weight } => self.tick(complete_until, names_weight),
@@ -30,6 +31,7 @@ impl Engine {
             Event::SkippedRuns(runs) => self.processes.note_skipped_runs(runs, self.now),
             Event::Inspected(file, part, allocators) => file.set_allocators(part, allocators),
             Event::FilesInTheWay(files) => {
+                // No file has lingered long enough by time 0, so only these are closed.
                 self.files.close_idle(0, &files, &mut self.unwinder, &mut self.effects)
             }
             Event::LookedUp(found) => self.take_look_up(found),

@@ -94,7 +94,7 @@ impl Files {
                 !found.sites.is_empty() && *self.users.coverage(tree, file.id, part) == Coverage::None
             })
         };
-        // For one that switches stacks, the tree's return probes have to be replaced.
+        // A file that switches stacks makes return probes unsafe, so the follower has to replace the tree's.
         file.info().is_some()
             && ((with_heap && file.switches_stacks()) || Part::traced(with_heap).any(lacks_probes))
     }
@@ -160,7 +160,7 @@ fn look_for_python(image: &mut Image, mapping: &Mapping, effects: &mut Effects) 
         image.identity.objects = Some(ObjectAllocator::FreeThreaded);
         return None;
     }
-    // If it is gone before its environment is read, that was most likely its parent's.
+    // If the process ends before its environment is read, it most likely had its parent's setting, or none.
     image.identity.objects.get_or_insert(ObjectAllocator::Pymalloc);
     Some(Question::PythonMalloc { image: id, pid: image.identity.pid })
 }

@@ -33,11 +33,12 @@ use crate::{
     unwind::Unwinder,
 };
 
+/// The daemon's options that the engine needs.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// How many ended images are kept.
     pub keep_ended: usize,
-    /// In bytes, for the whole daemon.
+    /// `--max-memory`: in bytes, for the whole daemon.
     pub max_memory: u64,
     /// The mean bytes between the samples of a sampled heap.
     pub sample_interval: u64,
@@ -71,6 +72,7 @@ pub struct Engine {
 }
 
 impl Engine {
+    /// An engine that follows nothing yet.
     pub fn new(settings: Settings) -> Self {
         Self {
             settings,
@@ -91,6 +93,7 @@ impl Engine {
         self.now = now;
     }
 
+    /// Whether [`Self::take_effects`] would return any.
     #[inline]
     pub fn has_effects(&self) -> bool {
         !self.effects.0.is_empty()

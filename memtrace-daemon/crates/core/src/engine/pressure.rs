@@ -99,9 +99,10 @@ impl Pressure {
     }
 
     fn relieve(&mut self, books: &mut AllBooks, allowed: usize, now: u64, effects: &mut Effects) {
-        // These stacks will be free to go in the next round, so no harsher step is taken on their account.
+        // Stacks whose ids the kernel still uses can only be dropped at the next check, so their weight is
+        // not a reason for a harsher step now.
         let in_use = books.weight_of_stacks_in_use();
-        // With room to spare, or we would be back at once.
+        // The target is well below the limit, so that the next check doesn't have to give up more at once.
         let target = allowed - allowed / 4;
         if books.weight() > target && books.shed_idle_stacks() {
             self.note(Relief::ShedIdleStacks, books, effects);
@@ -196,7 +197,8 @@ impl AllBooks<'_> {
     /// Asks for the largest processes to be unfollowed, until they weigh `excess` between them.
     fn evict_largest(&self, mut excess: usize, effects: &mut Effects) {
         let running = self.processes.running.values();
-        let mut images = Vec::from_iter(running.filter(|it| !self.processes.has_borrowers(it.identity.id)));
+        let mut images =
+            Vec::from_iter(running.filter(|it| !self.processes.has_vfork_children(it.identity.id)));
         images.sort_by_cached_key(|image| (image.weight(), image.identity.id));
         while let Some(largest) = images.pop().filter(|_| excess > 0) {
             effects.push(Effect::Evict { image: largest.identity.id, pid: largest.identity.pid });

@@ -14,18 +14,18 @@ use crate::{
 };
 
 /// A domain of an ended process keeps this many accounts when the ended ones have too many between them.
-const ACCOUNTS_IN_A_CROWD: usize = 20_000;
+const MERGED_ACCOUNTS: usize = 20_000;
 
 /// For how long a record of an image that was unfollowed is no loss. A probe that was under way can still send one.
-const STRAGGLERS_END: u64 = 10 * SECOND;
+const UNFOLLOW_GRACE: u64 = 10 * SECOND;
 
 pub struct Processes {
     pub running: HashMap<ImageId, Image>,
     pub ended: Ended,
     pub trees: Trees,
     pub losses: LossCounts,
-    /// How many images have each as their [`Role::Borrower`]. Its books stay open until they have gone.
-    borrowers: HashMap<ImageId, usize>,
+    /// How many of [`Role::VforkChild`] run in each image's memory. Its books stay open until they have gone.
+    vfork_children: HashMap<ImageId, usize>,
     /// The images that have just been unfollowed, and when.
     unfollowed: HashMap<ImageId, u64>,
 }
@@ -38,7 +38,7 @@ impl Processes {
             ended: Ended::new(keep_ended),
             trees: Trees::default(),
             losses: LossCounts::default(),
-            borrowers: HashMap::new(),
+            vfork_children: HashMap::new(),
             unfollowed: HashMap::new(),
         }
     }
@@ -52,8 +52,8 @@ impl Processes {
         self.running.values_mut().filter(move |image| image.identity.tree == tree)
     }
 
-    pub fn has_borrowers(&self, id: ImageId) -> bool {
-        self.borrowers.contains_key(&id)
+    pub fn has_vfork_children(&self, id: ImageId) -> bool {
+        self.vfork_children.contains_key(&id)
     }
 
     pub fn was_unfollowed(&self, id: ImageId) -> bool {
@@ -87,7 +87,7 @@ impl Processes {
             Role::Program => {
                 effects.push(Effect::Notify(notice(&image, Happening::Started, identity.started)))
             }
-            Role::Borrower(lender) => *self.borrowers.entry(lender).or_default() += 1,
+            Role::VforkChild(parent) => *self.vfork_children.entry(parent).or_default() += 1,
             Role::Launcher => {}
         }
         if let Some((_, loaded)) = image.code.python {
@@ -126,7 +126,7 @@ impl Processes {
         if end == End::Unfollow {
             self.unfollowed.insert(id, time);
         }
-        if self.has_borrowers(id)
+        if self.has_vfork_children(id)
             && let Some(image) = self.running.get_mut(&id)
         {
             image.ended.get_or_insert((end, time));
@@ -136,21 +136,20 @@ impl Processes {
         let losses = self.losses.take(id, effects);
         match image.role {
             Role::Launcher => {}
-            Role::Borrower(lender) => match self.borrowers.remove(&lender).unwrap_or(1) - 1 {
+            Role::VforkChild(parent) => match self.vfork_children.remove(&parent).unwrap_or(1) - 1 {
                 0 => {
-                    if let Some(ended) = self.running.get(&lender).and_then(|lender| lender.ended) {
-                        self.close(lender, ended, users, stacks, effects);
+                    if let Some(ended) = self.running.get(&parent).and_then(|parent| parent.ended) {
+                        self.close(parent, ended, users, stacks, effects);
                     }
                 }
-                left => _ = self.borrowers.insert(lender, left),
+                left => _ = self.vfork_children.insert(parent, left),
             },
             Role::Program => {
                 effects.push(Effect::Notify(notice(&image, Happening::Ended(end), time)));
                 let mut summary = image.close(end, time, losses);
-                // Before it pushes others out with its many stacks, the largest sets of stacks are merged.
+                // Merging the largest sets of stacks loses less than folding whole images to make room for this one.
                 if self.ended.is_crowded_by(&summary) {
-                    let mut plan =
-                        Merger { limit: ACCOUNTS_IN_A_CROWD, intern: |stack| stacks.intern(stack) };
+                    let mut plan = Merger { limit: MERGED_ACCOUNTS, intern: |stack| stacks.intern(stack) };
                     summary.merge(&mut plan);
                     self.ended.merge(&mut plan);
                 }
@@ -205,6 +204,6 @@ impl Processes {
                 .code
                 .forget_unloaded(|used| stacks.has_frames_in(used.file.id) || used.can_leave_gap(with_heap));
         }
-        self.unfollowed.retain(|_, when| time < *when + STRAGGLERS_END);
+        self.unfollowed.retain(|_, when| time < *when + UNFOLLOW_GRACE);
     }
 }

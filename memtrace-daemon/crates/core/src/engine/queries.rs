@@ -13,7 +13,7 @@ use crate::{
 /// Whose books are wanted.
 #[derive(Clone, Debug, Default)]
 pub struct Query {
-    /// Empty for all.
+    /// The processes; empty for all.
     pub pids: Vec<u32>,
     /// Only the processes that this user may see without being root.
     pub viewer: Option<u32>,
@@ -29,23 +29,32 @@ impl Query {
 /// A running process of a tree.
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
+    /// Its pid.
     pub pid: u32,
+    /// That of the process that forked it.
     pub parent_pid: u32,
+    /// What it is running.
     pub image: ImageId,
 }
 
 /// The engine's part of the daemon's status.
 #[derive(Clone, Copy, Debug)]
 pub struct Counts {
+    /// The running images that snapshots show.
     pub running_processes: u64,
+    /// The ended images that are kept.
     pub ended_processes: u64,
     /// The ended images that are no longer kept.
     pub folded_processes: u64,
+    /// The records that have been booked, apart from those that only prepare for another.
     pub events: u64,
+    /// The events that were dropped or skipped, or belonged to no known image.
     pub lost_events: u64,
     /// The stacks that the kernel has copied out, because it could not walk them.
     pub copied_stacks: u64,
+    /// The distinct stacks that are kept.
     pub stacks: u64,
+    /// The live blocks of all running images.
     pub live_blocks: u64,
     /// The steps that were taken to stay within `--max-memory`.
     pub reliefs: u64,
@@ -82,6 +91,7 @@ impl Engine {
         wanted.map(|identity| LookUp { image: identity.id, pid: identity.pid, with_details: true }).collect()
     }
 
+    /// The figures for the daemon's status.
     pub fn counts(&self) -> Counts {
         let processes = &self.processes;
         Counts {
@@ -108,11 +118,12 @@ impl Engine {
             .collect()
     }
 
-    /// How many those are.
+    /// How many running processes the tree has.
     pub fn tree_size(&self, tree: TreeId) -> usize {
         self.processes.trees.size(tree)
     }
 
+    /// The tree of a running image.
     pub fn tree_of(&self, image: ImageId) -> Option<TreeId> {
         self.processes.running.get(&image).map(|image| image.identity.tree)
     }

@@ -57,8 +57,8 @@ impl Engine {
 
     /// The queue that an image's records have to join, if any.
     fn queue_of(&self, id: ImageId) -> Option<QueueId> {
-        let of_lender = || self.parking.queue_of(self.processes.running.get(&id)?.books_id());
-        self.parking.queue_of(id).or_else(of_lender)
+        let of_vfork_parent = || self.parking.queue_of(self.processes.running.get(&id)?.books_id());
+        self.parking.queue_of(id).or_else(of_vfork_parent)
     }
 
     /// Parks a record if those before it are parked, and says whether it has.
@@ -95,7 +95,7 @@ impl Engine {
         let stacks = &mut self.unwinder.stacks;
         self.tally.events += u64::from(!body.is_part_of_another());
         match body {
-            // The kernel may have been told a moment after us.
+            // Its heap is off, but calls that were traced before the kernel heard of that can still arrive.
             Body::Allocate(_) | Body::Fail(_) | Body::Free(_) | Body::Resize(_)
                 if image.heap.stopped.is_some() && header.domain() == domain::HEAP => {}
             Body::Allocate(block) => calls::outcome(image, stacks, at, block, self.settings.sample_interval),

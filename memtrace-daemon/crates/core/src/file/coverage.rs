@@ -7,6 +7,7 @@ use memtrace_common::site::ProbeSite;
 /// A file's allocators come in two parts, since the heap's can be turned on and off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
+    /// malloc and its relatives.
     Heap,
     /// CUDA's and PyTorch's.
     Devices,
@@ -22,6 +23,7 @@ impl Part {
 /// What one part of a file holds. By default, nothing.
 #[derive(Debug, Default)]
 pub struct Allocators {
+    /// The instructions to probe.
     pub sites: Vec<ProbeSite>,
     /// Why it has an allocator that can't be probed.
     pub refusal: Option<String>,
@@ -32,6 +34,7 @@ pub struct Allocators {
 }
 
 impl Allocators {
+    /// Whether it has no allocator, not even one that can't be probed.
     pub fn is_empty(&self) -> bool {
         self.sites.is_empty() && self.refusal.is_none()
     }
@@ -43,6 +46,7 @@ pub enum Coverage {
     /// Not yet, or it needs none.
     #[default]
     None,
+    /// It has had them since this time.
     Since(u64),
     /// It can't have them, for this reason.
     Failed(Arc<str>),

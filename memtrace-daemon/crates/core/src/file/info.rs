@@ -15,9 +15,13 @@ pub struct FileInfo {
     pub stamp: FileStamp,
     /// See [`Mapping::inode`](memtrace_common::record::Mapping::inode).
     pub inode: u64,
+    /// Its GNU build id, if it has one.
     pub build_id: Option<Vec<u8>>,
+    /// Whether it is a 32-bit ELF file, whose processes can't be traced.
     pub is_32_bit: bool,
+    /// The parts that are loaded.
     pub segments: Segments,
+    /// Whether it is a Python interpreter.
     pub python: Python,
     /// Whether it looks able to switch stacks from a timer's signal handler. If that interrupts a call that has a return
     /// probe, the kernel kills the process.
@@ -34,19 +38,23 @@ impl FileInfo {
 /// Whether a file is a Python interpreter.
 #[derive(Debug, Default)]
 pub enum Python {
+    /// It is not.
     #[default]
     No,
     /// It is one whose frames can't be read, for this reason.
     Unreadable(String),
+    /// It is one whose frames can be read.
     Build(Box<PythonBuild>),
 }
 
 /// One build of CPython.
 #[derive(Debug)]
 pub struct PythonBuild {
+    /// The layout of its structures, as the kernel needs it.
     pub interpreter: Interpreter,
     /// As in 3.`minor`.
     pub minor: u8,
+    /// Whether it is built without the global interpreter lock.
     pub free_threaded: bool,
     /// The addresses of the function that evaluates bytecode, as the file counts them.
     pub evaluator: Range<u64>,

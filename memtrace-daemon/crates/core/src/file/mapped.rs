@@ -17,6 +17,7 @@ use crate::FileId;
 /// its files were inspected still gets the right gaps.
 #[derive(Debug)]
 pub struct MappedFile {
+    /// The number by which frames name it.
     pub id: FileId,
     /// The path by which it was first mapped, in that process's mount namespace.
     pub path: PathBuf,
@@ -49,7 +50,7 @@ impl MappedFile {
         self.info.get_or_init(|| info);
     }
 
-    pub fn is_32_bit(&self) -> bool {
+    pub(crate) fn is_32_bit(&self) -> bool {
         self.info().is_some_and(|info| info.is_32_bit)
     }
 
@@ -63,6 +64,7 @@ impl MappedFile {
         self.info().zip(other.info()).is_some_and(|(own, other)| own.shares_inode(other))
     }
 
+    /// `None` unless it is a Python interpreter whose frames can be read.
     pub fn python_build(&self) -> Option<&PythonBuild> {
         if let Python::Build(build) = &self.info()?.python { Some(build) } else { None }
     }

@@ -13,6 +13,7 @@ use crate::FileId;
 /// A JIT compiler can make any number. Beyond this, code in no file is not kept, and stacks end there.
 const MAX_MAPPINGS: usize = 65_536;
 
+/// A range of executable addresses.
 #[derive(Clone)]
 pub struct Mapping {
     pub start: u64,
@@ -41,7 +42,7 @@ impl Mapping {
     }
 }
 
-/// Cloning is cheap: a forked child shares its parent's until either maps something.
+/// An image's mappings. Cloning is cheap: a forked child shares its parent's until either maps something.
 #[derive(Clone, Default)]
 pub struct Mappings(Arc<BTreeMap<u64, Mapping>>);
 

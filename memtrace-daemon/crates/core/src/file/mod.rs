@@ -13,9 +13,12 @@ pub use self::{
     coverage::{Allocators, Coverage, Part},
     info::{FileInfo, Python, PythonBuild},
     mapped::MappedFile,
-    mappings::{Mapping, Mappings},
     segments::{Segment, Segments},
     used::UsedFile,
     users::Expected,
 };
-pub(crate) use self::{table::FileTable, users::FileUsers};
+pub(crate) use self::{
+    mappings::{Mapping, Mappings},
+    table::FileTable,
+    users::FileUsers,
+};

@@ -5,17 +5,22 @@ use std::ops::Range;
 /// A part of a file that is loaded in one piece.
 #[derive(Clone, Debug)]
 pub struct Segment {
+    /// Where it starts in the file.
     pub offset: u64,
+    /// How many bytes of the file it has.
     pub len: u64,
+    /// Where it starts, as the file counts addresses.
     pub address: u64,
+    /// Whether it holds code.
     pub executable: bool,
 }
 
-/// Empty for a file that is no ELF file for this machine.
+/// A file's segments. Empty for a file that is no ELF file for this machine.
 #[derive(Clone, Debug, Default)]
 pub struct Segments(pub Vec<Segment>);
 
 impl Segments {
+    /// The address of an offset, if that is loaded.
     pub fn address_of(&self, offset: u64) -> Option<u64> {
         let segment = self.0.iter().find(|segment| offset.wrapping_sub(segment.offset) < segment.len)?;
         segment.address.checked_add(offset.wrapping_sub(segment.offset))
@@ -29,6 +34,7 @@ impl Segments {
             .map(|it| (it.address..it.address.saturating_add(it.len), it.offset))
     }
 
+    /// The offset of an address, if the file has its contents.
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         self.extent(address).map(|(offset, _)| offset)
     }

@@ -19,7 +19,9 @@ struct Use {
 /// For how long a file counts as used, although no process may have mapped it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Expected {
+    /// Until one of the tree's processes has mapped it.
     UntilFirstUse,
+    /// For as long as the tree is followed.
     Always,
 }
 

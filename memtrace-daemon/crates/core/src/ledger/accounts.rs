@@ -21,9 +21,13 @@ const TICK_BITS: u32 = 24;
 /// What is behind a range or a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Backing {
+    /// Memory of the process's own.
     Anonymous,
+    /// Shared memory.
     Shared,
+    /// A file.
     File,
+    /// A private copy of a page, made on a write.
     Copied,
 }
 
@@ -37,9 +41,13 @@ pub struct Charge {
 /// What one stack has done.
 #[derive(Clone)]
 pub struct Account<S> {
+    /// Whose account it is.
     pub stack: S,
+    /// In the domains `mapped` and `resident`, a stack has an account for each backing.
     pub backing: Option<Backing>,
+    /// Its figures.
     pub counters: Counters,
+    /// Its live bytes over time.
     pub timeline: Timeline,
     /// The sum of its live bytes' ticks of birth.
     births: u128,
@@ -50,11 +58,17 @@ pub struct Account<S> {
 /// The figures of a domain, without the blocks behind them.
 #[derive(Clone)]
 pub struct Statement<S> {
+    /// The sum over all stacks.
     pub total: Counters,
+    /// How many frees were of blocks that we never saw allocated.
     pub unknown_frees: u64,
+    /// The last moment at which the live bytes were at their highest.
     pub peak_time: u64,
+    /// The live bytes over time.
     pub timeline: Timeline,
+    /// The figures by stack.
     pub accounts: Vec<Account<S>>,
+    /// When the first tick began.
     origin: u64,
 }
 
@@ -80,6 +94,7 @@ pub struct Accounts<S> {
     origin: Option<u64>,
     /// How many peaks have passed.
     epoch: u64,
+    /// Whether nothing has been freed since the domain was last at its highest.
     at_peak: bool,
 }
 
@@ -258,14 +273,17 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
 
     fn note_growth(&mut self, time: u64) {
         if self.total.live.bytes >= self.total.peak.bytes {
-            (self.total.peak, self.peak_time, self.at_peak) = (self.total.live, time, true);
+            self.total.peak = self.total.live;
+            self.peak_time = time;
+            self.at_peak = true;
         }
     }
 
     #[inline]
     fn shrink(&mut self, time: u64, charge: Charge, bytes: u64, apply: impl Fn(&mut Counters)) {
         if self.at_peak {
-            (self.epoch, self.at_peak) = (self.epoch + 1, false);
+            self.epoch += 1;
+            self.at_peak = false;
         }
         self.change(
             time,
@@ -280,7 +298,8 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
     fn change(&mut self, time: u64, account: u32, births: u128, apply: impl Fn(&mut Counters)) {
         let Some(account) = &mut self.accounts[account as usize] else { return };
         if account.epoch != self.epoch {
-            (account.counters.peak, account.epoch) = (account.counters.live, self.epoch);
+            account.counters.peak = account.counters.live;
+            account.epoch = self.epoch;
         }
         account.births = account.births.wrapping_add(births);
         apply(&mut account.counters);

@@ -121,11 +121,13 @@ impl<V: Copy + Default> Blocks<V> {
             let home = part.home(mix(self.seed, part.slots[next].0));
             let stays = if hole < next { hole < home && home <= next } else { hole < home || home <= next };
             if !stays {
-                (part.slots[hole], hole) = (part.slots[next], next);
+                part.slots[hole] = part.slots[next];
+                hole = next;
             }
             next = part.after(next);
         }
-        (part.slots[hole].0, part.len) = (0, part.len - 1);
+        part.slots[hole].0 = 0;
+        part.len -= 1;
         if part.slots.len() > 256 && part.len * 3 < part.slots.len() {
             part.resize(self.seed);
         }

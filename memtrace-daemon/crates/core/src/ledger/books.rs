@@ -1,6 +1,6 @@
 //! The books of a domain whose memory comes in blocks.
 
-use std::hash::Hash;
+use std::{hash::Hash, num::NonZeroU64};
 
 use hashbrown::HashMap;
 use memtrace_common::hash::{SEED, mix};
@@ -23,8 +23,8 @@ struct Thread {
     recent: [(u64, Block); 2],
     /// The address that it is resizing, and the block there if we know it.
     resizing: Option<(u64, Option<Block>)>,
-    /// What it last freed. `operator delete` passes that on to `free`.
-    freed: u64,
+    /// What it has freed since it last allocated. `operator delete` passes each block on to `free`.
+    freed: Option<NonZeroU64>,
 }
 
 /// The books, for stacks that are named by an `S`.
@@ -34,13 +34,18 @@ pub struct Books<S> {
     threads: HashMap<u32, Thread>,
     serial: u64,
     /// The mean bytes between samples, once there has been one.
-    interval: u64,
+    interval: Option<u64>,
 }
 
 impl<S> Default for Books<S> {
     fn default() -> Self {
-        let (accounts, blocks, threads) = Default::default();
-        Self { accounts, blocks, threads, serial: 0, interval: 0 }
+        Self {
+            accounts: Accounts::default(),
+            blocks: Blocks::default(),
+            threads: HashMap::new(),
+            serial: 0,
+            interval: None,
+        }
     }
 }
 
@@ -52,7 +57,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
 
     /// For a block that had a chance of its size over `interval` of being traced.
     pub fn allocate_sample(&mut self, at: At, stack: &S, address: u64, size: u64, interval: u64) {
-        self.interval = interval;
+        self.interval = Some(interval);
         self.add(at, stack, address, size.min(SAMPLED - 1) | SAMPLED);
     }
 
@@ -60,7 +65,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
     fn add(&mut self, at: At, stack: &S, address: u64, bits: u64) {
         self.serial += 1;
         let bits = bits | self.serial << (SIZE_BITS + 1);
-        // First, or the two would count towards a peak together.
+        // A block whose free was lost goes first, or it and the new one would count towards a peak together.
         if let Some(replaced) = self.blocks.remove(address) {
             self.subtract(at.time, address, replaced, false);
         }
@@ -68,22 +73,20 @@ impl<S: Clone + Eq + Hash> Books<S> {
             Block { bits, charge: self.accounts.add(at.time, stack, None, self.amount(address, bits)) };
         self.blocks.insert(address, block);
         let thread = self.threads.entry(at.thread).or_default();
-        (thread.recent, thread.freed) = ([(address, block), thread.recent[0]], 0);
+        thread.recent = [(address, block), thread.recent[0]];
+        thread.freed = None;
     }
 
     /// What a block stands for.
     #[inline]
     fn amount(&self, address: u64, bits: u64) -> Amount {
         let size = bits % SAMPLED;
-        if bits & SAMPLED == 0 || size >= self.interval {
+        let Some(interval) = self.interval.filter(|&interval| bits & SAMPLED != 0 && size < interval) else {
             return Amount { bytes: size, count: 1 };
-        }
+        };
         // The count is rounded up or down at random, which keeps its mean.
         let dither = mix(mix(SEED, address), bits) % size.max(1);
-        Amount {
-            bytes: if size == 0 { 0 } else { self.interval },
-            count: (self.interval + dither) / size.max(1),
-        }
+        Amount { bytes: if size == 0 { 0 } else { interval }, count: (interval + dither) / size.max(1) }
     }
 
     pub fn holds(&self, address: u64) -> bool {
@@ -134,7 +137,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
         let blocks = std::mem::take(&mut self.blocks);
         let sampled =
             blocks.iter().filter(|(_, block)| block.bits & SAMPLED != 0).map(|&(address, _)| address);
-        if self.interval == 0 { Vec::new() } else { sampled.collect() }
+        if self.interval.is_none() { Vec::new() } else { sampled.collect() }
     }
 
     pub fn merge(&mut self, plan: &mut impl MergePlan<S>) {
@@ -160,14 +163,15 @@ impl<S: Clone + Eq + Hash> Books<S> {
     #[inline]
     fn release(&mut self, at: At, address: u64, block: Option<Block>) {
         let thread = self.threads.entry(at.thread).or_default();
-        let again = std::mem::replace(&mut thread.freed, address) == address;
+        let freed = NonZeroU64::new(address);
+        let is_repeat = std::mem::replace(&mut thread.freed, freed) == freed;
         match block {
             Some(block) => {
-                // What came between two samples is not known.
+                // A sample never counts as temporary, since the allocations between two samples are not seen.
                 let temporary = block.bits & SAMPLED == 0 && thread.recent.contains(&(address, block));
                 self.subtract(at.time, address, block, temporary);
             }
-            None => self.accounts.unknown_frees += u64::from(!again && self.interval == 0),
+            None => self.accounts.unknown_frees += u64::from(!is_repeat && self.interval.is_none()),
         }
     }
 

@@ -13,19 +13,24 @@ mod ranges;
 mod tests;
 mod timeline;
 
-pub use self::{
-    accounts::{ACCOUNT_WEIGHT, Account, Accounts, Backing, MergePlan, Statement},
+pub(crate) use self::{
+    accounts::{ACCOUNT_WEIGHT, Accounts, MergePlan},
     books::Books,
-    counters::{Amount, Counters},
     pages::{Lifted, Pages},
-    pool::{Action, Event, Extent, Pool},
     ranges::Ranges,
-    timeline::Timeline,
+};
+pub use self::{
+    accounts::{Account, Backing, Statement},
+    counters::{Amount, Counters},
+    pool::{Action, Extent, ExtentKind, Pool, PoolEvent},
+    timeline::{Point, Timeline},
 };
 
 /// When, and on which thread, something happened.
 #[derive(Clone, Copy, Debug)]
 pub struct At {
+    /// See [`SECOND`](crate::SECOND).
     pub time: u64,
+    /// The thread's id.
     pub thread: u32,
 }

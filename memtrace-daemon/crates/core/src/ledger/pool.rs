@@ -6,51 +6,88 @@ use std::collections::{BTreeMap, VecDeque};
 /// The most events that are kept for one device.
 const MAX_EVENTS: usize = 100_000;
 
+/// The entries of PyTorch's trace, by their names there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
+    /// A block was handed out.
     Alloc,
+    /// The program freed a block.
     FreeRequested,
+    /// No stream uses that block any more, so it can be handed out again.
     FreeCompleted,
+    /// A segment was got from CUDA.
     SegmentAlloc,
+    /// A segment was given back.
     SegmentFree,
+    /// An expandable segment grew.
     SegmentMap,
+    /// An expandable segment shrank.
     SegmentUnmap,
+    /// A request found no room.
     OutOfMemory,
+}
+
+/// What an [`Extent`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExtentKind {
+    /// A block that the program holds.
+    Block,
+    /// A block that the program has freed, and that a stream may still be using.
+    PendingBlock,
+    /// Memory that PyTorch has got from CUDA in one call, to cut blocks from.
+    Segment,
+    /// A segment that grows and shrinks as pages are mapped into it.
+    ExpandableSegment,
 }
 
 /// A block or a segment.
 #[derive(Clone, Debug)]
 pub struct Extent<S> {
+    /// Which of those it is.
+    pub kind: ExtentKind,
+    /// In bytes.
     pub size: u64,
     /// For a block, the size that was asked for.
     pub requested: u64,
+    /// The address of its CUDA stream; 0 is the default stream.
     pub stream: u64,
+    /// Where it was allocated, if that was seen.
     pub stack: Option<S>,
-    /// A block that is freed but still in use by a stream; or a segment that can grow.
-    pub special: bool,
 }
 
+/// Something that has happened to a block or a segment.
 #[derive(Clone, Debug)]
-pub struct Event<S> {
+pub struct PoolEvent<S> {
+    /// When it happened.
     pub time: u64,
+    /// The thread that did it.
     pub thread: u32,
+    /// What happened.
     pub action: Action,
-    /// For running out of memory, the device's free bytes.
+    /// That of the block or segment. For running out of memory, the device's free bytes, as in PyTorch's own trace.
     pub address: u64,
+    /// The block or segment as it was then.
     pub extent: Extent<S>,
-    /// The totals after it.
+    /// The device's live bytes after it.
     pub allocated: u64,
+    /// The bytes in the device's segments after it.
     pub reserved: u64,
 }
 
+/// PyTorch's memory on one device, with stacks that are named by an `S`.
 #[derive(Clone)]
 pub struct Pool<S> {
-    /// As PyTorch last reported it. After a lost free, the books have more.
+    /// The live bytes, as PyTorch last reported them. After a lost free, the books have more.
     pub allocated: u64,
+    /// The bytes in all its segments, including those that we never saw.
     pub reserved: u64,
+    /// The live and the pending blocks, by address.
     pub blocks: BTreeMap<u64, Extent<S>>,
+    /// By address.
     pub segments: BTreeMap<u64, Extent<S>>,
-    pub events: VecDeque<Event<S>>,
+    /// The latest events, oldest first.
+    pub events: VecDeque<PoolEvent<S>>,
+    /// How many came before those.
     pub dropped_events: u64,
 }
 
@@ -68,7 +105,7 @@ impl<S> Default for Pool<S> {
 }
 
 impl<S: Clone> Pool<S> {
-    pub fn record(&mut self, event: Event<S>) {
+    pub(crate) fn record(&mut self, event: PoolEvent<S>) {
         if self.events.len() == MAX_EVENTS {
             self.events.pop_front();
             self.dropped_events += 1;
@@ -77,10 +114,13 @@ impl<S: Clone> Pool<S> {
     }
 
     /// An expandable segment joins those of its stream that it touches.
-    pub fn add_segment(&mut self, mut address: u64, mut segment: Extent<S>) {
+    pub(crate) fn add_segment(&mut self, address: u64, segment: Extent<S>) {
         self.reserved = self.reserved.saturating_add(segment.size);
-        let stream = segment.stream;
-        let joins = |other: &Extent<S>| segment.special && other.special && other.stream == stream;
+        let joins = |other: &Extent<S>| {
+            segment.kind == ExtentKind::ExpandableSegment
+                && other.kind == segment.kind
+                && other.stream == segment.stream
+        };
         let end = address.saturating_add(segment.size);
         let after = self.segments.get(&end).filter(|it| joins(it)).map(|it| it.size);
         let before = self
@@ -92,18 +132,19 @@ impl<S: Clone> Pool<S> {
         if after.is_some() {
             self.segments.remove(&end);
         }
-        (address, segment.size) = (start, (end - start).saturating_add(after.unwrap_or(0)));
-        self.segments.insert(address, segment);
+        let size = (end - start).saturating_add(after.unwrap_or(0));
+        self.segments.insert(start, Extent { size, ..segment });
     }
 
     /// Takes the range out of whichever segments it touches. It may be one that we never saw.
-    pub fn remove_segment(&mut self, address: u64, size: u64) {
+    pub(crate) fn remove_segment(&mut self, address: u64, size: u64) {
         self.reserved = self.reserved.saturating_sub(size);
         let end = address.saturating_add(size);
         while let Some((&start, old)) = self.segments.range(..end).next_back()
             && start.saturating_add(old.size) > address
         {
-            let (old, old_end) = (old.clone(), start.saturating_add(old.size));
+            let old = old.clone();
+            let old_end = start.saturating_add(old.size);
             self.segments.remove(&start);
             if old_end > end {
                 self.segments.insert(end, Extent { size: old_end - end, ..old.clone() });
@@ -115,18 +156,20 @@ impl<S: Clone> Pool<S> {
     }
 
     /// About how much memory it takes.
-    pub fn weight(&self) -> usize {
-        self.events.len() * size_of::<Event<S>>() + (self.blocks.len() + self.segments.len()) * 96
+    pub(crate) fn weight(&self) -> usize {
+        self.events.len() * size_of::<PoolEvent<S>>() + (self.blocks.len() + self.segments.len()) * 96
     }
 
+    /// The bytes in the segments that we know.
     pub fn segment_bytes(&self) -> u64 {
         self.segments.values().fold(0, |sum, segment| sum.saturating_add(segment.size))
     }
 
+    /// The bytes in blocks that are freed and wait for their streams.
     pub fn pending_bytes(&self) -> u64 {
         self.blocks
             .values()
-            .filter(|block| block.special)
+            .filter(|block| block.kind == ExtentKind::PendingBlock)
             .fold(0, |sum, block| sum.saturating_add(block.size))
     }
 
@@ -150,8 +193,8 @@ impl<S: Clone> Pool<S> {
 mod tests {
     use super::*;
 
-    fn extent(size: u64, special: bool) -> Extent<()> {
-        Extent { size, requested: size, stream: 0, stack: None, special }
+    fn extent(size: u64, kind: ExtentKind) -> Extent<()> {
+        Extent { size, requested: size, stream: 0, stack: None, kind }
     }
 
     fn segments(pool: &Pool<()>) -> Vec<(u64, u64)> {
@@ -161,14 +204,17 @@ mod tests {
     #[test]
     fn expandable_segments_join_and_split_and_others_do_not() {
         let mut pool = Pool::default();
-        for (address, expandable) in [(100, true), (120, true), (110, true), (130, false), (140, false)] {
-            pool.add_segment(address, extent(10, expandable));
+        for address in [100, 120, 110] {
+            pool.add_segment(address, extent(10, ExtentKind::ExpandableSegment));
+        }
+        for address in [130, 140] {
+            pool.add_segment(address, extent(10, ExtentKind::Segment));
         }
         assert_eq!(segments(&pool), [(100, 30), (130, 10), (140, 10)]);
         pool.remove_segment(105, 10);
         pool.remove_segment(130, 10);
         assert_eq!((segments(&pool), pool.reserved), (vec![(100, 5), (115, 15), (140, 10)], 30));
-        pool.blocks.insert(117, extent(2, false));
+        pool.blocks.insert(117, extent(2, ExtentKind::Block));
         assert_eq!(pool.largest_free(), 11);
     }
 }

@@ -6,11 +6,15 @@ const FINEST: u32 = 20;
 /// An interval in which the value changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Point {
+    /// When it began.
     pub start: u64,
+    /// The highest value that was set in it.
     pub max: u64,
+    /// The value at its end.
     pub end: u64,
 }
 
+/// A value over time. Its intervals double in length whenever they become too many.
 #[derive(Clone, Debug, Default)]
 pub struct Timeline {
     /// How often the intervals have doubled.
@@ -19,10 +23,12 @@ pub struct Timeline {
 }
 
 impl Timeline {
+    /// The length of each interval, in nanoseconds.
     pub fn interval(&self) -> u64 {
         1 << (FINEST + self.doublings)
     }
 
+    /// The intervals in which the value changed, oldest first.
     pub fn points(&self) -> &[Point] {
         &self.points
     }
@@ -35,12 +41,13 @@ impl Timeline {
             _ => self.open_interval(time, limit),
         }
         if let Some(last) = self.points.last_mut() {
-            (last.max, last.end) = (last.max.max(value), value);
+            last.max = last.max.max(value);
+            last.end = value;
         }
     }
 
     /// Adds another timeline. The maxima of the sum are upper bounds, since those of the two need not coincide.
-    pub fn add(&mut self, mut other: Self, limit: usize) {
+    pub(crate) fn add(&mut self, mut other: Self, limit: usize) {
         while self.doublings != other.doublings {
             if self.doublings < other.doublings { self.widen() } else { other.widen() }
         }
@@ -87,7 +94,8 @@ impl Timeline {
         self.points.dedup_by(|later, earlier| {
             let same = later.start == earlier.start;
             if same {
-                (earlier.max, earlier.end) = (earlier.max.max(later.max), later.end);
+                earlier.max = earlier.max.max(later.max);
+                earlier.end = later.end;
             }
             same
         });

@@ -20,7 +20,9 @@ pub enum Attach {
     /// It has had them from its start.
     #[default]
     Inherited,
+    /// They are being put on.
     UnderWay,
+    /// They were on by this time.
     Done(u64),
 }
 
@@ -45,9 +47,13 @@ impl Attach {
 /// Stands for an image's generated code, which its perf map may name. The daemon keeps those names while this lives.
 #[derive(Debug)]
 pub struct JitCode {
+    /// Whose code it is.
     pub image: ImageId,
+    /// The pid, which is in the perf map's name.
     pub pid: u32,
+    /// The user who may own the perf map.
     pub uid: Option<u32>,
+    /// When the image started. An older perf map is another process's.
     pub started: u64,
 }
 

@@ -26,16 +26,17 @@ const STALE: u64 = 3600 * SECOND;
 /// What is left of the images that are no longer kept.
 #[derive(Clone, Debug, Default)]
 pub struct Folded {
+    /// How many they are.
     pub images: u64,
     /// Whether any of their heaps was sampled.
     pub sampled: bool,
-    /// With the unknown frees of each.
+    /// Their figures, and their unknown frees, by domain.
     pub domains: BTreeMap<Domain, (Counters, u64)>,
     /// How many of them had a gap of each kind.
     pub gaps: BTreeMap<&'static str, u64>,
 }
 
-/// About what one of them takes.
+/// About how much memory one account of an ended image takes.
 const ACCOUNT_BYTES: usize = 256;
 
 /// What an image takes to keep, in stacks. One of PyTorch's events takes much less than a stack.
@@ -48,7 +49,8 @@ fn weight(summary: &Summary) -> usize {
     summary.accounts().count() + events / 8 + (points + command) / ACCOUNT_BYTES
 }
 
-/// What is only mapped takes no memory, and a few sampled pages say little.
+/// How much a domain's peak counts towards keeping its image. Mapped ranges take no memory, and a few sampled pages
+/// say little.
 fn significance(domain: Domain, peak: u64) -> u64 {
     match domain {
         Domain::Mapped => 0,

@@ -6,8 +6,10 @@ use memtrace_common::maps::Loss;
 
 use crate::{HeapMode, stack::Cut};
 
+/// One reason why a process's figures or stacks are incomplete. The daemon has the words for each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Gap {
+    /// It was running before it was probed.
     AttachedLate,
     /// An exec dropped the probes, and they were put back.
     ProbesDropped,
@@ -17,14 +19,17 @@ pub enum Gap {
     OutranProbes,
     /// A relative ended before its probes were pinned, and may have taken them along.
     UnreliableKernel,
+    /// It is no longer followed, so its figures are from that moment.
     Unfollowed,
     /// One of the daemon's threads has panicked.
     DaemonFailed,
+    /// Its heap has never been traced.
     HeapOff,
     /// The record of some of its code was lost, or that could not be looked up before it had gone.
     MappingMissed,
     /// Its heap was turned on as it ran.
     HeapStarted,
+    /// Its heap was turned off as it ran.
     HeapStopped,
     /// Its tree was over its budget, and its heap has been traced in this way since.
     OverBudget(HeapMode),
@@ -36,45 +41,56 @@ pub enum Gap {
     DebugInfoTooLarge(String),
     /// The daemon was short of memory, and has turned off its heap or that of an ancestor.
     HeapOffForMemory,
+    /// Its smallest stacks were merged into their callers, to save memory.
     StacksMerged,
+    /// It is a 32-bit program, so nothing of it is counted.
     Is32Bit,
     /// Page faults can't be traced, for this reason.
     NoFaults(String),
     /// The perf map's name, and why it is not used.
     PerfMapRefused(String, &'static str),
+    /// The eBPF programs have dropped this many of its events, for this cause.
     LostEvents(Loss, u64),
     /// The kernel has skipped the programs this often, for processes that it doesn't name.
     SkippedRuns(u64),
     /// Its start or end was among the lost events.
     LostLifecycle,
+    /// This many calls or page faults have a stack that is cut for this reason.
     TruncatedStacks(Cut, u64),
-    /// This and the next five have the path of a file.
+    /// The allocator in the file with this path was probed only after it had been loaded.
     ProbedLate(String),
+    /// The allocator in the file with this path has no probes yet.
     NotYetProbed(String),
-    /// It could not be read before it had gone.
+    /// The file with this path could not be searched for allocators in time.
     NotInspected(String),
+    /// The allocator in the file with this path has fast paths for small blocks that can't be probed.
     OnlyLargeBlocks(String),
+    /// The allocator in the file with this path can't be probed, for this reason.
     AllocatorNotProbed(String, String),
-    /// The probes were taken off this file for a writer.
+    /// The probes were taken off the file with this path, because something opened it for writing.
     Written(String),
+    /// None of its files has a malloc that we can find.
     NoAllocator,
     /// PyTorch's totals have had blocks that we did not see allocated.
     Unseen,
+    /// Its PyTorch is older than the allocator's trace, so segments are taken from cudaMalloc.
     TorchWithoutTrace,
+    /// Its PyTorch gets memory from CUDA without the caching allocator.
     TorchBypassed,
+    /// The file with this path could not be read, so its frames have no names.
     UnreadableFile(String),
-    /// The interpreter's path, and the reason.
+    /// The frames of the Python with this path can't be read, for this reason.
     PythonUnreadable(String, String),
 }
 
 impl Gap {
     /// Whether it holds for a forked child too, whose heap is traced in this way.
-    pub fn survives_fork(&self, heap: HeapMode) -> bool {
+    pub(crate) fn survives_fork(&self, heap: HeapMode) -> bool {
         self.survives_exec(heap) || matches!(self, Self::PythonUnreadable(..) | Self::MappingMissed)
     }
 
     /// The same for the process's next program.
-    pub fn survives_exec(&self, heap: HeapMode) -> bool {
+    pub(crate) fn survives_exec(&self, heap: HeapMode) -> bool {
         match self {
             Self::ProbesRefused(_) | Self::OutranProbes => true,
             Self::HeapOffForMemory => !heap.is_on(),
@@ -82,6 +98,7 @@ impl Gap {
         }
     }
 
+    /// The name of its group, as snapshots and metrics give it.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::AttachedLate | Self::HeapStarted => "attached_late",

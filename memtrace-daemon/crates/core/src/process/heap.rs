@@ -5,7 +5,9 @@ use crate::HeapMode;
 /// The modes that have gone into the figures of a heap, and when it was turned on and off.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HeapHistory {
+    /// Whether the heap has figures.
     pub was_traced: bool,
+    /// Whether any of them come from samples, and so are estimates.
     pub was_sampled: bool,
     /// When it was last turned on as the process ran.
     pub started: Option<u64>,

@@ -27,7 +27,7 @@ pub enum Role {
     /// It is our own fork, and only waits to exec the command.
     Launcher,
     /// It runs in the memory of this other image until it execs, as after vfork. Its calls go into that one's books.
-    Borrower(ImageId),
+    VforkChild(ImageId),
 }
 
 /// An image that is being traced.
@@ -39,7 +39,7 @@ pub struct Image {
     pub memory: Memory,
     pub heap: HeapHistory,
     pub gaps: Gaps,
-    /// How and when it ended, if its books are still open for a [`Role::Borrower`].
+    /// How and when it ended, if its books are still open for a [`Role::VforkChild`].
     pub ended: Option<(End, u64)>,
     /// See [`Summary::skipped_runs`].
     pub skipped_runs: u64,
@@ -64,7 +64,7 @@ impl Image {
 
     /// The image whose books take its calls.
     pub fn books_id(&self) -> ImageId {
-        if let Role::Borrower(lender) = self.role { lender } else { self.identity.id }
+        if let Role::VforkChild(parent) = self.role { parent } else { self.identity.id }
     }
 
     /// What its child or its next program starts from.
@@ -89,8 +89,10 @@ impl Image {
             ..self.successor(record.child, record.standing, record.header.time)
         };
         let shares_memory = record.header.flags & flag::SHARES_MEMORY != 0;
-        let mut child =
-            Self::new(identity, if shares_memory { Role::Borrower(self.books_id()) } else { Role::Program });
+        let mut child = Self::new(
+            identity,
+            if shares_memory { Role::VforkChild(self.books_id()) } else { Role::Program },
+        );
         child.code = self.code.forked(record.header.time);
         child.memory.rss.last = self.memory.rss.last;
         child.gaps.extend(self.gaps.iter().filter(|gap| gap.survives_fork(child.identity.heap)).cloned());

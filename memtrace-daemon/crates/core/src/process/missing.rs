@@ -92,7 +92,7 @@ fn in_stacks<'a>(
     let mut has_merged = false;
     for (domain, Account { stack, counters, .. }) in accounts {
         has_merged |= stack.merged.is_some();
-        // Nested imports go that deep, and what is missing then is the interpreter's own frames.
+        // Nested imports often pass the limit on native frames. With all the Python frames there, that is no gap.
         let lacks_little = |cut: &Cut| *cut == Cut::TooDeep && stack.has_whole_python();
         if let Some(cut) = stack.cut.filter(|cut| !lacks_little(cut)) {
             let per_call = if domain == Domain::Resident { WINDOW_PAGES } else { 1 };

@@ -14,9 +14,9 @@ mod summary;
 
 pub use self::{
     capture::Capture,
-    code::{Attach, JitCode},
+    code::JitCode,
     ended::Folded,
-    gap::{Gap, Gaps},
+    gap::Gap,
     heap::HeapHistory,
     identity::{End, Identity},
     image::Role,
@@ -24,4 +24,9 @@ pub use self::{
     python::ObjectAllocator,
     summary::{DomainTotals, Summary, Totals},
 };
-pub(crate) use self::{code::LoadedCode, ended::Ended, image::Image};
+pub(crate) use self::{
+    code::{Attach, LoadedCode},
+    ended::Ended,
+    gap::Gaps,
+    image::Image,
+};

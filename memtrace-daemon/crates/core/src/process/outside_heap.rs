@@ -16,6 +16,7 @@ const SYSTEM_LIBRARIES: [&str; 4] = ["libc.so", "libc-2", "ld-", "libstdc++"];
 /// The private pages that a process has gained since it was first followed, up to their peak, in no block of its heap.
 #[derive(Clone)]
 pub struct OutsideHeap {
+    /// In bytes.
     pub size: u64,
     /// All the pages that it had gained by then.
     pub resident: u64,

@@ -3,15 +3,19 @@
 /// Where an interpreter gets the memory for its objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ObjectAllocator {
+    /// CPython's own allocator, which cuts small objects from arenas that it maps.
     Pymalloc,
+    /// The heap, as `PYTHONMALLOC=malloc` has it.
     Malloc,
+    /// CPython's copy of mimalloc, as `PYTHONMALLOC=mimalloc` has it.
     Mimalloc,
+    /// The same in a free-threaded build, which has no other choice.
     FreeThreaded,
 }
 
 impl ObjectAllocator {
     /// `setting` is the value of `PYTHONMALLOC`.
-    pub fn chosen_by(setting: &[u8], command: &[String]) -> Self {
+    pub(crate) fn chosen_by(setting: &[u8], command: &[String]) -> Self {
         let mut words = command.iter().skip(1);
         let mut isolated = false;
         while let Some(flags) = words.next().and_then(|word| word.strip_prefix('-')) {

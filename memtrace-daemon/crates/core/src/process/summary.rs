@@ -17,27 +17,37 @@ use crate::{
 /// All that a snapshot needs of an image.
 #[derive(Clone)]
 pub struct Summary {
+    /// Who it is.
     pub identity: Identity,
     /// How and when it ended.
     pub end: Option<(End, u64)>,
+    /// How many of its events the eBPF programs have dropped, by cause.
     pub losses: Losses,
     /// How many events the kernel has kept from the programs while it ran, of any process on the machine.
     pub skipped_runs: u64,
+    /// Whether it has loaded a Python interpreter whose frames can be read.
     pub is_python: bool,
     /// Those that were noted as they came about. [`Self::all_gaps`] has the rest too.
     pub(super) gaps: Gaps,
+    /// How its heap has been traced.
     pub heap: HeapHistory,
     pub(super) attach: Attach,
+    /// Its resident set, as the kernel counts it.
     pub rss: RssHistory,
     /// The resident bytes in the heap's arenas.
     pub allocator_pages: u64,
+    /// Set if many of its pages are in no block of its heap.
     pub outside_heap: Option<OutsideHeap>,
+    /// Set if any of its stacks has had code that is in no file.
     pub jit: Option<Arc<JitCode>>,
+    /// The domains that have figures, in the order of [`Domain`].
     pub domains: Vec<DomainSummary>,
+    /// The files that its frames or its gaps can refer to.
     pub files: Vec<UsedFile>,
 }
 
 impl Summary {
+    /// The accounts of all its domains.
     pub fn accounts(&self) -> impl Iterator<Item = &Account<StackRef>> + Clone {
         self.domains.iter().flat_map(|domain| &domain.statement.accounts)
     }
@@ -73,6 +83,7 @@ impl Summary {
         self.stacks().flat_map(|stack| stack.anonymous()).collect()
     }
 
+    /// The files in which it has frames.
     pub fn files_in_stacks(&self) -> HashSet<FileId> {
         let stacks: HashSet<_> = self.stacks().collect();
         stacks.into_iter().flat_map(|stack| &stack.frames).filter_map(|frame| frame.file()).collect()
@@ -81,18 +92,27 @@ impl Summary {
 
 /// What the metrics need of a running image. Unlike a [`Summary`], it has no copy of any account.
 pub struct Totals {
+    /// Who it is.
     pub identity: Identity,
+    /// How its heap has been traced.
     pub heap: HeapHistory,
+    /// The bytes in its resident set, if that is known.
     pub rss: Option<u64>,
+    /// How many of its events the eBPF programs have dropped.
     pub lost_events: u64,
+    /// The domains that have figures, in the order of [`Domain`].
     pub domains: Vec<DomainTotals>,
+    /// See [`Summary::all_gaps`].
     pub gaps: Vec<Gap>,
 }
 
 /// The figures of a whole domain.
 pub struct DomainTotals {
+    /// Which domain it is.
     pub domain: Domain,
+    /// The sum over all its stacks.
     pub counters: Counters,
+    /// How many frees were of blocks that we never saw allocated.
     pub unknown_frees: u64,
     /// What PyTorch has reserved, if this is one of its GPUs.
     pub reserved: Option<u64>,

@@ -5,13 +5,21 @@ use memtrace_common::record::end;
 /// Why a stack's outer frames are missing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Cut {
+    /// It has more native frames than a stack holds.
     TooDeep,
+    /// Its native frames reach beyond what the kernel copies.
     TooLarge,
+    /// No rule leads on from its last native frame.
     NoUnwindInfo,
+    /// The stack's memory could not be read.
     Unreadable,
+    /// The kernel had no room to send a copy of it, or its definition.
     Behind,
+    /// It has more Python frames than a stack holds.
     PythonTooDeep,
+    /// One of its Python frames or code objects could not be read.
     PythonUnreadable,
+    /// It runs Python, but the kernel did not know the interpreter yet.
     PythonUnknown,
     /// It stands for the blocks that PyTorch counts and we never saw.
     Unseen,
@@ -31,10 +39,11 @@ impl Cut {
         }
     }
 
-    pub fn is_native(self) -> bool {
+    pub(crate) fn is_native(self) -> bool {
         matches!(self, Self::TooDeep | Self::TooLarge | Self::NoUnwindInfo | Self::Unreadable)
     }
 
+    /// In words for the user.
     pub fn reason(self) -> &'static str {
         match self {
             Self::TooDeep => "it has more than 256 native frames",

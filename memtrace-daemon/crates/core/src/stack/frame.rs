@@ -19,6 +19,7 @@ impl Frame {
     const TAG_SHIFT: u32 = 62;
     const OFFSET_BITS: u32 = Self::TAG_SHIFT - FileId::BITS;
 
+    /// Packs a place.
     pub fn new(place: Place) -> Self {
         Self(match place {
             Place::File(file, offset) => {
@@ -28,16 +29,18 @@ impl Frame {
         })
     }
 
+    /// `None` for code that is in no file.
     pub fn file(self) -> Option<FileId> {
         if let Place::File(file, _) = self.place() { Some(file) } else { None }
     }
 
-    /// In its file, or else its address.
+    /// Its offset in its file, or else its address.
     pub fn offset(self) -> u64 {
         let (Place::File(_, offset) | Place::Anonymous(offset)) = self.place();
         offset
     }
 
+    /// Unpacks it.
     pub fn place(self) -> Place {
         match self.0 >> Self::TAG_SHIFT {
             0 => Place::File(FileId((self.0 >> Self::OFFSET_BITS) as u32), self.0 % (1 << Self::OFFSET_BITS)),

@@ -6,9 +6,12 @@ use memtrace_common::hash::{SEED, mix};
 
 use super::{Cut, Frame, Function, Interned, Place};
 
+/// A call of a Python function.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PythonFrame {
+    /// The function that it runs.
     pub function: Interned<Function>,
+    /// `None` if its instruction belongs to no line.
     pub line: Option<u32>,
     /// The index of the native frame that runs it; beyond the last if that one is missing.
     pub inside: u16,
@@ -17,17 +20,22 @@ pub struct PythonFrame {
 /// How many of a stack's innermost frames of each kind. Each is 0 or 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Innermost {
+    /// Of its native frames.
     pub native: u8,
+    /// Of its Python frames.
     pub python: u8,
 }
 
-/// Both lists are innermost first.
+/// Where a call was made from. Both lists are innermost first.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Stack {
-    /// Of the rest, so that a table can grow without reading every stack again.
+    /// A hash of the frames, so that a table can grow without reading every stack again.
     pub(super) hash: u64,
+    /// The native frames.
     pub frames: Box<[Frame]>,
+    /// The Python frames.
     pub python: Box<[PythonFrame]>,
+    /// Why its outer frames are missing, if they are.
     pub cut: Option<Cut>,
     /// Whether some of it was walked by frame pointers.
     pub guessed: bool,
@@ -78,4 +86,5 @@ impl Hash for Stack {
     }
 }
 
+/// A shared stack. Two are equal only if they are the same stack, so comparing them is cheap.
 pub type StackRef = Interned<Stack>;

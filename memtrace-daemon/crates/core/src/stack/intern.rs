@@ -13,6 +13,7 @@ use hashbrown::HashSet;
 pub struct Interned<T>(Arc<T>);
 
 impl<T> Interned<T> {
+    /// A number that no other value has while this one lives.
     pub fn address(&self) -> u64 {
         Arc::as_ptr(&self.0) as u64
     }

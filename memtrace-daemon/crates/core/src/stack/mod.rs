@@ -18,5 +18,5 @@ pub use self::{
     python::{Function, PythonText},
 };
 pub(crate) use self::{
-    intern::Interner, merge::Merger, pages::Pages, received::ImageStacks, store::StackStore,
+    intern::Interner, merge::Merger, pages::CopiedPages, received::ImageStacks, store::StackStore,
 };

@@ -3,14 +3,14 @@
 use memtrace_common::x86_64::Memory;
 
 #[derive(Default)]
-pub struct Pages {
+pub struct CopiedPages {
     /// The address and the contents of each stretch with no hole in it.
     stretches: Vec<(u64, Vec<u8>)>,
     /// The last address that was asked for and not there.
-    pub missing: u64,
+    pub missing: Option<u64>,
 }
 
-impl Pages {
+impl CopiedPages {
     pub fn add(&mut self, address: u64, bytes: &[u8]) {
         match self.stretches.last_mut() {
             Some((start, earlier)) if address.wrapping_sub(*start) == earlier.len() as u64 => {
@@ -21,13 +21,13 @@ impl Pages {
     }
 }
 
-impl Memory for Pages {
+impl Memory for CopiedPages {
     fn word(&mut self, address: u64) -> Option<u64> {
         let word = self.stretches.iter().find_map(|(start, bytes)| {
             bytes.get(address.checked_sub(*start)? as usize..)?.first_chunk().copied()
         });
         if word.is_none() {
-            self.missing = address;
+            self.missing = Some(address);
         }
         word.map(u64::from_ne_bytes)
     }

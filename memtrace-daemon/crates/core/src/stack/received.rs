@@ -3,13 +3,13 @@
 use hashbrown::HashMap;
 use memtrace_common::record::{self, COPIED_STACK, Header, StackPage, Walk};
 
-use super::{Pages, StackRef, python::Codes};
+use super::{CopiedPages, StackRef, python::Codes};
 
 /// What a thread has sent ahead of a walk.
 #[derive(Default)]
 pub struct Parts {
     time: u64,
-    pub pages: Pages,
+    pub pages: CopiedPages,
     pub python: Vec<record::PythonFrame>,
 }
 

@@ -16,7 +16,7 @@ use crate::{
     file::Mappings,
     process::{Identity, Image, JitCode},
     question::{Constant, Question},
-    stack::{Cut, Frame, Pages, Place, PythonFrame, PythonText, Stack, StackRef, StackStore},
+    stack::{CopiedPages, Cut, Frame, Place, PythonFrame, PythonText, Stack, StackRef, StackStore},
 };
 
 #[derive(Default)]
@@ -109,12 +109,12 @@ impl Unwinder {
         &mut self,
         mappings: &Mappings,
         walk: &mut Walk,
-        pages: &mut Pages,
+        pages: &mut CopiedPages,
         addresses: &mut Vec<u64>,
         now: u64,
         effects: &mut Effects,
     ) -> Result<Option<Cut>, Question> {
-        let start = walk.registers.sp;
+        let copy_end = walk.registers.sp.saturating_add(MAX_STACK_COPY as u64);
         let mut miss = miss(walk);
         let registers = &mut walk.registers;
         loop {
@@ -128,7 +128,7 @@ impl Unwinder {
             match end {
                 end::WALKING if addresses.len() >= MAX_FRAMES => return Ok(Some(Cut::TooDeep)),
                 end::WALKING => addresses.push(registers.pc),
-                end::UNREADABLE if pages.missing >= start.saturating_add(MAX_STACK_COPY as u64) => {
+                end::UNREADABLE if pages.missing.is_some_and(|address| address >= copy_end) => {
                     return Ok(Some(Cut::TooLarge));
                 }
                 end => return Ok(Cut::from_end(end)),
@@ -223,7 +223,8 @@ struct NativeFrames {
     guessed: bool,
 }
 
-/// The walk may also have stopped because the kernel could not look the address up just then.
+/// The rule that the kernel lacked. `None` if the walk has stopped because the kernel could not tell which file the
+/// address was in.
 fn miss(walk: &Walk) -> Option<Miss> {
     (walk.file_key != 0).then_some(Miss { time: walk.header.time, file_key: walk.file_key })
 }

@@ -51,9 +51,9 @@ fn combine<S: Clone + Eq + Hash>(
 }
 
 impl<S: Clone + Eq + Hash> Statement<S> {
-    pub fn merge(&mut self, plan: &mut impl MergePlan<S>) {
+    pub(crate) fn merge(&mut self, plan: &mut impl MergePlan<S>) {
         if plan.applies_to(self.accounts.len()) {
-            (self.accounts, _) = combine(std::mem::take(&mut self.accounts), plan);
+            self.accounts = combine(std::mem::take(&mut self.accounts), plan).0;
         }
     }
 }
@@ -61,7 +61,9 @@ impl<S: Clone + Eq + Hash> Statement<S> {
 impl<S: Clone + Eq + Hash> Accounts<S> {
     /// `None` if the plan leaves them alone.
     pub fn merge(&mut self, plan: &mut impl MergePlan<S>) -> Option<Renumbering> {
-        plan.applies_to(self.len()).then_some(())?;
+        if !plan.applies_to(self.len()) {
+            return None;
+        }
         let old = std::mem::take(&mut self.accounts);
         let mut renumbering = vec![0; old.len()];
         let old_places: Vec<_> = (0..old.len()).filter(|&index| old[index].is_some()).collect();

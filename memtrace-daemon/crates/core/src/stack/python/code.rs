@@ -17,11 +17,14 @@ use crate::{
 /// A Python function, by name.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Function {
+    /// As its code object has it.
     pub name: String,
+    /// The path of its source.
     pub file: String,
 }
 
 impl Function {
+    /// Whether it is one of importlib's, which lie between an `import` and the module's own code.
     pub fn is_import_machinery(&self) -> bool {
         self.file.starts_with("<frozen importlib.")
             || (self.name == "import_module" && self.file.ends_with("/importlib/__init__.py"))
@@ -42,6 +45,7 @@ struct Code {
 /// The contents of a str or a bytes.
 #[derive(Clone, Debug)]
 pub struct PythonText {
+    /// Its characters, each in `width` bytes, lowest first.
     pub bytes: Vec<u8>,
     /// The bytes in each character.
     pub width: u32,

@@ -29,7 +29,8 @@ fn from_ranges(table: &[u8], mut line: i64, offset: u64) -> Option<i64> {
     let mut end = 0;
     for &[bytes, lines] in table.as_chunks().0 {
         let step = Some(i64::from(lines as i8)).filter(|&step| step != -128);
-        (end, line) = (end + u64::from(bytes), line + step.unwrap_or(0));
+        end += u64::from(bytes);
+        line += step.unwrap_or(0);
         if end > offset {
             return step.map(|_| line);
         }
