@@ -36,7 +36,7 @@ use self::{args::Args, config::Options, state_dir::StateDir, supervise::Exit};
 use crate::{
     bpf::{self, support},
     follow::Order,
-    linux::process,
+    linux::{exit, process},
     service::{Server, Socket},
     tracer::{Query, Settings, SnapshotSink, Subset, Tracer},
 };
@@ -115,7 +115,9 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     supervise::start(tracer.clone(), if launcher.is_some() { Exit::AfterCommand } else { Exit::AtOnce })?;
 
     let traced = trace(args, &tracer, server, &socket, &signals, launcher);
-    shut_down(&tracer, traced, socket, output.as_ref(), state_dir.as_deref())
+    let status = shut_down(&tracer, traced, socket, output.as_ref(), state_dir.as_deref());
+    exit::leave_stalled_files_behind();
+    status
 }
 
 fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result<Tracer> {

@@ -5,6 +5,7 @@
 
 pub mod cgroup;
 pub mod clock;
+pub mod exit;
 pub mod file;
 pub mod health;
 pub mod maps;

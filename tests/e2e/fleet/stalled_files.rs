@@ -26,7 +26,10 @@ impl Mount {
         succeed(sandbox.command("mkdir").args(["back", "mount"]));
         succeed(sandbox.command("mv").args(files).arg("back"));
         // The target's pages stay cached, so that it runs on, and each of the daemon's calls goes to the server.
-        let options = ["-f", "-o", "ro,kernel_cache,attr_timeout=0", "back", "mount"];
+        // With locks, closing a file goes there too.
+        let options =
+            "-f --multithreaded --enable-lock-forwarding -o ro,kernel_cache,attr_timeout=0 back mount"
+                .split(' ');
         let server = Background::start(
             sandbox,
             "bindfs",

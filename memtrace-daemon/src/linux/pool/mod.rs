@@ -52,12 +52,12 @@ pub fn call<R: Send + 'static>(
 
 /// Closes a file, which waits for its server too. If that has stalled, the file stays open until it answers again.
 pub fn close(subject: Subject, file: File) {
-    scheduler::submit(Task {
-        subject,
-        priority: Priority::Urgent,
-        work: Box::new(|| drop(file)),
-        on_stall: None,
+    let work = Box::new(move || {
+        // If the server has stopped, the thread is to wait here. Unlike the flush of a close, this ends when the daemon exits.
+        let _ = rustix::fs::fstatfs(&file);
+        drop(file);
     });
+    scheduler::submit(Task { subject, priority: Priority::Urgent, work, on_stall: None });
 }
 
 #[cfg(test)]
