@@ -111,7 +111,9 @@ fn find_cold_rule(thread: &mut Thread, pc: u64, key: u64) -> Option<CachedRule> 
         return Some(second);
     }
     let (rule, frame) = find_rule_by_file(thread, pc)?;
-    let found = CachedRule { check: key ^ rule ^ frame, rule, frame };
+    // The daemon takes back what it has said of a file that it could not read. So such an entry must never be a hit.
+    let may_change = thread.stack.walk.file_key != 0 && rule == Rule::new(base::UNKNOWN, 0).to_bits();
+    let found = CachedRule { check: key ^ rule ^ frame ^ u64::from(may_change), rule, frame };
     set[1] = CachedRule::copy_of(&set[0]);
     set[0] = found;
     Some(found)

@@ -146,10 +146,8 @@ fn after_a_late_attach_the_totals_are_right_and_the_unseen_part_is_shown() {
         assert_eq!(stdout(sandbox.command(torch.path("bin/python")).args(["-c", sums])).trim(), last);
         // How a pickle and the trace start, in base64.
         for (format, start) in [("torch", "\"gAJ9"), ("chrome", "\"eyJiYXNlVGltZU5h")] {
-            let (request, socket) = (
-                format!(r#"{{"format": "{format}"}}"#),
-                format!("unix://{}", sandbox.path("socket").display()),
-            );
+            let request = format!(r#"{{"format": "{format}"}}"#);
+            let socket = format!("unix://{}", sandbox.path("socket").display());
             let reply = stdout(sandbox.command(&grpcurl).args([
                 "-plaintext",
                 "-d",

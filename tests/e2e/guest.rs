@@ -42,7 +42,8 @@ fn all_finds_a_leak_among_other_processes_and_labels_it() {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn a_cgroup_is_followed_by_name_and_user_now_and_later() {
     let sandbox = need!(Sandbox::in_guest());
-    let (busy, other) = (sandbox.program("busy"), sandbox.build("busy.c", "other", &[]));
+    let busy = sandbox.program("busy");
+    let other = sandbox.build("busy.c", "other", &[]);
     let start = |cgroup, program| Server::spawn(&mut in_cgroup(&sandbox, cgroup, program));
     let mut early = start("job/a", &busy);
     let mut outside = start("jobless", &busy);

@@ -172,7 +172,8 @@ fn the_report_says_when_small_objects_are_hidden_and_the_remedy_works() {
         let run = |allocator: &str| {
             let command = [&python, "-c", "def small(): return [str(n) for n in range(50_000)]\nsmall()"];
             succeed(sandbox.traced(&[], &command).env("PYTHONMALLOC", allocator));
-            let (report, text) = (sandbox.report(), stdout(&mut sandbox.ctl(&["report", "out.memtrace"])));
+            let report = sandbox.report();
+            let text = stdout(&mut sandbox.ctl(&["report", "out.memtrace"]));
             let stacks = report.processes.iter().flat_map(|process| &process.heap().stacks);
             let blocks: u64 = stacks
                 .filter(|it| it.functions().contains(&"small"))

@@ -2,6 +2,7 @@
 //!
 //! They are read and not mapped, because a mapped file that shrinks kills its reader with SIGBUS.
 
+mod failures;
 mod symbols;
 
 use std::{
@@ -18,7 +19,8 @@ use object::{
     read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, SectionHeader, Sym},
 };
 
-pub use self::symbols::Symbols;
+use self::failures::noted;
+pub use self::{failures::unless_reads_fail, symbols::Symbols};
 
 /// The most of one table that is held in memory.
 const MAX_TABLE_LEN: u64 = 256 << 20;
@@ -61,7 +63,7 @@ impl<'file> Cursor<'file> {
 
 impl Read for Cursor<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.file.read_at(buffer, self.position)?;
+        let len = noted(self.file.read_at(buffer, self.position))?;
         self.position += len as u64;
         Ok(len)
     }
@@ -71,7 +73,7 @@ impl Seek for Cursor<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.position = match to {
             SeekFrom::Start(position) => position,
-            SeekFrom::End(delta) => self.file.metadata()?.len().saturating_add_signed(delta),
+            SeekFrom::End(delta) => noted(self.file.metadata())?.len().saturating_add_signed(delta),
             SeekFrom::Current(delta) => self.position.saturating_add_signed(delta),
         };
         Ok(self.position)
@@ -94,7 +96,7 @@ pub enum Class {
 /// `None` unless the file begins as an ELF file does.
 pub fn class(file: &File) -> Option<Class> {
     let mut start = [0; 5];
-    file.read_exact_at(&mut start, 0).ok()?;
+    noted(file.read_exact_at(&mut start, 0)).ok()?;
     match &start {
         b"\x7fELF\x01" => Some(Class::Bits32),
         b"\x7fELF\x02" => Some(Class::Bits64),
@@ -113,7 +115,7 @@ pub fn scan(
     let mut piece = Vec::new();
     for start in range.clone().step_by(PIECE_LEN as usize) {
         piece.resize((range.end - start).min(PIECE_LEN + overlap) as usize, 0);
-        if file.read_exact_at(&mut piece, start).is_err() {
+        if noted(file.read_exact_at(&mut piece, start)).is_err() {
             return false;
         }
         // In a file of holes, a range can have any length. No real table or code has so many zeros.
@@ -150,9 +152,9 @@ pub fn segments(elf: &Elf) -> Segments {
 /// Up to `len` bytes from `address`: fewer if its segment ends first.
 pub fn read_at(file: &File, segments: &Segments, address: u64, len: u64) -> Option<Vec<u8>> {
     let (offset, available) = segments.extent(address)?;
-    let len = len.min(available).min(file.metadata().ok()?.len().checked_sub(offset)?);
+    let len = len.min(available).min(noted(file.metadata()).ok()?.len().checked_sub(offset)?);
     let mut bytes = vec![0; usize::try_from(len).ok()?];
-    file.read_exact_at(&mut bytes, offset).ok()?;
+    noted(file.read_exact_at(&mut bytes, offset)).ok()?;
     Some(bytes)
 }
 

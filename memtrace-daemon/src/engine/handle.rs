@@ -31,11 +31,18 @@ impl EngineHandle {
         wait: Wait,
         work: impl FnOnce(&mut Engine) -> R + Send + 'static,
     ) -> Result<R, Stopped> {
-        self.call_with_files(wait, |engine, _| work(engine))
+        self.run(wait, |engine, _| work(engine))
     }
 
-    /// The same for work that hands open files to the engine.
+    /// Runs work that hands open files to the engine. It waits for no parked record.
     pub fn call_with_files<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine, &mut Descriptors) -> R + Send + 'static,
+    ) -> Result<R, Stopped> {
+        self.run(Wait::Nothing, work)
+    }
+
+    fn run<R: Send + 'static>(
         &self,
         wait: Wait,
         work: impl FnOnce(&mut Engine, &mut Descriptors) -> R + Send + 'static,
@@ -45,9 +52,9 @@ impl EngineHandle {
         result.recv().map_err(|_| Stopped)
     }
 
-    /// The same as [`Self::call`], without waiting.
-    pub fn post(&self, wait: Wait, work: impl FnOnce(&mut Engine) + Send + 'static) {
-        self.send(wait, Box::new(|engine, _| work(engine)));
+    /// Has `work` run, and waits neither for it nor for a parked record.
+    pub fn post(&self, work: impl FnOnce(&mut Engine) + Send + 'static) {
+        self.send(Wait::Nothing, Box::new(|engine, _| work(engine)));
     }
 
     /// Gives it an event, ahead of any later job.

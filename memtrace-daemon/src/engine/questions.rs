@@ -12,7 +12,7 @@ use crate::{
     bpf::Maps,
     files::{self, OpenFiles},
     linux::{
-        pool::{self, Item, Priority, Subject},
+        pool::{self, Group, Item, Priority, Subject},
         process,
     },
     unwind,
@@ -29,7 +29,8 @@ pub fn ask(ticket: Ticket, question: Question, files: &OpenFiles, maps: &Arc<Map
     };
     match question {
         Question::File(mapping) => {
-            let subject = Subject { group: process::group(mapping.tid), item: Item::File(mapping.inode) };
+            let subject =
+                Subject { group: Group::Opening(mapping.tree, mapping.uid), item: Item::File(mapping.inode) };
             let wanted = mapping.clone();
             let done = move |open: Result<_, _>| {
                 replies.send(Reply::File(ticket, mapping.clone(), open.ok().flatten()))
@@ -38,14 +39,14 @@ pub fn ask(ticket: Ticket, question: Question, files: &OpenFiles, maps: &Arc<Map
         }
         Question::Table(file) => match files.get(&file) {
             Some(open) => {
-                open.post(unwind::read_table, move |read| answer(Answer::Table(file.clone(), read)))
+                open.post(unwind::read_table, move |read| answer(Answer::Table(file.clone(), read.ok())))
             }
             None => answer(Answer::Table(file, None)),
         },
         Question::Constant(file, constant) => match files.get(&file) {
             Some(open) => open.post(
                 move |contents, info| unwind::python::read_constant(contents, info, constant),
-                move |text| answer(Answer::Constant(constant, text.flatten())),
+                move |text| answer(Answer::Constant(constant, text.ok().flatten())),
             ),
             None => answer(Answer::Constant(constant, None)),
         },

@@ -1,6 +1,6 @@
 //! Opening the files that the daemon finds by itself, and not in the kernel's records.
 
-use std::{fs, ops::Range, path::PathBuf, sync::Arc};
+use std::{fs, io::ErrorKind, ops::Range, path::PathBuf, sync::Arc};
 
 use super::{OpenFile, OpenFiles};
 use crate::linux::{
@@ -29,9 +29,12 @@ pub fn mapped_by(files: &OpenFiles, pid: u32) -> Option<Vec<FoundRange>> {
         Source::Vdso => Some(Found { path: "[vdso]".into(), open: files.vdso() }),
         Source::File { path, link, subject } => {
             let files = files.clone();
-            // A device holds no allocator, and a process that has gone needs none.
-            let open =
-                move || fs::metadata(&link).is_ok_and(|it| it.is_file()).then(|| files.open_path(&link));
+            let open = move || match fs::metadata(&link) {
+                // A device holds no allocator, and a process that has gone needs none.
+                Ok(found) if !found.is_file() => None,
+                Err(error) if error.kind() == ErrorKind::NotFound => None,
+                _ => Some(files.open_path(&link)),
+            };
             pool::call(subject, open).unwrap_or(Some(None)).map(|open| Found { path, open })
         }
     };
@@ -44,6 +47,6 @@ pub fn mapped_by(files: &OpenFiles, pid: u32) -> Option<Vec<FoundRange>> {
 pub fn open_all(files: &OpenFiles, paths: Vec<PathBuf>, group: Group) -> Vec<Found> {
     let files = files.clone();
     let open = move |path: PathBuf| Some(Found { open: Some(files.open_path(&path)?), path });
-    pool::call(Subject { group, item: Item::Any }, || paths.into_iter().filter_map(open).collect())
-        .unwrap_or_default()
+    let item = Item::of_paths(&paths);
+    pool::call(Subject { group, item }, || paths.into_iter().filter_map(open).collect()).unwrap_or_default()
 }

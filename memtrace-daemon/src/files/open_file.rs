@@ -2,6 +2,8 @@
 
 use std::{
     fs::File,
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, OnceLock},
 };
 
@@ -22,6 +24,15 @@ pub enum Unreadable {
     Stalled,
     /// It no longer has the contents that it was opened with.
     Overwritten,
+    /// A read has given an error, or its contents have made a parser panic.
+    Failed,
+}
+
+impl From<Unreadable> for io::Error {
+    fn from(why: Unreadable) -> Self {
+        let kind = if why == Unreadable::Stalled { io::ErrorKind::TimedOut } else { io::ErrorKind::Other };
+        Self::new(kind, "its file could not be read")
+    }
 }
 
 /// It is closed when the last reference to it goes.
@@ -39,35 +50,43 @@ impl OpenFile {
         work: impl FnOnce(&File, &FileInfo) -> R + Send + 'static,
     ) -> Result<R, Unreadable> {
         let result = pool::call(self.descriptor.subject, self.if_unchanged(work));
-        result.map_err(|Stalled| Unreadable::Stalled)?.ok_or(Unreadable::Overwritten)
+        result.map_err(|Stalled| Unreadable::Stalled)?
     }
 
     /// The same for the engine, which doesn't wait. See [`pool::post`].
     pub fn post<R: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&File, &FileInfo) -> R + Send + 'static,
-        done: impl Fn(Option<R>) + Send + Sync + 'static,
+        done: impl Fn(Result<R, Unreadable>) + Send + Sync + 'static,
     ) {
-        let done = move |result: Result<_, _>| done(result.ok().flatten());
+        let done = move |result: Result<_, _>| done(result.unwrap_or(Err(Unreadable::Stalled)));
         pool::post(self.descriptor.subject, Priority::Urgent, self.if_unchanged(work), done);
     }
 
     fn if_unchanged<R, F: FnOnce(&File, &FileInfo) -> R>(
         self: &Arc<Self>,
         work: F,
-    ) -> impl FnOnce() -> Option<R> + use<R, F> {
+    ) -> impl FnOnce() -> Result<R, Unreadable> + use<R, F> {
         let this = self.clone();
-        move || this.is_unchanged().then(|| work(&this.descriptor, &this.info))
+        let checked = move || this.check().map(|()| work(&this.descriptor, &this.info));
+        || {
+            catch_unwind(AssertUnwindSafe(|| elf::unless_reads_fail(checked)))
+                .ok()
+                .flatten()
+                .ok_or(Unreadable::Failed)?
+        }
     }
 
-    /// Renaming a file changes its stamp too, so only its build id or its date can tell. This can block.
-    pub(super) fn is_unchanged(&self) -> bool {
+    /// Whether it still has its contents. Renaming a file changes its stamp too, so only its build id or its date can
+    /// tell. This can block.
+    pub(super) fn check(&self) -> Result<(), Unreadable> {
         let opened = self.info.stamp;
-        let Some(now) = stamp_of(&self.descriptor).filter(|_| opened != FileStamp::VDSO) else { return true };
-        match &self.info.build_id {
-            _ if now == opened => true,
+        let now = stamp_of(&self.descriptor).ok_or(Unreadable::Failed)?;
+        let is_unchanged = match &self.info.build_id {
+            _ if now == opened || opened == FileStamp::VDSO => true,
             Some(id) => now.size == opened.size && elf::build_id(&self.descriptor).as_ref() == Some(id),
             None => now.lasting() == opened.lasting(),
-        }
+        };
+        if is_unchanged { Ok(()) } else { Err(Unreadable::Overwritten) }
     }
 }

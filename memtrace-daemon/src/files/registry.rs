@@ -1,9 +1,9 @@
 //! Opening files, so that each has one descriptor and is only examined once.
 
 use std::{
-    fs::{File, Metadata},
+    fs::{self, File, Metadata},
     io::{self, Write},
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
@@ -23,6 +23,7 @@ use crate::{
     linux::{
         file::{Descriptor, open_regular, stamp},
         maps,
+        pool::{self, Group},
     },
 };
 
@@ -97,7 +98,7 @@ impl OpenFiles {
     }
 
     pub fn open_path(&self, path: &Path) -> Option<Arc<OpenFile>> {
-        self.candidate(path).map(|candidate| self.take_in(candidate))
+        self.take_in(self.candidate(path)?)
     }
 
     /// Opens the file behind a mapping, even if its process has gone.
@@ -118,23 +119,27 @@ impl OpenFiles {
                 .filter_map(|it| open(it))
                 .find(|it| it.inode == mapping.inode)
         };
-        open(&maps::file_link(mapping.tid, &mapping.addresses)).or_else(by_path).map(|it| self.take_in(it))
+        open(&maps::file_link(mapping.tid, &mapping.addresses))
+            .or_else(by_path)
+            .and_then(|it| self.take_in(it))
     }
 
     /// Every 64-bit process has the same vDSO, so a copy of ours will do.
     pub fn vdso(&self) -> Option<Arc<OpenFile>> {
         self.still_open(FileStamp::VDSO, 0).or_else(|| {
             let file = copy_vdso().ok()?;
-            Some(self.take_in(Candidate {
+            self.take_in(Candidate {
                 metadata: file.metadata().ok()?,
                 file,
                 stamp: FileStamp::VDSO,
                 inode: 0,
-            }))
+            })
         })
     }
 
     fn candidate(&self, path: &Path) -> Option<Candidate> {
+        // If its closes hang, each file that we opened on it would take a descriptor for good.
+        fs::metadata(path).ok().filter(|found| !pool::is_refusing(Group::Device(found.dev())))?;
         let file = open_regular(path)?;
         let metadata = file.metadata().ok()?;
         Some(Candidate { inode: (self.inode_of)(&file)?, stamp: stamp(&metadata), metadata, file })
@@ -143,31 +148,31 @@ impl OpenFiles {
     fn still_open(&self, stamp: FileStamp, inode: u64) -> Option<Arc<OpenFile>> {
         let info = self.index().info(stamp, inode)?;
         let open = self.index().open(&info);
-        open.filter(|open| open.is_unchanged())
+        open.filter(|open| open.check().is_ok())
     }
 
-    fn take_in(&self, Candidate { file, metadata, stamp, inode }: Candidate) -> Arc<OpenFile> {
+    fn take_in(&self, Candidate { file, metadata, stamp, inode }: Candidate) -> Option<Arc<OpenFile>> {
         if let Some(open) = self.still_open(stamp, inode) {
-            return open;
+            return Some(open);
         }
         // While a file is closed, its inode can go to a new one of the same size and date.
         let is_same = |known: &Arc<FileInfo>| {
             known.stamp == stamp || (known.build_id.is_some() && known.build_id == elf::build_id(&file))
         };
         let known = self.index().info(stamp, inode);
-        let info = known.filter(is_same).unwrap_or_else(|| {
-            let info = FileInfo { stamp, inode, ..info::read(&file) };
-            self.index().add_info(info)
-        });
+        let info = known.filter(is_same).or_else(|| {
+            let info = FileInfo { stamp, inode, ..elf::unless_reads_fail(|| info::read(&file))? };
+            Some(self.index().add_info(info))
+        })?;
         let new = Arc::new(OpenFile {
             descriptor: Descriptor::new(file, &metadata),
             info,
             allocators: Default::default(),
         });
         let mut index = self.index();
-        index.open(&new.info).unwrap_or_else(|| {
+        index.open(&new.info).or_else(|| {
             index.open.insert(new.info.serial, Arc::downgrade(&new));
-            new
+            Some(new)
         })
     }
 }
@@ -185,8 +190,6 @@ fn copy_vdso() -> io::Result<File> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use memtrace_core::{ImageId, TreeId};
 
     use super::*;
@@ -199,6 +202,7 @@ mod tests {
         files.open_mapped(&FileMapping {
             image: ImageId(1),
             tree: TreeId(1),
+            uid: None,
             tid: 0,
             time: 0,
             addresses: 0..1,

@@ -73,7 +73,7 @@ fn one(
     members.report_mappings(tree.id, pid, image)?;
     tree.add_process(pid, events_of).map_err(|error| FollowError::Refused(pid, error))?;
     if role != Role::Launcher {
-        members.add_gap(tree.id, pid, image, Gap::AttachedLate);
+        members.add_gap(pid, image, Gap::AttachedLate);
     }
     Ok(Some(image))
 }
@@ -84,7 +84,7 @@ pub fn chosen(members: &Membership, tree: &mut Tree, pid: u32) -> Result<(), Sto
     match one(members, tree, pid, parent, Role::Program) {
         Err(FollowError::Stopped(stopped)) => return Err(stopped),
         Err(error) => match members.image_of(pid) {
-            Some(image) => members.add_gap(tree.id, pid, image, Gap::ProbesRefused(error.to_string())),
+            Some(image) => members.add_gap(pid, image, Gap::ProbesRefused(error.to_string())),
             None => tracing::warn!("{error}"),
         },
         Ok(_) => {}
@@ -97,7 +97,7 @@ pub fn recover(members: &Membership, tree: TreeId, pid: u32, image: ImageId) -> 
     let heap = members.maps.process(pid).map_or(HeapMode::Off, |member| heap_mode::decode(member.heap));
     members
         .open_books(engine::identity(Identity::new(image, tree, heap, pid, clock::now())), Role::Program)?;
-    members.add_gap(tree, pid, image, Gap::LostLifecycle);
+    members.add_gap(pid, image, Gap::LostLifecycle);
     members.report_mappings(tree, pid, image)
 }
 
@@ -107,6 +107,6 @@ pub fn attach(members: &Membership, tree: &mut Tree, pid: u32, image: ImageId) {
     if members.tree_of(pid) == Some(tree.id)
         && let Err(error) = tree.add_process(pid, Some(image))
     {
-        members.add_gap(tree.id, pid, image, Gap::ProbesRefused(error.to_string()));
+        members.add_gap(pid, image, Gap::ProbesRefused(error.to_string()));
     }
 }

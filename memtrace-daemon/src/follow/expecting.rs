@@ -9,7 +9,6 @@ use memtrace_core::{
 
 use super::{Membership, Probing, probing::note_failure, tree::Tree};
 use crate::{
-    engine::Wait,
     files,
     linux::{
         maps::{self, Source},
@@ -55,7 +54,7 @@ impl Expectations {
             group(tree),
         );
         tree.libraries = expected.environment;
-        let expect = members.engine.call_with_files(Wait::Tree(id), move |engine, descriptors| {
+        let expect = members.engine.call_with_files(move |engine, descriptors| {
             [(of_host, Expected::Always), (own, Expected::UntilFirstUse)].map(|(files, expected)| {
                 let found = descriptors.keep_files(engine, id, files);
                 engine.expect(id, found, expected)
@@ -81,7 +80,7 @@ impl Expectations {
 }
 
 fn group(tree: &Tree) -> Group {
-    Group::User(tree.requester.unwrap_or(0))
+    Group::Search(tree.requester.unwrap_or(0))
 }
 
 /// Probes the libraries of the command's environment again, for a Python that starts after the last one has ended.
@@ -96,7 +95,7 @@ pub fn probe_libraries(
     }
     let id = tree.id;
     let libraries = files::open_all(&members.files, tree.libraries.clone(), group(tree));
-    let files = members.engine.call_with_files(Wait::Tree(id), move |engine, descriptors| {
+    let files = members.engine.call_with_files(move |engine, descriptors| {
         let found = descriptors.keep_files(engine, id, libraries);
         engine.expect_for(image, found)
     })?;

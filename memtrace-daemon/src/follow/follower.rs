@@ -16,7 +16,6 @@ use super::{
     trees::Trees,
 };
 use crate::{
-    engine::Wait,
     files,
     linux::{clock, process, worker::Stopped},
     probe::{Pins, Reach, close_all},
@@ -173,7 +172,7 @@ impl Follower {
             (_, None) => Reach::Inherited,
         };
         self.members.maps.meter(id.0, true);
-        self.members.engine.post(Wait::Tree(id), move |engine| engine.add_tree(id, requester));
+        self.members.engine.post(move |engine| engine.add_tree(id, requester));
         self.trees.add(Tree::new(id, root, heap, reach, requester))
     }
 
@@ -186,7 +185,7 @@ impl Follower {
             None => self.members.remove_all(id)?,
         };
         self.members.maps.meter(id.0, false);
-        self.members.engine.post(Wait::Tree(id), move |engine| engine.remove_tree(id));
+        self.members.engine.post(move |engine| engine.remove_tree(id));
         let Tree { probed, parent, .. } = self.trees.remove(index);
         close_all(probed.into_iter().map(|probed| probed.scope));
         parent.map_or(Ok(()), |parent| self.remove_if_empty(parent))?;
@@ -291,7 +290,7 @@ impl Follower {
         if self.ticks.is_multiple_of(60) {
             let expired = clock::now().saturating_sub(CHOSEN_ARE_KEPT);
             for id in self.trees.iter().filter(|tree| tree.root_pid().is_none()).map(|tree| tree.id) {
-                self.members.engine.post(Wait::Tree(id), move |engine| engine.expire(id, expired));
+                self.members.engine.post(move |engine| engine.expire(id, expired));
             }
         }
         Ok(())

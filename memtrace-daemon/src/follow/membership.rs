@@ -84,7 +84,7 @@ impl Membership {
         let added = self.maps.add_process(pid, entry);
         // If it exited just before, nothing else would take the entry out, and the pid's next owner would get it.
         if added.is_err() || (!process::has_memory(pid) && self.maps.remove_process(pid)) {
-            self.engine.call(Wait::Tree(tree), move |engine| engine.discard(id))?;
+            self.engine.call(Wait::Nothing, move |engine| engine.discard(id))?;
         }
         match added {
             Err(error) if self.maps.process(pid).is_none() => {
@@ -95,29 +95,27 @@ impl Membership {
     }
 
     pub(super) fn open_books(&self, identity: Identity, role: Role) -> Result<(), Stopped> {
-        self.engine.call(Wait::Tree(identity.tree), move |engine| engine.add_process(identity, role))
+        self.engine.call(Wait::Nothing, move |engine| engine.add_process(identity, role))
     }
 
     /// Tells the engine what a process had mapped before the eBPF programs were watching.
     pub(super) fn report_mappings(&self, tree: TreeId, pid: u32, image: ImageId) -> Result<(), Stopped> {
         let Some(ranges) = files::mapped_by(&self.files, pid) else {
             if process::has_memory(pid) {
-                self.add_gap(tree, pid, image, Gap::MappingMissed);
+                self.add_gap(pid, image, Gap::MappingMissed);
             }
             return Ok(());
         };
-        self.engine.call_with_files(Wait::Tree(tree), move |engine, descriptors| {
+        self.engine.call_with_files(move |engine, descriptors| {
             let found = descriptors.keep_mapped(engine, tree, ranges);
             engine.add_found_mappings(image, found);
         })
     }
 
     /// Gives a gap to `image`, and to the one that the process has moved on to if it has exec'd meanwhile.
-    pub(super) fn add_gap(&self, tree: TreeId, pid: u32, image: ImageId, gap: Gap) {
+    pub(super) fn add_gap(&self, pid: u32, image: ImageId, gap: Gap) {
         let images = [Some(image), self.image_of(pid)].into_iter().flatten();
-        self.engine.post(Wait::Tree(tree), move |engine| {
-            images.for_each(|image| engine.add_gap(image, gap.clone()))
-        });
+        self.engine.post(move |engine| images.for_each(|image| engine.add_gap(image, gap.clone())));
     }
 
     /// Stops following all of a tree's processes, and says how many it had.
@@ -163,7 +161,7 @@ impl Membership {
                     give_probes(&member)?;
                 }
                 if pass == MAX_PASSES && !has_inherited {
-                    self.add_gap(tree, member.pid, member.image, Gap::OutranProbes);
+                    self.add_gap(member.pid, member.image, Gap::OutranProbes);
                 }
                 done.insert(member.pid, if has_inherited { 0 } else { clock::now() });
             }

@@ -2,7 +2,8 @@
 
 use std::{
     io,
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, mpsc},
+    time::{Duration, Instant},
 };
 
 use memtrace_core::{
@@ -30,6 +31,9 @@ const MAX_SCOPES: usize = 32;
 
 /// How long a file has to stay in use before it is probed, if probes on it would be in the way.
 const PROBATION: u64 = SECOND / 2;
+
+/// How long each tick waits to hear whether the probed files have been overwritten.
+const CHECK_PATIENCE: Duration = Duration::from_millis(100);
 
 /// The probes of all trees.
 pub struct Probing {
@@ -82,9 +86,8 @@ impl Probing {
     /// Probes whatever the tree's processes have mapped or are expected to.
     pub(super) fn probe_all(&mut self, members: &Membership, tree: &mut Tree) -> Result<(), Stopped> {
         let id = tree.id;
-        let mut files = members
-            .engine
-            .call(Wait::Tree(id), move |engine| Vec::from_iter(engine.files_in(id).cloned()))?;
+        let mut files =
+            members.engine.call(Wait::Nothing, move |engine| Vec::from_iter(engine.files_in(id).cloned()))?;
         // The oldest first, so that libc is never the one that finds no room.
         files.sort_by_key(|file| file.id);
         files.iter().try_for_each(|file| self.probe_file(members, tree, file))
@@ -126,14 +129,31 @@ impl Probing {
     ) -> io::Result<()> {
         // A file that is closed has no users, and those of one that can't be read have a gap.
         let Some(open) = members.files.get(file) else { return Ok(()) };
-        let found = match allocators(members, file, &open, part) {
-            Ok(found) if found.sites.is_empty() => return Ok(()),
-            found => found.and_then(|found| open.read(|_, _| ()).map(|()| found)),
+        let result = match allocators(members, file, &open, part) {
+            Ok(found) if found.sites.is_empty() => Ok(()),
+            found => match found.and_then(|found| open.read(|_, _| found)) {
+                Ok(found) => self.put_on(members, tree, file, open, part, &found),
+                Err(Unreadable::Stalled) => Err(Unreadable::Stalled.into()),
+                Err(Unreadable::Overwritten | Unreadable::Failed) => Ok(()),
+            },
         };
-        if found.as_ref().is_err_and(|why| *why == Unreadable::Stalled) {
+        if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::TimedOut) {
             tree.postponed.insert(file.id, (file.clone(), clock::now()));
+            return Ok(());
         }
-        let Ok(found) = found else { return Ok(()) };
+        result
+    }
+
+    /// Gives the tree the probes for the allocators that were `found` in a part of a file.
+    fn put_on(
+        &mut self,
+        members: &Membership,
+        tree: &mut Tree,
+        file: &Arc<MappedFile>,
+        open: Arc<OpenFile>,
+        part: Part,
+        found: &Allocators,
+    ) -> io::Result<()> {
         if let Some(since) = tree.covers(file, &open.info, part) {
             note_coverage(members, tree.id, file, part, Coverage::Since(since));
             return Ok(());
@@ -145,7 +165,7 @@ impl Probing {
         if tree.probed.len() >= MAX_SCOPES && tree.needs_events() {
             return Err(io::Error::other(format!("its tree has {MAX_SCOPES} other allocators in use")));
         }
-        let Some(set) = self.set_for(tree, open, part, &found)? else { return Ok(()) };
+        let Some(set) = self.set_for(tree, open, part, found)? else { return Ok(()) };
         let mut scope = Scope::new(tree.id, tree.reach.clone(), set)?;
         members.visit_all(tree.id, |_| true, |member| scope.add(member.pid, None, tree.probed.len() + 1))?;
         let since = clock::now();
@@ -175,7 +195,7 @@ impl Probing {
             Returns::ByProbe => &found.sites,
             Returns::AtInstructions => {
                 let inspected = file.read(move |contents, _| probe::inspect(contents, part, returns));
-                with_rets = inspected.map_err(|_| io::Error::other("its file could not be read"))?;
+                with_rets = inspected?;
                 if let Some(why) =
                     with_rets.refusal.as_ref().filter(|&why| found.refusal.as_ref() != Some(why))
                 {
@@ -196,13 +216,21 @@ impl Probing {
         members: &Membership,
         trees: &mut [Tree],
     ) -> Result<(), Stopped> {
+        let (done, checks) = mpsc::channel();
+        let sets = trees.iter().flat_map(|tree| &tree.probed).map(|probed| &probed.scope.set);
+        sets.for_each(|set| set.guard.check(&set.file, done.clone()));
+        drop(done);
+        // A slow file system's result counts at the next tick.
+        let deadline = Instant::now() + CHECK_PATIENCE;
+        while checks.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok() {}
+
         for tree in trees.iter_mut() {
-            let outdated = tree.probed.iter().filter(|probed| probed.scope.set.is_outdated());
+            let outdated = tree.probed.iter().filter(|probed| probed.scope.set.guard.has_writer());
             let files: Vec<_> = outdated.flat_map(|probed| probed.files.clone()).collect();
             let is_on_them =
                 |probed: &ProbedFile| probed.files.iter().any(|own| files.iter().any(|it| it.id == own.id));
             let leased =
-                tree.probed.iter().filter(|probed| is_on_them(probed) && probed.scope.set.has_lease());
+                tree.probed.iter().filter(|probed| is_on_them(probed) && probed.scope.set.guard.has_lease());
             leased.filter_map(|probed| probed.files.first()).for_each(|file| self.writers.add(file.clone()));
             take_off(members, tree, is_on_them)?;
             files.into_iter().for_each(|file| note_writer(members, tree.id, file));
@@ -243,7 +271,7 @@ pub fn take_off(
     }
     note_needs_events(members, tree);
     // The engine must know before any call is missed.
-    let told = members.engine.call(Wait::Tree(tree.id), |_| ());
+    let told = members.engine.call(Wait::Nothing, |_| ());
     close_all(taken.into_iter().map(|probed| probed.scope));
     told
 }
@@ -272,16 +300,16 @@ pub fn note_failure(
 
 fn note_coverage(members: &Membership, tree: TreeId, file: &Arc<MappedFile>, part: Part, coverage: Coverage) {
     let file = file.clone();
-    members.engine.post(Wait::Tree(tree), move |engine| engine.set_coverage(tree, &file, part, &coverage));
+    members.engine.post(move |engine| engine.set_coverage(tree, &file, part, &coverage));
 }
 
 fn note_writer(members: &Membership, tree: TreeId, file: Arc<MappedFile>) {
     let gap = Gap::Written(text::path(&file.path));
-    members.engine.post(Wait::Tree(tree), move |engine| engine.add_gap_to_users(tree, file.id, &gap));
+    members.engine.post(move |engine| engine.add_gap_to_users(tree, file.id, &gap));
 }
 
 fn note_needs_events(members: &Membership, tree: &Tree) {
     let id = tree.id;
     let needs_events = tree.needs_events();
-    members.engine.post(Wait::Tree(id), move |engine| engine.set_needs_events(id, needs_events));
+    members.engine.post(move |engine| engine.set_needs_events(id, needs_events));
 }

@@ -74,6 +74,8 @@ impl Reassignment<'_> {
         let began = clock::now();
         let mut count = 0;
         let mut arrivals = HashSet::new();
+        // Or the records that are parked by now would be booked in the new mode.
+        engine.call(wait, |_| ())?;
         for _ in 0..MAX_PASSES {
             let differs =
                 |&pid: &u32| maps.process(pid).is_some_and(|it| (it.tree, it.heap) != (tree.0, code));
@@ -83,18 +85,21 @@ impl Reassignment<'_> {
             }
             if heap.is_on() {
                 let pids = pids.clone();
-                engine.call(wait, move |engine| engine.restart_heaps(&pids))?;
+                engine.call(Wait::Nothing, move |engine| engine.restart_heaps(&pids))?;
             }
             pids.retain(|&pid| maps.reassign(pid, tree.0, code).is_ok());
             count += pids.len() as u32;
-            for (pid, image) in engine.call(wait, move |engine| engine.reassign(&pids, tree, heap))? {
+            for (pid, image) in
+                engine.call(Wait::Nothing, move |engine| engine.reassign(&pids, tree, heap))?
+            {
                 arrivals.insert(pid);
                 adopt::attach(self.members, self.tree, pid, image);
             }
         }
         self.probe_children(&arrivals, began);
         self.probing.probe_all(self.members, self.tree)?;
-        engine.call(Wait::Tree(tree), move |engine| engine.finish_attach(tree, why.as_ref()))?;
+        let attached = clock::now();
+        engine.call(wait, move |engine| engine.finish_attach(tree, attached, why.as_ref()))?;
         Ok(count)
     }
 
@@ -115,7 +120,7 @@ impl Reassignment<'_> {
             let added = self.tree.add_process(child.pid, None);
             let gap =
                 added.map_or_else(|error| Gap::ProbesRefused(error.to_string()), |()| Gap::AttachedLate);
-            self.members.add_gap(id, child.pid, child.image, gap);
+            self.members.add_gap(child.pid, child.image, gap);
             Ok(())
         });
     }

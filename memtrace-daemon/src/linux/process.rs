@@ -21,14 +21,14 @@ use procfs::{
 
 use super::pool::{self, Group, Item, Subject};
 
-/// The pool's group for a process, or for one of its threads.
-pub fn group(pid: u32) -> Group {
-    Group::User(fs::metadata(format!("/proc/{pid}")).map_or(0, |folder| folder.uid()))
+/// Its effective user id, or root's if it has gone. This is much quicker than [`uid`].
+pub fn user(pid: u32) -> u32 {
+    fs::metadata(format!("/proc/{pid}")).map_or(0, |folder| folder.uid())
 }
 
 /// The subject of work that reads a process's memory.
 pub fn subject(pid: u32) -> Subject {
-    Subject { group: group(pid), item: Item::Process(pid) }
+    Subject { group: Group::Processes(user(pid)), item: Item::Process(pid) }
 }
 
 /// Reads a file that can block, through any of the process's threads.

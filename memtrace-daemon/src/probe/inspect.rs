@@ -38,15 +38,15 @@ pub fn allocators_in(file: &Arc<OpenFile>, part: Part) -> Result<Arc<Allocators>
     if let Some(found) = file.allocators[part as usize].get() {
         return Ok(found.clone());
     }
-    let cache = file.clone();
-    file.read(move |contents, _| {
-        // Most of the work is to read the symbols, and whoever wants the heap's part wants the other too.
-        let parts = Vec::from_iter(Part::traced(part == Part::Heap));
-        for (&part, found) in parts.iter().zip(inspect_parts(contents, &parts, Returns::ByProbe)) {
-            cache.allocators[part as usize].get_or_init(|| found.into());
-        }
-        cache.allocators[part as usize].get().cloned().unwrap_or_default()
-    })
+    // Most of the work is to read the symbols, and whoever wants the heap's part wants the other too.
+    let parts = Part::traced(part == Part::Heap);
+    let wanted = Vec::from_iter(parts.clone());
+    for (part, found) in
+        parts.zip(file.read(move |contents, _| inspect_parts(contents, &wanted, Returns::ByProbe))?)
+    {
+        file.allocators[part as usize].get_or_init(|| found.into());
+    }
+    Ok(file.allocators[part as usize].get().cloned().unwrap_or_default())
 }
 
 /// Whether the symbols of a file name an allocator of each [`Part`]. This is much quicker than [`inspect`].

@@ -2,6 +2,7 @@
 
 mod catalogue;
 pub mod expected;
+mod guard;
 mod inlining;
 mod inspect;
 mod lease;

@@ -49,10 +49,10 @@ struct State {
 pub struct Pins(Arc<Mutex<State>>);
 
 impl Pins {
-    /// `report` gets each image that may have lost its probes for a moment, and its tree.
+    /// `report` gets each image that may have lost its probes for a moment.
     pub fn start(
         mut ring: RingBuf<MapData>,
-        report: impl Fn(TreeId, ImageId) + Send + 'static,
+        report: impl Fn(ImageId) + Send + 'static,
         health: &Health,
     ) -> io::Result<Self> {
         let pins = Self::default();
@@ -62,7 +62,7 @@ impl Pins {
             loop {
                 while let Some(record) = ring.next() {
                     let exposed = shared.state().apply(&bytemuck::pod_read_unaligned(&record));
-                    exposed.into_iter().for_each(|(tree, image)| report(tree, image));
+                    exposed.into_iter().for_each(&report);
                 }
                 // SAFETY: the ring outlives the call.
                 let descriptor = unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) };
@@ -99,7 +99,7 @@ impl Pins {
 
 impl State {
     /// Returns the images that may have lost their probes for a moment.
-    fn apply(&mut self, task: &Task) -> Vec<(TreeId, ImageId)> {
+    fn apply(&mut self, task: &Task) -> Vec<ImageId> {
         let tid = task.header.tid;
         let time = task.header.time;
         let image = ImageId(task.header.image);
@@ -136,7 +136,7 @@ impl State {
                     self.latest = self.tasks.values().map(|it| it.since).max().unwrap_or(0);
                     let exposed =
                         self.tasks.values().filter(|it| it.family == gone.family && it.since > time);
-                    return exposed.map(|it| (it.tree, it.image)).collect();
+                    return exposed.map(|it| it.image).collect();
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::{
     io,
     os::fd::{AsFd, OwnedFd},
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
@@ -16,7 +16,7 @@ use memtrace_common::{
 };
 use memtrace_core::file::{FileInfo, Part};
 
-use super::{Lease, Returns};
+use super::{Returns, guard::WriteGuard};
 use crate::{
     bpf::{Maps, ProbePrograms, Tracefs, perf},
     files::{OpenFile, Unreadable},
@@ -121,7 +121,7 @@ pub struct ProbeSet {
     /// probes are in, and by then every free is seen.
     events: Vec<Event>,
     /// Goes after the events.
-    lease: Arc<OnceLock<Lease>>,
+    pub guard: Arc<WriteGuard>,
     /// It stays open for as long as it has probes.
     pub file: Arc<OpenFile>,
     pub part: Part,
@@ -149,8 +149,8 @@ impl ProbeSet {
         returns: Returns,
         sites: &[ProbeSite],
     ) -> io::Result<Self> {
-        let mut set = Self { events: Vec::new(), lease: Arc::default(), file, part, returns };
-        set.take_lease().map_err(|_| io::Error::other("its file could not be read"))?;
+        let guard = WriteGuard::new(&file)?;
+        let mut set = Self { events: Vec::new(), guard, file, part, returns };
         let (rets, entries): (Vec<_>, Vec<_>) =
             sites.iter().partition(|probe| probe.site.role == role::RETURN);
         for group in [without_collisions(&entries), without_collisions(&rets)].concat() {
@@ -163,32 +163,11 @@ impl ProbeSet {
         Ok(set)
     }
 
-    /// Takes a lease unless it has one. A writer may have kept us from it so far.
-    fn take_lease(&self) -> Result<(), Unreadable> {
-        // Work that has stalled must not keep a writer waiting once the probes are off.
-        let lease = Arc::downgrade(&self.lease);
-        self.file.read(move |file, _| {
-            let is_missing = lease.upgrade().is_some_and(|lease| lease.get().is_none());
-            if let Some(taken) = is_missing.then(|| Lease::take(file)).flatten() {
-                lease.upgrade().map(|lease| lease.set(taken));
-            }
-        })
-    }
-
-    pub fn has_lease(&self) -> bool {
-        self.lease.get().is_some()
-    }
-
     /// Whether these probes are on that part of a file, and still fit its contents.
     pub fn is_on(&self, file: &FileInfo, part: Part) -> bool {
         self.part == part
             && self.file.info.shares_inode(file)
             && self.file.read(|_, _| ()) != Err(Unreadable::Overwritten)
-    }
-
-    /// Whether the file has been overwritten, or is about to be.
-    pub fn is_outdated(&self) -> bool {
-        self.lease.get().is_some_and(Lease::is_wanted) || self.take_lease() == Err(Unreadable::Overwritten)
     }
 
     pub fn site_count(&self) -> usize {

@@ -78,6 +78,7 @@ fn detail(gap: &Gap) -> String {
         Gap::NotYetProbed(path) => format!("the allocator in {path} had not been probed yet, so its calls are not counted"),
         Gap::NotInspected(path) => format!("{path} could not be read in time, so any allocator in it is not counted"),
         Gap::MappingMissed => "some of its code could not be looked up, so any allocator in that is not counted".into(),
+        Gap::WaitingForFile => "one of its files does not answer, so its figures are up to ten seconds old".into(),
         Gap::OnlyLargeBlocks(path) => format!(
             "blocks of up to {} from the jemalloc in {path} are not counted, because its fast paths are inlined. \
              The resident domain has their pages",

@@ -56,27 +56,35 @@ pub fn find(binary: &MappedFile, contents: &File, extra_folders: &[PathBuf]) -> 
     candidates.filter(belongs).find(is_safe)
 }
 
-/// Whether blazesym can be trusted with the file's DWARF. It allocates whatever a compressed section claims to
-/// need, and opens whatever the file links to, which could be a FIFO or a device.
+/// Whether blazesym can be trusted with the file's DWARF.
 pub fn is_safe(file: &File) -> bool {
-    let is_safe_link = |place: &Path, max_len| {
-        let is_modest = |linked: File| {
-            linked.metadata().is_ok_and(|it| it.len() <= max_len)
-                && elf::with(&linked, |elf| Some(unpacks_modestly(elf))) == Some(true)
-        };
-        !place.exists() || open_regular(place).is_some_and(is_modest)
+    unpacked_size(file).is_some()
+}
+
+/// The memory that blazesym may take to unpack the compressed sections of a file, and of those that it links to.
+///
+/// `None` if it can't be trusted with them. It allocates whatever a compressed section claims to need, and opens
+/// whatever the file links to, which could be a FIFO or a device.
+pub fn unpacked_size(file: &File) -> Option<u64> {
+    let of_link = |place: PathBuf, max_len| {
+        if !place.exists() {
+            return Some(0);
+        }
+        let linked = open_regular(&place).filter(|it| it.metadata().is_ok_and(|it| it.len() <= max_len))?;
+        elf::with(&linked, own_unpacked_size)
     };
     let path = fs::read_link(path_of(file)).unwrap_or_default();
-    let checked = elf::with(file, |elf| {
+    elf::with(file, |elf| {
+        let mut size = own_unpacked_size(elf)?;
         for (section, start, max_len) in LINKS {
             let Some(section) = elf.section_by_name(section) else { continue };
             let name = section.data().ok()?.get(start..)?.split(|&byte| byte == 0).next()?;
-            let mut places = link_folders(&path).map(|folder| folder.join(OsStr::from_bytes(name)));
-            places.all(|place| name.is_empty() || is_safe_link(&place, max_len)).then_some(())?;
+            let mut places =
+                link_folders(&path).filter(|_| !name.is_empty()).map(|it| it.join(OsStr::from_bytes(name)));
+            size += places.try_fold(0, |largest: u64, place| Some(largest.max(of_link(place, max_len)?)))?;
         }
-        unpacks_modestly(elf).then_some(())
-    });
-    checked.is_some()
+        Some(size)
+    })
 }
 
 /// Where blazesym looks for what the file at `path` links to.
@@ -87,18 +95,13 @@ fn link_folders(path: &Path) -> impl Iterator<Item = PathBuf> {
     mirrored.chain(path.parent().map(PathBuf::from))
 }
 
-fn unpacks_modestly(elf: &Elf) -> bool {
-    unpacked_size(elf) <= MAX_UNPACKED
-}
-
-/// The memory that the file's compressed sections take once they are unpacked.
-pub fn unpacked_size(elf: &Elf) -> u64 {
+fn own_unpacked_size(elf: &Elf) -> Option<u64> {
     let ranges = elf.sections().map(|section| section.compressed_file_range().ok());
     let unpacked = ranges.map(|range| match range {
         Some(range) if range.format == object::CompressionFormat::None => 0,
         range => range.map_or(u64::MAX, |range| range.uncompressed_size),
     });
-    unpacked.fold(0, u64::saturating_add)
+    Some(unpacked.fold(0, u64::saturating_add)).filter(|&size| size <= MAX_UNPACKED)
 }
 
 fn checksum(file: &File) -> Option<u32> {

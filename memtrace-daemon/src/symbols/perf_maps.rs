@@ -25,7 +25,7 @@ type Table = HashMap<ImageId, (Weak<JitCode>, Arc<PerfMap>)>;
 pub struct PerfMaps(Arc<Mutex<Table>>);
 
 fn subject(code: &JitCode) -> Subject {
-    Subject { group: Group::User(code.uid.unwrap_or(0)), item: Item::File(code.image.0) }
+    Subject { group: Group::Processes(code.uid.unwrap_or(0)), item: Item::PerfMap(code.image) }
 }
 
 impl PerfMaps {

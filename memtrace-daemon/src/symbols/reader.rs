@@ -27,6 +27,9 @@ const PARSED_SHARE: u64 = 8;
 /// How many addresses are named between looks at the daemon's memory.
 const BETWEEN_CHECKS: usize = 32;
 
+/// After this many addresses at which a file has shrunk or made blazesym panic, its others are not tried.
+const MAX_FAILURES: usize = 16;
+
 pub struct Settings {
     /// Where to look for debug files, before the usual places.
     pub debug_folders: Vec<PathBuf>,
@@ -51,7 +54,7 @@ pub fn bare_frame(file: &MappedFile, offset: u64) -> Frame {
     }
 }
 
-/// Names the frames at `offsets` in `binary`, whose `contents` these are. It stops early if a file shrinks meanwhile.
+/// Names the frames at `offsets` in `binary`, whose `contents` these are. One that can't be read is left out.
 pub fn name_all(binary: &MappedFile, contents: &File, offsets: &[u64], settings: &Settings) -> Named {
     let Some(has_dwarf) = elf::with(contents, |elf| Some(elf.section_by_name(".debug_info").is_some()))
     else {
@@ -62,27 +65,27 @@ pub fn name_all(binary: &MappedFile, contents: &File, offsets: &[u64], settings:
     let debug_file =
         if has_dwarf { None } else { debug_file::find(binary, contents, &settings.debug_folders) };
     let dwarf = debug_file.as_ref().or(has_dwarf.then_some(contents));
-    let unpacked =
-        dwarf.and_then(|file| elf::with(file, |elf| Some(debug_file::unpacked_size(elf)))).unwrap_or(0);
+    let unpacked = dwarf.and_then(debug_file::unpacked_size).unwrap_or(0);
     let mut named = Named { lack_lines: unpacked > settings.max_memory / UNPACKED_SHARE, ..Named::default() };
 
     let source = |file, debug_syms| Source::Elf(Elf { debug_syms, ..Elf::new(path_of(file)) });
     let best = dwarf.map(|file| source(file, !named.lack_lines));
     let sources = Vec::from_iter(best.into_iter().chain([source(contents, false)]));
-    let mut chunks = offsets.chunks(BETWEEN_CHECKS).peekable();
-    while chunks.peek().is_some() {
+    let mut rest = offsets.iter().copied().peekable();
+    let mut failures = 0;
+    while rest.peek().is_some() && failures < MAX_FAILURES {
         let symbolizer = Symbolizer::builder().enable_auto_reload(false).enable_demangling(false).build();
-        // From the first chunk on, since that takes what every later one needs too.
         let mut ceiling = None;
-        for chunk in chunks.by_ref() {
-            for &offset in chunk {
-                let Some(frames) = guarded(|| frames_at(&symbolizer, &sources, binary, offset)) else {
-                    return named;
-                };
-                named.frames.push((offset, frames));
-            }
-            let used = memory::used();
-            if used > *ceiling.get_or_insert(used + settings.max_memory / PARSED_SHARE) {
+        for (index, offset) in rest.by_ref().enumerate() {
+            let Some(frames) = guarded(|| frames_at(&symbolizer, &sources, binary, offset)) else {
+                failures += 1;
+                break;
+            };
+            named.frames.push((offset, frames));
+            // The first address takes what all later ones need too, so the count starts after it.
+            if let Some(used) = index.is_multiple_of(BETWEEN_CHECKS).then(memory::used)
+                && used > *ceiling.get_or_insert(used + settings.max_memory / PARSED_SHARE)
+            {
                 break;
             }
         }

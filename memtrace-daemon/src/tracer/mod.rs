@@ -1,6 +1,6 @@
 //! The whole tracer behind one handle, for the service and the daemon's main thread.
 
-mod books;
+mod collector;
 mod publisher;
 mod start;
 mod subset;
@@ -16,13 +16,13 @@ use memtrace_proto::{self as proto, FollowResponse, Snapshot, Status, event::Kin
 use tokio::sync::broadcast;
 
 pub use self::{
-    books::SnapshotError,
+    collector::SnapshotError,
     publisher::{Published, SnapshotSink},
     start::Settings,
     subset::Subset,
 };
 use self::{
-    books::{BRIEFLY, Books, FOLLOWER_PATIENCE},
+    collector::{BRIEFLY, Collector, FOLLOWER_PATIENCE},
     publisher::Publisher,
 };
 use crate::{
@@ -40,7 +40,7 @@ use crate::{
 };
 
 pub struct Tracer {
-    books: Books,
+    collector: Collector,
     symbols: Worker<Names>,
     publisher: Arc<Publisher>,
     trees: TreeList,
@@ -63,8 +63,8 @@ impl Tracer {
         &self,
         work: impl FnOnce(&mut Follower) -> R + Send + 'static,
     ) -> Result<R, Stopped> {
-        let result = self.books.follower.call(work)?;
-        self.books.follower.call(|follower| follower.publish())?;
+        let result = self.collector.follower.call(work)?;
+        self.collector.follower.call(|follower| follower.publish())?;
         Ok(result)
     }
 
@@ -88,11 +88,12 @@ impl Tracer {
 
     /// The books that `query` asks for, with all that has happened so far.
     pub fn snapshot(&self, query: Query, subset: Subset) -> Result<Snapshot, SnapshotError> {
-        let books = self.books.clone();
+        let collector = self.collector.clone();
         // On that thread, so that only one copy of the books is made at a time.
         let mut snapshot = self.symbols.call(move |names| {
-            let snapshot =
-                books.capture(query, subset).map(|capture| books.session.snapshot(capture, Some(names)));
+            let snapshot = collector
+                .capture(query, subset)
+                .map(|capture| collector.session.snapshot(capture, Some(names)));
             names.shrink();
             snapshot
         })??;
@@ -103,16 +104,16 @@ impl Tracer {
     /// The same with no stacks.
     pub fn listing(&self, query: Query) -> Result<Snapshot, SnapshotError> {
         let _turn = self.listing.lock();
-        Ok(self.books.session.snapshot(self.books.capture(query, Subset::All)?, None))
+        Ok(self.collector.session.snapshot(self.collector.capture(query, Subset::All)?, None))
     }
 
     /// The running processes, with what the metrics need. No account is copied for this.
     pub fn totals(&self) -> Result<Vec<proto::Process>, Stopped> {
-        Ok(self.books.totals()?.into_iter().map(|totals| self.books.session.totals(totals)).collect())
+        Ok(self.collector.totals()?.into_iter().map(|totals| self.collector.session.totals(totals)).collect())
     }
 
     pub fn health(&self) -> &Health {
-        &self.books.session.health
+        &self.collector.session.health
     }
 
     /// The events from now on.
@@ -130,16 +131,16 @@ impl Tracer {
         let Some(tree) = self.trees.get().into_iter().find(|tree| tree.root_pid == Some(root)) else {
             return Ok(0);
         };
-        self.books.engine.call(Wait::Tree(tree.id), move |engine| engine.tree_size(tree.id))
+        self.collector.engine.call(Wait::Tree(tree.id), move |engine| engine.tree_size(tree.id))
     }
 
     /// A `viewer` who is not root is only told of their own trees.
     pub fn status(&self, viewer: Option<u32>) -> Result<Status, Stopped> {
-        self.books.let_follower_catch_up();
+        self.collector.let_follower_catch_up();
         let mut trees = self.trees.get();
         trees.retain(|tree| viewer.is_none() || viewer == tree.requester);
         let followed_pids = trees.iter().filter_map(|tree| tree.root_pid).collect();
-        let (counts, trees) = self.books.engine.call(BRIEFLY, move |engine| {
+        let (counts, trees) = self.collector.engine.call(BRIEFLY, move |engine| {
             let trees = trees.into_iter().map(|tree| proto::Tree {
                 pid: tree.root_pid.unwrap_or(0),
                 heap_mode: tree.heap.name().into(),
@@ -152,7 +153,7 @@ impl Tracer {
         Ok(Status {
             version: VERSION.into(),
             pid: std::process::id(),
-            uptime_ns: clock::now() - self.books.session.started,
+            uptime_ns: clock::now() - self.collector.session.started,
             heap_mode: self.heap.name().into(),
             ring_bytes: self.ring_bytes,
             memory_bytes: memory::used(),
@@ -174,13 +175,15 @@ impl Tracer {
     /// Takes every probe off, removes their definitions, and waits until the last incident has been saved.
     pub fn close(&self) {
         // If this is not done, the probes go with the daemon's descriptors, and the next daemon removes the definitions.
-        self.books.follower.call_within(FOLLOWER_PATIENCE, |follower| {
+        self.collector.follower.call_within(FOLLOWER_PATIENCE, |follower| {
             follower.close();
             follower.publish();
         });
-        // The second call returns once the effects of the first have been carried out.
-        self.books.engine.post(Wait::AllTrees, |engine| engine.report_incidents());
-        if self.books.engine.call(Wait::AllTrees, |_| ()).is_ok() && self.publisher.has_unsaved_incidents() {
+        let _ = self.collector.engine.call(Wait::AllTrees, |_| ());
+        // The call returns once the effects of this have been carried out.
+        self.collector.engine.post(|engine| engine.report_incidents());
+        if self.collector.engine.call(Wait::Nothing, |_| ()).is_ok() && self.publisher.has_unsaved_incidents()
+        {
             let _ = self.symbols.call(|_| ());
         }
     }

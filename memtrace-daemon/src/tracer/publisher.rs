@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
 };
 
 use memtrace_core::{
@@ -99,11 +99,19 @@ pub struct Router {
     pub follower: Worker<Follower>,
     pub symbols: Worker<Names>,
     pub publisher: Arc<Publisher>,
+    /// Whether the follower has yet to take the last tick.
+    pub has_tick: Arc<AtomicBool>,
 }
 
 impl Listener for Router {
     fn request(&self, request: Request) {
+        let tick = matches!(request, Request::Tick).then(|| self.has_tick.clone());
+        // If ticks took longer than they are apart, they would pile up in front of all other work.
+        if tick.as_ref().is_some_and(|has_tick| has_tick.swap(true, Ordering::Relaxed)) {
+            return;
+        }
         self.follower.post(Box::new(move |follower| {
+            tick.inspect(|has_tick| has_tick.store(false, Ordering::Relaxed));
             follower.handle(request);
             follower.publish();
         }));

@@ -11,12 +11,12 @@ use memtrace_core::{HeapMode, process::Gap};
 
 use super::{
     Tracer,
-    books::Books,
+    collector::Collector,
     publisher::{Publisher, Router, SnapshotSink},
 };
 use crate::{
     bpf::{self, Kernel},
-    engine::{Effector, EngineThread, Inbox, LossWatch, Wait},
+    engine::{Effector, EngineThread, Inbox, LossWatch},
     files::OpenFiles,
     follow::{self, Follower, Membership, Probing, TreeList},
     linux::{clock, health::Health, memory, worker::Worker},
@@ -107,6 +107,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
         follower: follower.clone(),
         symbols: symbols.clone(),
         publisher: publisher.clone(),
+        has_tick: Arc::default(),
     };
     let effector = Effector {
         maps: maps.clone(),
@@ -124,9 +125,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
 
     let report_unpinned = {
         let engine = engine.clone();
-        move |tree, image| {
-            engine.post(Wait::Tree(tree), move |engine| engine.add_gap(image, Gap::UnreliableKernel))
-        }
+        move |image| engine.post(move |engine| engine.add_gap(image, Gap::UnreliableKernel))
     };
     let pins = options.tasks.then(|| Pins::start(tasks, report_unpinned, &health)).transpose()?;
     let members = Membership::new(maps.clone(), engine.clone(), files);
@@ -139,9 +138,9 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
 
     // Parsing the kernel's BTF has left tens of megabytes free.
     memory::trim();
-    let books = Books { engine, follower, maps, session };
+    let collector = Collector { engine, follower, maps, session };
     Ok(Tracer {
-        books,
+        collector,
         symbols,
         publisher,
         trees,

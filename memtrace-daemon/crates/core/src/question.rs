@@ -85,6 +85,8 @@ pub struct FileMapping {
     pub image: ImageId,
     /// That image's tree.
     pub tree: TreeId,
+    /// The real user id of its process.
+    pub uid: Option<u32>,
     /// The thread that made it.
     pub tid: u32,
     /// When it was made.

@@ -13,7 +13,10 @@ use std::{
 };
 
 use self::task::Task;
-pub use self::task::{Group, Item, Priority, Subject};
+pub use self::{
+    scheduler::is_refusing,
+    task::{Group, Item, Priority, Subject},
+};
 
 /// The work has made no progress for too long, or earlier work on its subject hasn't.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -37,7 +40,8 @@ pub fn post<R: Send + 'static>(
     });
 }
 
-/// Runs `work`, and waits until it is done or has stalled. On one of the pool's threads, it just runs it.
+/// Runs `work`, and waits until it is done or has stalled. On one of the pool's threads, it just runs it, as
+/// part of that thread's own subject.
 pub fn call<R: Send + 'static>(
     subject: Subject,
     work: impl FnOnce() -> R + Send + 'static,
@@ -110,7 +114,7 @@ mod tests {
     #[test]
     fn long_work_has_not_stalled_and_a_panic_is_no_result() {
         let subject = Subject { group: Group::Device(u64::MAX - 2), item: Item::Any };
-        let until = Instant::now() + watch::STALLED_AFTER + Duration::from_millis(500);
+        let until = Instant::now() + watch::LONGEST_SLEEP + Duration::from_millis(500);
         assert_eq!(call(subject, move || while black_box(Instant::now()) < until {}), Ok(()));
         assert_eq!(call::<()>(subject, || panic!("on purpose")), Err(Stalled));
     }

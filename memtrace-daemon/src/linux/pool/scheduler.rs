@@ -9,7 +9,10 @@ use std::{
 };
 
 use hashbrown::HashMap;
-use rustix::{process::setpriority_process, thread::gettid};
+use rustix::{
+    process::{getpid, getpriority_process, setpriority_process},
+    thread::gettid,
+};
 
 use super::{
     task::{Callback, Group, Item, Priority, Task},
@@ -73,10 +76,21 @@ fn lock() -> MutexGuard<'static, Scheduler> {
     SCHEDULER.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Whether so many of a group's tasks have stalled that it takes no more.
+pub fn is_refusing(group: Group) -> bool {
+    let stalled = |lane: &Lane| lane.running.iter().filter(|it| it.has_stalled).count();
+    lock().lanes.get(&group).is_some_and(|lane| stalled(lane) >= group.max_threads())
+}
+
 pub fn submit(task: Task) {
     let group = task.subject.group;
     let mut scheduler = lock();
-    scheduler.lanes.entry(group).or_default().waiting.push_back(task);
+    let waiting = &mut scheduler.lanes.entry(group).or_default().waiting;
+    let place = match task.priority {
+        Priority::Urgent => waiting.partition_point(|it| matches!(it.priority, Priority::Urgent)),
+        Priority::Normal => waiting.len(),
+    };
+    waiting.insert(place, task);
     if !scheduler.is_watched {
         scheduler.is_watched = thread::Builder::new().name("pool-watch".into()).spawn(watch_all).is_ok();
     }
@@ -96,6 +110,10 @@ impl Lane {
         let mut stalled = self.running.iter().filter(|it| it.has_stalled);
         stalled.clone().count() >= task.subject.group.max_threads()
             || stalled.any(|it| it.item != Item::Any && it.item == task.subject.item)
+    }
+
+    fn is_free(&self, item: Item) -> bool {
+        item == Item::Any || !self.running.iter().any(|it| it.item == item && it.progress.is_asleep())
     }
 
     fn has_room(&self, group: Group) -> bool {
@@ -122,7 +140,7 @@ impl Scheduler {
         let Some(lane) = self.lanes.get_mut(&group) else { return Vec::new() };
         let mut refused = lane.refuse_blocked();
         while lane.has_room(group)
-            && let Some(next) = lane.waiting.iter().position(|task| !lane.is_blocked(task))
+            && let Some(next) = lane.waiting.iter().position(|task| lane.is_free(task.subject.item))
         {
             let Some(thread) = self.idle.pop().or_else(spawn_thread) else {
                 // With no thread to be had, those that can't be refused are tried again at the next look.
@@ -169,9 +187,11 @@ fn spawn_thread() -> Option<mpsc::Sender<Assignment>> {
 fn serve(own: &mpsc::Sender<Assignment>, assignments: mpsc::Receiver<Assignment>) {
     IS_POOL_THREAD.set(true);
     let tid = gettid();
+    let usual = getpriority_process(Some(getpid())).unwrap_or(0);
     for Assignment { id, group, priority, work } in assignments {
         lock().running().filter(|it| it.id == id).for_each(|it| it.tid = Some(tid.as_raw_pid()));
-        let _ = setpriority_process(Some(tid), if matches!(priority, Priority::Urgent) { -10 } else { 0 });
+        let _ =
+            setpriority_process(Some(tid), if matches!(priority, Priority::Urgent) { -10 } else { usual });
         // The work parses what a traced process controls. A panic costs that one result, as a stall would.
         let has_panicked = catch_unwind(AssertUnwindSafe(work)).is_err();
 

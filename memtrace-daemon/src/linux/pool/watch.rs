@@ -11,14 +11,17 @@ use procfs::process::Process;
 pub const INTERVAL: Duration = Duration::from_millis(100);
 
 /// How long a thread may sleep without waking once.
-pub const STALLED_AFTER: Duration = Duration::from_secs(2);
+pub const LONGEST_SLEEP: Duration = Duration::from_secs(2);
 
 /// How long it may sleep in all. A file system can also answer one byte at a time.
 const MAX_SLEEP: Duration = Duration::from_secs(10);
 
 /// How often one of our threads has gone to sleep so far, if it is asleep now.
 pub fn sleeps_of(tid: i32) -> Option<u64> {
-    let status = Process::myself().and_then(|daemon| daemon.task_from_tid(tid)?.status()).ok()?;
+    // With no descriptor to be had, all threads count as asleep, or none could be given up.
+    let Ok(status) = Process::myself().and_then(|daemon| daemon.task_from_tid(tid)?.status()) else {
+        return Some(0);
+    };
     status.voluntary_ctxt_switches.filter(|_| !status.state.starts_with('R'))
 }
 
@@ -47,7 +50,7 @@ impl Progress {
     }
 
     pub fn has_stalled(&self) -> bool {
-        self.this_sleep >= STALLED_AFTER || self.all_sleep >= MAX_SLEEP
+        self.this_sleep >= LONGEST_SLEEP || self.all_sleep >= MAX_SLEEP
     }
 }
 

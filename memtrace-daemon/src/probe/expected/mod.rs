@@ -15,7 +15,7 @@ use crate::{
     elf,
     linux::{
         file::open_regular,
-        pool::{self, Item, Subject},
+        pool::{self, Group, Item, Subject},
         process,
     },
 };
@@ -45,7 +45,7 @@ pub fn files(pid: u32, words: Vec<OsString>, with_heap: bool, survey: Survey) ->
     if words.is_empty() {
         return ExpectedFiles::default();
     }
-    let subject = Subject { group: process::group(pid), item: Item::Any };
+    let subject = Subject { group: Group::Search(process::user(pid)), item: Item::of_paths(&words) };
     pool::call(subject, move || search(pid, &words, with_heap, &survey)).unwrap_or_default()
 }
 

@@ -57,8 +57,11 @@ impl Engine {
         }
     }
 
-    /// Gives a gap to an image, whether it is running or has ended.
+    /// Gives a gap to an image, whether it is running, has ended, or has a start that is still parked.
     pub fn add_gap(&mut self, id: ImageId, gap: Gap) {
+        if self.parking.queue_of(id).is_some() {
+            self.late_orders.add_gap(id, gap.clone());
+        }
         self.processes.add_gap(id, gap);
     }
 
@@ -129,6 +132,10 @@ impl Engine {
     /// Updates the books once the kernel has given these processes another tree or mode. Returns the pids and images
     /// of those that have changed trees, which need perf events of their own.
     pub fn reassign(&mut self, pids: &HashSet<u32>, tree: TreeId, heap: HeapMode) -> Vec<(u32, ImageId)> {
+        if !self.parking.is_empty() {
+            self.parking.forget_trees();
+            self.late_orders.add_reassignment(pids.clone(), (tree, heap), self.now);
+        }
         let images = self.processes.running.values().map(|image| (image.identity.pid, image.identity.id));
         let mut moved: Vec<_> = images.filter(|(pid, _)| pids.contains(pid)).collect();
         moved.retain(|&(_, id)| {
@@ -137,11 +144,11 @@ impl Engine {
         moved
     }
 
-    /// Notes that the probes are now on the processes that [`Self::reassign`] has changed. The whole tree gets `gap`.
-    pub fn finish_attach(&mut self, tree: TreeId, gap: Option<&Gap>) {
+    /// Notes that since `time` the probes are on the processes that [`Self::reassign`] has changed. The whole tree gets `gap`.
+    pub fn finish_attach(&mut self, tree: TreeId, time: u64, gap: Option<&Gap>) {
         for image in self.processes.in_tree(tree) {
             if image.code.attach == Attach::UnderWay {
-                image.code.attach = Attach::Done(self.now);
+                image.code.attach = Attach::Done(time);
             }
             image.gaps.extend(gap.cloned());
         }

@@ -3,7 +3,7 @@
 //! The kernel sends each once, and after that only its id. It never says that it is done with one. So it is told to send
 //! again all that it meets from now on, and a moment later the ids that were last sent before that can go.
 
-use super::processes::Processes;
+use super::{parking::Parking, processes::Processes};
 use crate::{
     SECOND,
     effect::{Effects, MapUpdate},
@@ -39,9 +39,12 @@ impl Definitions {
         *self.resent.get_or_insert_with(resend) + GRACE
     }
 
-    pub fn drop_old(&mut self, processes: &mut Processes, stacks: &mut StackStore) {
+    pub fn drop_old(&mut self, parking: &Parking, processes: &mut Processes, stacks: &mut StackStore) {
         if let Some(resent) = self.resent.take() {
-            processes.running.values_mut().for_each(|image| image.stacks.forget_before(resent));
+            // Parked records may still use the old ids.
+            let up_to_date =
+                processes.running.values_mut().filter(|it| parking.queue_of(it.books_id()).is_none());
+            up_to_date.for_each(|image| image.stacks.forget_before(resent));
             self.count = 0;
             stacks.sweep();
         }

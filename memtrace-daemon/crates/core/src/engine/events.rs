@@ -58,15 +58,23 @@ impl Engine {
     fn tick(&mut self, delivered_until: u64, names_weight: usize) {
         self.give_up_overdue();
         let complete_until =
-            self.parking.held_since(None).map_or(delivered_until, |held| held.min(delivered_until));
-        let progress = Progress { now: self.now, complete_until, events: self.tally.events, names_weight };
+            self.parking.incomplete_from(None).map_or(delivered_until, |held| held.min(delivered_until));
+        let progress = Progress {
+            now: self.now,
+            delivered_until,
+            complete_until,
+            events: self.tally.events,
+            names_weight,
+        };
         self.upkeep.run(
             progress,
+            &self.parking,
             &mut self.processes,
             &mut self.files,
             &mut self.unwinder,
             &mut self.effects,
         );
+        self.late_orders.sweep(complete_until, |id| self.parking.queue_of(id).is_some());
         self.alerts.sweep(|id| self.processes.running.contains_key(&id));
     }
 
@@ -141,7 +149,9 @@ impl Engine {
             // A process can stop being its user's to debug, as ssh-agent does, but never becomes another's.
             identity.owner = identity.owner.filter(|&before| owner == Some(before));
         }
-        if let Some(rss) = rss.filter(|_| image.role == Role::Program) {
+        // Parked records have older figures, and the allocations that would explain an incident.
+        let is_parked = self.parking.queue_of(image.identity.id).is_some();
+        if let Some(rss) = rss.filter(|_| image.role == Role::Program && !is_parked) {
             self.alerts.note_rss(image, time, rss, &mut self.effects);
         }
     }

@@ -11,6 +11,7 @@ mod commands;
 mod definitions;
 mod events;
 mod files;
+mod late_orders;
 mod losses;
 mod parking;
 mod polling;
@@ -24,12 +25,15 @@ mod trees;
 mod upkeep;
 
 pub use self::queries::{Counts, Member, Query};
-use self::{alerts::Alerts, files::Files, parking::Parking, processes::Processes, upkeep::Upkeep};
+use self::{
+    alerts::Alerts, files::Files, late_orders::LateOrders, parking::Parking, processes::Processes,
+    upkeep::Upkeep,
+};
 use crate::{
     ImageId,
-    effect::{Effect, Effects},
+    effect::{Effect, Effects, Need},
     file::Mapping,
-    process::{End, Image},
+    process::{End, Identity, Image},
     unwind::Unwinder,
 };
 
@@ -65,6 +69,7 @@ pub struct Engine {
     files: Files,
     unwinder: Unwinder,
     parking: Parking,
+    late_orders: LateOrders,
     alerts: Alerts,
     upkeep: Upkeep,
     tally: Tally,
@@ -81,6 +86,7 @@ impl Engine {
             files: Files::default(),
             unwinder: Unwinder::default(),
             parking: Parking::default(),
+            late_orders: LateOrders::default(),
             alerts: Alerts::new(settings.rss_threshold),
             upkeep: Upkeep::new(settings.max_memory),
             tally: Tally::default(),
@@ -104,9 +110,17 @@ impl Engine {
         std::mem::take(&mut self.effects.0)
     }
 
-    fn open(&mut self, image: Image) {
+    fn open(&mut self, mut image: Image) {
+        let Identity { id, pid, .. } = image.identity;
+        image.gaps.extend(self.late_orders.take_gaps(id));
+        let reassignments = self.late_orders.reassignments_of(&image.identity);
         self.upkeep.polling.note_start(&image.identity);
         self.processes.open(image, &mut self.files.users, &mut self.effects);
+        for to @ (tree, _) in reassignments {
+            if self.processes.reassign(id, to, self.now, &mut self.files.users, &mut self.effects) {
+                self.effects.need(tree, Need::Attach { image: id, pid });
+            }
+        }
     }
 
     fn close(&mut self, id: ImageId, end: End, time: u64) {
@@ -124,7 +138,7 @@ impl Engine {
         if let Some(image) = self.processes.running.get_mut(&id)
             && let Some(question) = self.files.map(image, mapping, time, &mut self.effects)
         {
-            self.parking.ask(image, time, question, &mut self.effects);
+            self.parking.ask(image, time, self.now, question, &mut self.effects);
         }
     }
 }

@@ -40,12 +40,22 @@ impl Parked {
 }
 
 struct Queue {
-    tree: TreeId,
+    /// `None` if its images may have changed trees.
+    tree: Option<TreeId>,
+    /// When it last asked a question.
+    asked: u64,
     /// The books of its images are complete up to this moment.
     complete_until: u64,
     awaited: Vec<Ticket>,
     records: VecDeque<Parked>,
     images: Vec<ImageId>,
+}
+
+impl Queue {
+    /// When the oldest of its records was parked or, if it has none, when it asked.
+    fn waits_since(&self) -> u64 {
+        self.records.front().map_or(self.asked, |first| first.since.min(self.asked))
+    }
 }
 
 /// Names a queue by the image that it began with.
@@ -76,7 +86,14 @@ impl Parking {
     }
 
     /// Asks a question, unless it is under way, and holds back the image's records from `time` on until the answer.
-    pub fn ask(&mut self, image: &Image, time: u64, question: Question, effects: &mut Effects) -> QueueId {
+    pub fn ask(
+        &mut self,
+        image: &Image,
+        time: u64,
+        now: u64,
+        question: Question,
+        effects: &mut Effects,
+    ) -> QueueId {
         let under_way = self.unanswered.iter().find(|(_, other)| question.is_same(other));
         let ticket = under_way.map(|(&ticket, _)| ticket).unwrap_or_else(|| {
             self.last_ticket += 1;
@@ -90,13 +107,15 @@ impl Parking {
         let queue = self.queues.entry(id).or_insert_with(|| {
             self.by_image.insert(books, id);
             Queue {
-                tree: image.identity.tree,
+                tree: Some(image.identity.tree),
+                asked: now,
                 complete_until: time,
                 awaited: Vec::new(),
                 records: VecDeque::new(),
                 images: vec![books],
             }
         });
+        queue.asked = now;
         queue.awaited.push(ticket);
         id
     }
@@ -155,10 +174,9 @@ impl Parking {
         None
     }
 
-    /// The questions for which some record has been parked since `time` or before.
+    /// The questions for which some queue has been waiting since `time` or before.
     pub fn awaited_since(&self, time: u64) -> HashMap<Ticket, Question> {
-        let late =
-            self.queues.values().filter(|it| it.records.front().is_some_and(|first| first.since <= time));
+        let late = self.queues.values().filter(|queue| queue.waits_since() <= time);
         self.questions_of(late)
     }
 
@@ -173,9 +191,22 @@ impl Parking {
     }
 
     /// The moment from which on some records of `tree`, or of any tree, are not in the books yet.
-    pub fn held_since(&self, tree: Option<TreeId>) -> Option<u64> {
-        let queues = self.queues.values().filter(|queue| tree.is_none_or(|tree| tree == queue.tree));
+    pub fn incomplete_from(&self, tree: Option<TreeId>) -> Option<u64> {
+        let queues = self
+            .queues
+            .values()
+            .filter(|queue| tree.zip(queue.tree).is_none_or(|(wanted, own)| wanted == own));
         queues.map(|queue| queue.complete_until).min()
+    }
+
+    /// Since when an image has been waiting, if it is.
+    pub fn waits_since(&self, image: ImageId) -> Option<u64> {
+        self.queues.get(&self.queue_of(image)?).map(Queue::waits_since)
+    }
+
+    /// From now on, the present queues count for every tree.
+    pub fn forget_trees(&mut self) {
+        self.queues.values_mut().for_each(|queue| queue.tree = None);
     }
 
     /// About how much memory the records take.

@@ -1,6 +1,6 @@
 //! Staying within `--max-memory`, by giving up detail in a fixed order.
 
-use super::{definitions::Definitions, processes::Processes};
+use super::{definitions::Definitions, parking::Parking, processes::Processes};
 use crate::{
     HeapMode, SECOND,
     effect::{Effect, Effects, MapUpdate, Relief},
@@ -29,6 +29,8 @@ const SMALL_HEAP: usize = 64 << 10;
 #[derive(Clone, Copy)]
 pub struct Progress {
     pub now: u64,
+    /// The moment up to which all records have been booked or parked.
+    pub delivered_until: u64,
     /// The moment up to which the books are complete.
     pub complete_until: u64,
     /// How many events they have taken.
@@ -56,16 +58,17 @@ impl Pressure {
     pub fn check(
         &mut self,
         progress: Progress,
+        parking: &Parking,
         processes: &mut Processes,
         unwinder: &mut Unwinder,
         definitions: &mut Definitions,
         effects: &mut Effects,
     ) {
-        if progress.events < self.next_check_events && progress.complete_until < self.next_check_time {
+        if progress.events < self.next_check_events && progress.delivered_until < self.next_check_time {
             return;
         }
         self.next_check_events = progress.events + EVENTS_BETWEEN_CHECKS;
-        self.next_check_time = progress.complete_until + SECOND;
+        self.next_check_time = progress.delivered_until + SECOND;
         let allowed = self.room_for_books(progress, unwinder, effects);
         let mut books = AllBooks { processes, stacks: &mut unwinder.stacks };
         if books.weight() <= allowed {
@@ -73,11 +76,11 @@ impl Pressure {
         }
         // A stack can only be dropped once the kernel has stopped using its id.
         let due = definitions.resend(progress.now, effects);
-        if progress.complete_until < due {
+        if progress.delivered_until < due {
             self.next_check_time = due;
             return;
         }
-        definitions.drop_old(books.processes, books.stacks);
+        definitions.drop_old(parking, books.processes, books.stacks);
         self.relieve(&mut books, allowed, progress.now, effects);
         effects.push(Effect::TrimMemory);
     }

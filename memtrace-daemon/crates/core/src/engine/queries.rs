@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use super::Engine;
 use crate::{
-    ImageId, TreeId,
+    ImageId, SECOND, TreeId,
     effect::LookUp,
     file::MappedFile,
-    process::{Capture, Folded, Identity, Totals},
+    process::{Capture, Folded, Gap, Identity, Totals},
 };
+
+/// Books that have waited this long for a file are too old to pass for those of the moment.
+const NOTICEABLE_WAIT: u64 = SECOND / 2;
 
 /// Whose books are wanted.
 #[derive(Clone, Debug, Default)]
@@ -66,7 +69,17 @@ impl Engine {
         let processes = &self.processes;
         let ended = processes.ended.iter().filter(|summary| query.wants(&summary.identity)).cloned();
         let running = processes.visible().filter(|image| query.wants(&image.identity));
-        let running = running.map(|image| Arc::new(image.summary(processes.losses.of(image.identity.id))));
+        let running = running.map(|image| {
+            let mut summary = image.summary(processes.losses.of(image.identity.id));
+            if self
+                .parking
+                .waits_since(image.identity.id)
+                .is_some_and(|since| since + NOTICEABLE_WAIT <= self.now)
+            {
+                summary.add_gap(Gap::WaitingForFile);
+            }
+            Arc::new(summary)
+        });
         let is_whole = query.pids.is_empty() && query.viewer.is_none();
         Capture {
             time: self.now,
@@ -146,7 +159,7 @@ impl Engine {
 
     /// The moment from which on some records of `tree`, or of any tree, are parked and not in the books yet.
     pub fn parked_since(&self, tree: Option<TreeId>) -> Option<u64> {
-        self.parking.held_since(tree)
+        self.parking.incomplete_from(tree)
     }
 
     /// About how much memory the parked records take.

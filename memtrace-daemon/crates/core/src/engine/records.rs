@@ -77,7 +77,7 @@ impl Engine {
         if let Err(question) = self.apply(record)
             && let Some(image) = self.processes.running.get(&ImageId(header.image))
         {
-            let queue = self.parking.ask(image, header.time, question, &mut self.effects);
+            let queue = self.parking.ask(image, header.time, self.now, question, &mut self.effects);
             self.parking.park_first(queue, bytes, self.now);
         }
     }
@@ -143,7 +143,7 @@ impl Engine {
             Body::Mapping(record) => self.apply_mapping(id, record),
             Body::MappingMissed => {
                 let question = Question::Mappings { image: id, pid: image.identity.pid };
-                self.parking.ask(image, at.time, question, effects);
+                self.parking.ask(image, at.time, self.now, question, effects);
             }
             Body::Fork(fork) => {
                 let mut child = image.fork(fork);
@@ -202,6 +202,7 @@ impl Engine {
         let mapping = FileMapping {
             image: id,
             tree: image.identity.tree,
+            uid: image.identity.uid,
             tid: header.tid,
             time: header.time,
             addresses: record.start..record.end,
@@ -214,7 +215,13 @@ impl Engine {
         match self.files.table.find_open(mapping.stamp, mapping.inode) {
             Some(file) => self.map_file(&mapping, file),
             None => {
-                _ = self.parking.ask(image, header.time, Question::File(mapping.into()), &mut self.effects)
+                _ = self.parking.ask(
+                    image,
+                    header.time,
+                    self.now,
+                    Question::File(mapping.into()),
+                    &mut self.effects,
+                )
             }
         }
     }

@@ -4,6 +4,7 @@ use super::{
     audit::Audit,
     definitions::Definitions,
     files::Files,
+    parking::Parking,
     polling::Polling,
     pressure::{Pressure, Progress},
     processes::Processes,
@@ -41,6 +42,7 @@ impl Upkeep {
     pub fn run(
         &mut self,
         progress: Progress,
+        parking: &Parking,
         processes: &mut Processes,
         files: &mut Files,
         unwinder: &mut Unwinder,
@@ -49,7 +51,7 @@ impl Upkeep {
         let Progress { now, complete_until, .. } = progress;
         self.polling.read_titles(complete_until, processes, effects);
         files.close_idle(complete_until, &[], unwinder, effects);
-        self.pressure.check(progress, processes, unwinder, &mut self.definitions, effects);
+        self.pressure.check(progress, parking, processes, unwinder, &mut self.definitions, effects);
         if now < self.next_second {
             return;
         }
@@ -61,8 +63,10 @@ impl Upkeep {
             return;
         }
         self.next_sweep = now + BETWEEN_SWEEPS;
-        if self.definitions.need_dropping() && self.definitions.resend(now, effects) < complete_until {
-            self.definitions.drop_old(processes, &mut unwinder.stacks);
+        if self.definitions.need_dropping()
+            && self.definitions.resend(now, effects) < progress.delivered_until
+        {
+            self.definitions.drop_old(parking, processes, &mut unwinder.stacks);
         }
         processes.sweep(complete_until, &unwinder.stacks);
         files.table.sweep();

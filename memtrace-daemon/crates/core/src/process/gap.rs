@@ -27,6 +27,8 @@ pub enum Gap {
     HeapOff,
     /// The record of some of its code was lost, or that could not be looked up before it had gone.
     MappingMissed,
+    /// Its latest records are parked until a file has been read, and are not in its figures yet.
+    WaitingForFile,
     /// Its heap was turned on as it ran.
     HeapStarted,
     /// Its heap was turned off as it ran.
@@ -128,6 +130,7 @@ impl Gap {
             Self::UnreadableFile(_)
             | Self::NotInspected(_)
             | Self::MappingMissed
+            | Self::WaitingForFile
             | Self::PerfMapRefused(..) => "unreadable_file",
             Self::PythonUnreadable(..) => "python_unreadable",
         }

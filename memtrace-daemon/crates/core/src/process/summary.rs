@@ -69,6 +69,10 @@ impl Summary {
         evidence.gaps(self.files.iter(), accounts)
     }
 
+    pub(crate) fn add_gap(&mut self, gap: Gap) {
+        self.gaps.add(gap);
+    }
+
     pub(crate) fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
         self.domains.iter_mut().for_each(|domain| domain.statement.merge(plan));
     }

@@ -208,3 +208,27 @@ fn the_child_of_an_evicted_process_is_followed_although_its_fork_was_parked() {
     assert_eq!(harness.live(child), 100);
     assert!(!harness.seen.asked.contains(&Asked::Release(TREE)));
 }
+
+#[test]
+fn orders_reach_the_images_whose_start_is_still_parked() {
+    let (mut harness, parent) = with_stalled_process();
+    let child = harness.fork(parent);
+    let pids = [parent.pid, child.pid].into();
+    harness.command(|engine| engine.reassign(&pids, TREE, HeapMode::Sampled));
+    harness.command(|engine| engine.add_gap(child.image, Gap::OutranProbes));
+    assert!(harness.engine.parked_since(Some(OTHER_TREE)).is_some());
+    harness.exit(child, 0);
+
+    harness.unstall();
+    assert!([parent, child].iter().all(|&process| harness.summary(process).heap.was_sampled));
+    assert_eq!(harness.gaps(child), [Gap::OutranProbes]);
+}
+
+#[test]
+fn books_that_have_waited_for_long_say_so_even_with_no_record_parked() {
+    let (mut harness, process) = with_stalled_process();
+    harness.wait(SECOND);
+    assert_eq!(harness.gaps(process), [Gap::WaitingForFile]);
+    harness.wait(10 * SECOND);
+    assert!(!harness.engine.is_waiting() && !harness.gaps(process).contains(&Gap::WaitingForFile));
+}

@@ -18,7 +18,8 @@ fn a_process_that_moves_keeps_its_books_and_takes_its_files_along() {
     harness.malloc(process, PARSE, 0x10, 100);
     assert_eq!(reassign(&mut harness, process, OTHER_TREE, HeapMode::Exact), [(process.pid, process.image)]);
     harness.probe(OTHER_TREE, LIBC, Coverage::Since(harness.now));
-    harness.command(|engine| engine.finish_attach(OTHER_TREE, None));
+    let now = harness.now;
+    harness.command(|engine| engine.finish_attach(OTHER_TREE, now, None));
 
     assert_eq!(harness.seen.asked.last(), Some(&Asked::Release(TREE)));
     assert_eq!(harness.engine.tree_of(process.image), Some(OTHER_TREE));
@@ -57,7 +58,8 @@ fn a_heap_that_is_turned_on_is_counted_from_then_with_one_gap() {
 
     assert_eq!(reassign(&mut harness, process, TREE, HeapMode::Exact), []);
     harness.probe(TREE, LIBC, Coverage::Since(harness.now));
-    harness.command(|engine| engine.finish_attach(TREE, None));
+    let now = harness.now;
+    harness.command(|engine| engine.finish_attach(TREE, now, None));
     harness.malloc(process, PARSE, 0x10, 100);
     assert_eq!(harness.live(process), 100);
     assert_eq!(harness.gaps(process), [Gap::HeapStarted]);

@@ -34,24 +34,24 @@ pub enum SnapshotError {
     Stopped(#[from] Stopped),
 }
 
-/// The threads that have a part in the books.
+/// Collects from the threads that have a part in the books.
 #[derive(Clone)]
-pub struct Books {
+pub struct Collector {
     pub engine: EngineHandle,
     pub follower: Worker<Follower>,
     pub maps: Arc<Maps>,
     pub session: Arc<Session>,
 }
 
-impl Books {
+impl Collector {
     /// Gives the follower a moment to finish what it has been asked so far.
     pub fn let_follower_catch_up(&self) {
         self.follower.call_within(Duration::from_nanos(SHORT_PATIENCE), |_| ());
     }
 
     /// Brings the engine's titles, cgroups and resident sets up to date.
-    fn look_up(&self, query: Query, wait: Wait) -> Result<(), Stopped> {
-        let wanted = self.engine.call(wait, move |engine| engine.look_ups(&query))?;
+    fn look_up(&self, query: Query) -> Result<(), Stopped> {
+        let wanted = self.engine.call(Wait::Nothing, move |engine| engine.look_ups(&query))?;
         look_up_all(&self.maps, wanted)
             .into_iter()
             .for_each(|found| self.engine.tell(Event::LookedUp(found)));
@@ -64,7 +64,7 @@ impl Books {
         // What the processes have mapped so far gets its probes first, or would show as not yet probed.
         self.engine.call(Wait::AllTrees, |_| ())?;
         let follower_answers = self.follower.call_within(FOLLOWER_PATIENCE, |_| ()).is_some();
-        self.look_up(query.clone(), BRIEFLY)?;
+        self.look_up(query.clone())?;
         let mut capture = self.engine.call(Wait::AllTrees, move |engine| engine.capture(&query))?;
         subset.narrow(&mut capture);
         if let Some(&pid) =
@@ -76,12 +76,12 @@ impl Books {
         if follower_answers {
             self.follower.call_within(FOLLOWER_PATIENCE, |_| ());
         }
-        self.engine.call(Wait::AtMost(0), |_| ())?;
+        self.engine.call(Wait::Nothing, |_| ())?;
         Ok(capture)
     }
 
     pub fn totals(&self) -> Result<Vec<Totals>, Stopped> {
-        self.look_up(Query::default(), BRIEFLY)?;
+        self.look_up(Query::default())?;
         self.let_follower_catch_up();
         self.engine.call(BRIEFLY, |engine| engine.totals())
     }
