@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
+
 use crate::support::{Daemon, OBEY, Sandbox, Server, shell, succeed, wait_until};
 
 /// A shell in a mount namespace of its own, in which the folder `disk` is a file system of 40 MB.
@@ -28,7 +30,23 @@ fn an_ended_program_keeps_its_names_and_its_disk_can_be_unmounted() {
     let stack = report.stacks("by_malloc")[0];
     assert_eq!((&stack.functions()[..2], stack.frames[0].line), (&["by_malloc", "work"][..], Some(17)));
     assert_eq!(report.stacks("from_generated_code")[0].functions()[1], "JS:*first");
-    assert!(!report.gap_kinds().contains(&"unreadable_file"));
+    assert!(
+        !report.gap_kinds().contains(&"unreadable_file"),
+        "{:?}",
+        Vec::from_iter(report.processes.iter().map(|it| &it.gaps))
+    );
+}
+
+#[test]
+fn a_program_in_another_mount_namespace_is_named_although_it_ended_before_it_was_seen() {
+    let sandbox = need!(Sandbox::new());
+    sandbox.program("any_allocator");
+    let mut shell = shell_with_disk(&sandbox);
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &shell.pid]);
+    daemon.signal(Signal::SIGSTOP);
+    assert_eq!(shell.order("cp any_allocator disk && disk/any_allocator"), "0");
+    daemon.signal(Signal::SIGCONT);
+    assert_eq!(daemon.snapshot().stacks("by_malloc")[0].functions()[..2], ["by_malloc", "work"]);
 }
 
 #[test]

@@ -110,15 +110,11 @@ impl OpenFiles {
         }
         let open =
             |path: &Path| self.candidate(path).filter(|it| it.stamp.lasting() == mapping.stamp.lasting());
-        let in_its_root = PathBuf::from(format!("/proc/{}/root", mapping.tid))
-            .join(mapping.path.strip_prefix("/").unwrap_or(&mapping.path));
+        let relative = mapping.path.strip_prefix("/").unwrap_or(&mapping.path);
+        let in_root_of = |pid| PathBuf::from(format!("/proc/{pid}/root")).join(relative);
+        let paths = [in_root_of(mapping.tid), in_root_of(mapping.parent_pid), mapping.path.clone()];
         // A path can lead to a twin, in another mount of the same image.
-        let by_path = || {
-            [&in_its_root, &mapping.path]
-                .into_iter()
-                .filter_map(|it| open(it))
-                .find(|it| it.inode == mapping.inode)
-        };
+        let by_path = || paths.iter().filter_map(|path| open(path)).find(|it| it.inode == mapping.inode);
         open(&maps::file_link(mapping.tid, &mapping.addresses))
             .or_else(by_path)
             .and_then(|it| self.take_in(it))
@@ -203,6 +199,7 @@ mod tests {
             image: ImageId(1),
             tree: TreeId(1),
             uid: None,
+            parent_pid: 0,
             tid: 0,
             time: 0,
             addresses: 0..1,

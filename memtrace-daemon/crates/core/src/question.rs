@@ -87,6 +87,8 @@ pub struct FileMapping {
     pub tree: TreeId,
     /// The real user id of its process.
     pub uid: Option<u32>,
+    /// The parent of its process, which most likely sees the same files, and may outlive it.
+    pub parent_pid: u32,
     /// The thread that made it.
     pub tid: u32,
     /// When it was made.

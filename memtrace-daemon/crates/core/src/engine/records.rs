@@ -203,6 +203,7 @@ impl Engine {
             image: id,
             tree: image.identity.tree,
             uid: image.identity.uid,
+            parent_pid: image.identity.parent_pid,
             tid: header.tid,
             time: header.time,
             addresses: record.start..record.end,
