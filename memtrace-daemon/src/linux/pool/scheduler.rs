@@ -18,6 +18,7 @@ use super::{
     task::{Callback, Group, Item, Priority, Task},
     watch::{self, Progress},
 };
+use crate::linux::memory;
 
 /// How many of a group's tasks may want a CPU at once.
 const MAX_AWAKE: usize = 4;
@@ -194,6 +195,7 @@ fn serve(own: &mpsc::Sender<Assignment>, assignments: mpsc::Receiver<Assignment>
             setpriority_process(Some(tid), if matches!(priority, Priority::Urgent) { -10 } else { usual });
         // The work parses what a traced process controls. A panic costs that one result, as a stall would.
         let has_panicked = catch_unwind(AssertUnwindSafe(work)).is_err();
+        memory::trim_own_arena();
 
         let mut scheduler = lock();
         let finished = scheduler
