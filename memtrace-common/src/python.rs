@@ -168,7 +168,10 @@ impl Cursor {
     /// Starts a new walk. The last code object is forgotten, since it may have been freed by now.
     #[inline(always)]
     pub fn reset(&mut self) {
-        (self.frame, self.code.address, self.next_call, self.in_call) = (0, 0, 0, 0);
+        self.frame = 0;
+        self.code.address = 0;
+        self.next_call = 0;
+        self.in_call = 0;
     }
 }
 
@@ -227,8 +230,8 @@ impl Interpreter {
             }
         } else if cursor.in_call != 0 || !self.is_delegating(objects) {
             let ends_call = self.style != style::ENTRY_FLAG || objects.field(self.frame_is_entry) as u8 != 0;
-            (cursor.next_call, cursor.in_call) =
-                (cursor.next_call + u16::from(ends_call), u64::from(!ends_call));
+            cursor.next_call += u16::from(ends_call);
+            cursor.in_call = u64::from(!ends_call);
         }
         let instruction = objects.field(self.frame_instruction);
         let copy =

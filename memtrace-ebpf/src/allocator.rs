@@ -155,10 +155,16 @@ fn enter(
     let size = argument(thread, site.size);
     let out = argument(thread, site.out);
     let call = &mut thread.call;
-    (call.slot, call.size, call.resized, call.out, call.rows, call.inner) =
-        (slot, size, block, out, count, 0);
-    (call.domain, call.shape, call.manner, call.announced) =
-        (site.domain, site.shape, site.manner, announced.into());
+    call.slot = slot;
+    call.size = size;
+    call.resized = block;
+    call.out = out;
+    call.rows = count;
+    call.inner = 0;
+    call.domain = site.domain;
+    call.shape = site.shape;
+    call.manner = site.manner;
+    call.announced = announced.into();
     call.mode = if is_heap { process.heap } else { heap::EXACT };
     call.return_address = if site.manner & manner::BY_RET == 0 { 0 } else { user_word(slot)? };
     match site.shape {

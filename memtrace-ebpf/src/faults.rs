@@ -75,7 +75,9 @@ fn page_faulted(context: RawTracePointContext) -> u32 {
     let (_, tid) = current_ids();
     if let Some(slot) = last_fault(tid) {
         let fault = Fault { address: context.arg(0), error: context.arg(2) };
-        (slot.fault.address, slot.fault.error, slot.check) = (fault.address, fault.error, fault.check(tid));
+        slot.fault.address = fault.address;
+        slot.fault.error = fault.error;
+        slot.check = fault.check(tid);
     }
     0
 }
@@ -178,6 +180,7 @@ extern "C" fn read_vma(_task: u64, vma: u64, found: &mut VmaContext) -> i64 {
     let change = &mut *found.change;
     let end = (change.address + change.len).min(field!(vma, vma_end));
     change.address = change.address.max(field!(vma, vma_start));
-    (change.len, change.backing) = (end - change.address, backing_of(field!(vma, vma_file), found.shared));
+    change.len = end - change.address;
+    change.backing = backing_of(field!(vma, vma_file), found.shared);
     0
 }

@@ -145,8 +145,11 @@ fn on_exec(old_tid: u32, program: Program) -> u32 {
         standing: standing(process),
         arguments_len: field!(mm, mm_arg_end).wrapping_sub(start),
     };
-    (process.image, process.books, process.space) = (exec.next, exec.next, exec.next);
-    (process.python.file_key, process.heap_so_far) = (0, process.heap);
+    process.image = exec.next;
+    process.books = exec.next;
+    process.space = exec.next;
+    process.python.file_key = 0;
+    process.heap_so_far = process.heap;
     tasks::send(kind::EXEC, process, [pid, tid, old_tid]);
     if exec.arguments_len <= 1024 {
         send_exec::<1024>(&exec, start);
@@ -251,7 +254,8 @@ fn reassign(context: RawTracePointContext) -> u32 {
     let (pid, tree, heap): (u32, u64, u32) = (context.arg(0), context.arg(1), context.arg(2));
     if let Some(process) = followed(pid) {
         process.heap_so_far = heap | if process.heap == heap::OFF { 0 } else { process.heap_so_far };
-        (process.tree, process.heap) = (tree, heap);
+        process.tree = tree;
+        process.heap = heap;
     }
     0
 }

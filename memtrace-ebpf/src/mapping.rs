@@ -52,10 +52,12 @@ pub fn send_new_code(process: &mut Process, call: Syscall, number: u64, result: 
     }
     process.space = new_id();
     if number == syscall::MMAP {
-        (code.start, code.end) = (result, result + call.argument(1).next_multiple_of(4096));
+        code.start = result;
+        code.end = result + call.argument(1).next_multiple_of(4096);
         if call.argument(3) & MAP_ANONYMOUS == 0 {
             // By its descriptor, since looking up the mapping fails while another thread is making one.
-            (code.file, code.file_offset) = (open_file(call.argument(4)), call.argument(5));
+            code.file = open_file(call.argument(4));
+            code.file_offset = call.argument(5);
             // Under overlayfs, the descriptor is not that of the file that is mapped.
             if find_vma(result, read_inode, &mut code.inode) != 0 {
                 code.inode = inode_of(code.file);
@@ -111,9 +113,11 @@ fn send_missed(image: u64) {
 #[inline(never)]
 extern "C" fn read_vma(_task: u64, vma: u64, code: &mut CodeRange) -> i64 {
     let vma = untyped(vma);
-    (code.start, code.end) = (field!(vma, vma_start), field!(vma, vma_end));
+    code.start = field!(vma, vma_start);
+    code.end = field!(vma, vma_end);
     code.executable = field!(vma, vma_flags) & PROT_EXEC;
-    (code.file, code.file_offset) = (field!(vma, vma_file), field!(vma, vma_page_offset) << 12);
+    code.file = field!(vma, vma_file);
+    code.file_offset = field!(vma, vma_page_offset) << 12;
     code.inode = inode_of(code.file);
     0
 }
@@ -152,9 +156,13 @@ fn send(code: &CodeRange) -> bool {
         Wake::WhenFilling,
         |record: &mut Mapping| {
             record.header = header(kind::MAPPING, flag::CUT | code.flags as u16, code.image, current_ids().1);
-            (record.start, record.end, record.file_offset, record.path_len) = (code.start, code.end, 0, 0);
+            record.start = code.start;
+            record.end = code.end;
+            record.file_offset = 0;
+            record.path_len = 0;
             if code.file != 0 {
-                (record.file_offset, record.inode) = (code.file_offset, code.inode);
+                record.file_offset = code.file_offset;
+                record.inode = code.inode;
                 stamp_file(code.file, &mut record.stamp);
                 if let Some(process) = followed(current_ids().0) {
                     python::detect_interpreter(
@@ -202,7 +210,8 @@ fn add_name(_: u64, path: &mut PathBuilder) -> i64 {
             path.record.header.flags &= !flag::CUT;
             return STOP;
         }
-        (path.dentry, path.mount) = (field!(path.mount, mount_point), outer);
+        path.dentry = field!(path.mount, mount_point);
+        path.mount = outer;
         return CONTINUE;
     }
     // This read comes before the bounds check, because 6.1's verifier forgets the bound of a value that is spilled

@@ -33,7 +33,9 @@ pub struct Meter {
 impl Meter {
     #[inline(always)]
     pub fn start(&mut self, stepped: bool) {
-        (self.traps, self.steps, self.ended) = (self.traps + 1, self.steps + u64::from(stepped), 0);
+        self.traps += 1;
+        self.steps += u64::from(stepped);
+        self.ended = 0;
         self.began = if self.traps >= PERIOD { now() } else { 0 };
     }
 
@@ -61,7 +63,8 @@ impl Meter {
         if self.began != 0 {
             let ended = now();
             charge(process, self.traps, self.steps, (ended - self.began).min(LONGEST_RUN) * PERIOD);
-            (self.traps, self.ended) = (0, if self.steps == 0 { now() } else { 0 });
+            self.traps = 0;
+            self.ended = if self.steps == 0 { now() } else { 0 };
             self.steps = 0;
         }
     }

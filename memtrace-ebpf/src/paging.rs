@@ -73,9 +73,12 @@ pub fn report(process: &Process, tid: u32, change: &PageChange, started: u64) {
 pub fn send(process: &Process, tid: u32, change: &PageChange, stack: u64) {
     emit(process.books, Priority::Allocation, Wake::WhenFilling, |record: &mut Paging| {
         record.header = header(kind::PAGING, 0, process.books, tid);
-        (record.address, record.len, record.began, record.stack) =
-            (change.address, change.len, change.began, stack);
-        (record.action, record.backing) = (change.action, change.backing);
+        record.address = change.address;
+        record.len = change.len;
+        record.began = change.began;
+        record.stack = stack;
+        record.action = change.action;
+        record.backing = change.backing;
         let mm = if offset!(mm_private_pages) == 0 { 0 } else { field!(current_task(), task_mm) };
         // The kernel's counts lag behind each CPU's own, so one can be negative.
         record.resident[0] = field!(mm, mm_private_pages as i64).max(0) as u32;

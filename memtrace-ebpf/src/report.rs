@@ -41,8 +41,9 @@ pub fn entered(thread: &mut Thread, process: &Process, tid: u32, registers: Prob
 #[inline(never)]
 pub fn send(thread: &Thread, process: &Process, tid: u32, what: u8, stack: u64) {
     emit(process.books, Priority::Allocation, Wake::WhenFilling, |record: &mut Report| {
-        (record.header, record.what, record.stack) =
-            (header(kind::REPORT, 0, process.books, tid), what.into(), stack);
+        record.header = header(kind::REPORT, 0, process.books, tid);
+        record.what = what.into();
+        record.stack = stack;
         for index in 0..record.arguments.len() {
             record.arguments[index] = thread.arguments[index];
         }

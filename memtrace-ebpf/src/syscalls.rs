@@ -148,14 +148,16 @@ fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: 
         return false;
     }
     let old_break = whole_pages(change.address);
-    (change.address, change.len) = (call.argument(0), whole_pages(call.argument(1)));
+    change.address = call.argument(0);
+    change.len = whole_pages(call.argument(1));
     change.action = match number {
         syscall::MMAP | syscall::MREMAP | syscall::SHMAT if has_failed(result) => action::FAIL,
         _ if has_failed(result) => return false,
         syscall::MMAP => describe_mmap(call, result, change),
         syscall::MREMAP => {
             find_vma(result, read_vma, change);
-            (change.address, change.len) = (result, whole_pages(call.argument(2)));
+            change.address = result;
+            change.len = whole_pages(call.argument(2));
             if call.argument(3) & MREMAP_DONTUNMAP == 0 { action::MOVE } else { action::MOVE_PAGES }
         }
         syscall::SHMAT if find_vma(result, read_vma, change) == 0 => {
@@ -175,7 +177,8 @@ fn describe(process: &Process, call: Syscall, number: u64, result: u64, change: 
         syscall::BRK if change.address > result => action::FAIL,
         syscall::BRK => {
             let new_break = whole_pages(result);
-            (change.address, change.len) = (old_break.min(new_break), old_break.abs_diff(new_break));
+            change.address = old_break.min(new_break);
+            change.len = old_break.abs_diff(new_break);
             if change.len == 0 {
                 return false;
             }
@@ -197,7 +200,8 @@ fn describe_mmap(call: Syscall, result: u64, change: &mut PageChange) -> u16 {
     let flags = call.argument(3);
     // By its descriptor, since looking up the mapping fails while another thread is making one.
     let file = if flags & MAP_ANONYMOUS == 0 { open_file(call.argument(4)) } else { 0 };
-    (change.address, change.backing) = (result, backing_of(file, flags & MAP_SHARED != 0));
+    change.address = result;
+    change.backing = backing_of(file, flags & MAP_SHARED != 0);
     if flags & MAP_HUGETLB != 0 {
         // The top bits of the flags are the logarithm of the huge page's size, or 0 for the default of 2 MiB.
         let last = (1 << if flags >> 26 & 63 == 0 { 21 } else { flags >> 26 & 63 }) - 1;

@@ -44,8 +44,11 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
     let tid = thread.stack.walk.header.tid;
     thread.space = mix(SEED, process.space);
     let walk = &mut thread.stack.walk;
-    (walk.id, walk.depth, walk.end, walk.python_end, walk.in_python) =
-        (SEED, 0, end::WALKING, end::WALKING, 0);
+    walk.id = SEED;
+    walk.depth = 0;
+    walk.end = end::WALKING;
+    walk.python_end = end::WALKING;
+    walk.in_python = 0;
     walk.header.image = process.books;
     let start = walk.registers.sp;
     thread.window.load_up_to(start, thread.stack_top);
@@ -72,7 +75,8 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
     let id = mix(walk.id, u64::from(walk.end) << 32 | u64::from(walk.python_end)) | 1;
     let Some(sent) = SentSlot::find(id, process.books) else { return NO_STACK };
     if !sent.is_marked() {
-        (walk.id, walk.header) = (id, header(kind::STACK, 0, process.books, tid));
+        walk.id = id;
+        walk.header = header(kind::STACK, 0, process.books, tid);
         if !send(thread) {
             return NO_STACK;
         }
@@ -93,7 +97,8 @@ fn send_copy(thread: &mut Thread) -> bool {
     let site = 1 << (mix(SEED, thread.stack.walk.registers.pc) >> 58);
     let wakes = thread.missed & site != 0 || time.wrapping_sub(thread.woke_daemon) >= WAKE_INTERVAL;
     if wakes {
-        (thread.woke_daemon, thread.missed) = (time, 0);
+        thread.woke_daemon = time;
+        thread.missed = 0;
     }
     thread.missed |= site;
     let sent = send(thread);
@@ -165,7 +170,8 @@ fn fast_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
     }
     thread.window.step_inside(&mut walk.registers, rule)?;
     thread.stack.addresses[opaque(depth as u64) as usize % MAX_FRAMES] = pc;
-    (walk.id, walk.depth) = (fold(walk.id, found.frame), depth as u32 + 1);
+    walk.id = fold(walk.id, found.frame);
+    walk.depth = depth as u32 + 1;
     walk.in_python |= (found.rule >> 56) as u32;
     Some(())
 }
@@ -187,7 +193,8 @@ fn visit_frame(thread: &mut Thread) -> i64 {
     let Some(found) = rules::find(hot, thread, pc) else {
         // The file is not known, so this stack's id must not be mistaken for one from another layout.
         let walk = &mut thread.stack.walk;
-        (walk.id, walk.end) = (mix(mix(walk.id, thread.space), pc), end::RULE_MISSING);
+        walk.id = mix(mix(walk.id, thread.space), pc);
+        walk.end = end::RULE_MISSING;
         return STOP;
     };
     let walk = &mut thread.stack.walk;

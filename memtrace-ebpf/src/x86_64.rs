@@ -151,7 +151,8 @@ impl Syscall {
         registers.pc = self.resume_address() - u64::from(self.number() != syscall::NONE);
         registers.sp = register(offset_of!(pt_regs, rsp));
         registers.bp = register(offset_of!(pt_regs, rbp));
-        (registers.bx, registers.guesses) = (register(offset_of!(pt_regs, rbx)), 0);
+        registers.bx = register(offset_of!(pt_regs, rbx));
+        registers.guesses = 0;
     }
 
     /// Where the thread will go on.

@@ -75,7 +75,9 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
         return true;
     }
     let piece = &mut context.thread.python.buffer.piece;
-    (piece.part, piece.offset, piece.header.flags) = (0, 0, 0);
+    piece.part = 0;
+    piece.offset = 0;
+    piece.header.flags = 0;
     let round = |_, context: &mut LoopContext| send_code_piece(context.thread, context.interpreter) as i64;
     repeat((2 * MAX_NAME + MAX_LINES) / MAX_LOAD, round, context);
     let whole = context.thread.python.buffer.piece.part > part::LINES;
@@ -149,8 +151,8 @@ fn fingerprint(context: &mut LoopContext, which: u32, address: u64) -> Option<()
         start = 0;
     }
     state.text_start = start;
-    (state.hash, state.text) =
-        (mix(SEED, u64::from(text.width) << 32 | u64::from(text.len)), Text { len, ..text });
+    state.hash = mix(SEED, u64::from(text.width) << 32 | u64::from(text.len));
+    state.text = Text { len, ..text };
     repeat(len.div_ceil(8 * WORDS_PER_STEP), hash_words, context);
     Some(())
 }
@@ -200,7 +202,8 @@ fn send_piece(thread: &mut Thread, layout: &Interpreter) -> i64 {
     }
     let mut len = state.text.len.saturating_sub(offset).min(MAX_LOAD);
     if !state.buffer.load(state.text.data + u64::from(offset), len) {
-        (state.text, len) = (Text::default(), 0);
+        state.text = Text::default();
+        len = 0;
     }
     let last = offset + len >= state.text.len;
     let flags = if last { flag::LAST_PIECE } else { 0 };

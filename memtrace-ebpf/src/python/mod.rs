@@ -66,8 +66,9 @@ pub fn walk(thread: &mut Thread, process: &Process) {
     let Some(interpreter) = (unsafe { INTERPRETERS.get(loaded.file_key) }) else { return };
     let state = &mut thread.python;
     state.cursor.reset();
-    (state.anchor, state.last_file[0], state.sees_malloc) =
-        (loaded.anchor, 0, u64::from(process.heap == heap::EXACT));
+    state.anchor = loaded.anchor;
+    state.last_file[0] = 0;
+    state.sees_malloc = u64::from(process.heap == heap::EXACT);
 
     thread.stack.walk.python_end = end::UNREADABLE;
     if find_python_thread(thread, interpreter) != 0 && thread.python.cursor.frame != 0 {

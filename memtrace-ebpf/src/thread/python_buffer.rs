@@ -51,7 +51,8 @@ fn cache_index(address: u64) -> usize {
 impl Buffer {
     #[inline(always)]
     pub fn begin_walk(&mut self) {
-        (self.walk, self.frames[1]) = (self.walk + 1, 0);
+        self.walk += 1;
+        self.frames[1] = 0;
     }
 
     /// The cache entry for the code object at `address`. It may hold another.
@@ -106,7 +107,9 @@ impl Objects for Buffer {
     #[inline(always)]
     fn recall(&self, address: u64, code: &mut Code) -> bool {
         let Some(known) = self.identified(address) else { return false };
-        (code.address, code.first_traceable, code.copies) = (address, known.first_traceable, known.copies);
+        code.address = address;
+        code.first_traceable = known.first_traceable;
+        code.copies = known.copies;
         true
     }
 }

@@ -56,7 +56,8 @@ impl Window {
     #[inline(always)]
     pub fn load_up_to(&mut self, address: u64, top: u64) {
         let more = top.wrapping_sub(address).wrapping_sub(8);
-        (self.start, self.words) = (address, 0);
+        self.start = address;
+        self.words = 0;
         if more < PAGE_SIZE as u64
             && read_user(address, &mut self.bytes[..opaque(more) as usize % PAGE_SIZE + 8])
         {
@@ -83,8 +84,10 @@ impl Window {
         if last >= self.words || last + 8 < (bp_below | bx_below) || self.at(last) == 0 {
             return None;
         }
-        (registers.pc, registers.sp) = (self.at(last) - 1, frame);
-        (registers.bp, registers.bx) = (saved(bp_below, registers.bp), saved(bx_below, registers.bx));
+        registers.pc = self.at(last) - 1;
+        registers.sp = frame;
+        registers.bp = saved(bp_below, registers.bp);
+        registers.bx = saved(bx_below, registers.bx);
         Some(())
     }
 
