@@ -96,8 +96,10 @@ fn run<M>(
     let mut timeout = ROUND_MILLISECONDS;
     loop {
         let _ = epoll.wait(&mut events, timeout);
-        // If the reader has gone, so have its parcels.
-        while backlog.load(Ordering::Relaxed) > max_backlog {
+        // A batch can't be split, so one that is too large for the backlog waits until there is none. If the reader has
+        // gone, so have its parcels.
+        let pending = || rings.iter().map(|ring| ring.pending() as usize).sum::<usize>();
+        while backlog.load(Ordering::Relaxed) > max_backlog.saturating_sub(pending()) {
             thread::sleep(Duration::from_millis(2));
         }
         let messages: Vec<M> = posted.try_iter().collect();

@@ -26,8 +26,11 @@ use crate::{
     linux::{clock, health::Health},
 };
 
-/// The part of `--max-memory` for the records that the engine has yet to take. Those that it has parked get as much.
+/// The part of `--max-memory` for the records that the engine has yet to take.
 const BACKLOG_SHARE: u64 = 8;
+
+/// The part for those that it has parked.
+const PARKED_SHARE: u64 = 16;
 
 /// While an image waits for an answer, the replies are looked at after this many records.
 const RECORDS_BETWEEN_REPLIES: u32 = 32;
@@ -76,7 +79,7 @@ impl EngineThread {
             effector,
             descriptors: Descriptors::default(),
             names_weight,
-            max_parked: (settings.max_memory / BACKLOG_SHARE) as usize,
+            max_parked: (settings.max_memory / PARKED_SHARE) as usize,
             jobs: Vec::new(),
         }
     }

@@ -71,7 +71,7 @@ impl Settings {
 
 pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
     let Settings { heap, max_overhead, max_memory, .. } = settings;
-    memory::set_thresholds();
+    memory::set_thresholds(max_memory);
     let options = settings.for_programs();
     let Kernel { attached, maps, programs, rings, tasks, skips, no_faults, mut log } =
         bpf::load(&options).context("can't load the eBPF programs")?;

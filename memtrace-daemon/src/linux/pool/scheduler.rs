@@ -226,6 +226,7 @@ fn watch_all() {
 
         let mut scheduler = lock();
         let mut given_up = Vec::new();
+        let had_stalls = scheduler.running().any(|task| task.has_stalled);
         for task in scheduler.running() {
             let Some(&sleeps) = sleeps.get(&task.id) else { continue };
             task.progress.observe(sleeps);
@@ -234,6 +235,11 @@ fn watch_all() {
         }
         let groups = Vec::from_iter(scheduler.lanes.keys().copied());
         drop(scheduler);
+        if !had_stalls && !given_up.is_empty() {
+            tracing::warn!(
+                "a traced process's file system does not answer. Its files' frames have no names until it does"
+            );
+        }
         given_up.into_iter().for_each(|on_stall| on_stall());
         groups.into_iter().for_each(|group| dispatch(lock(), group));
     }
