@@ -16,6 +16,7 @@ pub mod end;
 pub mod hash;
 pub mod maps;
 pub mod offsets;
+pub mod page_rules;
 pub mod paging;
 pub mod python;
 pub mod record;

@@ -8,6 +8,12 @@ pub const ABSENT: u32 = u32::MAX;
 /// The most that is loaded of one structure. Every offset into a thread, a frame or an object is below it.
 pub const MAX_LOAD: u32 = 1024;
 
+/// The largest object that Python's own allocator serves. Larger ones come from malloc.
+pub const MAX_POOLED: u32 = 512;
+
+/// An object with this many references is one of the interpreter's static ones.
+const IMMORTAL: u32 = 1 << 29;
+
 /// The memory of the process. Reads are slow, so a structure is loaded once and its fields taken from the copy.
 pub trait Objects {
     /// Copies `len` bytes from `address`.
@@ -122,6 +128,8 @@ pub struct Code {
     pub first_traceable: u64,
     /// The array of each thread's copy of the bytecode.
     pub copies: u64,
+    /// Not 0 if no other object can have its address until malloc has been called.
+    pub is_lasting: u64,
 }
 
 /// Indexes into [`Code::parts`].
@@ -289,7 +297,17 @@ impl Interpreter {
         code.version = if self.code_version == ABSENT { 0 } else { objects.field(self.code_version) as u32 };
         code.first_traceable = objects.field(self.code_first_traceable);
         code.copies = objects.field(self.code_copies);
+        code.is_lasting = self.is_lasting(objects);
         true
+    }
+
+    /// 1 if the loaded code object is never freed, or has come from malloc. Only 3.11 and 3.12 can tell: before them the
+    /// bytecode is apart and the object small, and after them it can come from a mimalloc that has no probes.
+    #[inline(always)]
+    fn is_lasting(&self, objects: &impl Objects) -> u64 {
+        let references = objects.field(0) as u32;
+        let size = self.code_instructions.wrapping_add((objects.field(self.object_type + 8) as u32).wrapping_mul(2));
+        u64::from(self.cframe_frame != ABSENT && (references >= IMMORTAL || size > MAX_POOLED))
     }
 
     /// Finds the contents of the object at `address`, which is loaded, and is the given [`part`] of a code object.
@@ -401,6 +419,16 @@ mod tests {
     fn a_frame_that_has_not_started_is_hidden_unless_a_generator_owns_it() {
         let frames = [(1102, 0, 1), (1098, 1, 1), (1104, 0, 1)];
         assert_eq!(walk(style::ENTRY_FLAG, &frames, ANCHOR + 7).unwrap(), [(-2, 1), (4, 1)]);
+    }
+
+    #[test]
+    fn only_a_static_or_large_code_object_is_lasting() {
+        let is_lasting = |cframe_frame, references, instructions| {
+            let layout = Interpreter { cframe_frame, object_type: 8, code_instructions: 184, ..Interpreter::zeroed() };
+            layout.is_lasting(&Words(vec![(CODE, references), (CODE + 16, instructions)], CODE))
+        };
+        assert_eq!([is_lasting(8, 2, 164), is_lasting(8, 2, 165), is_lasting(8, 999_999_999, 3)], [0, 1, 1]);
+        assert_eq!(is_lasting(ABSENT, 2, 1000), 0);
     }
 
     #[test]

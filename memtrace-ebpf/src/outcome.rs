@@ -35,7 +35,8 @@ pub fn multiply(size: u64, count: u64) -> u64 {
 #[inline(always)]
 pub fn finish(thread: &mut Thread, process: &Process, tid: u32, result: u64) {
     if needs_stack(thread, process, tid, result) {
-        match walk::capture(thread, process, tid, Probe::Uprobe) {
+        let probe = if thread.call.domain == domain::HEAP { Probe::Heap } else { Probe::Uprobe };
+        match walk::capture(thread, process, tid, probe) {
             Some(stack) => send(thread, process, tid, stack, result as u32),
             None => count_loss(process.books, Loss::RingFull),
         }

@@ -12,18 +12,23 @@ use aya_ebpf::{
 use memtrace_common::{
     hash::{SEED, frame_key, mix},
     maps::FileStamp,
+    page_rules::{PageRules, page_key},
     x86_64::{Rule, base},
 };
 
 use crate::{
-    kernel::{NOT_MAPPED, field, find_vma, stamp_file, untyped},
+    kernel::{NOT_MAPPED, field, find_vma, opaque, stamp_file, untyped},
     mman::PROT_EXEC,
     thread::Thread,
 };
 
-/// Unwind rules by [`frame_key`]. Only the daemon writes it.
+/// Most of the rules in each page of code, by [`page_key`]. Only the daemon writes this and the next.
 #[map]
-static RULES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(131_072, 0);
+static PAGE_RULES: LruHashMap<u64, PageRules> = LruHashMap::with_max_entries(8192, 0);
+
+/// The rules of single instructions, by [`frame_key`].
+#[map]
+static RULES: LruHashMap<u64, u64> = LruHashMap::with_max_entries(65_536, 0);
 
 const CACHE_SETS: u32 = 32_768;
 
@@ -87,7 +92,7 @@ pub fn find_hot(hot: &HotRules, space: u64, pc: u64) -> Option<CachedRule> {
     Some(CachedRule::copy_of(&hot[(key >> (64 - HOT_BITS)) as usize])).filter(|found| found.key() == key)
 }
 
-/// Looks in both caches and then in [`RULES`], and fills the caches on the way back.
+/// Looks in both caches and then in what the daemon has taught, and fills the caches on the way back.
 #[inline(always)]
 pub fn find(hot: &mut HotRules, thread: &mut Thread, pc: u64) -> Option<CachedRule> {
     find_hot(hot, thread.space, pc).or_else(|| {
@@ -123,36 +128,59 @@ fn find_cold_rule(thread: &mut Thread, pc: u64, key: u64) -> Option<CachedRule> 
 #[inline(always)]
 fn find_rule_by_file(thread: &mut Thread, pc: u64) -> Option<(u64, u64)> {
     thread.stack.walk.file_key = 0;
-    thread.location.is_code = 0;
-    let status = find_vma(pc, read_code_location, &mut &mut *thread);
-    if status != 0 && status != NOT_MAPPED {
-        return None;
+    let last = &mut thread.location;
+    if last.file_key == 0 || last.space != thread.space || pc.wrapping_sub(last.start) >= last.len {
+        last.space = thread.space;
+        last.file_key = 0;
+        last.is_code = 0;
+        let status = find_vma(pc, read_code_location, &mut &mut *thread);
+        if status != 0 && status != NOT_MAPPED {
+            return None;
+        }
     }
-    let file_key = thread.stack.walk.file_key;
-    if file_key == 0 {
-        let base = if thread.location.is_code == 0 { base::UNKNOWN } else { base::FRAME_POINTER };
+    let location = &mut thread.location;
+    if location.file_key == 0 {
+        let base = if location.is_code == 0 { base::UNKNOWN } else { base::FRAME_POINTER };
         return Some((Rule::new(base, 0).to_bits(), mix(SEED, pc)));
     }
-    let frame = frame_key(file_key, thread.location.file_offset);
+    thread.stack.walk.file_key = location.file_key;
+    let offset = pc.wrapping_sub(location.start).wrapping_add(location.file_offset);
+    let frame = frame_key(location.file_key, offset);
+    let in_page = find_in_page(page_key(location.file_key, offset), offset);
     // SAFETY: the value is copied at once.
-    Some((*unsafe { RULES.get(frame) }?, frame))
+    let Some(rule) = in_page.or_else(|| unsafe { RULES.get(frame) }.copied()) else {
+        // The file's key changes if it is touched, and the daemon teaches under the newest.
+        location.file_key = 0;
+        return None;
+    };
+    Some((rule, frame))
+}
+
+#[inline(always)]
+fn find_in_page(key: u64, offset: u64) -> Option<u64> {
+    // SAFETY: the entry's memory stays the map's. It can be used for another page meanwhile, which its key then shows.
+    unsafe {
+        let page = PAGE_RULES.get(key)?;
+        let rule = opaque(page.find(offset)?);
+        (read_volatile(&page.key) == key).then_some(rule)
+    }
 }
 
 #[inline(never)]
 extern "C" fn read_code_location(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
     let vma = untyped(vma);
-    let walk = &mut thread.stack.walk;
     let location = &mut thread.location;
-    let start = field!(vma, vma_start);
     let file = field!(vma, vma_file);
-    location.file_offset = walk.registers.pc - start;
+    location.start = field!(vma, vma_start);
+    location.len = field!(vma, vma_end) - location.start;
+    location.file_offset = 0;
     location.is_code = field!(vma, vma_flags) & PROT_EXEC;
     if file != 0 && location.is_code != 0 {
-        location.file_offset += field!(vma, vma_page_offset) << 12;
+        location.file_offset = field!(vma, vma_page_offset) << 12;
         stamp_file(file, &mut location.stamp);
-        walk.file_key = location.stamp.key();
-    } else if start == field!(field!(vma, vma_mm), mm_vdso) {
-        walk.file_key = FileStamp::VDSO.key();
+        location.file_key = location.stamp.key();
+    } else if location.start == field!(field!(vma, vma_mm), mm_vdso) {
+        location.file_key = FileStamp::VDSO.key();
     }
     0
 }

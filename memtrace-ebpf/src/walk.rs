@@ -57,9 +57,7 @@ fn walk_and_send(thread: &mut Thread, process: &Process) -> u64 {
 
     // Skip the Python walk if there is surely no evaluator on the stack, or it would search every thread state in vain.
     thread.python.clear();
-    if thread.stack.walk.in_python != 0 || thread.stack.walk.end != end::WHOLE {
-        python::walk(thread, process);
-    }
+    python::walk(thread, process, thread.stack.walk.in_python != 0 || thread.stack.walk.end != end::WHOLE);
 
     let walk = &mut thread.stack.walk;
     if walk.end == end::WALKING {
@@ -104,7 +102,7 @@ fn send_copy(thread: &mut Thread) -> bool {
     let sent = send(thread);
     match thread.probe {
         _ if !wakes => {}
-        Probe::Uprobe => wake_now(),
+        Probe::Heap | Probe::Uprobe => wake_now(),
         Probe::Tracepoint => wake_soon(),
     }
     sent

@@ -16,6 +16,7 @@ use memmap2::MmapOptions;
 use memtrace_common::{
     PAGE_SIZE,
     maps::{Losses, NO_TREE, Process, Spent, Tracepoint, counter, heap, sample_key},
+    page_rules::PageRules,
     python::{Interpreter, Loaded},
     site::Site,
     x86_64::Rule,
@@ -74,6 +75,7 @@ pub struct Maps {
     processes: Table<u32, Plain<Process>>,
     sites: Table<u64, Plain<Site>>,
     rules: Table<u64, u64>,
+    page_rules: Table<u64, Plain<PageRules>>,
     losses: Table<u64, Plain<Losses>>,
     interpreters: Table<u64, Plain<Interpreter>>,
     loaded: Table<u64, Plain<Loaded>>,
@@ -100,6 +102,7 @@ impl Maps {
             processes: Shared::take(ebpf, "PROCESSES", has_spares)?,
             sites: Shared::take(ebpf, "SITES", has_spares)?,
             rules: Shared::take(ebpf, "RULES", has_spares)?,
+            page_rules: Shared::take(ebpf, "PAGE_RULES", has_spares)?,
             losses: Shared::take(ebpf, "LOSSES", has_spares)?,
             interpreters: Shared::take(ebpf, "INTERPRETERS", has_spares)?,
             loaded: Shared::take(ebpf, "LOADED", has_spares)?,
@@ -209,6 +212,11 @@ impl Maps {
     pub fn add_rule(&self, frame_key: u64, rule: Rule) {
         // Without the rule the kernel sends another copy, and we try again.
         let _ = self.rules.lock().insert(frame_key, rule.to_bits(), 0);
+    }
+
+    pub fn add_page_rules(&self, page: &PageRules) {
+        // Without them, the kernel is taught one rule at a time.
+        let _ = self.page_rules.lock().insert(page.key, Plain(*page), 0);
     }
 
     pub fn remove_rule(&self, frame_key: u64) {

@@ -21,6 +21,9 @@ use memtrace_common::{PAGE_SIZE, maps::MAX_CPUS};
 /// The kernel's header of each record.
 const HEADER: u64 = 8;
 
+/// While a ring is drained, room is given back after this many bytes.
+const RELEASE_STEP: u64 = 64 << 10;
+
 pub struct Ring {
     map: MapData,
     /// One page that starts with our position.
@@ -92,6 +95,10 @@ impl Ring {
             let (next, is_finished) = self.pass_on(self.read_until, &mut record);
             if !is_finished {
                 unfinished.push(self.read_until);
+            }
+            // Copying a full ring takes milliseconds, in which the programs need the room.
+            if unfinished.is_empty() && next / RELEASE_STEP != self.read_until / RELEASE_STEP {
+                Self::position(&self.consumer).store(next, Ordering::Release);
             }
             self.read_until = next;
         }

@@ -79,6 +79,7 @@ impl Effector {
         let maps = &self.maps;
         match update {
             MapUpdate::TeachRule { key, rule } => maps.add_rule(key, rule),
+            MapUpdate::TeachPage(page) => maps.add_page_rules(&page),
             MapUpdate::ForgetRule { key } => maps.remove_rule(key),
             MapUpdate::AddInterpreter { file_key, interpreter } => {
                 maps.add_interpreter(file_key, *interpreter)

@@ -7,7 +7,7 @@ use memtrace_core::{
     file::{Expected, Part},
 };
 
-use super::{Membership, Probing, probing::note_failure, tree::Tree};
+use super::{Membership, Probing, probing::note_failure, teaching, tree::Tree};
 use crate::{
     files,
     linux::{
@@ -47,6 +47,7 @@ impl Expectations {
         let expected =
             tree.root_pid().map(|pid| expected::files(pid, command, tree.heap.is_on(), self.survey.clone()));
         let expected = expected.unwrap_or_default();
+        let finish_teaching = teaching::begin(members, expected.at_start, group(tree));
         let of_host = files::open_all(&members.files, self.host_libraries.clone(), Group::Daemon);
         let own = files::open_all(
             &members.files,
@@ -75,6 +76,7 @@ impl Expectations {
                 }
             }
         }
+        finish_teaching();
         Ok(())
     }
 }

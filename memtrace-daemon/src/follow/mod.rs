@@ -12,6 +12,7 @@ mod order;
 mod probing;
 mod reassign;
 mod selector;
+mod teaching;
 mod tree;
 mod trees;
 mod writers;

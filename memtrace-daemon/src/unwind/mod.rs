@@ -4,10 +4,12 @@ pub mod python;
 mod table;
 mod x86_64;
 
-use std::fs::File;
+use std::{fs::File, ops::Range};
 
+use gimli::UnwindContext;
+use memtrace_common::page_rules::PageRules;
 use memtrace_core::{
-    file::{FileInfo, Python},
+    file::{FileInfo, Python, rule_pages},
     question::TableRead,
 };
 
@@ -16,11 +18,21 @@ pub use self::table::UnwindTable;
 /// Answers [`Question::Table`](memtrace_core::question::Question::Table).
 pub fn read_table(file: &File, info: &FileInfo) -> TableRead {
     let table = UnwindTable::read(file);
-    let evaluator = match (&info.python, &table) {
-        (Python::Build(build), Some(table)) => {
-            Some(python::evaluator_parts(file, &info.segments, build, table))
-        }
-        _ => None,
-    };
+    let evaluator = table.as_ref().and_then(|table| evaluator(file, info, table));
     TableRead { table: table.map(|table| Box::new(table.into_rules()) as _), evaluator }
+}
+
+/// The rules of all of a file's code, as the kernel keeps them.
+pub fn all_rules(file: &File, info: &FileInfo) -> Vec<PageRules> {
+    let Some(table) = UnwindTable::read(file) else { return Vec::new() };
+    let parts = evaluator(file, info, &table).unwrap_or_default();
+    let is_evaluator = |offset| {
+        info.segments.address_of(offset).is_some_and(|address| parts.iter().any(|part| part.contains(&address)))
+    };
+    rule_pages(info.stamp.key(), is_evaluator, table.rules_in(0..u64::MAX, &mut UnwindContext::new()))
+}
+
+fn evaluator(file: &File, info: &FileInfo, table: &UnwindTable) -> Option<Vec<Range<u64>>> {
+    let Python::Build(build) = &info.python else { return None };
+    Some(python::evaluator_parts(file, &info.segments, build, table))
 }

@@ -1,9 +1,9 @@
-//! A file's `.eh_frame`, from which single rules are worked out on demand.
+//! A file's `.eh_frame`, from which rules are worked out on demand.
 
 use std::{fs::File, ops::Range};
 
 use gimli::{
-    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, FrameDescriptionEntry, LittleEndian,
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, FrameDescriptionEntry, LittleEndian,
     UnwindContext, UnwindSection,
 };
 use memtrace_common::x86_64::{Rule, base};
@@ -22,6 +22,9 @@ const MAX_SECTION_LEN: u64 = 256 << 20;
 
 /// How many pieces of one function are searched for jumps.
 const MAX_PARTS: usize = 32;
+
+/// How many bytes of unwind information are read for the rules of one range. Real code needs far fewer.
+const MAX_WORK: usize = 2 << 20;
 
 enum Index {
     /// `.eh_frame_hdr`.
@@ -86,6 +89,72 @@ impl UnwindTable {
         )
     }
 
+    /// The rules of the code at these `offsets`, by range and in order. Those that are not plain are left out, and so
+    /// are those beyond the first segment that the offsets meet.
+    pub fn rules_in(&self, offsets: Range<u64>, context: &mut UnwindContext<usize>) -> Vec<(Range<u64>, Rule)> {
+        let mut found: Vec<(Range<u64>, Rule)> = Vec::new();
+        let is_met = |(code, first): &(Range<u64>, u64)| {
+            let end = first.checked_add(code.end - code.start);
+            *first < offsets.end && end.is_some_and(|end| offsets.start < end)
+        };
+        let Some((code, first)) = self.segments.code().find(is_met) else { return found };
+        let address_of = |offset: u64| code.start.saturating_add(offset.saturating_sub(first)).min(code.end);
+        let offset_of = |address: u64| first + (address - code.start);
+        let mut wanted = address_of(offsets.start)..address_of(offsets.end);
+        let section = EhFrame::new(&self.frames, LittleEndian);
+        let mut work = 0;
+        let mut index = self.first_function(wanted.start);
+        while let Some((start, entry)) = self.function(index).filter(|&(start, _)| start < wanted.end)
+            && let Ok(entry) = section.fde_from_offset(&self.bases, entry, EhFrame::cie_from_offset)
+            && work < MAX_WORK
+        {
+            index += 1;
+            work += entry.entry_len() + entry.cie().entry_len();
+            // As for a single address, a function's entry only counts until the next one starts.
+            let end = self.function(index).map_or(u64::MAX, |(next, _)| next).min(entry.end_address());
+            let end = end.min(wanted.end);
+            let Ok(mut rows) = entry.rows(&section, &self.bases, context) else { continue };
+            while let Ok(Some(row)) = rows.next_row()
+                && row.start_address() < end
+            {
+                let range = row.start_address().max(start).max(wanted.start)..row.end_address().min(end);
+                // An expression can depend on the address.
+                let is_plain = !entry.is_signal_trampoline() && !matches!(row.cfa(), CfaRule::Expression(_));
+                if !is_plain || range.is_empty() {
+                    continue;
+                }
+                wanted.start = range.end;
+                let Some(rule) = x86_64::rule(row, &section, range.start) else { continue };
+                match found.last_mut() {
+                    Some((last, same)) if *same == rule && range.start > start && last.end == offset_of(range.start) => {
+                        last.end = offset_of(range.end)
+                    }
+                    _ => found.push((offset_of(range.start)..offset_of(range.end), rule)),
+                }
+            }
+        }
+        found
+    }
+
+    /// The address and the entry of a function, by its place in the index.
+    fn function(&self, index: usize) -> Option<(u64, EhFrameOffset)> {
+        match &self.index {
+            Index::Linker(header) => {
+                let header = EhFrameHdr::new(header, LittleEndian).parse(&self.bases, 8).ok()?;
+                let table = header.table()?;
+                let (start, entry) = table.iter(&self.bases).nth(index).ok()??;
+                Some((start.direct().ok()?, table.pointer_to_offset(entry).ok()?))
+            }
+            Index::Ours(functions) => functions.get(index).map(|&(start, entry)| (start, EhFrameOffset(entry))),
+        }
+    }
+
+    /// The place in the index of the last function that starts at `address` or before, or else 0.
+    fn first_function(&self, address: u64) -> usize {
+        let starts_by = |index| self.function(index).is_some_and(|(start, _)| start <= address);
+        (0..u32::BITS).rev().fold(0, |index, bit| if starts_by(index | 1 << bit) { index | 1 << bit } else { index })
+    }
+
     /// Makes it the engine's.
     pub fn into_rules(self) -> impl question::UnwindTable {
         Rules { table: self, context: UnwindContext::new() }
@@ -145,6 +214,10 @@ impl question::UnwindTable for Rules {
         self.table.rule(offset, &mut self.context)
     }
 
+    fn rules_in(&mut self, offsets: Range<u64>) -> Vec<(Range<u64>, Rule)> {
+        self.table.rules_in(offsets, &mut self.context)
+    }
+
     fn weight(&self) -> usize {
         let index = match &self.table.index {
             Index::Linker(header) => header.len(),
@@ -167,4 +240,25 @@ fn build_index(section: &EhFrame<Bytes>, bases: &BaseAddresses) -> Vec<(u64, usi
     }
     functions.sort_unstable();
     functions
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rules_of_ranges_are_those_of_their_instructions_and_cover_most_code() {
+        let table = UnwindTable::read(&File::open("/proc/self/exe").unwrap()).unwrap();
+        let context = &mut UnwindContext::new();
+        let (code, first) = table.segments.code().next().unwrap();
+        let start = first + (code.end - code.start) / 2;
+        let offsets = start..start + (256 << 10);
+        let ranges = table.rules_in(offsets.clone(), context);
+        assert!(ranges.is_sorted_by(|(one, _), (next, _)| one.end <= next.start));
+        for (range, rule) in &ranges {
+            assert!(offsets.start <= range.start && range.end <= offsets.end);
+            assert_eq!([range.start, range.end - 1].map(|offset| table.rule(offset, context)), [Some(*rule); 2]);
+        }
+        assert!(ranges.iter().map(|(range, _)| range.end - range.start).sum::<u64>() > 200 << 10);
+    }
 }

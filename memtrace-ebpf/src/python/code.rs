@@ -4,7 +4,7 @@
 use memtrace_common::{
     PAGE_SIZE,
     hash::{SEED, mix},
-    python::{Code, Interpreter, MAX_LOAD, Objects, Text, part},
+    python::{Code, Interpreter, MAX_LOAD, MAX_POOLED, Objects, Text, part},
     record::{CodePiece, flag, kind},
 };
 
@@ -23,9 +23,6 @@ const MAX_LINES: u32 = 1024 * MAX_LOAD;
 /// Enough for the header and the contents of most names, in one read.
 const FIRST_LOAD: u32 = 192;
 
-/// The largest object that Python's own allocator serves. Larger ones come from malloc.
-const MAX_POOLED: u32 = 512;
-
 /// How many words each round of the hashing loop takes, since each round costs a call.
 const WORDS_PER_STEP: u32 = 8;
 
@@ -34,10 +31,10 @@ const WORDS_PER_STEP: u32 = 8;
 #[inline(always)]
 pub fn identify(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     let state = &mut thread.python;
-    let Some(known) = state.buffer.identified(state.cursor.code.address) else {
+    let Some(id) = state.buffer.identified(&state.cursor.code) else {
         return identify_code(thread, interpreter) != 0;
     };
-    state.code_id = known.id;
+    state.code_id = id;
     true
 }
 
@@ -67,8 +64,20 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     let walk = state.buffer.walk;
     let lines = [state.long_table, state.hash];
     *state.buffer.cache_entry(address) =
-        CachedCode { address, walk, id: state.code_id, first_traceable, copies, lines };
+        CachedCode { address, walk, id: state.code_id, first_traceable, copies, version: 0, is_lasting: 0, lines };
+    if !send_once(context) {
+        return false;
+    }
+    let state = &mut context.thread.python;
+    let Code { address, version, is_lasting, .. } = state.cursor.code;
+    let known = state.buffer.cache_entry(address);
+    known.version = version;
+    known.is_lasting = is_lasting as u32;
+    true
+}
 
+#[inline(always)]
+fn send_once(context: &mut LoopContext) -> bool {
     let header = &context.thread.stack.walk.header;
     let Some(sent) = SentSlot::find(context.thread.python.code_id, header.image) else { return false };
     if sent.is_marked() {

@@ -1,6 +1,7 @@
 //! Taking the running thread's Python stack. By the time the daemon could look, it would have changed.
 
 mod code;
+mod continuity;
 
 use aya_ebpf::{
     bindings::BPF_F_NO_PREALLOC,
@@ -58,12 +59,18 @@ pub fn loaded_in(process: &Process) -> Loaded {
     *unsafe { LOADED.get(process.books) }.unwrap_or(&process.python)
 }
 
-/// Adds the Python frames to the walk that the thread has just made, whose header must name the image.
+/// Adds the Python frames to the walk that the thread has just made, whose header must name the image. It must be
+/// called after each walk, even if there can't be any.
 #[inline(always)]
-pub fn walk(thread: &mut Thread, process: &Process) {
+pub fn walk(thread: &mut Thread, process: &Process, may_have_frames: bool) {
+    if !may_have_frames {
+        return continuity::note_walk(thread, process, false);
+    }
     let loaded = loaded_in(process);
     // SAFETY: the daemon never changes what a key stands for.
-    let Some(interpreter) = (unsafe { INTERPRETERS.get(loaded.file_key) }) else { return };
+    let interpreter = unsafe { INTERPRETERS.get(loaded.file_key) };
+    continuity::note_walk(thread, process, interpreter.is_some());
+    let Some(interpreter) = interpreter else { return };
     let state = &mut thread.python;
     state.cursor.reset();
     state.anchor = loaded.anchor;

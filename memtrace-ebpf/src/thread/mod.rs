@@ -51,7 +51,7 @@ pub struct Thread {
     pub woke_daemon: u64,
     /// A Bloom filter of the addresses whose rules have been missing since then.
     pub missed: u64,
-    /// Where in which file the address that was last looked up lies.
+    /// The mapping of the address that was last looked up.
     pub location: CodeLocation,
     pub span: CopyRange,
     pub stack: StackRecord,
@@ -62,13 +62,23 @@ pub struct Thread {
 #[repr(u64)]
 #[derive(Clone, Copy)]
 pub enum Probe {
+    /// The uprobe of a heap's allocator.
+    Heap,
+    /// Any other uprobe.
     Uprobe,
     Tracepoint,
 }
 
 #[repr(C)]
 pub struct CodeLocation {
+    /// The [`Thread::space`] in which it was found.
+    pub space: u64,
+    pub start: u64,
+    pub len: u64,
     pub stamp: FileStamp,
+    /// 0 unless it is of a file's code.
+    pub file_key: u64,
+    /// The offset in the file that `start` shows.
     pub file_offset: u64,
     /// Not 0 if the mapping is executable.
     pub is_code: u64,

@@ -13,7 +13,7 @@ use crate::{
 };
 
 const LOAD: usize = MAX_LOAD as usize;
-const CODE_CACHE_BITS: u32 = 6;
+const CODE_CACHE_BITS: u32 = 5;
 
 /// The bytes that were last loaded. `piece` lies just before them, so that a piece of a code object can be sent
 /// without a copy.
@@ -28,7 +28,9 @@ pub struct Buffer {
     frames: [u64; 2],
     /// The number of the present walk.
     pub walk: u64,
-    code_cache: [CachedCode; 1 << CODE_CACHE_BITS],
+    /// That of the last walk if nothing has called malloc since, or else the same as `walk`.
+    reliable_walk: u64,
+    code_cache: [[CachedCode; 2]; 1 << CODE_CACHE_BITS],
 }
 
 /// A code object that a walk has identified. It can't die before that walk ends.
@@ -39,6 +41,9 @@ pub struct CachedCode {
     pub id: u64,
     pub first_traceable: u64,
     pub copies: u64,
+    /// See [`Code::version`] and [`Code::is_lasting`]. Both are 0 until the daemon has been sent the object.
+    pub version: u32,
+    pub is_lasting: u32,
     /// A hash of the address and length of its line table, and that table's fingerprint.
     pub lines: [u64; 2],
 }
@@ -52,20 +57,38 @@ impl Buffer {
     #[inline(always)]
     pub fn begin_walk(&mut self) {
         self.walk += 1;
+        self.reliable_walk = self.walk;
         self.frames[1] = 0;
+    }
+
+    #[inline(always)]
+    pub fn rely_on_last_walk(&mut self) {
+        self.reliable_walk = self.walk - 1;
     }
 
     /// The cache entry for the code object at `address`. It may hold another.
     #[inline(always)]
     pub fn cache_entry(&mut self, address: u64) -> &mut CachedCode {
-        &mut self.code_cache[cache_index(address)]
+        let [first, second] = &mut self.code_cache[cache_index(address)];
+        let takes_first = first.address == address || (second.address != address && first.walk <= second.walk);
+        if takes_first { first } else { second }
     }
 
-    /// The code object at `address`, if this walk has identified it.
     #[inline(always)]
-    pub fn identified(&self, address: u64) -> Option<&CachedCode> {
-        Some(&self.code_cache[cache_index(address)])
-            .filter(|it| it.address == address && it.walk == self.walk)
+    fn cached(&self, address: u64) -> Option<&CachedCode> {
+        self.code_cache[cache_index(address)].iter().find(|it| it.address == address)
+    }
+
+    /// The id of `code`, if this walk has identified it, or the last one has and it must be the same object.
+    #[inline(always)]
+    pub fn identified(&mut self, code: &Code) -> Option<u64> {
+        let known = self.code_cache[cache_index(code.address)].iter_mut().find(|it| it.address == code.address)?;
+        let is_same = known.is_lasting != 0 || (known.version != 0 && known.version == code.version);
+        if known.walk != self.walk && !(known.walk == self.reliable_walk && is_same) {
+            return None;
+        }
+        known.walk = self.walk;
+        Some(known.id)
     }
 }
 
@@ -106,7 +129,10 @@ impl Objects for Buffer {
 
     #[inline(always)]
     fn recall(&self, address: u64, code: &mut Code) -> bool {
-        let Some(known) = self.identified(address) else { return false };
+        let Some(known) = self.cached(address) else { return false };
+        if known.walk != self.walk && !(known.walk == self.reliable_walk && known.is_lasting != 0) {
+            return false;
+        }
         code.address = address;
         code.first_traceable = known.first_traceable;
         code.copies = known.copies;

@@ -27,6 +27,9 @@ pub struct PythonState {
     pub long_table: u64,
     /// Not 0 if each of the thread's calls of malloc leads to a walk.
     pub sees_malloc: u64,
+    /// When the thread last walked its Python frames for the heap, and the books and the epoch at that time.
+    pub walked_at: u64,
+    pub sent_to: [u64; 2],
     /// The address and fingerprint of the last file name, which neighbouring frames tend to share.
     pub last_file: [u64; 2],
     /// The str or bytes that is being hashed or sent.

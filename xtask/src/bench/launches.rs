@@ -5,6 +5,8 @@ use std::{
     thread,
 };
 
+use anyhow::Context;
+
 use super::{Bench, verdict};
 use crate::{setup, shell::Run};
 
@@ -20,7 +22,12 @@ fn with_gaps(bench: &Bench, command: &[&str]) -> anyhow::Result<usize> {
     let mut count = 0;
     for _ in 0..LAUNCHES {
         bench.traced(&[])?.args(command).read()?;
-        count += usize::from(bench.exact_report()?["processes"][0]["gaps"] != serde_json::json!([]));
+        let report = bench.exact_report()?;
+        let gaps = report["processes"][0]["gaps"].as_array().context("the report has no process")?;
+        for gap in gaps {
+            println!("    {}: {}: {}", command[0], gap["kind"], gap["detail"]);
+        }
+        count += usize::from(!gaps.is_empty());
     }
     Ok(count)
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use memtrace_common::{
+    page_rules::PageRules,
     python::{Interpreter, Loaded},
     x86_64::Rule,
 };
@@ -63,6 +64,8 @@ pub enum MapUpdate {
         /// How to find the caller from there.
         rule: Rule,
     },
+    /// The same for most of a page of code.
+    TeachPage(Box<PageRules>),
     /// Take back a rule that only said that the file could not be read.
     ForgetRule {
         /// As it was taught.

@@ -130,6 +130,9 @@ pub trait UnwindTable: Send {
     /// How to find the caller of the instruction at `offset` in the file. `None` if no rule can say that.
     fn rule(&mut self, offset: u64) -> Option<Rule>;
 
+    /// The same for whole ranges among these `offsets`, in order. Some may be left out.
+    fn rules_in(&mut self, offsets: Range<u64>) -> Vec<(Range<u64>, Rule)>;
+
     /// About how much memory it takes.
     fn weight(&self) -> usize;
 }

@@ -28,6 +28,8 @@ const MAX_FROM_ENVIRONMENT: usize = 16;
 
 #[derive(Default)]
 pub struct ExpectedFiles {
+    /// The programs and all their libraries, if the heap is traced.
+    pub at_start: Vec<PathBuf>,
     /// The programs, and those of their libraries that hold allocators.
     pub linked: Vec<PathBuf>,
     /// The libraries that hold allocators, and that they may load later.
@@ -67,6 +69,9 @@ fn search(pid: u32, words: &[OsString], with_heap: bool, survey: &Survey) -> Exp
     let mut run_paths = Vec::new();
     for program in &programs {
         let libraries = linking::libraries(&launch, program, &mut run_paths);
+        if with_heap {
+            add(&mut expected.at_start, [program].into_iter().chain(&libraries).cloned());
+        }
         add(&mut expected.linked, [program.clone()]);
         add(&mut expected.linked, libraries.into_iter().filter(|it| search.has_allocator(it)));
     }

@@ -4,6 +4,7 @@ mod coverage;
 mod info;
 mod mapped;
 mod mappings;
+mod rule_pages;
 mod segments;
 mod table;
 mod used;
@@ -13,6 +14,7 @@ pub use self::{
     coverage::{Allocators, Coverage, Part},
     info::{FileInfo, Python, PythonBuild},
     mapped::MappedFile,
+    rule_pages::rule_pages,
     segments::{Segment, Segments},
     used::UsedFile,
     users::Expected,

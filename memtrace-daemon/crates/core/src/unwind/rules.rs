@@ -9,14 +9,20 @@ use memtrace_common::{
 };
 
 use crate::{
-    FileId,
+    FileId, SECOND,
     effect::{Effects, MapUpdate},
-    file::MappedFile,
+    file::{MappedFile, rule_pages},
     question::{Question, TableRead, UnwindTable},
 };
 
 /// What one entry of [`FileRules::learned`] takes.
 const RULE_WEIGHT: usize = 32;
+
+/// With a rule that it lacks, the kernel is taught those of this many bytes of code around it.
+const STRETCH: u64 = 128 << 10;
+
+/// How soon a miss has a stretch taught again. The kernel may have pushed it out, or the address was not in its ranges.
+const STRETCH_INTERVAL: u64 = SECOND;
 
 enum Table {
     /// It has not been read yet, or was dropped to save memory.
@@ -37,12 +43,28 @@ struct FileRules {
     key: u64,
     /// By offset, with the time at which each was taught under that key.
     learned: HashMap<u64, (Rule, u64)>,
+    /// By offset over [`STRETCH`]: when each was taught under that key.
+    stretches: HashMap<u64, u64>,
 }
 
 impl FileRules {
     fn weight(&self) -> usize {
         let table = if let Table::Loaded(table) = &self.table { table.weight() } else { 0 };
-        table + self.learned.len() * RULE_WEIGHT
+        table + (self.learned.len() + self.stretches.len()) * RULE_WEIGHT
+    }
+
+    /// Teaches the kernel the stretch that holds `offset`, unless that was last done at `unless_since` or later.
+    fn teach_stretch(&mut self, file: &MappedFile, offset: u64, unless_since: u64, now: u64, effects: &mut Effects) {
+        let Table::Loaded(table) = &mut self.table else { return };
+        if self.stretches.get(&(offset / STRETCH)).is_some_and(|&taught| taught >= unless_since) {
+            return;
+        }
+        self.stretches.insert(offset / STRETCH, now);
+        let start = offset - offset % STRETCH;
+        let ranges = table.rules_in(start..start.saturating_add(STRETCH));
+        for page in rule_pages(self.key, |offset| file.is_evaluator(offset), ranges) {
+            effects.update(MapUpdate::TeachPage(page.into()));
+        }
     }
 }
 
@@ -64,10 +86,12 @@ impl Rules {
             last_used: 0,
             key: file.stamp.key(),
             learned: HashMap::new(),
+            stretches: HashMap::new(),
         })
     }
 
-    /// The rule at `offset` in `file`. The kernel is taught it the first time, and again if it has missed it since.
+    /// The rule at `offset` in `file`. The kernel is taught it and its neighbours the first time, and again if it has
+    /// missed it since.
     pub fn learn(
         &mut self,
         file: &Arc<MappedFile>,
@@ -80,6 +104,7 @@ impl Rules {
         if let Some(miss) = miss.filter(|miss| miss.file_key != rules.key) {
             rules.key = miss.file_key;
             rules.learned.clear();
+            rules.stretches.clear();
         }
         let unknown = Rule::new(base::UNKNOWN, 0);
         let rule = match (rules.learned.get(&offset), &mut rules.table) {
@@ -96,6 +121,8 @@ impl Rules {
         let rule = Rule { runs_python: file.is_evaluator(offset), ..rule };
         effects.update(MapUpdate::TeachRule { key: frame_key(rules.key, offset), rule });
         rules.learned.insert(offset, (rule, now));
+        let unless_since = miss.map_or(0, |miss| miss.time.saturating_sub(STRETCH_INTERVAL));
+        rules.teach_stretch(file, offset, unless_since, now, effects);
         Ok(rule)
     }
 

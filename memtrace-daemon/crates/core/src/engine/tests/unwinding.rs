@@ -4,6 +4,7 @@ use bytemuck::{Zeroable, bytes_of};
 use memtrace_common::{
     MAX_FRAMES,
     hash::frame_key,
+    page_rules::page_key,
     record::{Walk, end, kind},
     x86_64::Registers,
 };
@@ -50,6 +51,19 @@ fn a_rule_that_the_kernel_misses_again_is_taught_again() {
     harness.malloc_copied(process, PARSE, 0x10, 100);
     harness.malloc_copied(process, PARSE, 0x20, 100);
     assert_eq!(harness.seen.rules_taught(), [PARSE[0], START, PARSE[0]].map(key));
+}
+
+#[test]
+fn the_code_around_a_missing_rule_is_taught_with_it_and_again_only_after_a_while() {
+    let (mut harness, process) = Harness::with_process();
+    let stretch = Vec::from_iter((0..32).map(|page| page_key(APP.stamp().key(), page << 12)));
+    harness.malloc_copied(process, PARSE, 0x10, 100);
+    harness.malloc_copied(process, RENDER, 0x20, 100);
+    assert_eq!(harness.seen.pages_taught(), stretch);
+
+    harness.wait(2 * SECOND);
+    harness.malloc_copied(process, &[APP.at(0x3000), START], 0x30, 100);
+    assert_eq!(harness.seen.pages_taught(), stretch.repeat(2));
 }
 
 #[test]

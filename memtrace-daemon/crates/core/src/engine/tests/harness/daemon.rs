@@ -59,6 +59,12 @@ impl Seen {
         let key = |update: &_| if let MapUpdate::TeachRule { key, .. } = *update { Some(key) } else { None };
         self.updates.iter().filter_map(key).collect()
     }
+
+    /// The keys of the pages of rules that it has been taught, in order.
+    pub fn pages_taught(&self) -> Vec<u64> {
+        let key = |update: &_| if let MapUpdate::TeachPage(page) = update { Some(page.key) } else { None };
+        self.updates.iter().filter_map(key).collect()
+    }
 }
 
 /// The file that a question is about.
