@@ -306,7 +306,8 @@ impl Interpreter {
     #[inline(always)]
     fn is_lasting(&self, objects: &impl Objects) -> u64 {
         let references = objects.field(0) as u32;
-        let size = self.code_instructions.wrapping_add((objects.field(self.object_type + 8) as u32).wrapping_mul(2));
+        let size =
+            self.code_instructions.wrapping_add((objects.field(self.object_type + 8) as u32).wrapping_mul(2));
         u64::from(self.cframe_frame != ABSENT && (references >= IMMORTAL || size > MAX_POOLED))
     }
 
@@ -424,7 +425,8 @@ mod tests {
     #[test]
     fn only_a_static_or_large_code_object_is_lasting() {
         let is_lasting = |cframe_frame, references, instructions| {
-            let layout = Interpreter { cframe_frame, object_type: 8, code_instructions: 184, ..Interpreter::zeroed() };
+            let layout =
+                Interpreter { cframe_frame, object_type: 8, code_instructions: 184, ..Interpreter::zeroed() };
             layout.is_lasting(&Words(vec![(CODE, references), (CODE + 16, instructions)], CODE))
         };
         assert_eq!([is_lasting(8, 2, 164), is_lasting(8, 2, 165), is_lasting(8, 999_999_999, 3)], [0, 1, 1]);

@@ -216,3 +216,15 @@ fn a_busy_new_call_site_has_whole_stacks_while_the_daemon_is_held_up() {
     let report = daemon.snapshot();
     assert_eq!((report.by("batch").live_count, report.gap_kinds()), (1000, vec!["attached_late"]));
 }
+
+#[test]
+fn a_launched_program_has_whole_stacks_although_the_daemon_never_runs_meanwhile() {
+    let sandbox = need!(Sandbox::new());
+    let program = sandbox.program("batches");
+    // The ring has room for these 5,000 calls, and not for copies of their stacks.
+    let script = "kill -STOP $PPID; echo aaaaa | $0; kill -CONT $PPID";
+    succeed(&mut sandbox.traced(&["--ring-size=1m"], &["sh", "-c", script, &program]));
+    let report = sandbox.report();
+    let process = report.processes.iter().find(|process| process.command[0] == program).unwrap();
+    assert!(process.by("batch").live_count == 5000 && process.gaps.is_empty(), "{:?}", process.gaps);
+}

@@ -100,6 +100,26 @@ def in_thread(barrier):
     barrier.wait()
 
 
+def renamed_elsewhere(template):
+    """Runs code objects that another thread frees and makes, so that this one calls no malloc between them."""
+    box = []
+    made, used = threading.Lock(), threading.Lock()
+    made.acquire()
+
+    def make():
+        for n in range(50):
+            used.acquire()
+            box.clear()
+            box.append(template.replace(co_name=f"other_{n:02}"))
+            made.release()
+
+    threading.Thread(target=make).start()
+    for _ in range(50):
+        made.acquire()
+        exec(box[0], {"mark": mark})
+        used.release()
+
+
 class Name(str):
     pass
 
@@ -145,6 +165,11 @@ def main(folder):
         marshal.dumps(compile("a = 1\n" * 700 + "\n" * n + "mark()", "long.py", "exec")) for n in range(5)
     ]:
         exec(marshal.loads(dump), {"mark": mark})
+    # A small code object doesn't come from malloc, and a large one does.
+    for template in [compile("a = 1\n" * lines + "mark()", "template.py", "exec") for lines in (0, 700)]:
+        for n in range(50):
+            exec(template.replace(co_name=f"own_{n:02}"), {"mark": mark})
+        renamed_elsewhere(template)
     exec(compile("mark()", "", "exec").replace(co_filename=Name("subclass.py")))
     exec(compile("mark()", "long" * 400 + ".py", "exec"))
 

@@ -32,7 +32,10 @@ pub fn begin(members: &Membership, paths: Vec<PathBuf>, group: Group) -> impl Fn
         for (len, open) in by_size {
             let Some(left) = room.checked_sub(len) else { break };
             room = left;
-            open.read(unwind::all_rules).unwrap_or_default().iter().for_each(|page| maps.add_page_rules(page));
+            open.read(unwind::all_rules)
+                .unwrap_or_default()
+                .iter()
+                .for_each(|page| maps.add_page_rules(page));
         }
     };
     let (done, is_done) = mpsc::channel();

@@ -3,8 +3,8 @@
 use std::{fs::File, ops::Range};
 
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, FrameDescriptionEntry, LittleEndian,
-    UnwindContext, UnwindSection,
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, FrameDescriptionEntry,
+    LittleEndian, UnwindContext, UnwindSection,
 };
 use memtrace_common::x86_64::{Rule, base};
 use memtrace_core::{file::Segments, question};
@@ -91,7 +91,11 @@ impl UnwindTable {
 
     /// The rules of the code at these `offsets`, by range and in order. Those that are not plain are left out, and so
     /// are those beyond the first segment that the offsets meet.
-    pub fn rules_in(&self, offsets: Range<u64>, context: &mut UnwindContext<usize>) -> Vec<(Range<u64>, Rule)> {
+    pub fn rules_in(
+        &self,
+        offsets: Range<u64>,
+        context: &mut UnwindContext<usize>,
+    ) -> Vec<(Range<u64>, Rule)> {
         let mut found: Vec<(Range<u64>, Rule)> = Vec::new();
         let is_met = |(code, first): &(Range<u64>, u64)| {
             let end = first.checked_add(code.end - code.start);
@@ -126,7 +130,9 @@ impl UnwindTable {
                 wanted.start = range.end;
                 let Some(rule) = x86_64::rule(row, &section, range.start) else { continue };
                 match found.last_mut() {
-                    Some((last, same)) if *same == rule && range.start > start && last.end == offset_of(range.start) => {
+                    Some((last, same))
+                        if *same == rule && range.start > start && last.end == offset_of(range.start) =>
+                    {
                         last.end = offset_of(range.end)
                     }
                     _ => found.push((offset_of(range.start)..offset_of(range.end), rule)),
@@ -145,14 +151,18 @@ impl UnwindTable {
                 let (start, entry) = table.iter(&self.bases).nth(index).ok()??;
                 Some((start.direct().ok()?, table.pointer_to_offset(entry).ok()?))
             }
-            Index::Ours(functions) => functions.get(index).map(|&(start, entry)| (start, EhFrameOffset(entry))),
+            Index::Ours(functions) => {
+                functions.get(index).map(|&(start, entry)| (start, EhFrameOffset(entry)))
+            }
         }
     }
 
     /// The place in the index of the last function that starts at `address` or before, or else 0.
     fn first_function(&self, address: u64) -> usize {
         let starts_by = |index| self.function(index).is_some_and(|(start, _)| start <= address);
-        (0..u32::BITS).rev().fold(0, |index, bit| if starts_by(index | 1 << bit) { index | 1 << bit } else { index })
+        (0..u32::BITS)
+            .rev()
+            .fold(0, |index, bit| if starts_by(index | 1 << bit) { index | 1 << bit } else { index })
     }
 
     /// Makes it the engine's.
@@ -257,7 +267,10 @@ mod tests {
         assert!(ranges.is_sorted_by(|(one, _), (next, _)| one.end <= next.start));
         for (range, rule) in &ranges {
             assert!(offsets.start <= range.start && range.end <= offsets.end);
-            assert_eq!([range.start, range.end - 1].map(|offset| table.rule(offset, context)), [Some(*rule); 2]);
+            assert_eq!(
+                [range.start, range.end - 1].map(|offset| table.rule(offset, context)),
+                [Some(*rule); 2]
+            );
         }
         assert!(ranges.iter().map(|(range, _)| range.end - range.start).sum::<u64>() > 200 << 10);
     }

@@ -63,8 +63,16 @@ fn identify_anew(thread: &mut Thread, interpreter: &Interpreter) -> bool {
     let Code { address, first_traceable, copies, .. } = state.cursor.code;
     let walk = state.buffer.walk;
     let lines = [state.long_table, state.hash];
-    *state.buffer.cache_entry(address) =
-        CachedCode { address, walk, id: state.code_id, first_traceable, copies, version: 0, is_lasting: 0, lines };
+    *state.buffer.cache_entry(address) = CachedCode {
+        address,
+        walk,
+        id: state.code_id,
+        first_traceable,
+        copies,
+        version: 0,
+        is_lasting: 0,
+        lines,
+    };
     if !send_once(context) {
         return false;
     }

@@ -70,7 +70,8 @@ impl Buffer {
     #[inline(always)]
     pub fn cache_entry(&mut self, address: u64) -> &mut CachedCode {
         let [first, second] = &mut self.code_cache[cache_index(address)];
-        let takes_first = first.address == address || (second.address != address && first.walk <= second.walk);
+        let takes_first =
+            first.address == address || (second.address != address && first.walk <= second.walk);
         if takes_first { first } else { second }
     }
 
@@ -82,7 +83,8 @@ impl Buffer {
     /// The id of `code`, if this walk has identified it, or the last one has and it must be the same object.
     #[inline(always)]
     pub fn identified(&mut self, code: &Code) -> Option<u64> {
-        let known = self.code_cache[cache_index(code.address)].iter_mut().find(|it| it.address == code.address)?;
+        let known =
+            self.code_cache[cache_index(code.address)].iter_mut().find(|it| it.address == code.address)?;
         let is_same = known.is_lasting != 0 || (known.version != 0 && known.version == code.version);
         if known.walk != self.walk && !(known.walk == self.reliable_walk && is_same) {
             return None;

@@ -14,7 +14,11 @@ const PAGE: u64 = PAGE_SIZE as u64;
 /// offset is in a Python evaluator.
 ///
 /// A page with too many keeps the longest. The short ones are the steps of prologues and epilogues, which make no calls.
-pub fn rule_pages(file_key: u64, is_evaluator: impl Fn(u64) -> bool, ranges: impl IntoIterator<Item = (Range<u64>, Rule)>) -> Vec<PageRules> {
+pub fn rule_pages(
+    file_key: u64,
+    is_evaluator: impl Fn(u64) -> bool,
+    ranges: impl IntoIterator<Item = (Range<u64>, Rule)>,
+) -> Vec<PageRules> {
     let mut pieces = Vec::new();
     for (Range { mut start, end }, rule) in ranges {
         let rule = Rule { runs_python: is_evaluator(start), ..rule };
@@ -50,7 +54,10 @@ mod tests {
     #[test]
     fn a_long_function_is_in_each_of_its_pages() {
         let pages = rule_pages(7, |_| false, [(4000..4001, PUSH), (4001..9000, BODY)]);
-        assert_eq!(Vec::from_iter(pages.iter().map(|page| page.key)), [0, PAGE, 2 * PAGE].map(|at| page_key(7, at)));
+        assert_eq!(
+            Vec::from_iter(pages.iter().map(|page| page.key)),
+            [0, PAGE, 2 * PAGE].map(|at| page_key(7, at))
+        );
         let find = |offset: u64| pages[(offset / PAGE) as usize].find(offset).map(Rule::from_bits);
         assert_eq!([3999, 4000, 9000].map(find), [None, Some(PUSH), None]);
         assert_eq!([4001, 4095, 4096, 8192, 8999].map(find), [Some(BODY); 5]);
@@ -58,7 +65,8 @@ mod tests {
 
     #[test]
     fn a_range_is_all_in_the_evaluator_or_all_outside_it() {
-        let pages = rule_pages(7, |offset| offset < 150, [(0..100, BODY), (100..200, BODY), (200..300, BODY)]);
+        let pages =
+            rule_pages(7, |offset| offset < 150, [(0..100, BODY), (100..200, BODY), (200..300, BODY)]);
         let runs_python = |offset| pages[0].find(offset).map(|bits| Rule::from_bits(bits).runs_python);
         assert_eq!([50, 120, 250].map(runs_python), [Some(true), None, Some(false)]);
     }
@@ -66,7 +74,11 @@ mod tests {
     #[test]
     fn a_crowded_page_keeps_its_longest_ranges() {
         let starts = (0..PAGE).step_by(64);
-        let pages = rule_pages(7, |_| false, starts.clone().flat_map(|at| [(at..at + 2, PUSH), (at + 2..at + 60, BODY)]));
+        let pages = rule_pages(
+            7,
+            |_| false,
+            starts.clone().flat_map(|at| [(at..at + 2, PUSH), (at + 2..at + 60, BODY)]),
+        );
         let find = |offset| pages[0].find(offset).map(Rule::from_bits);
         assert!(starts.into_iter().all(|at| find(at).is_none() && find(at + 30) == Some(BODY)));
     }

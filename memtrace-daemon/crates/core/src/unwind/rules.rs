@@ -54,7 +54,14 @@ impl FileRules {
     }
 
     /// Teaches the kernel the stretch that holds `offset`, unless that was last done at `unless_since` or later.
-    fn teach_stretch(&mut self, file: &MappedFile, offset: u64, unless_since: u64, now: u64, effects: &mut Effects) {
+    fn teach_stretch(
+        &mut self,
+        file: &MappedFile,
+        offset: u64,
+        unless_since: u64,
+        now: u64,
+        effects: &mut Effects,
+    ) {
         let Table::Loaded(table) = &mut self.table else { return };
         if self.stretches.get(&(offset / STRETCH)).is_some_and(|&taught| taught >= unless_since) {
             return;

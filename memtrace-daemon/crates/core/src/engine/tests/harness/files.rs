@@ -124,7 +124,8 @@ impl UnwindTable for Table {
     }
 
     fn rules_in(&mut self, offsets: Range<u64>) -> Vec<(Range<u64>, Rule)> {
-        let clipped = [0..0x100, 0x100..NO_RULE].map(|it| it.start.max(offsets.start)..it.end.min(offsets.end));
+        let clipped =
+            [0..0x100, 0x100..NO_RULE].map(|it| it.start.max(offsets.start)..it.end.min(offsets.end));
         let ranges = clipped.into_iter().filter(|range| !range.is_empty());
         ranges.filter_map(|range| Some((range.clone(), self.rule(range.start)?))).collect()
     }
