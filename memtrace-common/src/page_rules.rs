@@ -3,6 +3,8 @@
 //! A large library's constructors have hundreds of thousands of call sites that each run once. So the kernel has to know
 //! a site's rule before it first meets the site.
 
+use core::{hint::black_box, ops::Range};
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::{PAGE_SIZE, hash::frame_key, x86_64::Rule};
@@ -29,7 +31,7 @@ pub struct PageRules {
 
 impl PageRules {
     /// Takes the first [`MAX_RANGES`] of `ranges`, which must be in order and lie in one page.
-    pub fn new(key: u64, ranges: impl IntoIterator<Item = (core::ops::Range<u64>, Rule)>) -> Self {
+    pub fn new(key: u64, ranges: impl IntoIterator<Item = (Range<u64>, Rule)>) -> Self {
         let mut page = Self { key, bounds: [[PAGE_SIZE as u16; 2]; MAX_RANGES], rules: [0; MAX_RANGES] };
         for (index, (range, rule)) in ranges.into_iter().take(MAX_RANGES).enumerate() {
             let start = range.start % PAGE_SIZE as u64;
@@ -43,16 +45,18 @@ impl PageRules {
     #[inline(always)]
     pub fn find(&self, file_offset: u64) -> Option<u64> {
         let offset = file_offset % PAGE_SIZE as u64;
+        // 6.1's verifier forgets the bound of a value that is spilled to the stack.
+        let bounded = |index: usize| black_box(index) % MAX_RANGES;
         let mut index = 0;
         let mut step = MAX_RANGES / 2;
         while step != 0 {
+            let start = u64::from(self.bounds[bounded(index + step)][0]);
             // With no branch, since the verifier would follow each way through the search.
-            let start = u64::from(self.bounds[(index + step) % MAX_RANGES][0]);
-            index += step & core::hint::black_box(start.wrapping_sub(offset + 1) >> 32) as usize;
+            index += step & black_box(start.wrapping_sub(offset + 1) >> 32) as usize;
             step /= 2;
         }
-        let [start, end] = self.bounds[index % MAX_RANGES].map(u64::from);
-        (start..end).contains(&offset).then(|| self.rules[index % MAX_RANGES])
+        let [start, end] = self.bounds[bounded(index)].map(u64::from);
+        (start..end).contains(&offset).then(|| self.rules[bounded(index)])
     }
 }
 
