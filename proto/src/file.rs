@@ -1,6 +1,7 @@
 //! Reading and writing a snapshot file.
 //!
 //! A file has a magic word, a version, and the snapshot in pieces, each with its length and a running checksum.
+//! In version 1 a piece is a [`Snapshot`]. In version 2 it is compressed, and has the stacks as a tree.
 //! docs/snapshots.md gives the layout. Files of every earlier version must stay readable.
 
 use std::{
@@ -11,10 +12,16 @@ use std::{
 
 use prost::Message;
 
-use crate::Snapshot;
+use crate::{
+    Packed, Snapshot,
+    packed::Compressed,
+    validate::{Bounds, check_header},
+};
 
 const MAGIC: &[u8; 8] = b"MEMTRACE";
-const VERSION: u32 = 1;
+
+/// The version of the format that is written, and the newest that is read.
+pub const VERSION: u32 = 2;
 
 /// Pieces are about 1 MiB. A length beyond this is damage, and is not worth allocating for.
 const MAX_PIECE_BYTES: u32 = 64 << 20;
@@ -57,11 +64,16 @@ pub struct ReadError {
 
 /// Writes the snapshot in the current version of the format.
 pub fn write(snapshot: Snapshot, out: &mut dyn Write) -> io::Result<()> {
+    write_packed(&snapshot.into(), out)
+}
+
+/// The same for one that is packed already.
+pub fn write_packed(snapshot: &Packed, out: &mut dyn Write) -> io::Result<()> {
     out.write_all(MAGIC)?;
     out.write_all(&VERSION.to_le_bytes())?;
     let mut checksum = crc32fast::Hasher::new();
     // An empty piece marks the end.
-    for piece in snapshot.into_pieces().map(|piece| piece.encode_to_vec()).chain([Vec::new()]) {
+    for piece in snapshot.file_pieces().chain([Vec::new().into()]) {
         checksum.update(&piece);
         out.write_all(&(piece.len() as u32).to_le_bytes())?;
         out.write_all(&checksum.clone().finalize().to_le_bytes())?;
@@ -72,7 +84,30 @@ pub fn write(snapshot: Snapshot, out: &mut dyn Write) -> io::Result<()> {
 
 /// Reads a file of any version so far. The snapshot has passed [`Snapshot::validate`].
 pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
-    let read = File::open(path).map_err(Fault::Io).and_then(|file| read_from(&mut BufReader::new(file)));
+    open(path, read_from)
+}
+
+/// The same, but it stays packed.
+pub fn read_packed(path: &Path) -> Result<Packed, ReadError> {
+    open(path, read_packed_from)
+}
+
+/// As [`read`], from the bytes that a daemon has sent in [`Snapshot::file`].
+pub fn decode(mut bytes: &[u8]) -> Result<Snapshot, ReadError> {
+    read_from(&mut bytes).map_err(in_reply)
+}
+
+/// The same, but it stays packed.
+pub fn decode_packed(mut bytes: &[u8]) -> Result<Packed, ReadError> {
+    read_packed_from(&mut bytes).map_err(in_reply)
+}
+
+fn in_reply(fault: Fault) -> ReadError {
+    ReadError { path: "the daemon's snapshot".into(), fault }
+}
+
+fn open<T>(path: &Path, read: fn(&mut dyn Read) -> Result<T, Fault>) -> Result<T, ReadError> {
+    let read = File::open(path).map_err(Fault::Io).and_then(|file| read(&mut BufReader::new(file)));
     read.map_err(|fault| ReadError { path: path.into(), fault })
 }
 
@@ -83,17 +118,49 @@ fn read_u32(input: &mut dyn Read) -> io::Result<u32> {
 }
 
 fn read_from(input: &mut dyn Read) -> Result<Snapshot, Fault> {
+    let version = read_version(input)?;
+    read_snapshot(version, input)
+}
+
+fn read_snapshot(version: u32, input: &mut dyn Read) -> Result<Snapshot, Fault> {
+    let mut snapshot = Snapshot::default();
+    read_pieces(input, |piece| match version {
+        1 => snapshot.merge(&*piece).map_err(|_| "a piece can't be decoded"),
+        _ => Compressed::read(piece)?.1.append_to(&mut snapshot),
+    })?;
+    snapshot.validate().map_err(Fault::Damaged)?;
+    Ok(snapshot)
+}
+
+fn read_packed_from(input: &mut dyn Read) -> Result<Packed, Fault> {
+    if let older @ ..VERSION = read_version(input)? {
+        return read_snapshot(older, input).map(Packed::from);
+    }
+    let mut packed = Packed::default();
+    let mut bounds = Bounds::default();
+    read_pieces(input, |piece| packed.add_piece(piece, &mut bounds))?;
+    check_header(packed.info.as_ref()).map_err(Fault::Damaged)?;
+    Ok(packed)
+}
+
+fn read_version(input: &mut dyn Read) -> Result<u32, Fault> {
     let mut magic = Vec::new();
     input.take(MAGIC.len() as u64).read_to_end(&mut magic)?;
     if magic != MAGIC {
         return Err(Fault::NotASnapshot);
     }
     match read_u32(input)? {
-        VERSION => {}
-        0 => return Err(Fault::Damaged("its version is 0")),
-        newer => return Err(Fault::Newer(newer)),
+        0 => Err(Fault::Damaged("its version is 0")),
+        known @ ..=VERSION => Ok(known),
+        newer => Err(Fault::Newer(newer)),
     }
-    let mut snapshot = Snapshot::default();
+}
+
+/// Passes on each piece whose checksum is right, up to the end of the file.
+fn read_pieces(
+    input: &mut dyn Read,
+    mut take: impl FnMut(Vec<u8>) -> Result<(), &'static str>,
+) -> Result<(), Fault> {
     let mut checksum = crc32fast::Hasher::new();
     loop {
         let len = read_u32(input)?;
@@ -110,13 +177,12 @@ fn read_from(input: &mut dyn Read) -> Result<Snapshot, Fault> {
         if len == 0 {
             break;
         }
-        snapshot.merge(&*piece).map_err(|_| Fault::Damaged("a piece can't be decoded"))?;
+        take(piece).map_err(Fault::Damaged)?;
     }
     if input.read(&mut [0])? != 0 {
         return Err(Fault::Damaged("something follows its end"));
     }
-    snapshot.validate().map_err(Fault::Damaged)?;
-    Ok(snapshot)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -135,25 +201,55 @@ mod tests {
         assert_eq!(read_from(&mut &*bytes(sample())).unwrap(), sample());
     }
 
-    #[test]
-    fn a_file_of_version_1_still_opens() {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats/v1.memtrace");
-        let snapshot = read(&path).unwrap();
-        let is_the_leak = |frame: &&crate::Frame| frame.function.as_deref() == Some("open_session");
-        assert_eq!(snapshot.processes.len(), 4);
-        assert!(snapshot.frames.iter().filter(is_the_leak).any(|frame| frame.line == Some(18)));
+    fn kept(version: u32) -> PathBuf {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tests/formats/v{version}.memtrace"))
+    }
+
+    fn is_damaged(bytes: &[u8]) -> bool {
+        matches!(
+            (read_from(&mut &*bytes), read_packed_from(&mut &*bytes)),
+            (Err(Fault::Damaged(_)), Err(Fault::Damaged(_)))
+        )
     }
 
     #[test]
-    fn every_cut_and_every_changed_byte_is_noticed() {
+    fn a_file_of_version_1_still_opens() {
+        let snapshot = read(&kept(1)).unwrap();
+        let is_the_leak = |frame: &&crate::Frame| frame.function.as_deref() == Some("open_session");
+        assert_eq!(snapshot.processes.len(), 4);
+        assert!(snapshot.frames.iter().filter(is_the_leak).any(|frame| frame.line == Some(18)));
+        assert_eq!(read_packed(&kept(1)).unwrap().unpack(), snapshot);
+    }
+
+    #[test]
+    fn a_file_of_version_2_still_opens_and_holds_what_that_of_version_1_does() {
+        assert_eq!(std::fs::read(kept(2)).unwrap()[..12], *b"MEMTRACE\x02\0\0\0");
+        assert_eq!(read(&kept(2)).unwrap(), read(&kept(1)).unwrap());
+        assert_eq!(read_packed(&kept(2)).unwrap().unpack(), read(&kept(1)).unwrap());
+    }
+
+    #[test]
+    fn every_cut_and_every_changed_bit_is_noticed() {
         let whole = bytes(sample());
+        let is_refused = |bytes: &[u8]| decode(bytes).is_err() && decode_packed(bytes).is_err();
         for at in 0..whole.len() {
-            assert!(read_from(&mut &whole[..at]).is_err(), "cut at {at}");
-            let mut changed = whole.clone();
-            changed[at] ^= 0x40;
-            assert!(read_from(&mut &*changed).is_err(), "changed at {at}");
+            assert!(is_refused(&whole[..at]), "cut at {at}");
+            for bit in 0..8 {
+                let mut changed = whole.clone();
+                changed[at] ^= 1 << bit;
+                assert!(is_refused(&changed), "changed at {at}");
+            }
         }
-        assert!(matches!(read_from(&mut &*whole.repeat(2)), Err(Fault::Damaged(_))));
+        assert!(is_damaged(&whole.repeat(2)));
+    }
+
+    #[test]
+    fn neither_version_passes_for_the_other() {
+        for (version, other) in [(1, 2), (2, 1)] {
+            let mut changed = std::fs::read(kept(version)).unwrap();
+            changed[MAGIC.len()] = other;
+            assert!(is_damaged(&changed));
+        }
     }
 
     #[test]
@@ -167,7 +263,7 @@ mod tests {
         for fault in faults {
             let mut snapshot = sample();
             fault(&mut snapshot);
-            assert!(matches!(read_from(&mut &*bytes(snapshot)), Err(Fault::Damaged(_))));
+            assert!(is_damaged(&bytes(snapshot)));
         }
     }
 

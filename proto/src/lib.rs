@@ -1,16 +1,21 @@
 //! The package `memtrace.v1`: memtraced's gRPC service, and the messages that a snapshot is made of.
 //!
-//! [`file`](mod@file) reads and writes a [`Snapshot`] as a `.memtrace` file.
+//! [`file`](mod@file) reads and writes a [`Snapshot`] as a `.memtrace` file. A [`Packed`] is a snapshot that is
+//! still compressed as that file has it.
 #![expect(clippy::allow_attributes_without_reason, reason = "tonic generates some")]
 
 pub mod file;
 mod heap_mode;
+mod packed;
 mod pieces;
 #[doc(hidden)]
 pub mod sample;
 mod validate;
 
-pub use self::heap_mode::HeapMode;
+pub use self::{
+    heap_mode::HeapMode,
+    packed::{Packed, Packer},
+};
 
 tonic::include_proto!("memtrace.v1");
 

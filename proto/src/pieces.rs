@@ -7,7 +7,7 @@ use prost::Message;
 use crate::Snapshot;
 
 /// A piece is closed once it has this many bytes: a quarter of what a client accepts by default.
-const PIECE_SIZE: usize = 1 << 20;
+pub(crate) const PIECE_SIZE: usize = 1 << 20;
 
 /// Moves items from `rest` to `piece` until that is full. `size` has the bytes of the piece so far.
 fn fill<T: Message>(piece: &mut Vec<T>, rest: &mut vec::IntoIter<T>, size: &mut usize) {
@@ -29,6 +29,7 @@ impl Snapshot {
         let mut stacks = self.stacks.into_iter();
         let mut usages = self.usages.into_iter();
         let mut details = self.details.into_iter();
+        let mut file = self.file.into_iter();
         iter::from_fn(move || {
             let mut piece = Self { info: info.take(), ..Self::default() };
             let mut size = 0;
@@ -37,6 +38,7 @@ impl Snapshot {
             fill(&mut piece.stacks, &mut stacks, &mut size);
             fill(&mut piece.usages, &mut usages, &mut size);
             fill(&mut piece.details, &mut details, &mut size);
+            fill(&mut piece.file, &mut file, &mut size);
             (size > 0 || piece.info.is_some()).then_some(piece)
         })
     }
@@ -49,6 +51,7 @@ impl Snapshot {
         self.stacks.append(&mut piece.stacks);
         self.usages.append(&mut piece.usages);
         self.details.append(&mut piece.details);
+        self.file.append(&mut piece.file);
     }
 }
 

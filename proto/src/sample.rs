@@ -78,6 +78,7 @@ pub fn sample() -> Snapshot {
         ],
         details: Vec::new(),
         usages: vec![usage(0, 0, 1024), usage(1, 1, 1 << 20), usage(1, 2, 2 << 20)],
+        file: Vec::new(),
     }
 }
 

@@ -125,7 +125,7 @@ fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
     let sink = state_dir.map(|folder| {
-        Arc::new(move |events: &[_], snapshot| folder.save_incident(events, snapshot)) as SnapshotSink
+        Arc::new(move |events: &[_], snapshot: &_| folder.save_incident(events, snapshot)) as SnapshotSink
     });
     Tracer::start(Settings {
         heap: args.heap.unwrap_or(if args.all { HeapMode::Off } else { HeapMode::Exact }),
@@ -215,12 +215,12 @@ fn shut_down(
         if has_failed && let Some(state_dir) = state_dir {
             let already_taken = ending.as_ref().ok().and_then(|(_, snapshot)| snapshot.clone());
             if let Some(snapshot) = already_taken.or_else(|| take_snapshot().ok()) {
-                state_dir.save_after_failure(snapshot);
+                state_dir.save_after_failure(&snapshot);
             }
         }
         let (status, snapshot) = ending?;
         let is_saved = snapshot
-            .is_none_or(|snapshot| command::conclude(snapshot, status.is_some(), output, Format::Snapshot));
+            .is_none_or(|snapshot| command::conclude(&snapshot, status.is_some(), output, Format::Snapshot));
         Ok(command::final_status(status.unwrap_or_default(), is_saved && !has_failed))
     })
 }

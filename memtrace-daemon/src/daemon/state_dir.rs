@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::Context;
-use memtrace_proto::{Event, SavedSnapshot, Snapshot};
+use memtrace_proto::{Event, Packed, SavedSnapshot};
 use memtrace_report::event;
 use prost::Message;
 use regex_lite::Regex;
@@ -110,7 +110,7 @@ impl StateDir {
     }
 
     /// Saves the snapshot of an incident, named after the gravest of its `events`. Returns that name, or logs the error.
-    pub fn save_incident(&self, events: &[Event], snapshot: Snapshot) -> Option<String> {
+    pub fn save_incident(&self, events: &[Event], snapshot: &Packed) -> Option<String> {
         // A kill matters more than the threshold that was passed on the way to it.
         let first = events.iter().min_by_key(|it| it.kind() == memtrace_proto::event::Kind::RssThreshold)?;
         let time = event::time(first).replace(['-', ':'], "");
@@ -120,20 +120,20 @@ impl StateDir {
     }
 
     /// Saves the last snapshot of a daemon that has failed.
-    pub fn save_after_failure(&self, snapshot: Snapshot) -> Option<String> {
+    pub fn save_after_failure(&self, snapshot: &Packed) -> Option<String> {
         let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");
         self.save(format!("{time}-daemon_failed-{}", std::process::id()), &[], snapshot)
     }
 
-    fn save(&self, name: String, events: &[Event], snapshot: Snapshot) -> Option<String> {
+    fn save(&self, name: String, events: &[Event], snapshot: &Packed) -> Option<String> {
         let named = |event: &Event| Event { saved_snapshot: name.clone(), ..event.clone() };
         let summary = SavedSnapshot {
             events: events.iter().take(MAX_EVENTS).map(named).collect(),
             ..Default::default()
         };
-        let saved = self
-            .write(&name, EVENTS, |out| out.write_all(&summary.encode_to_vec()))
-            .and_then(|()| self.write(&name, SNAPSHOT, |out| memtrace_proto::file::write(snapshot, out)));
+        let saved = self.write(&name, EVENTS, |out| out.write_all(&summary.encode_to_vec())).and_then(|()| {
+            self.write(&name, SNAPSHOT, |out| memtrace_proto::file::write_packed(snapshot, out))
+        });
         if let Err(error) = saved {
             tracing::error!("can't save a snapshot in {}: {error}", self.folder.display());
             self.failures.fetch_add(1, Ordering::Relaxed);
@@ -225,7 +225,7 @@ mod tests {
         let process = Some(Process { pid: 7, ..Process::default() });
         let event =
             Event { kind: kind.into(), time_unix_ns: second * 1_000_000_000, process, ..Event::default() };
-        state_dir.save_incident(&[event], memtrace_proto::sample::hostile())
+        state_dir.save_incident(&[event], &memtrace_proto::sample::hostile().into())
     }
 
     fn seconds(state_dir: &StateDir) -> Vec<u64> {

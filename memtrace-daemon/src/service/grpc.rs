@@ -7,8 +7,8 @@ use memtrace_core::{HeapMode, TreeId};
 use memtrace_proto::{
     DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
     GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest, ListProcessesRequest,
-    ListSavedSnapshotsRequest, SavedSnapshot, Snapshot, UnfollowRequest, UnfollowResponse,
-    WatchEventsRequest, event, memtrace_server::Memtrace,
+    ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot, UnfollowRequest, UnfollowResponse,
+    WatchEventsRequest, event, file, memtrace_server::Memtrace,
 };
 use memtrace_report::{self as report, Format, Selection};
 use tokio_stream::{
@@ -20,7 +20,7 @@ use tonic::{Code, Request, Response, Status};
 use super::{
     State,
     access::Caller,
-    outbox::{self, Pieces},
+    outbox::{self, Pieces, Unread},
     saved::SavedSnapshots,
 };
 use crate::{
@@ -41,6 +41,18 @@ fn unpack<T>(request: Request<T>) -> Result<(Caller, T), Status> {
     Ok((caller, request.into_inner()))
 }
 
+/// The reply with a snapshot, for a client that reads files up to `file_version`.
+fn pieces_of(snapshot: Packed, file_version: u32) -> Result<Unread<Snapshot>, Status> {
+    if file_version < file::VERSION {
+        let size = snapshot.processes.iter().map(outbox::memory_size).sum::<usize>()
+            + snapshot.streaming_size() as usize;
+        return Ok(Unread::lazy(snapshot.into_pieces(), size));
+    }
+    let mut bytes = Vec::new();
+    file::write_packed(&snapshot, &mut bytes)?;
+    Ok(Vec::from_iter(Snapshot { file: outbox::chunks(&bytes), ..Snapshot::default() }.into_pieces()).into())
+}
+
 impl Service {
     /// Replies with the result of `work`, which may block. It gets the user to whom the caller is confined.
     async fn run<T: Send + 'static, E: Into<Status>>(
@@ -58,12 +70,11 @@ impl Service {
         &self,
         caller: &Caller,
         pids: Vec<u32>,
-        take: impl FnOnce(&Tracer, Query) -> Result<Snapshot, SnapshotError> + Send + 'static,
+        take: impl FnOnce(&Tracer, Query) -> Result<Unread<Snapshot>, Status> + Send + 'static,
     ) -> Reply<Pieces<Snapshot>> {
         let tracer = self.0.tracer.clone();
         let query = Query { pids, viewer: caller.user() };
-        let make = move || Ok(take(&tracer, query)?.into_pieces().collect());
-        self.0.outboxes.send(caller, make).await.map(Response::new)
+        self.0.outboxes.send(caller, move || take(&tracer, query)).await.map(Response::new)
     }
 
     fn saved(&self, caller: &Caller) -> Result<Arc<dyn SavedSnapshots>, Status> {
@@ -87,14 +98,20 @@ impl Memtrace for Service {
     type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<Event, Status>> + Send>>;
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, GetSnapshotRequest { pids, tree_id }) = unpack(request)?;
+        let (caller, GetSnapshotRequest { pids, tree_id, file_version }) = unpack(request)?;
         let subset = if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) };
-        self.snapshot(&caller, pids, move |tracer, query| tracer.snapshot(query, subset)).await
+        self.snapshot(&caller, pids, move |tracer, query| {
+            pieces_of(tracer.snapshot(query, subset)?, file_version)
+        })
+        .await
     }
 
     async fn list_processes(&self, request: Request<ListProcessesRequest>) -> Reply<Pieces<Snapshot>> {
         let (caller, ListProcessesRequest { pids }) = unpack(request)?;
-        self.snapshot(&caller, pids, |tracer, query| tracer.listing(query)).await
+        self.snapshot(&caller, pids, |tracer, query| {
+            Ok(Vec::from_iter(tracer.listing(query)?.into_pieces()).into())
+        })
+        .await
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
@@ -108,14 +125,18 @@ impl Memtrace for Service {
         let tracer = self.0.tracer.clone();
         let query = Query { pids, viewer: caller.user() };
         let export = move || {
-            let mut snapshot = tracer.snapshot(query, Subset::All)?;
-            let selection = Selection::default();
             let mut bytes = Vec::new();
-            selection
-                .apply(&mut snapshot, format)
-                .map_err(|error| Status::failed_precondition(error.to_string()))?;
-            report::write(snapshot, format, &selection, &mut bytes)?;
-            Ok(outbox::chunks(&bytes).into_iter().map(|data| ExportResponse { data }).collect())
+            if format == Format::Snapshot {
+                file::write_packed(&tracer.snapshot(query, Subset::All)?, &mut bytes)?;
+            } else {
+                let mut snapshot = tracer.flat_snapshot(query, Subset::All)?;
+                let selection = Selection::default();
+                selection
+                    .apply(&mut snapshot, format)
+                    .map_err(|error| Status::failed_precondition(error.to_string()))?;
+                report::write(snapshot, format, &selection, &mut bytes)?;
+            }
+            Ok(Vec::from_iter(outbox::chunks(&bytes).into_iter().map(|data| ExportResponse { data })))
         };
         self.0.outboxes.send(&caller, export).await.map(Response::new)
     }
@@ -130,14 +151,14 @@ impl Memtrace for Service {
     }
 
     async fn get_saved_snapshot(&self, request: Request<GetSavedSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, GetSavedSnapshotRequest { name }) = unpack(request)?;
+        let (caller, GetSavedSnapshotRequest { name, file_version }) = unpack(request)?;
         let saved = self.saved(&caller)?;
         let read = move || {
             let missing = || {
                 Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"))
             };
-            let snapshot = memtrace_proto::file::read(&saved.find(&name).ok_or_else(missing)?);
-            Ok(snapshot.map_err(|error| Status::data_loss(error.to_string()))?.into_pieces().collect())
+            let snapshot = file::read_packed(&saved.find(&name).ok_or_else(missing)?);
+            pieces_of(snapshot.map_err(|error| Status::data_loss(error.to_string()))?, file_version)
         };
         self.0.outboxes.send(&caller, read).await.map(Response::new)
     }

@@ -4,7 +4,6 @@
 //! next client waits, and replies that nobody is reading are thrown away to make room.
 
 use std::{
-    collections::VecDeque,
     pin::Pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     task::{Context, Poll},
@@ -25,13 +24,31 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// About how much larger a message is in memory than encoded.
 const EXPANSION: usize = 4;
 
+/// A reply's pieces, each with the memory that is freed once it is sent.
+type Source<T> = Box<dyn Iterator<Item = (T, usize)> + Send>;
+
 /// The part of a reply that its client has yet to read.
-struct Unread<T> {
+pub struct Unread<T> {
     /// `None` once they have been thrown away.
-    pieces: Option<VecDeque<T>>,
+    pieces: Option<Source<T>>,
     /// An estimate of the memory that the pieces take.
     size: usize,
     last_read: Instant,
+}
+
+impl<T: Message + 'static> Unread<T> {
+    /// Pieces that are made as they are read, from something that takes `size` bytes until the last has been.
+    pub fn lazy(pieces: impl Iterator<Item = T> + Send + 'static, size: usize) -> Self {
+        Self { pieces: Some(Box::new(pieces.map(|piece| (piece, 0)))), size, last_read: Instant::now() }
+    }
+}
+
+impl<T: Message + 'static> From<Vec<T>> for Unread<T> {
+    fn from(pieces: Vec<T>) -> Self {
+        let sizes = Vec::from_iter(pieces.iter().map(memory_size));
+        let size = sizes.iter().sum();
+        Self { pieces: Some(Box::new(pieces.into_iter().zip(sizes))), size, last_read: Instant::now() }
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -69,17 +86,18 @@ impl<T: Message> Stream for Pieces<T> {
 
     fn poll_next(self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<Self::Item>> {
         let mut unread = lock(&self.unread);
-        let Some(piece) = unread.pieces.as_mut().map(VecDeque::pop_front) else {
+        let Some(piece) = unread.pieces.as_mut().map(Iterator::next) else {
             let why = "the reply was dropped, because it was not being read and other clients were waiting";
             return Poll::Ready(Some(Err(Status::resource_exhausted(why))));
         };
-        unread.size -= piece.as_ref().map_or(0, memory_size);
+        unread.size -= piece.as_ref().map_or(unread.size, |&(_, size)| size);
         unread.last_read = Instant::now();
-        Poll::Ready(piece.map(Ok))
+        Poll::Ready(piece.map(|(piece, _)| Ok(piece)))
     }
 }
 
-fn memory_size(piece: &impl Message) -> usize {
+/// About how much memory a message takes.
+pub fn memory_size(piece: &impl Message) -> usize {
     piece.encoded_len() * EXPANSION
 }
 
@@ -115,10 +133,10 @@ impl Outboxes {
     }
 
     /// Waits until the caller's outbox has room, and then runs `make` on a thread where it may block.
-    pub async fn send<T: Message + 'static>(
+    pub async fn send<T: Message + 'static, R: Into<Unread<T>>>(
         &self,
         caller: &Caller,
-        make: impl FnOnce() -> Result<Vec<T>, Status> + Send + 'static,
+        make: impl FnOnce() -> Result<R, Status> + Send + 'static,
     ) -> Result<Pieces<T>, Status> {
         let outbox = match caller.rights {
             Rights::Full => &self.privileged,
@@ -134,10 +152,7 @@ impl Outboxes {
         }
         // This goes on even if the client leaves, and the outbox stays locked until it is done.
         let make = move || {
-            let pieces = VecDeque::from(make()?);
-            let size = pieces.iter().map(memory_size).sum();
-            let unread =
-                Arc::new(Mutex::new(Unread { pieces: Some(pieces), size, last_read: Instant::now() }));
+            let unread = Arc::new(Mutex::new(make()?.into()));
             held.push(Arc::downgrade(&unread) as _);
             Ok(Pieces { unread, _permit: permit })
         };

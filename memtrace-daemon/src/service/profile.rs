@@ -27,7 +27,7 @@ pub fn write(tracer: &Tracer, viewer: Option<u32>, name: &str, query: &str) -> R
             _ => {}
         }
     }
-    let mut snapshot = tracer.snapshot(Query { pids, viewer }, Subset::Running)?;
+    let mut snapshot = tracer.flat_snapshot(Query { pids, viewer }, Subset::Running)?;
     let processes = &snapshot.processes;
     snapshot.usages.retain(|usage| {
         let process = &processes[usage.process as usize];

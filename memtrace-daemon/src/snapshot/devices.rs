@@ -7,7 +7,7 @@ use memtrace_core::{
 };
 use memtrace_proto::{self as proto, Detail, detail::Kind};
 
-use super::{Session, tables::Tables};
+use super::Session;
 
 /// `all` are the domains of the same process.
 pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Pool> {
@@ -15,7 +15,7 @@ pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Poo
     let pool = &summary.pool;
     let live = summary.statement.total.live.bytes;
     let unseen = summary.statement.accounts.iter().find(|account| account.stack.cut == Some(Cut::Unseen));
-    let unseen_bytes = unseen.map_or(0, |account| account.counters.live.bytes);
+    let unseen_bytes = unseen.map_or(0, |account| account.counters().live.bytes);
     let of_cuda =
         |device| all.iter().find(|it| it.domain == Domain::Cuda(device)).map_or(0, |it| it.outside_torch);
     Some(proto::Pool {
@@ -53,17 +53,17 @@ fn event_kind(action: Action) -> Kind {
     }
 }
 
-/// `base` has the indexes of the process and the domain.
+/// `base` has the indexes of the process and the domain, and `index` gives that of a stack.
 pub fn details(
     session: &Session,
-    tables: &mut Tables,
+    mut index: impl FnMut(&StackRef) -> u32,
     summary: &DomainSummary,
     base: Detail,
-    out: &mut Vec<Detail>,
-) {
+) -> Vec<Detail> {
+    let mut out = Vec::new();
     let mut detail = |kind: Kind, address, extent: &Extent<StackRef>| Detail {
         kind: kind.into(),
-        stack: extent.stack.as_ref().map(|stack| tables.stack(stack)),
+        stack: extent.stack.as_ref().map(&mut index),
         address,
         size: extent.size,
         requested_size: extent.requested,
@@ -83,7 +83,7 @@ pub fn details(
         let base = Detail { time_ns: session.since_start(error.at.time), thread: error.at.thread, ..base };
         out.push(Detail {
             kind: Kind::Error.into(),
-            stack: Some(tables.stack(&error.stack)),
+            stack: Some(index(&error.stack)),
             size: error.requested,
             requested_size: error.requested,
             total_allocated: error.allocated,
@@ -92,10 +92,11 @@ pub fn details(
         });
         out.extend(error.live.iter().map(|(stack, live)| Detail {
             kind: Kind::LiveAtError.into(),
-            stack: Some(tables.stack(stack)),
+            stack: Some(index(stack)),
             size: live.bytes,
             count: live.count,
             ..base
         }));
     }
+    out
 }

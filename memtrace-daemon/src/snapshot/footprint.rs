@@ -8,7 +8,7 @@ pub fn footprint(image: &Summary) -> Option<Footprint> {
     let statement = |domain| image.domains.iter().find(|it| it.domain == domain).map(|it| &it.statement);
     let pages = statement(Domain::Resident).into_iter().flat_map(|resident| &resident.accounts);
     let private: u64 =
-        pages.filter(|it| it.backing != Some(Backing::Shared)).map(|it| it.counters.live.bytes).sum();
+        pages.filter(|it| it.backing != Some(Backing::Shared)).map(|it| it.counters().live.bytes).sum();
     let heap =
         statement(Domain::Heap).filter(|_| image.heap.stopped.is_none()).map(|heap| heap.total.live.bytes);
     let (live, allocator) = heap.map_or((0, 0), |live| (live, image.allocator_pages.min(private)));

@@ -6,6 +6,7 @@ mod footprint;
 mod gaps;
 mod pss;
 mod python;
+mod stacks;
 mod tables;
 #[cfg(test)]
 mod trend_tests;
@@ -16,15 +17,15 @@ use memtrace_common::maps::DAEMON_ID_BIT;
 use memtrace_core::{
     ImageId,
     domain::{Domain, DomainSummary},
-    ledger::{Backing, Counters, Timeline},
+    ledger::{Backing, Counters, Figures, Timeline},
     process::{Capture, DomainTotals, End, Gap, Identity, Summary, Totals},
     text,
 };
-use memtrace_proto::{self as proto, Snapshot, process::State};
+use memtrace_proto::{self as proto, Packed, Snapshot, process::State};
 use memtrace_report::units::number;
 
 pub use self::pss::Pss;
-use self::tables::Tables;
+use self::{stacks::Stacks, tables::Tables};
 use crate::{
     VERSION,
     linux::{cgroup, health::Health},
@@ -42,40 +43,48 @@ pub struct Session {
 }
 
 impl Session {
-    /// With no `names`, the snapshot has no stacks.
-    pub fn snapshot(&self, mut capture: Capture, names: Option<&mut Names>) -> Snapshot {
-        capture.images.sort_by_key(|image| (image.identity.started, image.identity.id));
-        let mut snapshot = Snapshot { info: Some(self.info(&capture)), ..Snapshot::default() };
-        let mut tables = names.map(|names| Tables::new(names, &self.perf_maps, &capture.images));
-        for (index, image) in capture.images.iter().enumerate() {
+    /// A snapshot with no stacks.
+    pub fn listing(&self, mut capture: Capture) -> Snapshot {
+        sort(&mut capture);
+        let processes = capture.images.iter().map(|it| self.process(it, &self.with_own_gaps(it.all_gaps())));
+        Snapshot { info: Some(self.info(&capture)), processes: processes.collect(), ..Snapshot::default() }
+    }
+
+    /// The whole snapshot. Its lists are packed as they are made.
+    pub fn snapshot(&self, mut capture: Capture, names: &mut Names) -> Packed {
+        sort(&mut capture);
+        let mut tables = Tables::new(names, &self.perf_maps, &capture.images);
+        let largest = capture.images.iter().map(|image| image.account_counts().sum()).max();
+        let mut stacks = Stacks::with_capacity(largest.unwrap_or(0));
+        let mut processes = Vec::new();
+        for (process, image) in (0..).zip(&capture.images) {
             let mut gaps = self.with_own_gaps(image.all_gaps());
-            if let Some(tables) = &mut tables {
-                gaps.extend(tables.begin(image));
-                for (domain, summary) in (0..).zip(&image.domains) {
-                    let process = index as u32;
-                    let stopped = image.heap.stopped.filter(|_| summary.domain == Domain::Heap);
-                    let now = stopped.or(image.end.map(|(_, time)| time)).unwrap_or(capture.time);
-                    snapshot.usages.extend(summary.statement.accounts.iter().map(|account| proto::Usage {
-                        process,
-                        domain,
-                        stack: tables.stack(&account.stack),
-                        counters: Some(counters(&account.counters)),
-                        timeline: Some(self.timeline(&account.timeline)),
-                        kind: account.backing.map_or("", kind).into(),
-                        live_age_ns: summary.statement.age(account, now),
-                    }));
-                    let base = proto::Detail { process, domain, ..Default::default() };
-                    devices::details(self, tables, summary, base, &mut snapshot.details);
+            gaps.extend(tables.begin(image));
+            stacks.begin();
+            for (domain, summary) in (0..).zip(&image.domains) {
+                let stopped = image.heap.stopped.filter(|_| summary.domain == Domain::Heap);
+                let now = stopped.or(image.end.map(|(_, time)| time)).unwrap_or(capture.time);
+                let mut usage = proto::Usage { process, domain, ..Default::default() };
+                let mut spare = Figures::default();
+                for account in &summary.statement.accounts {
+                    let figures = account.figures(&mut spare);
+                    usage.stack = stacks.index(&account.stack, &mut tables);
+                    usage.counters = Some(counters(&figures.counters));
+                    self.fill_timeline(usage.timeline.get_or_insert_default(), &figures.timeline);
+                    account.backing.map_or("", kind).clone_into(&mut usage.kind);
+                    usage.live_age_ns = summary.statement.age(figures, now);
+                    tables.packer.add_usage(&usage);
                 }
-                gaps.extend(tables.gaps_in_names(image));
+                let base = proto::Detail { process, domain, ..Default::default() };
+                for detail in devices::details(self, |stack| stacks.index(stack, &mut tables), summary, base)
+                {
+                    tables.packer.add_detail(detail);
+                }
             }
-            snapshot.processes.push(self.process(image, &gaps));
+            gaps.extend(tables.gaps_in_names(image));
+            processes.push(self.process(image, &gaps));
         }
-        if let Some(tables) = tables {
-            snapshot.frames = tables.frames;
-            snapshot.stacks = tables.stacks;
-        }
-        snapshot
+        tables.packer.finish(Some(self.info(&capture)), processes)
     }
 
     /// What the metrics need of a running process: no timelines, and of its footprint only the resident set.
@@ -196,7 +205,7 @@ impl Session {
         let statement = &summary.statement;
         let mut kinds = BTreeMap::<_, u64>::new();
         for (backing, account) in statement.accounts.iter().filter_map(|it| Some((it.backing?, it))) {
-            *kinds.entry(backing).or_default() += account.counters.live.bytes;
+            *kinds.entry(backing).or_default() += account.counters().live.bytes;
         }
         let totals = totals(summary.domain, &statement.total, statement.unknown_frees);
         let of_heap = |time: Option<u64>| {
@@ -219,14 +228,27 @@ impl Session {
     }
 
     fn timeline(&self, timeline: &Timeline) -> proto::Timeline {
-        let points = || timeline.points().iter();
-        proto::Timeline {
-            interval_ns: timeline.interval(),
-            start_ns: points().map(|point| self.since_start(point.start)).collect(),
-            max_bytes: points().map(|point| point.max).collect(),
-            end_bytes: points().map(|point| point.end).collect(),
+        let mut message = proto::Timeline::default();
+        self.fill_timeline(&mut message, timeline);
+        message
+    }
+
+    /// The same in the memory of an earlier message.
+    fn fill_timeline(&self, message: &mut proto::Timeline, timeline: &Timeline) {
+        let proto::Timeline { interval_ns, start_ns, max_bytes, end_bytes } = message;
+        *interval_ns = timeline.interval();
+        [&mut *start_ns, max_bytes, end_bytes].into_iter().for_each(Vec::clear);
+        for point in timeline.points() {
+            start_ns.push(self.since_start(point.start));
+            max_bytes.push(point.max);
+            end_bytes.push(point.end);
         }
     }
+}
+
+/// Puts the processes in the order in which they started.
+fn sort(capture: &mut Capture) {
+    capture.images.sort_by_key(|image| (image.identity.started, image.identity.id));
 }
 
 /// Interleaves the kernel's ids and the daemon's, so that they stay small enough for a JSON number.

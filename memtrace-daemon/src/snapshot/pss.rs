@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use hashbrown::HashMap;
-use memtrace_proto::{Snapshot, process::State};
+use memtrace_proto::{Process, process::State};
 
 use crate::linux::{clock, process};
 
@@ -15,10 +15,10 @@ const REUSE_FACTOR: u64 = 100;
 pub struct Pss(Mutex<HashMap<u64, (Option<u64>, u64)>>);
 
 impl Pss {
-    pub fn fill(&self, snapshot: &mut Snapshot) {
+    pub fn fill(&self, processes: &mut [Process]) {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         known.retain(|_, (_, until)| *until > clock::now());
-        for process in snapshot.processes.iter_mut().filter(|process| process.state() == State::Running) {
+        for process in processes.iter_mut().filter(|process| process.state() == State::Running) {
             let read = || {
                 let start = clock::now();
                 let pss = process::pss(process.pid);

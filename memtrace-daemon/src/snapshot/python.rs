@@ -1,9 +1,10 @@
 //! What there is to say about a Python process: what kind of worker it is, and where its objects live.
 
+use hashbrown::HashMap;
 use memtrace_core::{
     ledger::Account,
     process::{Identity, ObjectAllocator},
-    stack::{Function, PythonFrame, StackRef},
+    stack::{Function, PythonFrame, PythonStack, StackRef},
 };
 use memtrace_proto::Note;
 use memtrace_report::base_name;
@@ -39,8 +40,9 @@ fn starts_worker(frame: &PythonFrame) -> bool {
 
 /// The first function of the program's own that multiprocessing has called. A forked worker's stack goes on into
 /// its parent's frames, so the innermost start is the one that counts.
-fn worker_function(frames: &[PythonFrame]) -> Option<&Function> {
-    let start = frames.iter().position(starts_worker)?;
+fn worker_function(stack: &PythonStack) -> Option<&Function> {
+    let frames = Vec::from_iter(stack.iter());
+    let start = frames.iter().position(|frame| starts_worker(frame))?;
     let library = frames[start].function.file.strip_suffix(PROCESS_MODULE)?;
     let is_plumbing = |function: &Function| {
         function.name == "<module>"
@@ -54,13 +56,20 @@ fn worker_function(frames: &[PythonFrame]) -> Option<&Function> {
 /// A name for one of multiprocessing's processes, whose command lines all look alike.
 pub fn label<'a>(
     identity: &Identity,
-    accounts: impl Iterator<Item = &'a Account<StackRef>> + Clone,
+    accounts: impl Iterator<Item = &'a Account<StackRef>>,
 ) -> Option<String> {
     let program = base_name(identity.command.first()?);
+    // Many native stacks have the same Python frames. Each of those has the most that any of them has allocated, and
+    // that one's place.
+    let mut stacks = HashMap::<_, (u64, usize)>::new();
+    for (place, account) in accounts.enumerate() {
+        let most = stacks.entry(&account.stack.python).or_default();
+        *most = (account.counters().allocated.bytes, place).max(*most);
+    }
     // Just after its fork, a worker's worker is still in its parent's function.
-    let works = accounts.clone().filter_map(|it| {
-        let starts = it.stack.python.iter().filter(|frame| starts_worker(frame)).count();
-        Some((worker_function(&it.stack.python)?, (starts, it.counters.allocated.bytes)))
+    let works = stacks.iter().filter_map(|(stack, &most)| {
+        let starts = stack.iter().filter(|frame| starts_worker(frame)).count();
+        Some((worker_function(stack)?, (starts, most)))
     });
     if let Some((function, _)) = works.max_by_key(|&(_, rank)| rank) {
         return Some(format!("{program} worker: {} ({})", function.name, base_name(&function.file)));
@@ -72,7 +81,7 @@ pub fn label<'a>(
         () if imports("resource_tracker") => "resource tracker",
         () if imports("forkserver") && !identity.forked => "fork server",
         () if imports("forkserver") || imports("spawn") => "worker",
-        () if accounts.clone().flat_map(|it| &it.stack.python).any(starts_worker) => "worker",
+        () if stacks.keys().flat_map(|stack| stack.iter()).any(starts_worker) => "worker",
         () => return None,
     };
     Some(format!("{program} {role}"))

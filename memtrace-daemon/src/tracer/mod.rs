@@ -12,7 +12,7 @@ use std::{
 
 use memtrace_core::HeapMode;
 pub use memtrace_core::engine::Query;
-use memtrace_proto::{self as proto, FollowResponse, Snapshot, Status, event::Kind};
+use memtrace_proto::{self as proto, FollowResponse, Packed, Snapshot, Status, event::Kind};
 use tokio::sync::broadcast;
 
 pub use self::{
@@ -38,6 +38,9 @@ use crate::{
     snapshot::Pss,
     symbols::Names,
 };
+
+/// The part of `--max-memory` that a snapshot with flat stacks may take.
+const FLAT_SHARE: u64 = 3;
 
 pub struct Tracer {
     collector: Collector,
@@ -87,24 +90,40 @@ impl Tracer {
     }
 
     /// The books that `query` asks for, with all that has happened so far.
-    pub fn snapshot(&self, query: Query, subset: Subset) -> Result<Snapshot, SnapshotError> {
+    pub fn snapshot(&self, query: Query, subset: Subset) -> Result<Packed, SnapshotError> {
+        self.snapshot_within(None, query, subset)
+    }
+
+    /// The same with flat stacks, to write a report from. If those would take too much memory, the smallest are merged.
+    pub fn flat_snapshot(&self, query: Query, subset: Subset) -> Result<Snapshot, SnapshotError> {
+        Ok(self.snapshot_within(Some((self.max_memory / FLAT_SHARE) as usize), query, subset)?.unpack())
+    }
+
+    /// See [`Capture::fit_flat`](memtrace_core::process::Capture::fit_flat) for the `room`.
+    fn snapshot_within(
+        &self,
+        room: Option<usize>,
+        query: Query,
+        subset: Subset,
+    ) -> Result<Packed, SnapshotError> {
         let collector = self.collector.clone();
         // On that thread, so that only one copy of the books is made at a time.
         let mut snapshot = self.symbols.call(move |names| {
-            let snapshot = collector
-                .capture(query, subset)
-                .map(|capture| collector.session.snapshot(capture, Some(names)));
+            let snapshot = collector.capture(query, subset).map(|mut capture| {
+                room.into_iter().for_each(|room| capture.fit_flat(room));
+                collector.session.snapshot(capture, names)
+            });
             names.shrink();
             snapshot
         })??;
-        self.pss.fill(&mut snapshot);
+        self.pss.fill(&mut snapshot.processes);
         Ok(snapshot)
     }
 
     /// The same with no stacks.
     pub fn listing(&self, query: Query) -> Result<Snapshot, SnapshotError> {
         let _turn = self.listing.lock();
-        Ok(self.collector.session.snapshot(self.collector.capture(query, Subset::All)?, None))
+        Ok(self.collector.session.listing(self.collector.capture(query, Subset::All)?))
     }
 
     /// The running processes, with what the metrics need. No account is copied for this.

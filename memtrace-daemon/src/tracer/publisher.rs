@@ -11,7 +11,7 @@ use memtrace_core::{
     file::Part,
     process::Capture,
 };
-use memtrace_proto::{Event, Snapshot, event::Kind};
+use memtrace_proto::{Event, Packed, event::Kind};
 use memtrace_report::event::describe;
 use tokio::sync::broadcast;
 
@@ -39,7 +39,7 @@ pub struct Published {
 }
 
 /// Saves a snapshot that was taken because of some events, and returns its name. It may take its time.
-pub type SnapshotSink = Arc<dyn Fn(&[Event], Snapshot) -> Option<String> + Send + Sync>;
+pub type SnapshotSink = Arc<dyn Fn(&[Event], &Packed) -> Option<String> + Send + Sync>;
 
 pub struct Publisher {
     session: Arc<Session>,
@@ -84,7 +84,7 @@ impl Publisher {
     fn save(&self, notices: &[Notice], events: Vec<Event>, capture: Option<Capture>, names: &mut Names) {
         events.iter().for_each(|event| tracing::warn!("{}", describe(event)));
         let save =
-            |(sink, capture): (&SnapshotSink, _)| sink(&events, self.session.snapshot(capture, Some(names)));
+            |(sink, capture): (&SnapshotSink, _)| sink(&events, &self.session.snapshot(capture, names));
         let name = self.sink.as_ref().zip(capture).and_then(save).unwrap_or_default();
         names.shrink();
         for (event, notice) in events.into_iter().zip(notices) {

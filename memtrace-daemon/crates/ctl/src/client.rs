@@ -5,8 +5,8 @@ use std::error::Error;
 use anyhow::{Context, anyhow};
 use memtrace_proto::{
     Event, FollowRequest, FollowResponse, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
-    ListProcessesRequest, ListSavedSnapshotsRequest, SavedSnapshot, Snapshot, Status, UnfollowRequest,
-    WatchEventsRequest, memtrace_client::MemtraceClient,
+    ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot, Status,
+    UnfollowRequest, WatchEventsRequest, file, memtrace_client::MemtraceClient,
 };
 use tokio::runtime::Runtime;
 use tonic::{
@@ -80,12 +80,29 @@ macro_rules! wait {
     };
 }
 
+/// A snapshot as the daemon has sent it.
+enum Received {
+    File(Vec<u8>),
+    /// A listing, or the reply of a daemon that writes no file that we read.
+    Lists(Box<Snapshot>),
+}
+
 /// The daemon sends a snapshot in pieces, to stay under gRPC's limit on the size of a message.
-fn assemble(pieces: Vec<Snapshot>) -> anyhow::Result<Snapshot> {
+fn join(pieces: Vec<Snapshot>) -> anyhow::Result<Received> {
     let mut snapshot = Snapshot::default();
     pieces.into_iter().for_each(|piece| snapshot.append(piece));
+    if !snapshot.file.is_empty() {
+        return Ok(Received::File(snapshot.file.concat()));
+    }
     snapshot.validate().map_err(|fault| anyhow!("the daemon sent a damaged snapshot: {fault}"))?;
-    Ok(snapshot)
+    Ok(Received::Lists(snapshot.into()))
+}
+
+fn assemble(pieces: Vec<Snapshot>) -> anyhow::Result<Snapshot> {
+    Ok(match join(pieces)? {
+        Received::File(bytes) => file::decode(&bytes)?,
+        Received::Lists(snapshot) => *snapshot,
+    })
 }
 
 impl Client {
@@ -105,11 +122,17 @@ impl Client {
 
     /// With no `pids`, it has every process.
     pub fn snapshot(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
-        self.get_snapshot(GetSnapshotRequest { pids: pids.into(), ..GetSnapshotRequest::default() })
+        let request = GetSnapshotRequest { pids: pids.into(), tree_id: 0, file_version: file::VERSION };
+        assemble(wait!(self, receive_all(self.service.get_snapshot(request)))?)
     }
 
-    pub fn get_snapshot(&mut self, request: GetSnapshotRequest) -> anyhow::Result<Snapshot> {
-        assemble(wait!(self, receive_all(self.service.get_snapshot(request)))?)
+    /// The processes that are or were in a tree.
+    pub fn snapshot_of_tree(&mut self, tree_id: u64) -> anyhow::Result<Packed> {
+        let request = GetSnapshotRequest { pids: Vec::new(), tree_id, file_version: file::VERSION };
+        Ok(match join(wait!(self, receive_all(self.service.get_snapshot(request)))?)? {
+            Received::File(bytes) => file::decode_packed(&bytes)?,
+            Received::Lists(snapshot) => (*snapshot).into(),
+        })
     }
 
     /// A snapshot with totals and no stacks.
@@ -127,7 +150,8 @@ impl Client {
             "latest" => self.saved_snapshots()?.pop().context("the daemon has saved no snapshot")?.name,
             name => name.into(),
         };
-        assemble(wait!(self, receive_all(self.service.get_saved_snapshot(GetSavedSnapshotRequest { name })))?)
+        let request = GetSavedSnapshotRequest { name, file_version: file::VERSION };
+        assemble(wait!(self, receive_all(self.service.get_saved_snapshot(request)))?)
     }
 
     /// Subscribes, and returns a function that waits for the next event.

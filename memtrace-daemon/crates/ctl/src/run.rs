@@ -3,9 +3,7 @@
 use std::{ffi::OsString, process::ExitCode, thread, time::Duration};
 
 use anyhow::{Context, ensure};
-use memtrace_proto::{
-    FollowRequest, GetSnapshotRequest, HeapMode, OVERHEAD_WARNING_PERCENT, Snapshot, Status,
-};
+use memtrace_proto::{FollowRequest, HeapMode, OVERHEAD_WARNING_PERCENT, Packed, Status};
 use memtrace_report::{
     Format,
     units::{count, percentage},
@@ -36,9 +34,9 @@ fn first_words(words: &[OsString]) -> Vec<Vec<u8>> {
 
 /// Fetches the snapshot of the command's tree, and stops following it. `before` is the daemon's status from before the
 /// command started.
-fn final_snapshot(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow::Result<Snapshot> {
+fn final_snapshot(address: &Address, before: &Status, pid: u32, tree_id: u64) -> anyhow::Result<Packed> {
     let mut client = Client::connect(address)?;
-    let snapshot = client.get_snapshot(GetSnapshotRequest { pids: Vec::new(), tree_id })?;
+    let snapshot = client.snapshot_of_tree(tree_id)?;
     let after = client.status()?;
     ensure!(after.pid == before.pid && after.uptime_ns > before.uptime_ns, "the daemon has been restarted");
     if after.followed_pids.contains(&pid) {
@@ -107,7 +105,7 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
     };
     let (status, lingered) = command::wait(launcher.release()?, &signals, args.linger, tree_size);
     let saved = match lingered.and_then(|()| final_snapshot(address, &before, pid, tree.tree_id)) {
-        Ok(snapshot) => command::conclude(snapshot, true, output.as_ref(), format),
+        Ok(snapshot) => command::conclude(&snapshot, true, output.as_ref(), format),
         Err(error) => {
             tracing::error!("the command has ended, and there is no trace of it: {error:#}");
             output.is_none()

@@ -37,15 +37,14 @@ impl DeviceBooks {
         // PyTorch retries a failed call from another place in its allocator, and the two are one request.
         let is_retry_of = |last: &OutOfMemory| {
             (last.at.thread, last.requested) == (at.thread, requested)
-                && last.stack.python == stack.python
+                && last.stack.python.has_lines_of(&stack.python)
                 && last.stack != *stack
         };
         if by_torch && self.out_of_memory.last().is_some_and(is_retry_of) {
             return;
         }
-        let accounts = self.books.accounts.statement().accounts.into_iter();
-        let mut live: Vec<_> =
-            accounts.map(|it| (it.stack, it.counters.live)).filter(|(_, live)| live.bytes > 0).collect();
+        let accounts = self.books.accounts.iter().map(|it| (it.stack.clone(), it.counters().live));
+        let mut live: Vec<_> = accounts.filter(|(_, live)| live.bytes > 0).collect();
         live.sort_by_key(|(_, live)| std::cmp::Reverse(live.bytes));
         live.truncate(MAX_LIVE_STACKS);
         if self.out_of_memory.len() == MAX_OUT_OF_MEMORY {

@@ -1,7 +1,7 @@
 //! What the records of allocator calls do to an image's books.
 
 use memtrace_common::{
-    record::{Block, NO_STACK, Paging, Report, flag, report},
+    record::{Block, NO_STACK, Paging, Report, action, flag, report},
     site::domain,
 };
 
@@ -29,7 +29,11 @@ const BLOCK_REACH: u64 = 64 << 10;
 /// Books a system call or a page fault.
 pub fn paging(image: &mut Image, stacks: &mut StackStore, at: At, record: &Paging) {
     let stack = (record.stack != NO_STACK).then(|| stack_of(image, stacks, at, record.stack));
-    image.memory.space.apply(at, record, stack.as_ref());
+    let takes_memory = matches!(record.action, action::MAP | action::MAP_POPULATED | action::TOUCH);
+    // The recorder's own memory is not the program's.
+    if !(takes_memory && stack.as_ref().is_some_and(|stack| stack.in_recorder)) {
+        image.memory.space.apply(at, record, stack.as_ref());
+    }
 }
 
 /// Books a call that has returned a block, or has failed to.

@@ -4,9 +4,8 @@ use super::{definitions::Definitions, parking::Parking, processes::Processes};
 use crate::{
     HeapMode, SECOND,
     effect::{Effect, Effects, MapUpdate, Relief},
-    ledger::ACCOUNT_WEIGHT,
     process::{Gap, Image},
-    stack::{Cut, Merger, StackStore},
+    stack::{Cut, Merger, StackStore, limit_that_halves},
     unwind::Unwinder,
 };
 
@@ -18,9 +17,6 @@ const TABLES_SHARE: u64 = 8;
 
 /// The books are weighed after this many events, or a second.
 const EVENTS_BETWEEN_CHECKS: u64 = 10_000;
-
-/// No domain is merged down to fewer accounts than this.
-const FEWEST_ACCOUNTS: usize = 32;
 
 /// A heap that takes less is not worth turning off.
 const SMALL_HEAP: usize = 64 << 10;
@@ -157,8 +153,7 @@ impl AllBooks<'_> {
     fn weight_of_stacks_in_use(&self) -> usize {
         let in_use: usize =
             self.processes.running.values().map(|image| image.stacks.weight_of_stacks()).sum();
-        // Processes share stacks, so the sum can be too high.
-        in_use.min(self.stacks.weight())
+        self.stacks.share_of(in_use)
     }
 
     fn shed_idle_stacks(&mut self) -> bool {
@@ -174,11 +169,13 @@ impl AllBooks<'_> {
     /// Halves the number of accounts, unless they and their stacks take no more than `enough`.
     fn merge_small_stacks(&mut self, enough: usize) -> bool {
         let before: usize = self.account_counts().sum();
-        if before * ACCOUNT_WEIGHT + self.stacks.weight() <= enough {
+        let running = self.processes.running.values().flat_map(|image| image.memory.accounts());
+        let weight: usize = running.map(|(_, accounts)| accounts.weight()).sum();
+        if weight + self.processes.ended.weight_of_accounts() + self.stacks.weight() <= enough {
             return false;
         }
         let limit = limit_that_halves(self.account_counts().collect());
-        let mut plan = Merger { limit, intern: |stack| self.stacks.intern(stack) };
+        let mut plan = Merger { limit, stacks: self.stacks };
         self.processes.running.values_mut().for_each(|image| image.memory.merge(&mut plan));
         self.processes.ended.merge(&mut plan);
         self.account_counts().sum::<usize>() < before
@@ -207,31 +204,5 @@ impl AllBooks<'_> {
             effects.push(Effect::Evict { image: largest.identity.id, pid: largest.identity.pid });
             excess = excess.saturating_sub(largest.weight());
         }
-    }
-}
-
-/// The highest limit on each of `counts` that leaves at most half of their sum, or else [`FEWEST_ACCOUNTS`].
-fn limit_that_halves(mut counts: Vec<usize>) -> usize {
-    counts.sort_unstable();
-    let mut room = counts.iter().sum::<usize>() / 2;
-    for (index, &count) in counts.iter().enumerate() {
-        let share = room / (counts.len() - index);
-        if count > share {
-            return share.max(FEWEST_ACCOUNTS);
-        }
-        room -= count;
-    }
-    FEWEST_ACCOUNTS
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_domains_with_the_most_accounts_give_up_the_most() {
-        assert_eq!(limit_that_halves(vec![100, 9000, 900]), 4000);
-        assert_eq!(limit_that_halves(vec![1000; 4]), 500);
-        assert_eq!([limit_that_halves(vec![3; 1000]), limit_that_halves(Vec::new())], [FEWEST_ACCOUNTS; 2]);
     }
 }

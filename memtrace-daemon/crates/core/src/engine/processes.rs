@@ -149,7 +149,7 @@ impl Processes {
                 let mut summary = image.close(end, time, losses);
                 // Merging the largest sets of stacks loses less than folding whole images to make room for this one.
                 if self.ended.is_crowded_by(&summary) {
-                    let mut plan = Merger { limit: MERGED_ACCOUNTS, intern: |stack| stacks.intern(stack) };
+                    let mut plan = Merger { limit: MERGED_ACCOUNTS, stacks };
                     summary.merge(&mut plan);
                     self.ended.merge(&mut plan);
                 }

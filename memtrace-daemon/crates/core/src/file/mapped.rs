@@ -54,6 +54,11 @@ impl MappedFile {
         self.info().is_some_and(|info| info.is_32_bit)
     }
 
+    /// Whether it is the library that `--fast` preloads.
+    pub fn is_recorder(&self) -> bool {
+        self.path.file_name().is_some_and(|name| name == "libmemtrace_recorder.so")
+    }
+
     /// See [`FileInfo::switches_stacks`].
     pub fn switches_stacks(&self) -> bool {
         self.info().is_some_and(|info| info.switches_stacks)

@@ -3,7 +3,14 @@
 //! Only the unmapping of a whole piece of a file is tracked, so that the file can be closed. Other stale entries do no
 //! harm: code can't run at an address until a new mapping has replaced the old one.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use memtrace_common::PAGE_SIZE;
 
@@ -12,6 +19,9 @@ use crate::FileId;
 
 /// A JIT compiler can make any number. Beyond this, code in no file is not kept, and stacks end there.
 const MAX_MAPPINGS: usize = 65_536;
+
+/// The last [`Mappings::version`] that was given out.
+static LAST_VERSION: AtomicU64 = AtomicU64::new(0);
 
 /// A range of executable addresses.
 #[derive(Clone)]
@@ -44,9 +54,22 @@ impl Mapping {
 
 /// An image's mappings. Cloning is cheap: a forked child shares its parent's until either maps something.
 #[derive(Clone, Default)]
-pub struct Mappings(Arc<BTreeMap<u64, Mapping>>);
+pub struct Mappings {
+    by_start: Arc<BTreeMap<u64, Mapping>>,
+    version: u64,
+}
 
 impl Mappings {
+    /// A number that only equal mappings share, so that what was found in them can be remembered.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    fn edit(&mut self) -> &mut BTreeMap<u64, Mapping> {
+        self.version = LAST_VERSION.fetch_add(1, Ordering::Relaxed) + 1;
+        Arc::make_mut(&mut self.by_start)
+    }
+
     /// Adds a mapping in place of whatever it overlaps.
     pub fn insert(&mut self, new: Mapping) {
         let overlapped: Vec<Mapping> = self.overlapping(&new).cloned().collect();
@@ -54,7 +77,7 @@ impl Mappings {
         if new.file.is_none() && overlapped.iter().any(is_covered) {
             return;
         }
-        let by_start = Arc::make_mut(&mut self.0);
+        let by_start = self.edit();
         for old in overlapped {
             by_start.remove(&old.start);
             if old.end > new.end {
@@ -76,9 +99,9 @@ impl Mappings {
         let is_gone =
             |it: &&Mapping| it.end <= range.end && it.file.as_ref().is_some_and(|(file, _)| were_there(file));
         let gone: Vec<_> =
-            self.0.range(range.clone()).map(|(_, it)| it).filter(is_gone).map(|it| it.start).collect();
+            self.by_start.range(range.clone()).map(|(_, it)| it).filter(is_gone).map(|it| it.start).collect();
         for start in &gone {
-            Arc::make_mut(&mut self.0).remove(start);
+            self.edit().remove(start);
         }
         !gone.is_empty()
     }
@@ -89,13 +112,13 @@ impl Mappings {
 
     fn overlapping(&self, mapping: &Mapping) -> impl Iterator<Item = &Mapping> {
         let start = mapping.start;
-        self.0.range(..mapping.end).rev().map(|(_, old)| old).take_while(move |old| old.end > start)
+        self.by_start.range(..mapping.end).rev().map(|(_, old)| old).take_while(move |old| old.end > start)
     }
 
     /// The file at `address`, and the offset in it.
     pub fn find(&self, address: u64) -> Option<(&Arc<MappedFile>, u64)> {
         let (_, mapping) =
-            self.0.range(..=address).next_back().filter(|(_, mapping)| address < mapping.end)?;
+            self.by_start.range(..=address).next_back().filter(|(_, mapping)| address < mapping.end)?;
         mapping.file.as_ref().map(|(file, offset)| (file, offset.wrapping_add(address - mapping.start)))
     }
 
@@ -105,11 +128,13 @@ impl Mappings {
     }
 
     pub fn of_file(&self, id: FileId) -> impl Iterator<Item = &Mapping> {
-        self.0.values().filter(move |mapping| mapping.file.as_ref().is_some_and(|(file, _)| file.id == id))
+        self.by_start
+            .values()
+            .filter(move |mapping| mapping.file.as_ref().is_some_and(|(file, _)| file.id == id))
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
-        self.0.values().filter_map(|mapping| mapping.file.as_ref().map(|(file, _)| file))
+        self.by_start.values().filter_map(|mapping| mapping.file.as_ref().map(|(file, _)| file))
     }
 }
 

@@ -1,58 +1,29 @@
 //! What each stack has done in one domain, and its share of the domain's peak. Every change takes constant time.
 
+mod account;
 mod merge;
+mod table;
 
 use std::hash::Hash;
 
-use hashbrown::HashMap;
-
-pub use self::merge::MergePlan;
+use self::table::Table;
+pub use self::{
+    account::{Account, Backing, Figures},
+    merge::MergePlan,
+};
 use super::{Amount, Counters, Timeline};
 
 const DOMAIN_TIMELINE_POINTS: usize = 512;
 const STACK_TIMELINE_POINTS: usize = 32;
 
-/// About how much memory an account takes, with a few points in its timeline.
-pub const ACCOUNT_WEIGHT: usize = size_of::<Account<usize>>() + 128;
-
 /// Ages are counted in ticks of 2^24 ns, about 17 ms, so that 32 bits last for two years. Later blocks seem that old.
 const TICK_BITS: u32 = 24;
-
-/// What is behind a range or a page.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Backing {
-    /// Memory of the process's own.
-    Anonymous,
-    /// Shared memory.
-    Shared,
-    /// A file.
-    File,
-    /// A private copy of a page, made on a write.
-    Copied,
-}
 
 /// Whom some live bytes are charged to, and since when.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Charge {
     account: u32,
     born: u32,
-}
-
-/// What one stack has done.
-#[derive(Clone)]
-pub struct Account<S> {
-    /// Whose account it is.
-    pub stack: S,
-    /// In the domains `mapped` and `resident`, a stack has an account for each backing.
-    pub backing: Option<Backing>,
-    /// Its figures.
-    pub counters: Counters,
-    /// Its live bytes over time.
-    pub timeline: Timeline,
-    /// The sum of its live bytes' ticks of birth.
-    births: u128,
-    /// The peak that `counters.peak` belongs to. If a later one has passed, it found this stack as it is now.
-    epoch: u64,
 }
 
 /// The figures of a domain, without the blocks behind them.
@@ -74,8 +45,8 @@ pub struct Statement<S> {
 
 impl<S> Statement<S> {
     /// The mean age of an account's live bytes at `time`.
-    pub fn age(&self, account: &Account<S>, time: u64) -> Option<u64> {
-        let born = (account.births << TICK_BITS).checked_div(account.counters.live.bytes.into())?;
+    pub fn age(&self, figures: &Figures, time: u64) -> Option<u64> {
+        let born = (figures.births << TICK_BITS).checked_div(figures.counters.live.bytes.into())?;
         Some(time.saturating_sub(self.origin).saturating_sub(born as u64))
     }
 }
@@ -86,10 +57,7 @@ pub struct Accounts<S> {
     pub unknown_frees: u64,
     peak_time: u64,
     timeline: Timeline,
-    /// A place is empty once its account has been shed, and is then among the `vacant`.
-    accounts: Vec<Option<Account<S>>>,
-    vacant: Vec<u32>,
-    index: HashMap<(S, Option<Backing>), u32>,
+    table: Table<S>,
     /// When the first tick began.
     origin: Option<u64>,
     /// How many peaks have passed.
@@ -105,23 +73,11 @@ impl<S> Default for Accounts<S> {
             unknown_frees: 0,
             peak_time: 0,
             timeline: Timeline::default(),
-            accounts: Vec::new(),
-            vacant: Vec::new(),
-            index: HashMap::new(),
+            table: Table::default(),
             origin: None,
             epoch: 0,
             at_peak: false,
         }
-    }
-}
-
-/// Finds an account without cloning its stack.
-#[derive(Hash)]
-struct Key<'a, S>(&'a S, Option<Backing>);
-
-impl<S: Eq> hashbrown::Equivalent<(S, Option<Backing>)> for Key<'_, S> {
-    fn equivalent(&self, (stack, backing): &(S, Option<Backing>)) -> bool {
-        (self.0, self.1) == (stack, *backing)
     }
 }
 
@@ -130,7 +86,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
     pub fn add(&mut self, time: u64, stack: &S, backing: Option<Backing>, amount: Amount) -> Charge {
         let born =
             (time.saturating_sub(*self.origin.get_or_insert(time)) >> TICK_BITS).min(u32::MAX.into()) as u32;
-        let charge = Charge { account: self.open(stack, backing), born };
+        let charge = Charge { account: self.table.open(stack, backing), born };
         let births = u128::from(amount.bytes) * u128::from(born);
         self.change(time, charge.account, births, |counters| {
             counters.live.add(amount);
@@ -160,8 +116,8 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
 
     /// Counts a call that returned nothing.
     pub fn fail(&mut self, stack: &S, backing: Option<Backing>) {
-        let index = self.open(stack, backing);
-        self.accounts[index as usize].iter_mut().for_each(|account| account.counters.failed += 1);
+        let place = self.table.open(stack, backing);
+        self.table.figures_mut(place).into_iter().for_each(|figures| figures.counters.failed += 1);
         self.total.failed += 1;
     }
 
@@ -170,11 +126,11 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         let live = self.total.live.bytes;
         if true_total > live {
             self.origin.get_or_insert(time);
-            let account = self.open(unseen, None);
+            let account = self.table.open(unseen, None);
             self.change(time, account, 0, |counters| counters.live.bytes += true_total - live);
             self.note_growth(time);
-        } else if let Some(&account) = self.index.get(&Key(unseen, None)).filter(|_| true_total < live) {
-            let held = self.accounts[account as usize].as_ref().map_or(0, |it| it.counters.live.bytes);
+        } else if let Some(account) = self.table.find(unseen, None).filter(|_| true_total < live) {
+            let held = self.table.get(account).map_or(0, |it| it.counters().live.bytes);
             let less = (live - true_total).min(held);
             self.shrink(time, Charge { account, born: 0 }, less, |counters| counters.live.bytes -= less);
         }
@@ -183,25 +139,21 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
     /// Moves the figures of the stacks that hold nothing, now or at the peak, to `rest`. Says whether there were any.
     pub fn shed(&mut self, rest: &S) -> bool {
         let mut sum = Counters::default();
-        let before = self.vacant.len();
-        for index in 0..self.accounts.len() {
-            let at_peak = self.at_peak;
-            let epoch = self.epoch;
-            let is_idle = |it: &mut Account<S>| {
-                let in_peak = !at_peak && it.epoch == epoch && it.counters.peak != Amount::default();
-                it.counters.live == Amount::default() && !in_peak && it.stack != *rest
-            };
-            if let Some(idle) = self.accounts[index].take_if(is_idle) {
-                sum.fold(&Counters { peak: Amount::default(), ..idle.counters });
-                self.index.remove(&(idle.stack, idle.backing));
-                self.vacant.push(index as u32);
+        let before = self.table.len();
+        self.table.retain(|account| {
+            let (counters, epoch) = account.counters_and_epoch();
+            let in_peak = !self.at_peak && epoch == self.epoch && counters.peak != Amount::default();
+            let is_idle = counters.live == Amount::default() && !in_peak && account.stack != *rest;
+            if is_idle {
+                sum.fold(&Counters { peak: Amount::default(), ..counters });
             }
-        }
-        if self.vacant.len() == before {
+            !is_idle
+        });
+        if self.table.len() == before {
             return false;
         }
-        let index = self.open(rest, None);
-        self.accounts[index as usize].iter_mut().for_each(|account| account.counters.fold(&sum));
+        let place = self.table.open(rest, None);
+        self.table.figures_mut(place).into_iter().for_each(|figures| figures.counters.fold(&sum));
         true
     }
 
@@ -211,11 +163,11 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
 
     /// Every account. Its share of the peak is only up to date in a [`Statement`].
     pub fn iter(&self) -> impl Iterator<Item = &Account<S>> + Clone {
-        self.accounts.iter().flatten()
+        self.table.iter()
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.index.len()
+        self.table.len()
     }
 
     pub fn peak_time(&self) -> u64 {
@@ -223,52 +175,48 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
     }
 
     pub fn stack_of(&self, charge: Charge) -> Option<&S> {
-        self.accounts[charge.account as usize].as_ref().map(|account| &account.stack)
+        self.table.get(charge.account).map(|account| &account.stack)
     }
 
     pub fn backing_of(&self, charge: Charge) -> Option<Backing> {
-        self.accounts[charge.account as usize].as_ref()?.backing
+        self.table.get(charge.account)?.backing
     }
 
     /// About how much memory they take.
     pub fn weight(&self) -> usize {
-        self.index.len() * ACCOUNT_WEIGHT
+        self.table.weight()
     }
 
     pub fn statement(&self) -> Statement<S> {
-        let mut accounts: Vec<_> = self.accounts.iter().flatten().cloned().collect();
-        for account in &mut accounts {
-            if self.at_peak || account.epoch != self.epoch {
-                account.counters.peak = account.counters.live;
-            }
-        }
+        let mut accounts = Vec::with_capacity(self.table.len());
+        accounts.extend(self.table.iter().cloned());
+        self.statement_of(accounts)
+    }
+
+    /// The same with no copy of the accounts.
+    pub fn into_statement(mut self) -> Statement<S> {
+        let accounts = std::mem::take(&mut self.table).into_accounts();
+        self.statement_of(accounts)
+    }
+
+    fn statement_of(&self, mut accounts: Vec<Account<S>>) -> Statement<S> {
+        self.settle_peaks(&mut accounts);
         let Self { total, unknown_frees, peak_time, .. } = *self;
         let timeline = self.timeline.clone();
         let origin = self.origin.unwrap_or(0);
         Statement { total, unknown_frees, peak_time, timeline, accounts, origin }
     }
 
-    #[inline]
-    fn open(&mut self, stack: &S, backing: Option<Backing>) -> u32 {
-        match self.index.get(&Key(stack, backing)) {
-            Some(&index) => index,
-            None => self.open_new(stack, backing),
+    /// Brings each account's share of the peak up to date, and packs it.
+    fn settle_peaks(&self, accounts: &mut [Account<S>]) {
+        let mut spare = None;
+        for account in accounts {
+            let (counters, epoch) = account.counters_and_epoch();
+            if (self.at_peak || epoch != self.epoch) && counters.peak != counters.live {
+                account.unpack(&mut spare).counters.peak = counters.live;
+            }
+            spare = account.pack().or(spare);
         }
-    }
-
-    #[cold]
-    fn open_new(&mut self, stack: &S, backing: Option<Backing>) -> u32 {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.accounts.push(None);
-            self.accounts.len() as u32 - 1
-        });
-        let counters = Counters::default();
-        let timeline = Timeline::default();
-        let epoch = self.epoch;
-        self.accounts[index as usize] =
-            Some(Account { stack: stack.clone(), backing, counters, timeline, births: 0, epoch });
-        self.index.insert((stack.clone(), backing), index);
-        index
     }
 
     fn note_growth(&mut self, time: u64) {
@@ -296,7 +244,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
     /// Applies one change to a stack's account and to the total.
     #[inline]
     fn change(&mut self, time: u64, account: u32, births: u128, apply: impl Fn(&mut Counters)) {
-        let Some(account) = &mut self.accounts[account as usize] else { return };
+        let Some(account) = self.table.figures_mut(account) else { return };
         if account.epoch != self.epoch {
             account.counters.peak = account.counters.live;
             account.epoch = self.epoch;

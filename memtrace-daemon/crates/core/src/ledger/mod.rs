@@ -13,17 +13,17 @@ mod ranges;
 mod tests;
 mod timeline;
 
-pub(crate) use self::{
-    accounts::{ACCOUNT_WEIGHT, Accounts, MergePlan},
-    books::Books,
-    pages::{Lifted, Pages},
-    ranges::Ranges,
-};
 pub use self::{
-    accounts::{Account, Backing, Statement},
+    accounts::{Account, Backing, Figures, Statement},
     counters::{Amount, Counters},
     pool::{Action, Extent, ExtentKind, Pool, PoolEvent},
     timeline::{Point, Timeline},
+};
+pub(crate) use self::{
+    accounts::{Accounts, MergePlan},
+    books::Books,
+    pages::{Lifted, Pages},
+    ranges::Ranges,
 };
 
 /// When, and on which thread, something happened.

@@ -148,7 +148,7 @@ mod tests {
             .statement()
             .accounts
             .iter()
-            .map(|it| (it.stack, it.counters.live.bytes / MIB))
+            .map(|it| (it.stack, it.counters().live.bytes / MIB))
             .collect()
     }
 

@@ -106,7 +106,7 @@ mod tests {
                     bytes: runs.clone().map(|run| run.len() as u64).sum(),
                     count: runs.count() as u64,
                 };
-                assert_eq!(account.counters.live, expected);
+                assert_eq!(account.counters().live, expected);
             }
         }
     }

@@ -213,9 +213,9 @@ proptest! {
             prop_assert_eq!(highest.unwrap_or(0), statement.total.peak.bytes);
             let accounts: BTreeMap<_, _> = statement.accounts.iter().map(|account| (account.stack, account)).collect();
             for stack in 0..5 {
-                let counters = accounts.get(&stack).map(|account| account.counters).unwrap_or_default();
+                let counters = accounts.get(&stack).map(|account| account.counters()).unwrap_or_default();
                 prop_assert_eq!(counters, model.counters(|other| other == stack));
-                let last = accounts.get(&stack).and_then(|account| account.timeline.points().last());
+                let last = accounts.get(&stack).and_then(|account| account.figures(&mut Figures::default()).timeline.points().last().copied());
                 prop_assert_eq!(last.map_or(0, |point| point.end), counters.live.bytes);
             }
         }
@@ -233,7 +233,7 @@ fn an_address_reused_during_a_resize_stays_with_its_new_owner() {
     books.end_resize(one, true);
     books.allocate(one, &"grown", 0x20, 200);
     let live: Vec<_> =
-        books.accounts.statement().accounts.iter().map(|a| (a.stack, a.counters.live.bytes)).collect();
+        books.accounts.statement().accounts.iter().map(|a| (a.stack, a.counters().live.bytes)).collect();
     assert_eq!(live, [("old", 0), ("other", 7), ("grown", 200)]);
 }
 
@@ -248,7 +248,8 @@ fn the_age_of_live_bytes_is_weighted_by_size() {
     }
     books.free(at(135), 1);
     let statement = books.accounts.statement();
-    assert!(statement.age(&statement.accounts[0], 140 * SECOND).unwrap().abs_diff(15 * SECOND) < SECOND / 50);
+    let age = statement.age(statement.accounts[0].figures(&mut Figures::default()), 140 * SECOND);
+    assert!(age.unwrap().abs_diff(15 * SECOND) < SECOND / 50);
 }
 
 #[test]
@@ -277,6 +278,6 @@ fn shedding_keeps_the_totals_and_whatever_was_live_at_the_peak() {
     assert_eq!([books.accounts.shed(&"rest"), books.accounts.shed(&"rest")], [true, false]);
     books.allocate(at, &"new", 3, 1);
     let accounts = books.accounts.statement().accounts;
-    let found: BTreeMap<_, _> = accounts.iter().map(|it| (it.stack, it.counters.allocated.bytes)).collect();
+    let found: BTreeMap<_, _> = accounts.iter().map(|it| (it.stack, it.counters().allocated.bytes)).collect();
     assert_eq!(found, [("peak", 100), ("live", 10), ("rest", 6), ("new", 1)].into());
 }

@@ -15,7 +15,7 @@ pub struct Point {
 }
 
 /// A value over time. Its intervals double in length whenever they become too many.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Timeline {
     /// How often the intervals have doubled.
     doublings: u32,
@@ -33,11 +33,27 @@ impl Timeline {
         &self.points
     }
 
+    /// How often the intervals have doubled.
+    pub(super) fn doublings(&self) -> u32 {
+        self.doublings
+    }
+
+    /// Empties it, to be filled with the points of one whose intervals have doubled so often.
+    pub(super) fn clear(&mut self, doublings: u32) {
+        self.doublings = doublings;
+        self.points.clear();
+    }
+
+    /// Adds a point that such a timeline had.
+    pub(super) fn push(&mut self, point: Point) {
+        self.points.push(point);
+    }
+
     /// Notes a new value, and widens the intervals if that takes more than `limit` points.
     #[inline]
     pub fn record(&mut self, time: u64, value: u64, limit: usize) {
         match self.points.last() {
-            Some(last) if time < last.start + self.interval() => {}
+            Some(last) if time.saturating_sub(last.start) < self.interval() => {}
             _ => self.open_interval(time, limit),
         }
         if let Some(last) = self.points.last_mut() {
@@ -79,8 +95,6 @@ impl Timeline {
         }
         let start = time & !(self.interval() - 1);
         if self.points.last().is_none_or(|last| last.start < start) {
-            // Most stacks only ever have one point.
-            self.points.reserve_exact(usize::from(self.points.is_empty()));
             self.points.push(Point { start, max: 0, end: 0 });
         }
     }

@@ -144,7 +144,7 @@ impl LoadedCode {
 
     /// The file whose code made the innermost call of a stack.
     pub fn calling_file(&self, stack: &StackRef) -> Option<&MappedFile> {
-        self.file(stack.frames.first()?.file()?).map(|used| &*used.file)
+        self.file(stack.frames().next()?.file()?).map(|used| &*used.file)
     }
 
     pub fn is_32_bit(&self) -> bool {

@@ -10,12 +10,12 @@ use crate::{
     FileId, ImageId, SECOND, TreeId,
     domain::Domain,
     file::{Coverage, Part, UsedFile},
-    ledger::{Counters, MergePlan},
+    ledger::{Account, Counters, MergePlan},
     stack::StackRef,
 };
 
-/// The most stacks that the kept images may have between them.
-const MAX_ACCOUNTS: usize = 500_000;
+/// The most that the figures of the kept images may weigh between them. That is some two million small accounts.
+const MAX_WEIGHT: usize = 128 << 20;
 
 /// Memory pressure folds none of the largest few, which are what the user has come for.
 const ALWAYS_KEPT: usize = 8;
@@ -36,17 +36,16 @@ pub struct Folded {
     pub gaps: BTreeMap<&'static str, u64>,
 }
 
-/// About how much memory one account of an ended image takes.
-const ACCOUNT_BYTES: usize = 256;
+/// About how much memory one of PyTorch's events takes.
+const EVENT_WEIGHT: usize = 32;
 
-/// What an image takes to keep, in stacks. One of PyTorch's events takes much less than a stack.
+/// About how much memory an image's figures take, without their stacks.
 fn weight(summary: &Summary) -> usize {
-    let statements = summary.domains.iter().map(|domain| &domain.statement);
-    let timelines = statements.map(|it| &it.timeline).chain(summary.accounts().map(|it| &it.timeline));
+    let timelines = summary.domains.iter().map(|domain| &domain.statement.timeline);
     let points: usize = timelines.chain([&summary.rss.timeline]).map(|it| size_of_val(it.points())).sum();
     let command: usize = summary.identity.command.iter().map(|word| word.len() + size_of::<String>()).sum();
     let events: usize = summary.domains.iter().map(|domain| domain.pool.events.len()).sum();
-    summary.accounts().count() + events / 8 + (points + command) / ACCOUNT_BYTES
+    summary.accounts().map(Account::weight).sum::<usize>() + events * EVENT_WEIGHT + points + command
 }
 
 /// How much a domain's peak counts towards keeping its image. Mapped ranges take no memory, and a few sampled pages
@@ -68,17 +67,17 @@ pub struct Ended {
     kept: BTreeMap<TreeId, BTreeMap<(u64, u64), Arc<Summary>>>,
     count: usize,
     limit: usize,
-    accounts: usize,
+    weight: usize,
     pub folded: Folded,
 }
 
 impl Ended {
     pub fn new(limit: usize) -> Self {
-        Self { kept: BTreeMap::new(), count: 0, limit, accounts: 0, folded: Folded::default() }
+        Self { kept: BTreeMap::new(), count: 0, limit, weight: 0, folded: Folded::default() }
     }
 
     pub fn add(&mut self, summary: Arc<Summary>) {
-        self.accounts += weight(&summary);
+        self.weight += weight(&summary);
         let order = self.folded.images + self.count as u64;
         let now = ended_at(&summary);
         let peak = summary
@@ -90,7 +89,7 @@ impl Ended {
         let rank = (if summary.identity.oom_killed { u64::MAX } else { peak }, order);
         self.kept.entry(summary.identity.tree).or_default().insert(rank, summary);
         self.count += 1;
-        while self.count > self.limit || (self.accounts > MAX_ACCOUNTS && self.count > 1) {
+        while self.count > self.limit || (self.weight > MAX_WEIGHT && self.count > 1) {
             self.fold_one(now);
         }
     }
@@ -104,27 +103,32 @@ impl Ended {
 
     /// How many accounts each of their domains has.
     pub fn account_counts(&self) -> impl Iterator<Item = usize> {
-        self.iter().flat_map(|summary| &summary.domains).map(|domain| domain.statement.accounts.len())
+        self.iter().flat_map(|summary| summary.account_counts())
+    }
+
+    /// About how much memory their accounts take.
+    pub fn weight_of_accounts(&self) -> usize {
+        self.iter().flat_map(|summary| summary.accounts()).map(Account::weight).sum()
     }
 
     /// Whether taking in `summary` would push others out, for the number of their stacks.
     pub fn is_crowded_by(&self, summary: &Summary) -> bool {
-        self.count > 0 && self.accounts + weight(summary) > MAX_ACCOUNTS
+        self.count > 0 && self.weight + weight(summary) > MAX_WEIGHT
     }
 
     pub fn merge(&mut self, plan: &mut impl MergePlan<StackRef>) {
         for summary in self.kept.values_mut().flat_map(BTreeMap::values_mut) {
-            if summary.domains.iter().any(|domain| plan.applies_to(domain.statement.accounts.len())) {
-                self.accounts -= weight(summary);
+            if summary.account_counts().any(|count| plan.applies_to(count)) {
+                self.weight -= weight(summary);
                 Arc::make_mut(summary).merge(plan);
-                self.accounts += weight(summary);
+                self.weight += weight(summary);
             }
         }
     }
 
     /// About how much memory they take, besides their stacks.
     pub fn weight(&self) -> usize {
-        self.accounts * ACCOUNT_BYTES + self.count * 4096
+        self.weight + self.count * 4096
     }
 
     /// Folds the tree's images that ended before `time`, except those that were killed for lack of memory.
@@ -152,7 +156,7 @@ impl Ended {
     }
 
     fn fold(&mut self, image: &Summary) {
-        self.accounts -= weight(image);
+        self.weight -= weight(image);
         self.count -= 1;
         self.folded.images += 1;
         self.folded.sampled |= image.heap.was_sampled;

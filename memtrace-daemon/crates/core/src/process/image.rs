@@ -217,8 +217,13 @@ impl Image {
     }
 
     /// Closes the books, and lets go of the files that neither a frame nor a gap can need.
-    pub fn close(self, end: End, time: u64, losses: Losses) -> Summary {
+    pub fn close(mut self, end: End, time: u64, losses: Losses) -> Summary {
+        // The heap can have a million accounts, so they are moved and not copied.
+        let heap = std::mem::take(&mut self.memory.heap).accounts.into_statement();
         let mut summary = Summary { end: Some((end, time)), ..self.summary(losses) };
+        if let Some(domain) = summary.domains.iter_mut().find(|it| it.domain == Domain::Heap) {
+            domain.statement = heap;
+        }
         let in_stacks = summary.files_in_stacks();
         summary
             .files

@@ -90,11 +90,12 @@ fn in_stacks<'a>(
 ) -> impl Iterator<Item = Gap> {
     let mut calls_by_cut = BTreeMap::new();
     let mut has_merged = false;
-    for (domain, Account { stack, counters, .. }) in accounts {
+    for (domain, account @ Account { stack, .. }) in accounts {
         has_merged |= stack.merged.is_some();
         // Nested imports often pass the limit on native frames. With all the Python frames there, that is no gap.
         let lacks_little = |cut: &Cut| *cut == Cut::TooDeep && stack.has_whole_python();
         if let Some(cut) = stack.cut.filter(|cut| !lacks_little(cut)) {
+            let counters = account.counters();
             let per_call = if domain == Domain::Resident { WINDOW_PAGES } else { 1 };
             *calls_by_cut.entry(cut).or_default() += counters.allocated.count / per_call + counters.failed;
         }

@@ -5,7 +5,7 @@
 use hashbrown::HashMap;
 
 use super::LoadedCode;
-use crate::{domain::AddressSpace, file::MappedFile, stack::Stack, text};
+use crate::{domain::AddressSpace, file::MappedFile, stack::StackRef, text};
 
 /// It is worth a note from this size, and from a third of the pages that the process has touched.
 const SMALLEST: u64 = 32 << 20;
@@ -30,8 +30,8 @@ fn is_system_library(file: &MappedFile) -> bool {
 }
 
 /// `None` for generated code, and for a stack that has lost some of its inner frames.
-fn toucher<'a>(code: &'a LoadedCode, stack: &Stack) -> Option<&'a MappedFile> {
-    let mut files = stack.frames.iter().map(|frame| Some(&*code.file(frame.file()?)?.file));
+fn toucher<'a>(code: &'a LoadedCode, stack: &StackRef) -> Option<&'a MappedFile> {
+    let mut files = stack.frames().map(|frame| Some(&*code.file(frame.file()?)?.file));
     files.find(|file| !file.is_some_and(is_system_library))?.filter(|_| stack.merged.is_none())
 }
 

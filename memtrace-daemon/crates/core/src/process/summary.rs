@@ -11,7 +11,7 @@ use crate::{
     domain::{Domain, DomainSummary, RssHistory},
     file::UsedFile,
     ledger::{Account, Counters, MergePlan},
-    stack::StackRef,
+    stack::{StackRef, distinct_frames},
 };
 
 /// All that a snapshot needs of an image.
@@ -52,6 +52,11 @@ impl Summary {
         self.domains.iter().flat_map(|domain| &domain.statement.accounts)
     }
 
+    /// How many accounts each of its domains has.
+    pub fn account_counts(&self) -> impl Iterator<Item = usize> {
+        self.domains.iter().map(|domain| domain.statement.accounts.len())
+    }
+
     /// Every gap that is known before its frames are named.
     pub fn all_gaps(&self) -> Vec<Gap> {
         let evidence = Evidence {
@@ -84,13 +89,13 @@ impl Summary {
 
     /// The addresses of its frames that are in no file.
     pub fn anonymous_frames(&self) -> BTreeSet<u64> {
-        self.stacks().flat_map(|stack| stack.anonymous()).collect()
+        let frames = distinct_frames(self.stacks()).into_iter();
+        frames.filter(|frame| frame.file().is_none()).map(|frame| frame.offset()).collect()
     }
 
     /// The files in which it has frames.
     pub fn files_in_stacks(&self) -> HashSet<FileId> {
-        let stacks: HashSet<_> = self.stacks().collect();
-        stacks.into_iter().flat_map(|stack| &stack.frames).filter_map(|frame| frame.file()).collect()
+        distinct_frames(self.stacks()).into_iter().filter_map(|frame| frame.file()).collect()
     }
 }
 

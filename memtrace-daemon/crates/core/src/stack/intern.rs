@@ -1,4 +1,4 @@
-//! Keeping each stack, and each function's name, once, however many processes have it.
+//! Keeping each Python frame, and each function's name, once, however many processes have it.
 
 use std::{
     hash::{Hash, Hasher},
@@ -65,12 +65,17 @@ impl<T: Eq + Hash> Interner<T> {
         self.0.len()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().map(|value| &**value)
-    }
-
-    /// Drops the values that nothing else refers to.
-    pub fn sweep(&mut self) {
-        self.0.retain(|value| Arc::strong_count(value) > 1);
+    /// Drops the values that nothing else refers to. One may refer to another, its `parent`.
+    pub fn sweep(&mut self, parent: impl Fn(&T) -> Option<&Interned<T>>) {
+        let mut unused = Vec::from_iter(self.0.extract_if(|value| Arc::strong_count(value) == 1));
+        while let Some(value) = unused.pop() {
+            // The table has one reference to the parent, and this value the other.
+            if let Some(parent) = parent(&value).filter(|parent| Arc::strong_count(&parent.0) == 2) {
+                unused.extend(self.0.take(&parent.0));
+            }
+        }
+        if self.0.len() < self.0.capacity() / 4 {
+            self.0.shrink_to_fit();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Stacks: what one is made of, and keeping each once however many processes have it.
+//! Stacks: what one is made of, and keeping them as a tree, each once however many processes have it.
 
 mod cut;
 mod frame;
@@ -6,17 +6,24 @@ mod frames;
 mod intern;
 mod merge;
 mod pages;
+mod path;
 mod python;
 mod received;
 mod store;
+mod tree;
 
 pub use self::{
     cut::Cut,
     frame::{Frame, Place},
-    frames::{Innermost, PythonFrame, Stack, StackRef},
+    frames::{Innermost, Stack, StackRef},
     intern::Interned,
-    python::{Function, PythonText},
+    path::{Path, Shared, distinct_frames},
+    python::{Function, PythonFrame, PythonStack, PythonText},
 };
 pub(crate) use self::{
-    intern::Interner, merge::Merger, pages::CopiedPages, received::ImageStacks, store::StackStore,
+    intern::Interner,
+    merge::{Merger, limit_that_halves},
+    pages::CopiedPages,
+    received::ImageStacks,
+    store::{PythonCall, StackStore},
 };

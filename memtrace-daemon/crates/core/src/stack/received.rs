@@ -1,9 +1,15 @@
 //! The stacks, and the parts of stacks, that the kernel has sent for one image.
 
 use hashbrown::HashMap;
-use memtrace_common::record::{self, COPIED_STACK, Header, StackPage, Walk};
+use memtrace_common::{
+    MAX_FRAMES,
+    record::{self, COPIED_STACK, Header, StackPage, Walk},
+};
 
 use super::{CopiedPages, StackRef, python::Codes};
+
+/// What is kept for a thread that has sent the parts of a stack and no walk yet, at most.
+const PARTS_WEIGHT: usize = size_of::<Parts>() + MAX_FRAMES * size_of::<record::PythonFrame>();
 
 /// What a thread has sent ahead of a walk.
 #[derive(Default)]
@@ -63,7 +69,8 @@ impl ImageStacks {
     }
 
     pub fn add_python_frames(&mut self, header: &Header, frames: &[record::PythonFrame]) {
-        self.parts(header).python = frames.into();
+        // One more than a stack holds shows that there were too many.
+        self.parts(header).python = frames[..frames.len().min(MAX_FRAMES + 1)].into();
     }
 
     pub fn end_thread(&mut self, tid: u32) {
@@ -72,12 +79,12 @@ impl ImageStacks {
         self.codes.end_thread(tid);
     }
 
-    /// About how much memory the ids take, without their stacks.
+    /// About how much memory the ids and the code objects take, without their stacks.
     pub fn weight(&self) -> usize {
-        self.by_id.capacity() * 25
+        self.by_id.capacity() * 29 + self.parts.len() * PARTS_WEIGHT + self.codes.weight()
     }
 
-    /// The same for their stacks, which can't be dropped while the kernel may use the ids.
+    /// The own weights of their stacks, which can't be dropped while the kernel may use the ids.
     pub fn weight_of_stacks(&self) -> usize {
         self.by_id.values().map(|(stack, _)| stack.weight()).sum()
     }

@@ -3,6 +3,7 @@
 //! A step that needs something from a file fails with the [`Question`](crate::question::Question) to ask. It has then
 //! changed nothing that matters, and is tried again with the same record once there is an answer.
 
+mod locator;
 mod rules;
 mod unwinder;
 

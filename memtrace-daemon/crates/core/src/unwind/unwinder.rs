@@ -9,20 +9,26 @@ use memtrace_common::{
     x86_64::{Rule, base, step},
 };
 
-use super::rules::{Miss, Rules};
+use super::{
+    locator::Locator,
+    rules::{Miss, Rules},
+};
 use crate::{
     FileId,
     effect::{Effect, Effects},
     file::Mappings,
     process::{Identity, Image, JitCode},
     question::{Constant, Question},
-    stack::{CopiedPages, Cut, Frame, Place, PythonFrame, PythonText, Stack, StackRef, StackStore},
+    stack::{CopiedPages, Cut, PythonCall, PythonText, Stack, StackRef, StackStore},
 };
 
 #[derive(Default)]
 pub struct Unwinder {
     pub stacks: StackStore,
     pub rules: Rules,
+    locator: Locator,
+    /// The Python frames of the latest walk, outermost first. It is only kept for its memory.
+    calls: Vec<PythonCall>,
     /// The answers to [`Question::Constant`] since the last sweep.
     constants: HashMap<Constant, Option<PythonText>>,
 }
@@ -70,9 +76,9 @@ impl Unwinder {
         {
             self.rules.learn(file, offset, miss(walk), now, effects)?;
         }
-        let native = self.locate(&image.code.mappings, walk, addresses, Cut::from_end(walk.end))?;
+        self.locate(&image.code.mappings, walk, addresses, Cut::from_end(walk.end))?;
         let python = image.stacks.take_parts(&walk.header).python;
-        let stack = self.assemble(image, walk, native, &python, effects);
+        let stack = self.assemble(image, walk, &python, effects);
         image.stacks.define(walk, stack);
         Ok(())
     }
@@ -92,8 +98,8 @@ impl Unwinder {
         let mappings = &image.code.mappings;
         let unwound = self.unwind(mappings, &mut walk, &mut parts.pages, &mut addresses, now, effects);
         match unwound.and_then(|cut| self.locate(mappings, &walk, &addresses, cut)) {
-            Ok(native) => {
-                let stack = self.assemble(image, &walk, native, &parts.python, effects);
+            Ok(()) => {
+                let stack = self.assemble(image, &walk, &parts.python, effects);
                 image.stacks.set_copied(walk.header.tid, stack);
                 Ok(())
             }
@@ -136,38 +142,15 @@ impl Unwinder {
         }
     }
 
-    /// Turns addresses into places in files.
+    /// Turns addresses into places in files, which the locator keeps for [`Self::assemble`].
     fn locate(
         &mut self,
         mappings: &Mappings,
         walk: &Walk,
-        mut addresses: &[u64],
-        mut cut: Option<Cut>,
-    ) -> Result<NativeFrames, Question> {
-        let guessed = walk.registers.guesses != 0;
-        if guessed && cut.is_some_and(|cut| !matches!(cut, Cut::TooDeep | Cut::Behind)) {
-            // What was taken for a frame pointer has led nowhere, or to something that is not code.
-            cut = Some(Cut::NoUnwindInfo);
-            if let [real @ .., last] = addresses
-                && !mappings.is_code(*last)
-            {
-                addresses = real;
-            }
-        }
-        let mut frames = Vec::with_capacity(addresses.len());
-        let mut evaluators = Vec::new();
-        for &address in addresses {
-            let found = mappings.find(address);
-            if let Some((file, offset)) = found
-                && self.rules.is_evaluator(file, offset)?
-            {
-                evaluators.push(frames.len() as u16);
-            }
-            frames.push(Frame::new(
-                found.map_or(Place::Anonymous(address), |(file, at)| Place::File(file.id, at)),
-            ));
-        }
-        Ok(NativeFrames { frames, evaluators, cut, guessed })
+        addresses: &[u64],
+        cut: Option<Cut>,
+    ) -> Result<(), Question> {
+        self.locator.locate(mappings, (walk, addresses), cut, &mut self.rules, &mut self.stacks)
     }
 
     /// Each call of the evaluator runs some of the Python frames. They are paired from the innermost outwards,
@@ -176,33 +159,43 @@ impl Unwinder {
         &mut self,
         image: &mut Image,
         walk: &Walk,
-        NativeFrames { frames, evaluators, cut, guessed }: NativeFrames,
-        python: &[record::PythonFrame],
+        sent: &[record::PythonFrame],
         effects: &mut Effects,
     ) -> StackRef {
-        let locate = |frame: &record::PythonFrame| {
-            let (function, line) = image.stacks.codes.locate(frame.code, frame.instruction)?;
-            let inside = evaluators.get(frame.call as usize).copied().unwrap_or(frames.len() as u16);
-            Some(PythonFrame { function, line, inside })
-        };
-        let located: Box<[_]> = python.iter().map_while(locate).collect();
+        let native = &self.locator.native;
+        let mut depth = 0;
+        self.calls.clear();
+        self.calls.extend(sent.iter().take(MAX_FRAMES).rev().map(|frame| {
+            if let Some(inside) = native.evaluators.get(frame.call as usize) {
+                depth = depth.max(native.frames.len() as u16 - inside);
+            }
+            PythonCall { code: frame.code, instruction: frame.instruction, depth }
+        }));
+        let python = self.stacks.python_stack(&walk.header, &self.calls, &mut image.stacks.codes);
         let python_cut = match walk.python_end {
-            _ if located.len() < python.len() => Some(Cut::PythonUnreadable),
+            _ if python.len() < self.calls.len() => Some(Cut::PythonUnreadable),
+            _ if sent.len() > MAX_FRAMES => Some(Cut::PythonTooDeep),
             end::WHOLE => None,
             end::TOO_DEEP => Some(Cut::PythonTooDeep),
             end::RULE_MISSING => Some(Cut::Behind),
             // It is not running Python.
-            _ if evaluators.is_empty() && python.is_empty() => None,
+            _ if native.evaluators.is_empty() && sent.is_empty() => None,
             end::UNREADABLE => Some(Cut::PythonUnreadable),
             _ => Some(Cut::PythonUnknown),
         };
-        let stack = Stack::new(frames.into(), located, python_cut.or(cut), guessed);
-        if image.code.jit.is_none() && stack.anonymous().next().is_some() {
+        if image.code.jit.is_none() && native.has_anonymous {
             let Identity { id, pid, uid, started, .. } = image.identity;
             let jit = image.code.jit.insert(Arc::new(JitCode { image: id, pid, uid, started }));
             effects.push(Effect::FindPerfMap(jit.clone()));
         }
-        self.stacks.intern(stack)
+        let stack = Stack {
+            python,
+            cut: python_cut.or(native.cut),
+            guessed: native.guessed,
+            in_recorder: native.in_recorder,
+            ..Stack::default()
+        };
+        self.stacks.intern_sent(&walk.header, &native.frames, stack)
     }
 
     /// Drops what no process needs any more.
@@ -211,16 +204,6 @@ impl Unwinder {
         self.rules.sweep(is_open, effects);
         self.constants = HashMap::new();
     }
-}
-
-/// The native half of a stack.
-struct NativeFrames {
-    frames: Vec<Frame>,
-    /// The indexes of the frames that are in a Python evaluator.
-    evaluators: Vec<u16>,
-    cut: Option<Cut>,
-    /// Whether some of it was walked by frame pointers.
-    guessed: bool,
 }
 
 /// The rule that the kernel lacked. `None` if the walk has stopped because the kernel could not tell which file the

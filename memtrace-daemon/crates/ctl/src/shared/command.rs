@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use memtrace_proto::{Snapshot, file};
-use memtrace_report::{Format, Selection, text::write_summary, units::count};
+use memtrace_proto::{Packed, file};
+use memtrace_report::{Format, Selection, text::write_packed_summary, units::count};
 use nix::unistd::Pid;
 use tracing::{error, info};
 
@@ -72,24 +72,24 @@ fn linger(
 }
 
 /// Prints the summary and writes the file. Returns false if the file is not where it was asked for.
-pub fn conclude(snapshot: Snapshot, with_summary: bool, output: Option<&Output>, format: Format) -> bool {
+pub fn conclude(snapshot: &Packed, with_summary: bool, output: Option<&Output>, format: Format) -> bool {
     if with_summary {
         let mut summary = Vec::new();
         // Standard error may be closed by now, which must not cost the file.
-        let _ = write_summary(&snapshot, &mut summary).and_then(|()| io::stderr().write_all(&summary));
+        let _ = write_packed_summary(snapshot, &mut summary).and_then(|()| io::stderr().write_all(&summary));
     }
     let Some(output) = output else {
         info!("for every stack, run with --output FILE and then `memtracectl report FILE`");
         return true;
     };
     let save = |output: &Output, format| {
-        let mut snapshot = snapshot.clone();
-        let selection = Selection::default();
         let path = output.path().display();
         if format == Format::Snapshot {
-            output.write(|out| file::write(snapshot, out))?;
+            output.write(|out| file::write_packed(snapshot, out))?;
             info!("wrote {path}; read it with `memtracectl report {path}`");
         } else {
+            let mut snapshot = snapshot.unpack();
+            let selection = Selection::default();
             selection.apply(&mut snapshot, format)?;
             output.write(|out| memtrace_report::write(snapshot, format, &selection, out))?;
             info!("wrote {path}");

@@ -1,6 +1,6 @@
 //! `--frames`: hiding frames, such as the Python interpreter's own, and summing the stacks that then look the same.
 
-use memtrace_proto::{Frame, Snapshot, Stack};
+use memtrace_proto::{Frame, Snapshot};
 
 use super::compact::dedup_stacks;
 use crate::model::frame::{base_name, is_python};
@@ -24,30 +24,46 @@ fn is_start_up(frame: &Frame) -> bool {
         || frame.module.as_deref().is_some_and(|module| base_name(module).starts_with("libc.so"))
 }
 
-/// The indexes of the stack's frames that are shown.
-fn visible(stack: &Stack, all: &[Frame], choice: Frames) -> Vec<u32> {
-    let keep = |wanted: &dyn Fn(&Frame) -> bool| -> Vec<u32> {
-        stack.frames.iter().copied().filter(|&index| wanted(&all[index as usize])).collect()
-    };
-    let python = || keep(&is_python);
-    let mut shown = match choice {
-        Frames::All => return keep(&|_| true),
-        Frames::Native => return keep(&|frame| !is_python(frame)),
-        Frames::Merged if python().is_empty() => return keep(&|_| true),
-        Frames::Merged => keep(&|frame| !frame.internal),
-        Frames::Python => keep(&|frame| is_python(frame) && !frame.internal),
-    };
-    // The outermost frames are libc's start of a process or a thread, which say nothing about a Python program.
-    while shown.pop_if(|&mut index| is_start_up(&all[index as usize])).is_some() {}
-    // While the interpreter starts, its only Python frames are importlib's. Those are better than an empty stack.
-    if shown.is_empty() { python() } else { shown }
+/// What decides whether a frame is shown. Most frames are in many stacks, so it is worked out once.
+#[derive(Clone, Copy)]
+pub struct FrameClass {
+    is_python: bool,
+    is_internal: bool,
+    is_start_up: bool,
+}
+
+impl FrameClass {
+    pub fn of(frame: &Frame) -> Self {
+        Self { is_python: is_python(frame), is_internal: frame.internal, is_start_up: is_start_up(frame) }
+    }
+}
+
+/// Drops those of a stack's frames that are not shown.
+pub fn keep_visible(frames: &mut Vec<u32>, classes: &[FrameClass], choice: Frames) {
+    let class = |index: &u32| classes[*index as usize];
+    let is_shown = |it: FrameClass| !it.is_internal && (it.is_python || choice == Frames::Merged);
+    match choice {
+        Frames::All => {}
+        Frames::Native => frames.retain(|index| !class(index).is_python),
+        Frames::Merged if !frames.iter().any(|index| class(index).is_python) => {}
+        // The outermost frames are libc's start of a process or a thread, which say nothing about a Python program.
+        _ => match frames.iter().map(class).rposition(|it| is_shown(it) && !it.is_start_up) {
+            Some(outermost) => {
+                frames.truncate(outermost + 1);
+                frames.retain(|index| is_shown(class(index)));
+            }
+            // While the interpreter starts, its only Python frames are importlib's. Those are better than an empty stack.
+            None => frames.retain(|index| class(index).is_python),
+        },
+    }
 }
 
 /// Keeps the frames of the `choice`. One Python line reaches malloc by many paths through the interpreter, and without
 /// the interpreter's frames those become one stack.
 pub fn fold(snapshot: &mut Snapshot, choice: Frames) {
+    let classes = Vec::from_iter(snapshot.frames.iter().map(FrameClass::of));
     for stack in &mut snapshot.stacks {
-        stack.frames = visible(stack, &snapshot.frames, choice);
+        keep_visible(&mut stack.frames, &classes, choice);
         if choice == Frames::Python && stack.python_whole {
             // Only native frames were missing or doubtful, and none of those is shown.
             stack.truncation.clear();
@@ -59,7 +75,7 @@ pub fn fold(snapshot: &mut Snapshot, choice: Frames) {
 
 #[cfg(test)]
 mod tests {
-    use memtrace_proto::{Counters, Usage, frame::Kind};
+    use memtrace_proto::{Counters, Stack, Usage, frame::Kind};
 
     use super::*;
 

@@ -6,6 +6,7 @@ pub mod error;
 mod filter;
 pub mod fold;
 pub mod group;
+pub mod largest;
 pub mod leaks;
 pub mod merge;
 pub mod needs;

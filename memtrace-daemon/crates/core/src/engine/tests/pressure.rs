@@ -14,7 +14,7 @@ fn with_process() -> (Harness, Process) {
     (harness, process)
 }
 
-/// Allocates a block of 16 bytes from each of `count` stacks. Each then takes some 500 bytes of the books.
+/// Allocates a block of 16 bytes from each of `count` stacks. Each then takes some 230 bytes of the books.
 fn allocate_from_stacks(harness: &mut Harness, process: Process, count: u64, and_free: bool) {
     for index in 1..=count {
         harness.malloc(process, &[APP.at(0x500), APP.at(0x1000 + index), START], index * 16, 16);
@@ -31,9 +31,9 @@ fn accounts(harness: &Harness, process: Process) -> usize {
 #[test]
 fn nothing_is_given_up_while_the_books_fit() {
     let (mut harness, process) = with_process();
-    allocate_from_stacks(&mut harness, process, 1500, false);
+    allocate_from_stacks(&mut harness, process, 3000, false);
     harness.wait(3 * SECOND);
-    assert_eq!(accounts(&harness, process), 1500);
+    assert_eq!(accounts(&harness, process), 3000);
     assert!(harness.seen.warnings.is_empty() && harness.seen.updates.is_empty());
 }
 
@@ -42,7 +42,7 @@ fn stacks_that_hold_nothing_go_first_once_the_kernel_has_let_go_of_their_ids() {
     let (mut harness, process) = with_process();
     harness.malloc(process, PARSE, 1 << 30, MIB);
     harness.free(process, 1 << 30);
-    allocate_from_stacks(&mut harness, process, 5000, true);
+    allocate_from_stacks(&mut harness, process, 10_000, true);
     harness.wait(SECOND / 10);
     assert!(matches!(harness.seen.updates[..], [MapUpdate::ResendDefinitions]));
     assert_eq!(harness.seen.warnings, []);
@@ -52,7 +52,7 @@ fn stacks_that_hold_nothing_go_first_once_the_kernel_has_let_go_of_their_ids() {
     assert_eq!(harness.gaps(process), [Gap::StacksShed]);
     let by_stack = harness.by_stack(process, Domain::Heap);
     assert_eq!(by_stack[PARSE].peak, amount(MIB, 1));
-    assert_eq!(by_stack[&[][..]].allocated, amount(5000 * 16, 5000));
+    assert_eq!(by_stack[&[][..]].allocated, amount(10_000 * 16, 10_000));
     assert_eq!(harness.engine.counts().stacks, 2);
 }
 
@@ -60,7 +60,7 @@ fn stacks_that_hold_nothing_go_first_once_the_kernel_has_let_go_of_their_ids() {
 fn a_step_is_counted_each_time_and_warned_of_once() {
     let (mut harness, process) = with_process();
     for _ in 0..2 {
-        allocate_from_stacks(&mut harness, process, 5000, true);
+        allocate_from_stacks(&mut harness, process, 10_000, true);
         harness.wait(2 * SECOND);
     }
     assert_eq!(harness.seen.warnings, [Relief::ShedIdleStacks]);
@@ -71,14 +71,14 @@ fn a_step_is_counted_each_time_and_warned_of_once() {
 fn small_stacks_are_merged_next_and_the_totals_stay_exact() {
     let (mut harness, process) = with_process();
     harness.malloc(process, PARSE, 1 << 30, MIB);
-    allocate_from_stacks(&mut harness, process, 5000, false);
+    allocate_from_stacks(&mut harness, process, 10_000, false);
     harness.wait(SECOND);
     assert_eq!(harness.seen.warnings, [Relief::MergeSmallStacks]);
     assert_eq!(harness.gaps(process), [Gap::StacksMerged]);
-    assert!(accounts(&harness, process) < 2500);
+    assert!(accounts(&harness, process) < 5000);
     assert_eq!(harness.held_by(process, Domain::Heap, PARSE), amount(MIB, 1));
 
-    (1..=5000).for_each(|index| harness.free(process, index * 16));
+    (1..=10_000).for_each(|index| harness.free(process, index * 16));
     let live: u64 = harness.by_stack(process, Domain::Heap).values().map(|it| it.live.bytes).sum();
     assert_eq!([live, harness.live(process)], [MIB, MIB]);
 }
@@ -149,7 +149,7 @@ fn an_idle_unwind_table_over_its_share_is_dropped_and_read_again_for_a_new_rule(
 #[test]
 fn a_table_in_use_takes_its_room_from_the_books() {
     let (mut harness, process) = with_process();
-    allocate_from_stacks(&mut harness, process, 1500, false);
+    allocate_from_stacks(&mut harness, process, 3000, false);
     harness.malloc_copied(process, PARSE, 1 << 30, 1);
     harness.wait(SECOND / 2);
     assert_eq!(harness.seen.warnings, [Relief::MergeSmallStacks]);
@@ -157,7 +157,7 @@ fn a_table_in_use_takes_its_room_from_the_books() {
 
 #[test]
 fn names_take_their_room_from_the_books_but_never_more_than_half() {
-    for (stacks, warnings) in [(1500, &[Relief::MergeSmallStacks][..]), (500, &[])] {
+    for (stacks, warnings) in [(3000, &[Relief::MergeSmallStacks][..]), (1000, &[])] {
         let (mut harness, process) = with_process();
         harness.names_weight = 100 << 20;
         allocate_from_stacks(&mut harness, process, stacks, false);

@@ -1,6 +1,6 @@
 //! Telling the kernel of an interpreter, and joining Python's frames with the native ones.
 
-use bytemuck::{Zeroable, bytes_of, cast_slice};
+use bytemuck::{Zeroable, cast_slice};
 use memtrace_common::{
     python::part,
     record::{CodePiece, Header, PythonFrame, Walk, end, flag, kind},
@@ -30,8 +30,14 @@ fn send_code(harness: &mut Harness, process: Process, name: Option<&[u8]>) {
 
 /// Allocates at offset 4 of that code object, through one native function.
 fn allocate(harness: &mut Harness, process: Process) {
+    allocate_in(harness, process, &[(CODE, 4)]);
+}
+
+/// The same from some code objects and offsets, innermost first.
+fn allocate_in(harness: &mut Harness, process: Process, calls: &[(u64, i32)]) {
     let header = harness.header(process, kind::PYTHON_STACK, 0);
-    harness.send(header, bytes_of(&PythonFrame { code: CODE, instruction: 4, call: 0 }));
+    let frames = calls.iter().map(|&(code, instruction)| PythonFrame { code, instruction, call: 0 });
+    harness.send(header, cast_slice(&Vec::from_iter(frames)));
     let header = Header { kind: kind::STACK, ..header };
     let walk = Walk { header, id: 1, end: end::WHOLE, python_end: end::WHOLE, ..Walk::zeroed() };
     harness.send(walk, cast_slice(&[PYTHON.at(0x1000), PYTHON.at(EVALUATOR.start + 8), START]));
@@ -74,11 +80,25 @@ fn a_python_frame_has_its_function_and_line_and_lies_inside_the_evaluator() {
     send_code(&mut harness, process, Some(b"load"));
     allocate(&mut harness, process);
     let (stack, _) = harness.newest_stack(process);
-    let [frame] = &stack.python[..] else { panic!("{stack:?}") };
+    let [frame] = Vec::from_iter(stack.python.iter())[..] else { panic!("{stack:?}") };
     assert_eq!([&frame.function.name, &frame.function.file], ["load", "job.py"]);
     assert_eq!(frame.line, Some(12));
-    assert_eq!(frame.inside, 1);
+    assert_eq!(frame.depth, 2);
     assert_eq!(harness.gaps(process), []);
+}
+
+#[test]
+fn a_frame_whose_code_is_not_known_takes_its_callers_with_it() {
+    let (mut harness, process) = with_python();
+    send_code(&mut harness, process, Some(b"load"));
+    let mut lines_of = |calls: &[(u64, i32)]| {
+        allocate_in(&mut harness, process, calls);
+        let (stack, _) = harness.newest_stack(process);
+        (Vec::from_iter(stack.python.iter().flat_map(|frame| frame.line)), stack.cut)
+    };
+    assert_eq!(lines_of(&[(CODE, 4), (CODE, 0), (CODE, 0)]), (vec![12, 10, 10], None));
+    assert_eq!(lines_of(&[(CODE, 4), (7, 0), (CODE, 0)]), (vec![12], Some(Cut::PythonUnreadable)));
+    assert_eq!(lines_of(&[(CODE, 0), (CODE, 4)]), (vec![10, 12], None));
 }
 
 #[test]
@@ -86,7 +106,7 @@ fn a_name_that_the_kernel_could_not_read_comes_from_the_interpreters_file() {
     let (mut harness, process) = with_python();
     send_code(&mut harness, process, None);
     allocate(&mut harness, process);
-    assert_eq!(harness.newest_stack(process).0.python[0].function.name, "constant");
+    assert_eq!(harness.newest_stack(process).0.python.iter().next().unwrap().function.name, "constant");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use hashbrown::HashMap;
 
-use super::{Account, Accounts, Charge, STACK_TIMELINE_POINTS, Statement};
+use super::{Account, Accounts, Charge, Figures, STACK_TIMELINE_POINTS, Statement, table::Table};
 
 /// Chooses what to merge.
 pub trait MergePlan<S> {
@@ -29,20 +29,26 @@ fn combine<S: Clone + Eq + Hash>(
     old: Vec<Account<S>>,
     plan: &mut impl MergePlan<S>,
 ) -> (Vec<Account<S>>, Vec<u32>) {
-    let sizes = old.iter().map(|it| (&it.stack, it.counters.live.bytes.max(it.counters.peak.bytes)));
+    let sizes = old.iter().map(|account| {
+        let counters = account.counters();
+        (&account.stack, counters.live.bytes.max(counters.peak.bytes))
+    });
     let targets = plan.targets(&Vec::from_iter(sizes));
     let mut new: Vec<Account<S>> = Vec::new();
     let mut places = HashMap::new();
     let mut moved = Vec::with_capacity(old.len());
+    let mut spare = Figures::default();
     for (mut account, target) in old.into_iter().zip(targets) {
         account.stack = target.unwrap_or(account.stack);
         let place = *places.entry((account.stack.clone(), account.backing)).or_insert(new.len());
         moved.push(place as u32);
         match new.get_mut(place) {
             Some(sum) => {
-                sum.counters.add(&account.counters);
-                sum.timeline.add(account.timeline, STACK_TIMELINE_POINTS);
-                sum.births = sum.births.wrapping_add(account.births);
+                let sum = sum.unpack(&mut None);
+                let more = account.figures(&mut spare);
+                sum.counters.add(&more.counters);
+                sum.timeline.add(more.timeline.clone(), STACK_TIMELINE_POINTS);
+                sum.births = sum.births.wrapping_add(more.births);
             }
             None => new.push(account),
         }
@@ -64,22 +70,17 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         if !plan.applies_to(self.len()) {
             return None;
         }
-        let old = std::mem::take(&mut self.accounts);
-        let mut renumbering = vec![0; old.len()];
-        let old_places: Vec<_> = (0..old.len()).filter(|&index| old[index].is_some()).collect();
-        let up_to_date = old.into_iter().filter_map(|account| {
-            let mut account = account?;
-            if self.at_peak || account.epoch != self.epoch {
-                account.counters.peak = account.counters.live;
-                account.epoch = self.epoch;
-            }
-            Some(account)
-        });
-        let (new, moved) = combine(up_to_date.collect(), plan);
-        old_places.into_iter().zip(moved).for_each(|(old, new)| renumbering[old] = new);
-        self.index = (0..).zip(&new).map(|(index, it)| ((it.stack.clone(), it.backing), index)).collect();
-        self.accounts = new.into_iter().map(Some).collect();
-        self.vacant = Vec::new();
+        let old_places = self.table.places();
+        let mut old = std::mem::take(&mut self.table).into_accounts();
+        self.settle_peaks(&mut old);
+        let (mut new, moved) = combine(old, plan);
+        // A sum's share of the peak is up to date, whichever epoch its first part was of. No sum is packed.
+        for sum in new.iter_mut().filter(|account| !account.is_packed()) {
+            sum.unpack(&mut None).epoch = self.epoch;
+        }
+        let mut renumbering = vec![0; old_places.last().map_or(0, |&last| last as usize + 1)];
+        old_places.into_iter().zip(moved).for_each(|(old, new)| renumbering[old as usize] = new);
+        self.table = Table::of(new);
         Some(Renumbering(renumbering))
     }
 }

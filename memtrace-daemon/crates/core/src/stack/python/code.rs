@@ -14,6 +14,9 @@ use crate::{
     text,
 };
 
+/// The most bytes in a name or a line table: more than the kernel sends. A longer one counts as unreadable.
+const MAX_TEXT: usize = 2 << 20;
+
 /// A Python function, by name.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Function {
@@ -42,6 +45,13 @@ struct Code {
     time: u64,
 }
 
+impl Code {
+    /// About how much memory it takes. Other images may share its names.
+    fn weight(&self) -> usize {
+        2 * size_of::<Self>() + self.lines.len() + self.function.name.len() + self.function.file.len()
+    }
+}
+
 /// The contents of a str or a bytes.
 #[derive(Clone, Debug)]
 pub struct PythonText {
@@ -55,7 +65,15 @@ pub struct PythonText {
 pub struct Codes {
     by_id: HashMap<u64, Code>,
     /// By thread, the parts of the object that it is sending.
-    arriving: HashMap<u32, [Option<PythonText>; 3]>,
+    arriving: HashMap<u32, Arriving>,
+    weight: usize,
+}
+
+/// A code object's name, file and line table.
+type Arriving = [Option<PythonText>; 3];
+
+fn weight_of(parts: &Arriving) -> usize {
+    size_of::<Arriving>() + parts.iter().flatten().map(|part| part.bytes.len()).sum::<usize>()
 }
 
 impl Codes {
@@ -68,24 +86,39 @@ impl Codes {
         minor: u8,
         functions: &mut Interner<Function>,
     ) -> Option<()> {
-        let parts = self.arriving.entry(piece.header.tid).or_default();
-        match (parts.get_mut(piece.part as usize)?, text) {
+        let mut parts = self.take_arriving(piece.header.tid);
+        let part = parts.get_mut(piece.part as usize)?;
+        match (&mut *part, text.filter(|text| matches!(text.width, 1 | 2 | 4))) {
             (Some(so_far), Some(more)) if piece.width != 0 && piece.offset != 0 => {
                 so_far.bytes.extend(more.bytes)
             }
+            // Its start is missing, or it was too long.
+            (None, _) if piece.width != 0 && piece.offset != 0 => {}
             (part, text) => *part = text,
         }
-        if piece.part == part::LINES && piece.header.flags & flag::LAST_PIECE != 0 {
-            let [name, file, lines] = self.arriving.remove(&piece.header.tid)?;
-            let function = functions.intern(Function { name: decode(name?), file: decode(file?) });
-            let first_line = piece.first_line;
-            let time = piece.header.time;
-            self.by_id.insert(
-                piece.code,
-                Code { function, minor, first_line, lines: lines?.bytes.into(), last: None, time },
-            );
+        part.take_if(|text| text.bytes.len() > MAX_TEXT);
+        if piece.part != part::LINES || piece.header.flags & flag::LAST_PIECE == 0 {
+            self.weight += weight_of(&parts);
+            self.arriving.insert(piece.header.tid, parts);
+            return Some(());
         }
+        let [name, file, lines] = parts;
+        let function = functions.intern(Function { name: decode(name?), file: decode(file?) });
+        let first_line = piece.first_line;
+        let time = piece.header.time;
+        let code = Code { function, minor, first_line, lines: lines?.bytes.into(), last: None, time };
+        self.weight += code.weight();
+        self.weight -= self.by_id.insert(piece.code, code).as_ref().map_or(0, Code::weight);
         Some(())
+    }
+
+    fn take_arriving(&mut self, tid: u32) -> Arriving {
+        self.arriving.remove(&tid).inspect(|parts| self.weight -= weight_of(parts)).unwrap_or_default()
+    }
+
+    /// About how much memory they take.
+    pub fn weight(&self) -> usize {
+        self.weight
     }
 
     /// The function and line at an offset in a code object's bytecode.
@@ -97,11 +130,12 @@ impl Codes {
     }
 
     pub fn end_thread(&mut self, tid: u32) {
-        self.arriving.remove(&tid);
+        self.take_arriving(tid);
     }
 
     pub fn forget_before(&mut self, time: u64) {
-        self.by_id.retain(|_, code| code.time >= time);
+        let old = self.by_id.extract_if(|_, code| code.time < time);
+        self.weight -= old.map(|(_, code)| code.weight()).sum::<usize>();
     }
 }
 

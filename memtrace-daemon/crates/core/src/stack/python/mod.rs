@@ -1,6 +1,10 @@
-//! Turning the code objects and bytecode offsets that the kernel sends into Python's functions and lines.
+//! Python's frames, and turning the code objects and bytecode offsets that the kernel sends into functions and lines.
 
 mod code;
+mod frames;
 mod lines;
 
-pub use self::code::{Codes, Function, PythonText};
+pub use self::{
+    code::{Codes, Function, PythonText},
+    frames::{PythonFrame, PythonStack},
+};

@@ -14,7 +14,7 @@ mod tree;
 
 use std::io::{self, Write};
 
-use memtrace_proto::{Process, Snapshot};
+use memtrace_proto::{Packed, Process, Snapshot};
 
 pub(super) use self::diff::write_diff;
 use self::layout::Layout;
@@ -32,9 +32,13 @@ use crate::{
     },
     transform::{
         fold::{Frames, fold},
+        largest::largest_at_peak,
         selection::Selection,
     },
 };
+
+/// How many stacks of each domain the summary shows.
+const SUMMARY_STACKS: usize = 3;
 
 /// The whole report: the process tree, what is resident, the gaps, and then the largest stacks.
 pub(super) fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
@@ -74,7 +78,7 @@ pub fn write_summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()>
     let layout = Layout {
         max_processes: 8,
         max_gaps: 5,
-        max_stacks: 3,
+        max_stacks: SUMMARY_STACKS,
         max_frames: Some(5),
         ..Layout::new(&selection)
     };
@@ -88,6 +92,11 @@ pub fn write_summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()>
         }
     }
     writeln!(out)
+}
+
+/// The same for a packed snapshot, of which only the stacks that are shown are unpacked.
+pub fn write_packed_summary(snapshot: &Packed, out: &mut dyn Write) -> io::Result<()> {
+    write_summary(&largest_at_peak(snapshot, SUMMARY_STACKS), out)
 }
 
 /// Writes every process, its GPUs and its gaps, with no stacks.

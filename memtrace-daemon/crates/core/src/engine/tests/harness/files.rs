@@ -37,8 +37,10 @@ pub const PYTHON: File = File { path: "/bin/python3", inode: 7 };
 /// Has no unwind table.
 pub const STRIPPED: File = File { path: "/lib/stripped.so", inode: 8 };
 pub const APP_32_BIT: File = File { path: "/bin/app32", inode: 9 };
+pub const RECORDER: File = File { path: "/run/libmemtrace_recorder.so", inode: 10 };
 
-const ALL: [File; 9] = [APP, LIBC, PLUGIN, JEMALLOC, CUDART, C10_CUDA, PYTHON, STRIPPED, APP_32_BIT];
+const ALL: [File; 10] =
+    [APP, LIBC, PLUGIN, JEMALLOC, CUDART, C10_CUDA, PYTHON, STRIPPED, APP_32_BIT, RECORDER];
 
 pub const FILE_SIZE: u64 = 1 << 20;
 pub const EVALUATOR: Range<u64> = 0x4000..0x5000;

@@ -54,7 +54,7 @@ impl Harness {
         let summary = self.summary(process);
         let mut by_stack = BTreeMap::<_, Counters>::new();
         for account in self.domain(process, domain).statement.accounts {
-            by_stack.entry(addresses(&summary, &account.stack)).or_default().add(&account.counters);
+            by_stack.entry(addresses(&summary, &account.stack)).or_default().add(&account.counters());
         }
         by_stack
     }
@@ -81,5 +81,5 @@ fn addresses(summary: &Summary, stack: &StackRef) -> Vec<u64> {
             File::named(&used.expect("the summary should keep the files of its frames").file.path).at(offset)
         }
     };
-    stack.frames.iter().map(|frame| address(frame.place())).collect()
+    stack.frames().map(|frame| address(frame.place())).collect()
 }

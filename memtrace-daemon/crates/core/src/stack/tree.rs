@@ -1,0 +1,169 @@
+//! Finding a stack in the tree of native frames, adding it there, and dropping it.
+
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use super::{Frame, Path, Stack, StackRef, frames::Ending};
+
+/// Where a stack leaves its parent, and how it goes on.
+#[derive(PartialEq, Eq, Hash)]
+struct Fork<'a> {
+    parent: Option<&'a StackRef>,
+    shared: usize,
+    next: Next<'a>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Next<'a> {
+    Frame(Frame),
+    /// It has no more native frames.
+    End(Ending<'a>),
+}
+
+impl<'a> Fork<'a> {
+    fn of(stack: &'a StackRef) -> Self {
+        let next = stack.own().first().map_or_else(|| Next::End(stack.ending()), |&it| Next::Frame(it));
+        Self { parent: stack.parent.as_ref(), shared: stack.shared.into(), next }
+    }
+}
+
+/// Every stack, by its fork. No two have the same one, so each sequence of frames has one place in the tree.
+#[derive(Default)]
+pub struct Tree {
+    stacks: HashTable<StackRef>,
+    hasher: DefaultHashBuilder,
+    weight: usize,
+}
+
+impl Tree {
+    /// The stack with these native `frames`, outermost first, that is otherwise like `stack`. The search starts where
+    /// they leave `path`, which is moved to them.
+    pub fn intern(&mut self, path: &mut Path, frames: &[Frame], stack: Stack) -> StackRef {
+        let mut depth = common_length(&path.frames, frames);
+        path.truncate(depth);
+        loop {
+            let branch = path.branches.last();
+            if let Some(branch) = branch {
+                depth += common_length(&branch.own()[depth - usize::from(branch.shared)..], &frames[depth..]);
+                if depth == frames.len() && depth == branch.depth() && branch.ending() == stack.ending() {
+                    path.frames.extend_from_slice(&frames[path.frames.len()..]);
+                    return branch.clone();
+                }
+            }
+            let next = frames.get(depth).map_or_else(|| Next::End(stack.ending()), |&it| Next::Frame(it));
+            let fork = Fork { parent: branch, shared: depth, next };
+            let hash = self.hasher.hash_one(&fork);
+            let found = match self.stacks.find(hash, |it| Fork::of(it) == fork) {
+                Some(found) if depth < frames.len() => {
+                    path.branches.push(found.clone());
+                    continue;
+                }
+                Some(found) => found.clone(),
+                None => {
+                    let stack = Stack { parent: branch.cloned(), shared: depth as u16, ..stack };
+                    self.add(hash, StackRef::new(stack, &frames[depth..]))
+                }
+            };
+            path.branches.push(found.clone());
+            path.frames.extend_from_slice(&frames[path.frames.len()..]);
+            return found;
+        }
+    }
+
+    fn add(&mut self, hash: u64, stack: StackRef) -> StackRef {
+        self.weight += stack.weight();
+        self.stacks.insert_unique(hash, stack.clone(), |it| self.hasher.hash_one(Fork::of(it)));
+        stack
+    }
+
+    pub fn len(&self) -> usize {
+        self.stacks.len()
+    }
+
+    /// About how much memory it takes.
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    /// Drops the stacks that nothing refers to, and that no other branches off.
+    pub fn sweep(&mut self) {
+        let mut unused = Vec::from_iter(self.stacks.extract_if(|stack| stack.references() == 1));
+        while let Some(stack) = unused.pop() {
+            self.weight -= stack.weight();
+            // The table has one reference to the parent, and this stack the other.
+            if let Some(parent) = stack.parent.as_ref().filter(|parent| parent.references() == 2)
+                && let Ok(entry) =
+                    self.stacks.find_entry(self.hasher.hash_one(Fork::of(parent)), |it| it == parent)
+            {
+                unused.push(entry.remove().0);
+            }
+        }
+        if self.stacks.len() < self.stacks.capacity() / 4 {
+            self.stacks.shrink_to_fit(|it| self.hasher.hash_one(Fork::of(it)));
+        }
+    }
+}
+
+fn common_length(a: &[Frame], b: &[Frame]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+    use crate::stack::distinct_frames;
+
+    #[test]
+    fn a_stack_holds_only_the_frames_that_it_does_not_share() {
+        let mut tree = Tree::default();
+        let mut intern = |frames: &[u64]| {
+            tree.intern(
+                &mut Path::default(),
+                &Vec::from_iter(frames.iter().map(|&it| Frame(it))),
+                Stack::default(),
+            )
+        };
+        let stacks = [&[1, 2, 3, 4][..], &[1, 2, 5, 6], &[1, 2, 5, 7], &[1, 2]].map(&mut intern);
+        assert_eq!(stacks.map(|stack| stack.own().len()), [4, 2, 1, 0]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn equal_frames_give_one_stack_from_any_path_and_across_sweeps(
+            steps in vec((vec(0..3u64, 0..7), any::<bool>(), 0..3usize, 0..10u8), 1..120),
+        ) {
+            let mut tree = Tree::default();
+            let mut paths: [Path; 3] = Default::default();
+            let mut reader = Path::default();
+            let mut held = HashMap::new();
+            for (frames, guessed, path, fate) in steps {
+                let frames = Vec::from_iter(frames.into_iter().map(Frame));
+                let stack = tree.intern(&mut paths[path], &frames, Stack { guessed, ..Stack::default() });
+                prop_assert!(stack.frames().eq(frames.iter().rev().copied()) && stack.guessed == guessed);
+                let common = common_length(reader.frames(), &frames);
+                prop_assert_eq!(reader.move_to(&stack).native, common);
+                prop_assert_eq!(reader.frames(), &frames[..]);
+                let key = (frames, guessed);
+                prop_assert_eq!(&*held.entry(key.clone()).or_insert(stack.clone()), &stack);
+                drop(stack);
+                match fate {
+                    0 => tree.sweep(),
+                    1..5 => drop(held.remove(&key)),
+                    _ => {}
+                }
+            }
+            let expected = held.keys().flat_map(|(frames, _)| frames).copied().collect();
+            prop_assert_eq!(distinct_frames(held.values()), expected);
+            drop((paths, reader, held));
+            tree.sweep();
+            prop_assert_eq!((tree.len(), tree.weight()), (0, 0));
+        }
+    }
+}
