@@ -242,3 +242,10 @@ fn a_probed_program_that_is_overwritten_in_place_runs_as_it_would() {
     assert!(gaps.any(|gap| gap.detail.contains("own.so was opened for writing")), "{report:?}");
     assert_eq!(shell.order("wait"), "0");
 }
+
+again_with_fast!(
+    the_same_work_has_the_same_books_on_every_allocator,
+    every_form_of_new_is_counted_once_and_one_that_throws_is_caught,
+    a_stripped_allocator_is_noticed_although_glibc_is_there_too,
+    generated_code_is_passed_by_frame_pointers_and_named_only_from_a_map_that_can_be_trusted,
+);

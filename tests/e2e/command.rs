@@ -128,3 +128,11 @@ fn the_trace_is_saved_elsewhere_if_its_folder_has_gone() {
     let saved = message.split_once("wrote ").unwrap().1.split_once(';').unwrap().0;
     assert!(stdout(&mut sandbox.ctl(&["report", saved])).contains("rmdir doomed"));
 }
+
+again_with_fast!(
+    keeps_its_streams_and_exit_status,
+    a_death_by_signal_is_passed_on,
+    signals_to_the_daemon_reach_the_command,
+    under_sudo_runs_as_the_caller_who_also_owns_the_output,
+    what_the_command_leaves_running_is_left_running,
+);

@@ -63,3 +63,9 @@ fn pyarrows_allocators_are_probed_for_each_python_of_a_script() {
         |process: &&Process| process.heap().stacks.iter().any(|it| it.counters.live_bytes == 50_000_000);
     assert_eq!(report.processes.iter().filter(has_block).count(), 2);
 }
+
+again_with_fast!(
+    a_libc_or_an_allocator_on_the_run_path_or_the_library_path,
+    a_library_on_pythonpath_or_in_the_active_environment,
+    pyarrows_allocators_are_probed_for_each_python_of_a_script,
+);

@@ -136,3 +136,13 @@ fn a_heap_that_is_not_traced_never_looks_empty() {
     assert_eq!((report.processes.len(), report.gap_kinds()), (3, vec!["heap_off"]));
     assert!(report.processes.iter().all(|process| process.domains.iter().all(|it| it.domain != "heap")));
 }
+
+again_with_fast!(
+    counts_each_function_once_at_its_requested_size,
+    counts_the_same_with_safe_returns,
+    a_program_that_switches_stacks_inside_malloc_gets_safe_returns_unasked,
+    blocks_that_other_threads_resize_and_free_come_out_exact,
+    agrees_with_valgrind_on_sqlite,
+    agrees_with_valgrind_on_perl,
+    a_heap_that_is_not_traced_never_looks_empty,
+);

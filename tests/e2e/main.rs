@@ -9,6 +9,7 @@ mod attach;
 mod command;
 mod cuda;
 mod errors;
+mod fast;
 mod faults;
 mod files;
 mod fleet;

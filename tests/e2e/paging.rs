@@ -132,3 +132,5 @@ fn a_go_program_has_its_pages_by_function_and_a_gap_for_its_heap() {
     assert!(resident.through("main.main").iter().all(|stack| stack.by_frame_pointers));
     assert!(process.gaps.iter().any(|gap| gap.kind == "allocator_not_probed" && gap.detail.contains("Go's")));
 }
+
+again_with_fast!(ranges_come_out_exact_with_their_kinds);

@@ -1,15 +1,11 @@
 //! Python frames, in every interpreter that `cargo xtask test` has found or installed.
 
-use std::{cmp::Reverse, collections::HashMap, env, fs};
+use std::{cmp::Reverse, collections::HashMap, fs};
 
-use crate::support::{Daemon, Report, Sandbox, Server, Stack, repository, stdout, succeed, tool};
+use crate::support::{Daemon, Report, Sandbox, Server, Stack, pythons, repository, stdout, succeed, tool};
 
 /// A function, a file and a line.
 type Place = (String, String, Option<u32>);
-
-fn pythons() -> Vec<String> {
-    env::var("MEMTRACE_TEST_PYTHONS").unwrap_or("python3".into()).split(':').map(Into::into).collect()
-}
 
 fn program(name: &str) -> String {
     repository().join("tests/programs").join(name).to_str().unwrap().into()
@@ -285,3 +281,14 @@ fn the_five_largest_lines_at_the_peak_agree_with_memray() {
         }
     }
 }
+
+again_with_fast!(
+    stacks_equal_the_interpreters_own,
+    every_kind_of_worker_has_its_lines_and_a_label,
+    the_example_shows_four_workers_with_their_lines,
+    an_embedded_interpreter_is_read_and_its_host_is_shown,
+    code_in_one_subinterpreter_is_not_taken_for_that_of_the_last,
+    an_unknown_version_gets_native_stacks_and_a_gap,
+    a_stack_of_more_than_256_python_frames_says_so,
+    the_five_largest_lines_at_the_peak_agree_with_memray,
+);

@@ -228,3 +228,12 @@ fn a_launched_program_has_whole_stacks_although_the_daemon_never_runs_meanwhile(
     let process = report.processes.iter().find(|process| process.command[0] == program).unwrap();
     assert!(process.by("batch").live_count == 5000 && process.gaps.is_empty(), "{:?}", process.gaps);
 }
+
+again_with_fast!(
+    hard_stacks_are_whole_with_no_frame_pointers,
+    hard_stacks_are_whole_with_frame_pointers_at_a_fixed_address,
+    a_handler_that_interrupts_the_allocator_is_counted_with_its_whole_stack,
+    every_executable_segment_of_a_program_is_known,
+    names_survive_the_process_and_its_binary,
+    a_binary_that_was_overwritten_gives_a_gap_and_no_wrong_names,
+);

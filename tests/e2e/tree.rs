@@ -175,3 +175,18 @@ fn another_libc_is_probed_once_it_is_mapped() {
     );
     assert_eq!(report.gap_kinds(), ["attached_late"]);
 }
+
+again_with_fast!(
+    fork_starts_with_empty_books,
+    exec_opens_a_new_entry_with_the_same_pid,
+    vfork_and_exec,
+    posix_spawn,
+    exec_from_a_thread,
+    fork_from_a_thread,
+    a_process_ends_with_its_last_thread,
+    daemons_that_outlive_the_command,
+    a_chain_of_two_hundred_generations,
+    a_vfork_child_allocates_in_its_parents_books,
+    small_exited_processes_are_folded_into_totals,
+    a_child_that_shares_memory_can_outlive_its_parent,
+);

@@ -104,6 +104,8 @@ fn a_program_that_is_gone_before_it_could_be_read_is_a_gap() {
     );
 }
 
+again_with_fast!(duckdbs_inlined_jemalloc_has_its_large_blocks_counted_and_a_gap_for_the_rest);
+
 mod guest {
     use crate::support::{Daemon, Sandbox, Server, library, succeed};
 

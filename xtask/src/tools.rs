@@ -22,6 +22,7 @@ const DEBIAN: &[&str] = &[
     "e2fsprogs",
     "g++",
     "libc6-dbg",
+    "libc6-i386",
     "libjemalloc-dev",
     "libmimalloc-dev",
     "libgoogle-perftools-dev",

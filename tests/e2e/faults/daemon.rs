@@ -68,3 +68,5 @@ fn two_daemons_on_one_target_are_both_exact_and_end_apart() {
         assert_eq!(counts(&staying), [rounds, rounds, 2 * rounds, rounds]);
     }
 }
+
+again_with_fast!(a_command_outlives_a_killed_daemon);

@@ -64,3 +64,11 @@ fn a_program_under_gdb_stops_steps_and_is_counted() {
     );
     assert_eq!(sandbox.report().by("marked").live_bytes, 10_000);
 }
+
+again_with_fast!(
+    exceptions_pass_through_operator_new,
+    longjmp_out_of_the_allocator_costs_no_later_call,
+    coroutines_each_have_their_own_stack,
+    a_seccomp_filter_sees_no_system_call_of_ours,
+    a_program_under_gdb_stops_steps_and_is_counted,
+);

@@ -1,6 +1,7 @@
 //! What the tests share.
 
 mod daemon;
+mod fast;
 mod report;
 mod sandbox;
 
@@ -15,6 +16,7 @@ use std::{
 
 pub use self::{
     daemon::{Daemon, OBEY, Server, resume, shell, suspend},
+    fast::with_fast,
     report::{Frame, Gap, Process, Report, Stack},
     sandbox::Sandbox,
 };
@@ -28,6 +30,18 @@ macro_rules! need {
         match $found {
             Some(found) => found,
             None => return,
+        }
+    };
+}
+
+/// Defines `fast::NAME` for each of these tests: the same test, with `--fast` in each [`Sandbox::traced`].
+macro_rules! again_with_fast {
+    ($($test:ident),+ $(,)?) => {
+        mod fast {
+            $(#[test]
+            fn $test() {
+                crate::support::with_fast(super::$test);
+            })+
         }
     };
 }
@@ -53,6 +67,11 @@ pub fn tool(name: &str) -> Option<PathBuf> {
         env::split_paths(&env::var_os("PATH").unwrap()).map(|folder| folder.join(base)).collect();
     let found = installed.into_iter().chain(on_path).find(|path| path.is_file());
     found.or_else(|| skip(&format!("it needs {name}, which `cargo xtask test` installs")))
+}
+
+/// The interpreters that `cargo xtask test` has found or installed.
+pub fn pythons() -> Vec<String> {
+    env::var("MEMTRACE_TEST_PYTHONS").unwrap_or("python3".into()).split(':').map(Into::into).collect()
 }
 
 /// A file in the compiler's folders.

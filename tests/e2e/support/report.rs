@@ -28,6 +28,7 @@ pub struct Process {
     pub exited: bool,
     pub exit_code: Option<u32>,
     pub exit_signal: Option<u32>,
+    pub heap_source: Option<String>,
     pub lost_events: u64,
     pub gaps: Vec<Gap>,
     pub notes: Vec<Gap>,
@@ -152,6 +153,8 @@ impl Report {
             assert_eq!(timeline.max_bytes.iter().max().unwrap_or(&0), &domain.counters.peak_bytes);
             for stack in &domain.stacks {
                 assert_eq!(stack.timeline.end_bytes.last().unwrap_or(&0), &stack.counters.live_bytes);
+                let mut modules = stack.frames.iter().filter_map(|frame| frame.module.as_deref());
+                assert!(!modules.any(|module| module.contains("libmemtrace_recorder")), "{stack:#?}");
             }
         }
         report
@@ -166,6 +169,11 @@ impl Report {
         sum(self.stacks(function))
     }
 
+    /// Each process's [`Process::source`].
+    pub fn sources(&self) -> Vec<&str> {
+        self.processes.iter().map(Process::source).collect()
+    }
+
     pub fn gap_kinds(&self) -> Vec<&str> {
         let gaps = self.processes.iter().flat_map(|process| &process.gaps);
         gaps.map(|gap| &*gap.kind).collect::<BTreeSet<_>>().into_iter().collect()
@@ -173,6 +181,11 @@ impl Report {
 }
 
 impl Process {
+    /// Its `heap_source`, or "null".
+    pub fn source(&self) -> &str {
+        self.heap_source.as_deref().unwrap_or("null")
+    }
+
     pub fn heap(&self) -> &Domain {
         self.domain("heap", None)
     }

@@ -12,10 +12,12 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{NOBODY, Report, is_guest, repository, skip, stdout, succeed};
+use super::{NOBODY, Report, fast, is_guest, repository, skip, stdout, succeed};
 
 pub struct Sandbox {
     folder: TempDir,
+    /// Whether commands are launched with `--fast`.
+    is_fast: bool,
     /// Tests that watch the whole machine would see each other's leaks and kills.
     _turn: Option<MutexGuard<'static, ()>>,
 }
@@ -44,6 +46,11 @@ impl Sandbox {
         if nix::unistd::geteuid().is_root() { Some(Self::without_root()) } else { skip("it needs root") }
     }
 
+    /// For a test that launches its commands with `--fast`.
+    pub fn fast() -> Option<Self> {
+        Some(Self { is_fast: true, ..Self::new()? })
+    }
+
     /// For a test that acts on the whole machine. Put it in a module named `guest`, which CI runs on each kernel,
     /// and mark it `#[ignore = "needs a guest: cargo xtask vm"]`.
     pub fn in_guest() -> Option<Self> {
@@ -55,7 +62,7 @@ impl Sandbox {
     pub fn without_root() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(folder.path(), Permissions::from_mode(0o777)).unwrap();
-        Self { folder, _turn: None }
+        Self { folder, is_fast: fast::is_on(), _turn: None }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -121,12 +128,15 @@ impl Sandbox {
     /// memtraced with `options`, set to run `command` and to write the file that [`Self::report`] reads.
     pub fn traced(&self, options: &[&str], command: &[&str]) -> Command {
         let mut daemon = self.memtraced();
+        daemon.args(self.is_fast.then_some("--fast"));
         daemon.args(["--output", "out.memtrace"]).args(options).arg("--").args(command);
         daemon
     }
 
     pub fn report(&self) -> Report {
-        Report::parse(&stdout(&mut self.ctl(&["report", "out.memtrace", "--format=json"])))
+        let report = Report::parse(&stdout(&mut self.ctl(&["report", "out.memtrace", "--format=json"])));
+        fast::note(&report);
+        report
     }
 
     /// Traces a command that must succeed, and must lose no event.

@@ -26,6 +26,8 @@ mount -t tmpfs -o mode=755 tmpfs /new/run
 mkdir /new/run/host
 mount --bind /new /new/run/host
 mount -t tmpfs tmpfs /new/tmp
+# --fast writes its library there.
+mount -t tmpfs -o mode=755 tmpfs /new/var/cache
 
 # /settings has set our arguments to the folders that the command needs. Mount again any that the new /tmp hides.
 for folder; do

@@ -27,6 +27,8 @@ const CORE: &[&str] = &[
     "guest::",
     "attach::covers_existing_threads",
     "errors::doctor",
+    "fast::bypass::a_block_can_come_from_glibc",
+    "fast::processes::every_kind_of_child",
     "faults::targets::a_seccomp_filter",
     "heap::counts_each_function",
     "held_files::an_unloaded",
