@@ -1,4 +1,4 @@
-//! A daemon that follows a running workload.
+//! A daemon that follows a running workload, or runs one in the background.
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -100,11 +100,25 @@ impl<'a> Attached<'a> {
 
     /// A size in its `/proc` status, besides its rings, which it maps twice.
     pub fn megabytes(&self, name: &str) -> anyhow::Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid))?;
-        let size = status
-            .lines()
-            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok());
-        Ok((size.context("it has no such size")? * 1024.0 - 2.0 * self.figure("ring_bytes")?) / 1e6)
+        Ok((self.bytes(name).context("it has no such size")? - 2.0 * self.figure("ring_bytes")?) / 1e6)
+    }
+
+    fn bytes(&self, name: &str) -> Option<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid)).ok()?;
+        let size = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+        Some(size?.parse::<f64>().ok()? * 1024.0)
+    }
+
+    /// Waits for a daemon that has a command. Its peak is polled, since the one that wait4 gives may be the command's.
+    pub fn most_megabytes_until_it_exits(mut self) -> anyhow::Result<f64> {
+        let rings = 2.0 * self.figure("ring_bytes")?;
+        let mut most = 0.0;
+        while let Some(bytes) = self.bytes("VmHWM:") {
+            most = bytes;
+            thread::sleep(Duration::from_millis(10));
+        }
+        ensure!(self.child.wait()?.success(), "memtraced or its command has failed");
+        Ok((most - rings) / 1e6)
     }
 
     /// The milliseconds that it takes to write a snapshot file.

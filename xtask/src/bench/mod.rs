@@ -2,6 +2,7 @@
 
 mod attach;
 mod attached;
+mod import_torch;
 mod launches;
 mod load;
 mod page;
@@ -33,12 +34,17 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("python", python::run),
     ("torch", torch::run),
     ("programs", programs::run),
+    ("fast-pairs", pairs::fast),
+    ("fast-programs", programs::fast),
+    ("fast-python", python::fast),
+    ("fast-objects", python::fast_objects),
+    ("fast-torch", import_torch::fast),
     ("flat-out", load::flat_out),
     ("replay", load::replay),
     ("scale", scale::run),
     ("attach", attach::run),
     ("attach-torch", torch::attach),
-    ("import-torch", torch::import),
+    ("import-torch", import_torch::run),
     ("idle", attach::idle),
     ("launches", launches::run),
     ("page", page::run),
@@ -71,7 +77,7 @@ impl Bench {
     fn traced(&self, options: &[&str]) -> anyhow::Result<Command> {
         let mut daemon = as_root(self.programs.join("memtraced"))?;
         daemon.arg("--socket").arg(self.scratch.path().join("socket"));
-        daemon.arg("--output").arg(self.scratch.path().join("last.memtrace")).args(options).arg("--");
+        daemon.arg("--output").arg(self.last_file()).args(options).arg("--");
         Ok(daemon)
     }
 
@@ -83,16 +89,43 @@ impl Bench {
         Ok(heaptrack)
     }
 
+    /// The snapshot file of the last traced run.
+    fn last_file(&self) -> PathBuf {
+        self.scratch.path().join("last.memtrace")
+    }
+
+    fn report(&self) -> anyhow::Result<Value> {
+        let mut report = Command::new(self.programs.join("memtracectl"));
+        report.args(["report", "--format=json", "--view=allocated", "--top=5"]).arg(self.last_file());
+        Ok(serde_json::from_str(&report.read()?)?)
+    }
+
     /// The report of the last traced run. A result counts only if nothing is missing from it.
     fn exact_report(&self) -> anyhow::Result<Value> {
-        let mut report = Command::new(self.programs.join("memtracectl"));
-        report
-            .args(["report", "--format=json", "--view=allocated", "--top=5"])
-            .arg(self.scratch.path().join("last.memtrace"));
-        let report: Value = serde_json::from_str(&report.read()?)?;
+        let report = self.report()?;
         ensure!(report["lost_events"] == 0, "{} events were lost", report["lost_events"]);
         Ok(report)
     }
+
+    /// The busiest heap of the last run with `--fast`. It counts only if it is whole, and the recorder's work.
+    fn recorded_heap(&self) -> anyhow::Result<Value> {
+        let report = self.exact_report()?;
+        let (process, heap) = busiest_heap(&report)?;
+        ensure!(process["heap_source"] == "recorder", "the heap's source was {}", process["heap_source"]);
+        Ok(heap.clone())
+    }
+}
+
+/// The elements of a JSON array.
+fn items(array: &Value) -> impl Iterator<Item = &Value> {
+    array.as_array().into_iter().flatten()
+}
+
+/// The process that has allocated most often, and its heap.
+fn busiest_heap(report: &Value) -> anyhow::Result<(&Value, &Value)> {
+    let heaps = items(&report["processes"])
+        .filter_map(|process| Some((process, items(&process["domains"]).find(|it| it["domain"] == "heap")?)));
+    heaps.max_by_key(|(_, heap)| heap["allocated_count"].as_u64()).context("no process has a heap")
 }
 
 /// The number that a workload prints.
@@ -166,4 +199,10 @@ fn row(name: &str, sorted: &[f64]) -> String {
 
 fn verdict(target: &str, met: bool) {
     println!("  target, {target}: {}", if met { "met" } else { "MISSED" });
+}
+
+/// The verdict on a target such as "exact at most 1.6 x untraced", given the two sides' names and figures.
+fn at_most(factor: f64, (name, figure): (&str, f64), (base_name, base): (&str, f64)) {
+    let ratio = figure / base;
+    verdict(&format!("{name} at most {factor} x {base_name} ({ratio:.2})"), ratio <= factor);
 }

@@ -5,9 +5,9 @@ use std::process::Command;
 use anyhow::ensure;
 
 use super::{
-    Bench, Variant,
+    Bench,
     attached::{Attached, Target},
-    compare, compare_over, figure, survey, verdict,
+    compare, figure, survey, verdict,
 };
 use crate::{shell::workspace, tools};
 
@@ -58,21 +58,4 @@ pub fn attach(bench: &Bench) -> anyhow::Result<()> {
         })?;
     verdict("the first snapshot in under 3 s, and under 300 MB", time < 3000.0 && megabytes < 300.0);
     Ok(())
-}
-
-pub fn import(bench: &Bench) -> anyhow::Result<()> {
-    let prefix = tools::torches(false)?.remove(0);
-    let script = "import time; start = time.time(); import torch; print(time.time() - start)";
-    let timed = |mut command: Command| {
-        let libraries = format!("LD_LIBRARY_PATH={}", prefix.join("standin").display());
-        figure(command.args(["env", &libraries]).arg(prefix.join("bin/python")).args(["-c", script]))
-    };
-    let traced = |mode| timed(bench.traced(&["--heap", mode])?);
-    let variants: [Variant; 4] = [
-        ("untraced", &|| timed(Command::new("env"))),
-        ("exact", &|| traced("exact")),
-        ("sampled", &|| traced("sampled")),
-        ("off", &|| traced("off")),
-    ];
-    compare_over(3, "Seconds to import PyTorch", 0, variants).map(drop)
 }
