@@ -109,8 +109,9 @@ pub fn fast(bench: &Bench) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn fast_objects(bench: &Bench) -> anyhow::Result<()> {
-    for work in workloads(bench)? {
+/// One workload at a time, since memray takes ten times as long as the program.
+pub fn fast_objects(bench: &Bench, mode: &str) -> anyhow::Result<()> {
+    for work in workloads(bench)?.iter().filter(|work| work.mode == mode) {
         let [_, memray, ours] = compare_over(
             3,
             work.title,
