@@ -12,7 +12,7 @@ const CAPACITY: usize = 4;
 
 /// An allocator's own frames are smaller than this, and the frame that the kernel pushes for a signal is
 /// larger. So a call this close below another comes from the allocator, and not from a handler.
-const NESTING_DISTANCE: u64 = 1024;
+pub const NESTING_DISTANCE: u64 = 1024;
 
 /// CUDA's runtime goes through many frames on its way to the driver, and is never called from a handler.
 const CUDA_NESTING_DISTANCE: u64 = 1 << 20;

@@ -1,4 +1,4 @@
-//! What the eBPF programs and the daemon share: the records in the rings, the values in the maps, and the
+//! What the eBPF programs, the recorder and the daemon share: the records in the rings, the values in the maps, and the
 //! logic that runs in the kernel, written so that it can be tested on the host.
 //!
 //! Every type that crosses the boundary is `repr(C)` and [`bytemuck::Pod`], so it has no hidden padding. For the same
@@ -12,6 +12,8 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod calls;
+#[cfg(feature = "dwarf")]
+pub mod dwarf;
 pub mod end;
 pub mod hash;
 pub mod maps;
@@ -20,6 +22,7 @@ pub mod page_rules;
 pub mod paging;
 pub mod python;
 pub mod record;
+pub mod recorder;
 pub mod site;
 pub mod x86_64;
 

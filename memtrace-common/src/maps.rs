@@ -42,6 +42,8 @@ pub struct Process {
     pub heap_so_far: u32,
     /// Its Python interpreter, if that was known when it was mapped.
     pub python: Loaded,
+    /// The [`mark_offset`](crate::recorder::Request::mark_offset) of its recorder, or 0 if none has connected.
+    pub mark_offset: u64,
 }
 
 /// The tree of a process that is no longer followed, and whose entry is about to be removed.
@@ -65,11 +67,13 @@ pub enum Loss {
     Unreadable,
     /// The kernel skipped the program at the start of a system call.
     Skipped,
+    /// The recorder's ring was full, and the daemon was not running.
+    RecorderFull,
 }
 
 impl Loss {
     /// In the order of [`Losses`].
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::RingFull,
         Self::MappingDropped,
         Self::NoThreadState,
@@ -77,6 +81,7 @@ impl Loss {
         Self::ProcessesFull,
         Self::Unreadable,
         Self::Skipped,
+        Self::RecorderFull,
     ];
 }
 
@@ -91,6 +96,8 @@ pub mod heap {
     pub const EXACT: u32 = 1;
     /// A block is traced with a chance of its size over the interval, or for sure if it is larger.
     pub const SAMPLED: u32 = 2;
+    /// Only for one [`Call`](crate::calls::Call): the recorder has chosen it as a sample.
+    pub const CHOSEN: u32 = 4;
 }
 
 /// The most sampled blocks that can be live at once.

@@ -51,6 +51,17 @@ pub mod kind {
     pub const OOM_KILL: u16 = 19;
     /// A bare header with no image: this thread's process is not followed, and has changed its program or its cgroup.
     pub const CANDIDATE: u16 = 20;
+
+    // The daemon makes the following from what a recorder has written.
+
+    /// A bare header: the process's recorder has connected. See [`OBJECTS`](super::flag::OBJECTS).
+    pub const RECORDER: u16 = 32;
+    /// A header followed by [`Call`](crate::recorder::Call)s, in order of time.
+    pub const CALLS: u16 = 33;
+    /// A header followed by a word: the recorder has dropped this many more events.
+    pub const CALLS_LOST: u16 = 34;
+    /// A bare header: the process has overwritten its recorder's rings.
+    pub const RINGS_DAMAGED: u16 = 35;
 }
 
 /// The values of [`Paging::action`].
@@ -109,6 +120,8 @@ pub mod report {
 pub mod flag {
     /// On an allocation or a failure: it ends the resize that this thread began.
     pub const ENDS_RESIZE: u16 = 1;
+    /// When a recorder has connected: it records Python's objects too.
+    pub const OBJECTS: u16 = 1;
     /// On a fork: the child runs in its parent's memory, as after vfork.
     pub const SHARES_MEMORY: u16 = 1 << 1;
     /// On a fork or an exec: the process holds no perf events, so no probe fires in it.

@@ -18,6 +18,10 @@ pub mod role {
     /// Is called by PyTorch to report what its allocator does.
     /// The site's shape is one of [`report`](crate::record::report).
     pub const REPORT: u8 = 6;
+    /// Is called by the recorder to tell of a block that has just been allocated, whose address is in the `out` argument.
+    pub const ANNOUNCE: u8 = 7;
+    /// Is called by the recorder to wake the daemon.
+    pub const WAKE: u8 = 8;
 }
 
 /// Whose memory a function hands out. The values of [`Site::domain`].

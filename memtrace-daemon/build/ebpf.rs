@@ -1,4 +1,4 @@
-//! How cargo is run on the eBPF crate. The build script and `xtask` both use this file.
+//! How cargo is run on the two crates that the daemon embeds: the eBPF programs and the recorder. The build script and `xtask` both use this file.
 
 use std::{
     env,
@@ -47,26 +47,69 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
         .find(|file| file.is_file())
 }
 
-/// `cargo SUBCOMMAND` for the eBPF crate, or the name of the tool that is missing.
-pub fn cargo(subcommand: &str, workspace: &Path, target_dir: &Path) -> Result<Command, &'static str> {
-    let linker = find_program("bpf-linker").ok_or("bpf-linker")?;
-    let library = rust_src().ok_or("rust-src")?;
-    // Version 3 of the instruction set has the atomic add that returns a value.
-    let mut flags = OsString::from(
-        "--cfg=bpf_target_arch=\"x86_64\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf\x1f-Clinker=",
-    );
-    flags.push(linker);
+/// A crate that is compiled on its own, with its own copy of `core`.
+#[derive(Clone, Copy)]
+pub enum Embedded {
+    Programs,
+    Recorder,
+}
 
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo
-        .current_dir(workspace)
-        .args([subcommand, "--package=memtrace-ebpf", "--profile=ebpf", "--target=bpfel-unknown-none"])
-        .args(["-Zbuild-std=core", "--target-dir"])
-        .arg(target_dir)
-        // build-std is unstable; this lets the stable compiler do it.
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
-        .env("CARGO_ENCODED_RUSTFLAGS", flags)
-        .env_remove("RUSTC_WORKSPACE_WRAPPER");
-    Ok(cargo)
+impl Embedded {
+    pub const ALL: [Self; 2] = [Self::Programs, Self::Recorder];
+
+    /// Of its profile, and of its package after `memtrace-`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Programs => "ebpf",
+            Self::Recorder => "recorder",
+        }
+    }
+
+    pub fn target(self) -> &'static str {
+        match self {
+            Self::Programs => "bpfel-unknown-none",
+            Self::Recorder => "x86_64-unknown-linux-gnu",
+        }
+    }
+
+    fn compiler_flags(self) -> Result<OsString, &'static str> {
+        let mut flags = OsString::new();
+        match self {
+            Self::Programs => {
+                // Version 3 of the instruction set has the atomic add that returns a value.
+                flags.push("--cfg=bpf_target_arch=\"x86_64\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf\x1f-Clinker=");
+                flags.push(find_program("bpf-linker").ok_or("bpf-linker")?);
+            }
+            // The default model for thread-local variables calls malloc. Its own functions must not be replaced by the
+            // program's, and it has to be walked through.
+            Self::Recorder => flags.push(
+                "--cfg=preloaded\x1f-Ztls-model=initial-exec\x1f-Cforce-unwind-tables=yes\x1f\
+                 -Zunstable-options\x1f-Cpanic=immediate-abort\x1f\
+                 -Clink-arg=-nostdlib\x1f-Clink-arg=-Wl,-Bsymbolic,-z,defs",
+            ),
+        }
+        Ok(flags)
+    }
+
+    /// `cargo SUBCOMMAND` for it, or the name of the tool that is missing.
+    pub fn cargo(self, subcommand: &str, workspace: &Path, target_dir: &Path) -> Result<Command, &'static str> {
+        let name = self.name();
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+        cargo
+            .current_dir(workspace)
+            .arg(subcommand)
+            .args([format!("--package=memtrace-{name}"), format!("--profile={name}"), format!("--target={}", self.target())])
+            .args(["-Zbuild-std=core", "--target-dir"])
+            .arg(target_dir)
+            // build-std is unstable; this lets the stable compiler do it.
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_ENCODED_RUSTFLAGS", self.compiler_flags()?)
+            .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src().ok_or("rust-src")?)
+            .env_remove("RUSTC_WORKSPACE_WRAPPER");
+        if let Self::Recorder = self {
+            // With a memcpy of its own, it calls nothing that a sanitizer intercepts.
+            cargo.arg("-Zbuild-std-features=compiler-builtins-mem");
+        }
+        Ok(cargo)
+    }
 }

@@ -10,6 +10,7 @@ mod bpf;
 mod daemon;
 mod elf;
 mod engine;
+mod fast;
 mod files;
 mod follow;
 mod linux;

@@ -20,8 +20,9 @@ use crate::{
     maps::{count_loss, current_ids, followed},
     outcome::{self, multiply},
     preemption::keep_own_stack,
+    recorder::{self, Claim},
     report,
-    ring::{Priority, Wake, emit, header},
+    ring::{Priority, Wake, emit, header, wake_now},
     samples,
     thread::{self, Thread},
     user::user_word,
@@ -50,6 +51,10 @@ fn call_entered(context: ProbeContext) -> u32 {
     let Some(site) = site.filter(|site| site.domain != domain::HEAP || process.heap != heap::OFF) else {
         return 0;
     };
+    if site.role == role::WAKE {
+        wake_now();
+        return 0;
+    }
     let Some(thread) = thread::get_or_create(tid) else {
         count_loss(process.books, Loss::NoThreadState);
         return 0;
@@ -130,14 +135,22 @@ fn enter(
     {
         return None;
     }
-    if site.role == role::REFUSE {
+    let is_heap = site.domain == domain::HEAP;
+    let mut mode = if is_heap { process.heap } else { heap::EXACT };
+    if is_heap && process.mark_offset != 0 {
+        match recorder::claim(process, slot) {
+            Claim::Counted => return None,
+            Claim::Chosen if mode == heap::SAMPLED => mode |= heap::CHOSEN,
+            _ => {}
+        }
+    }
+    if matches!(site.role, role::REFUSE | role::ANNOUNCE) {
         thread.stack.walk.registers = registers.caller(slot, user_word(slot)?);
-        thread.call = Call { slot, ..Call::default() };
-        return Some(0);
+        thread.call = Call { slot, mode, size: argument(thread, site.size), ..Call::default() };
+        return Some(argument(thread, site.out));
     }
 
     let block = argument(thread, site.block);
-    let is_heap = site.domain == domain::HEAP;
     let announced = block != 0 && (!is_heap || samples::release(process, block));
     if announced {
         let kind = if site.role == role::FREE { kind::FREE } else { kind::RESIZE };
@@ -165,7 +178,7 @@ fn enter(
     call.shape = site.shape;
     call.manner = site.manner;
     call.announced = announced.into();
-    call.mode = if is_heap { process.heap } else { heap::EXACT };
+    call.mode = mode;
     call.return_address = if site.manner & manner::BY_RET == 0 { 0 } else { user_word(slot)? };
     match site.shape {
         shape::PLAIN => call.size = multiply(size, count),

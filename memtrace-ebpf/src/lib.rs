@@ -27,6 +27,7 @@ mod outcome;
 mod paging;
 mod preemption;
 mod python;
+mod recorder;
 mod report;
 mod ring;
 mod rules;

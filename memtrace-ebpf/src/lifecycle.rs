@@ -149,6 +149,7 @@ fn on_exec(old_tid: u32, program: Program) -> u32 {
     process.books = exec.next;
     process.space = exec.next;
     process.python.file_key = 0;
+    process.mark_offset = 0;
     process.heap_so_far = process.heap;
     tasks::send(kind::EXEC, process, [pid, tid, old_tid]);
     if exec.arguments_len <= 1024 {

@@ -124,7 +124,7 @@ fn send(thread: &Thread, process: &Process, tid: u32, stack: u64, status: u32) {
     let call = &thread.call;
     let address = call.out;
     let size = call.size;
-    let sampled = call.mode == heap::SAMPLED && address != 0;
+    let sampled = call.mode & heap::SAMPLED != 0 && address != 0;
     if sampled && !samples::remember(process, address) {
         return count_loss(process.books, Loss::SamplesFull);
     }

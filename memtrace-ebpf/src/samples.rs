@@ -2,16 +2,25 @@
 
 use aya_ebpf::{
     Global,
-    bindings::{BPF_ANY, BPF_F_NO_PREALLOC},
+    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::bpf_get_prandom_u32,
     macros::map,
-    maps::HashMap,
+    maps::{Array, HashMap},
 };
-use memtrace_common::maps::{MAX_SAMPLES, Process, heap, sample_key};
+use memtrace_common::{
+    maps::{MAX_SAMPLES, Process, heap, sample_key},
+    recorder::{Bulletin, sample_counter},
+};
+
+use crate::maps::add_to;
 
 /// The live sampled blocks, by [`sample_key`]. When an image ends, the daemon removes those that it has not freed.
 #[map]
 static SAMPLES: HashMap<u64, u8> = HashMap::with_max_entries(MAX_SAMPLES, BPF_F_NO_PREALLOC);
+
+/// A [`Bulletin`], word by word.
+#[map]
+static BULLETIN: Array<u64> = Array::with_max_entries(size_of::<Bulletin>() as u32 / 8, BPF_F_MMAPABLE);
 
 #[unsafe(no_mangle)]
 static SAMPLE_INTERVAL: Global<u64> = Global::new(0);
@@ -27,7 +36,22 @@ pub fn is_chosen(size: u64) -> bool {
 /// Adds a block to the samples. False if the map is full.
 #[inline(never)]
 pub fn remember(process: &Process, address: u64) -> bool {
-    SAMPLES.insert(sample_key(process.books, address), 0, BPF_ANY.into()).is_ok()
+    let key = sample_key(process.books, address);
+    if SAMPLES.insert(key, 0, BPF_NOEXIST.into()).is_err() {
+        return SAMPLES.get_ptr(key).is_some();
+    }
+    count(process, address, 1);
+    true
+}
+
+/// Changes the block's counter in [`Bulletin::samples`].
+#[inline(always)]
+fn count(process: &Process, address: u64, change: i64) {
+    let counter = sample_counter(process.books, address);
+    if let Some(word) = BULLETIN.get_ptr_mut(counter as u32 / 8) {
+        // SAFETY: it points into the map.
+        add_to(unsafe { &mut *word }, (change << (counter % 8 * 8)) as u64);
+    }
 }
 
 /// Forgets a block of the heap, and says whether the daemon may know of it.
@@ -42,5 +66,9 @@ pub fn release(process: &Process, address: u64) -> bool {
 pub fn forget(process: &Process, address: u64) -> bool {
     let key = sample_key(process.books, address);
     // Removing takes a lock, and looking doesn't.
-    SAMPLES.get_ptr(key).is_some() && SAMPLES.remove(key).is_ok()
+    let was_sampled = SAMPLES.get_ptr(key).is_some() && SAMPLES.remove(key).is_ok();
+    if was_sampled {
+        count(process, address, -1);
+    }
+    was_sampled
 }

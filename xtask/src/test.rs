@@ -60,8 +60,10 @@ fn lint_rust() -> anyhow::Result<()> {
     // In the tests' profile, so that the macros and build scripts are not compiled again.
     cargo(&["clippy", "--release", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"])
         .run()?;
-    let clippy = ebpf::cargo("clippy", workspace(), &target_dir().join("ebpf-lint"));
-    clippy.map_err(|tool| anyhow!("{tool} is missing"))?.args(["--", "--deny=warnings"]).run()
+    ebpf::Embedded::ALL.into_iter().try_for_each(|embedded| {
+        let clippy = embedded.cargo("clippy", workspace(), &target_dir().join("ebpf-lint"));
+        clippy.map_err(|tool| anyhow!("{tool} is missing"))?.args(["--", "--deny=warnings"]).run()
+    })
 }
 
 fn lint_python(programs: &Path) -> anyhow::Result<()> {

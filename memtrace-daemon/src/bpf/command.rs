@@ -52,6 +52,19 @@ pub fn link(program: BorrowedFd, event: &OwnedFd, cookie: u64) -> io::Result<Own
     }
 }
 
+/// Opens the map with this id again, so that it can't be written through the new descriptor.
+pub fn open_map_read_only(id: u32) -> io::Result<OwnedFd> {
+    const BPF_F_RDONLY: u32 = 1 << 3;
+    // SAFETY: the command takes no addresses, and returns a new descriptor.
+    unsafe {
+        let (map, _) = bpf(bpf_cmd::BPF_MAP_GET_FD_BY_ID, |attributes| {
+            attributes.__bindgen_anon_6.__bindgen_anon_1.map_id = id;
+            attributes.__bindgen_anon_6.open_flags = BPF_F_RDONLY;
+        })?;
+        Ok(OwnedFd::from_raw_fd(map))
+    }
+}
+
 /// How often the kernel has skipped a program because it was already running on that CPU.
 pub fn skipped_runs(program: &OwnedFd) -> io::Result<u64> {
     // SAFETY: all zero is a valid `bpf_prog_info`, which outlives the call and asks for no arrays.

@@ -16,11 +16,24 @@ use nix::sys::{
     eventfd::{EfdFlags, EventFd},
 };
 
-use super::{merge::Batch, ring::Ring, run_before_other_threads};
+use super::{merge::Batch, recorded::RecorderRings, ring::Ring, run_before_other_threads};
 use crate::linux::{clock, health::Health};
 
 /// The longest that a record waits when nothing wakes us.
 const ROUND_MILLISECONDS: u16 = 100;
+
+/// The part of the backlog that the recorders' entries may take. A recorder waits for room, where a probe can't.
+const RECORDED_SHARE: usize = 8;
+
+/// For how long the recorders are told to wait for an engine that takes nothing, in nanoseconds.
+const MAX_HOLD_UP: u64 = 5_000_000_000;
+
+/// The weight of the parcels that have not been dropped.
+#[derive(Default)]
+struct Backlog {
+    all: AtomicUsize,
+    recorded: AtomicUsize,
+}
 
 /// What the thread passes on.
 pub enum Delivery<M> {
@@ -32,12 +45,13 @@ pub enum Delivery<M> {
 /// A batch that counts towards the backlog until it is dropped.
 pub struct Parcel {
     pub batch: Batch,
-    backlog: Arc<AtomicUsize>,
+    backlog: Arc<Backlog>,
 }
 
 impl Drop for Parcel {
     fn drop(&mut self) {
-        self.backlog.fetch_sub(self.batch.weight(), Ordering::Relaxed);
+        self.backlog.all.fetch_sub(self.batch.weight(), Ordering::Relaxed);
+        self.backlog.recorded.fetch_sub(self.batch.weight_of_chunks(), Ordering::Relaxed);
     }
 }
 
@@ -57,6 +71,7 @@ impl<M: Send + 'static> Drain<M> {
     /// With `max_backlog` bytes waiting for the reader it stops draining, and the programs start to shed load.
     pub fn start(
         rings: Vec<Ring>,
+        recorders: RecorderRings,
         max_backlog: usize,
         health: &Health,
     ) -> io::Result<(Self, crossbeam_channel::Receiver<Delivery<M>>)> {
@@ -70,7 +85,7 @@ impl<M: Send + 'static> Drain<M> {
         }
         let (messages, posted) = mpsc::channel();
         let (deliveries, delivered) = crossbeam_channel::unbounded();
-        health.spawn("drain", move || _ = run(rings, max_backlog, &epoll, &posted, &deliveries))?;
+        health.spawn("drain", move || _ = run(rings, recorders, max_backlog, &epoll, &posted, &deliveries))?;
         Ok((Self { messages, wake }, delivered))
     }
 
@@ -85,21 +100,31 @@ impl<M: Send + 'static> Drain<M> {
 /// Returns when the reader is gone.
 fn run<M>(
     mut rings: Vec<Ring>,
+    mut recorders: RecorderRings,
     max_backlog: usize,
     epoll: &Epoll,
     posted: &mpsc::Receiver<M>,
     deliveries: &crossbeam_channel::Sender<Delivery<M>>,
 ) -> Option<()> {
     run_before_other_threads();
-    let backlog = Arc::new(AtomicUsize::new(0));
+    recorders.bulletin.tie_life_to_this_thread();
+    let backlog = Arc::new(Backlog::default());
+    let mut complete_until = 0;
     let mut events = vec![EpollEvent::empty(); rings.len() + 1];
     let mut timeout = ROUND_MILLISECONDS;
     loop {
+        recorders.bulletin.beat();
         let _ = epoll.wait(&mut events, timeout);
+        let woken = clock::now();
         // A batch can't be split, so one that is too large for the backlog waits until there is none. If the reader has
         // gone, so have its parcels.
         let pending = || rings.iter().map(|ring| ring.pending() as usize).sum::<usize>();
-        while backlog.load(Ordering::Relaxed) > max_backlog.saturating_sub(pending()) {
+        while backlog.all.load(Ordering::Relaxed) > max_backlog.saturating_sub(pending())
+            || backlog.recorded.load(Ordering::Relaxed) > max_backlog / RECORDED_SHARE
+        {
+            if clock::now() < woken + MAX_HOLD_UP {
+                recorders.bulletin.beat();
+            }
             thread::sleep(Duration::from_millis(2));
         }
         let messages: Vec<M> = posted.try_iter().collect();
@@ -110,8 +135,12 @@ fn run<M>(
         for ring in &mut rings {
             ring.drain(|record| batch.push(record));
         }
+        let chunks = recorders.drain(complete_until, |record| batch.push(record));
+        complete_until = started;
+        batch.chunks = chunks;
         batch.complete_until = started;
-        backlog.fetch_add(batch.weight(), Ordering::Relaxed);
+        backlog.all.fetch_add(batch.weight(), Ordering::Relaxed);
+        backlog.recorded.fetch_add(batch.weight_of_chunks(), Ordering::Relaxed);
         deliveries.send(Delivery::Records(Parcel { batch, backlog: backlog.clone() })).ok()?;
         messages.into_iter().try_for_each(|message| deliveries.send(Delivery::Message(message))).ok()?;
         // The programs wake us when a ring passes a mark, which one that is already past it will not do.

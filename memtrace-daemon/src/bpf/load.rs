@@ -5,7 +5,7 @@ use std::{os::fd::OwnedFd, thread};
 use anyhow::{Context, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
-    maps::{MapData, RingBuf},
+    maps::{Map, MapData, RingBuf},
     programs::{Program, ProgramError},
 };
 use aya_log::EbpfLogger;
@@ -14,6 +14,7 @@ use super::{
     Maps, Options, Ring, Skips, btf,
     maps::{self, Plain},
     programs::descriptor,
+    recorded::{Bulletin, RecorderRings, Recorders},
     ring,
     tracepoints::{self, Attached},
 };
@@ -33,6 +34,7 @@ pub struct Kernel {
     pub maps: Maps,
     pub programs: ProbePrograms,
     pub rings: Vec<Ring>,
+    pub recorder_rings: RecorderRings,
     /// See [`Options::tasks`].
     pub tasks: RingBuf<MapData>,
     pub skips: Skips,
@@ -67,7 +69,9 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
         if options.empty_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
     let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
     let log = EbpfLogger::init(&mut ebpf)?;
-    let maps = Maps::take(&mut ebpf, options.spares)?;
+    let Some(Map::Array(bulletin)) = ebpf.take_map("BULLETIN") else { return Err(anyhow!("no map BULLETIN")) };
+    let (recorders, recorder_rings) = Recorders::new(Bulletin::new(bulletin)?);
+    let maps = Maps::take(&mut ebpf, options, recorders)?;
     Ok(Kernel {
         skips: Skips::new(counted, &maps),
         maps,
@@ -75,6 +79,7 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
         no_faults: no_faults.map(|error| error.to_string()),
         programs,
         rings,
+        recorder_rings,
         log,
         attached: (ebpf, links),
     })

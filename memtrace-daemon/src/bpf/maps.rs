@@ -1,5 +1,7 @@
 //! The daemon's side of the programs' maps.
 
+mod recorders;
+
 use std::{
     fs::File,
     ops::{Deref, DerefMut},
@@ -22,7 +24,8 @@ use memtrace_common::{
     x86_64::Rule,
 };
 
-use super::{command, priority::Unpreempted, programs::descriptor};
+pub use self::recorders::Refusal;
+use super::{Options, command, priority::Unpreempted, programs::descriptor, recorded::Recorders};
 
 /// Lets aya move a type that bytemuck has checked.
 #[repr(transparent)]
@@ -86,6 +89,10 @@ pub struct Maps {
     reassign: OwnedFd,
     /// The program behind [`Self::inode_of`].
     find_inode: OwnedFd,
+    /// The program behind [`Self::connect_recorder`].
+    connect_recorder: OwnedFd,
+    pub recorders: Recorders,
+    sample_interval: u64,
 }
 
 pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> anyhow::Result<M> {
@@ -93,8 +100,12 @@ pub(super) fn take<M: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &st
 }
 
 impl Maps {
-    pub(super) fn take(ebpf: &mut Ebpf, has_spares: bool) -> anyhow::Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, options: &Options, recorders: Recorders) -> anyhow::Result<Self> {
+        let has_spares = options.spares;
         Ok(Self {
+            recorders,
+            sample_interval: options.sample_interval,
+            connect_recorder: descriptor(ebpf, "connect_recorder")?,
             reassign: descriptor(ebpf, "reassign")?,
             find_inode: descriptor(ebpf, "find_inode")?,
             samples: Shared::take(ebpf, "SAMPLES", has_spares)?,
@@ -158,7 +169,9 @@ impl Maps {
 
     /// Gives a followed process another tree, or another way to trace its heap.
     pub fn reassign(&self, pid: u32, tree: u64, heap: u32) -> std::io::Result<()> {
-        command::run(&self.reassign, &[pid.into(), tree, heap.into()]).map(drop)
+        command::run(&self.reassign, &[pid.into(), tree, heap.into()])?;
+        self.instruct_recorders(|other, _| other == pid);
+        Ok(())
     }
 
     /// The [`inode`](memtrace_common::record::Mapping::inode) that a record would name for a mapping of `file`.
@@ -178,7 +191,9 @@ impl Maps {
     pub fn forget_samples(&self, books: u64, addresses: &[u64]) {
         for some in addresses.chunks(256) {
             let mut samples = self.samples.lock();
-            some.iter().for_each(|&address| drop(samples.remove(&sample_key(books, address))));
+            for &address in some.iter().filter(|&&address| samples.remove(&sample_key(books, address)).is_ok()) {
+                self.recorders.bulletin.uncount_sample(books, address);
+            }
         }
     }
 
@@ -234,15 +249,16 @@ impl Maps {
             Some(loaded) => self.loaded.lock().insert(image, Plain(loaded), 0),
             None => self.loaded.lock().remove(&image),
         };
+        self.instruct_recorders(|_, other| other == image);
     }
 
     /// Makes the programs send each stack and code object again when they next meet it.
     pub fn resend_definitions(&self) {
         let mut counters = self.counters.lock();
         // An array has every index, so neither can fail.
-        let _ = counters
-            .get(&counter::SENT_EPOCH, 0)
-            .and_then(|epoch| counters.set(counter::SENT_EPOCH, epoch + 1, 0));
+        let epoch = counters.get(&counter::SENT_EPOCH, 0).unwrap_or(0) + 1;
+        let _ = counters.set(counter::SENT_EPOCH, epoch, 0);
+        self.recorders.bulletin.set_epoch(epoch);
     }
 
     /// See [`counter::SEEN_BY_SPARE`].

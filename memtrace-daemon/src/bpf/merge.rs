@@ -5,18 +5,22 @@
 //! hold all that was committed before some moment, we can pass on everything stamped before that moment. A
 //! record that is stamped earlier and committed later has had no effects yet. No delay is needed.
 
+use super::recorded::{Chunk, Streams};
+
 /// Records as they came out of the rings.
 #[derive(Default)]
 pub struct Batch {
     /// Each record's length in bytes, then the record, whose first word is its time.
     words: Vec<u64>,
+    /// What came out of the recorders' rings.
+    pub chunks: Vec<Chunk>,
     /// Every record that was committed before this moment is in this batch or an earlier one.
     pub complete_until: u64,
 }
 
 impl Batch {
     pub fn with_capacity(bytes: u64) -> Self {
-        Self { words: Vec::with_capacity(bytes as usize / 8), complete_until: 0 }
+        Self { words: Vec::with_capacity(bytes as usize / 8), ..Self::default() }
     }
 
     pub fn push(&mut self, record: &[u8]) {
@@ -32,7 +36,11 @@ impl Batch {
 
     /// About how much memory it takes. An empty one counts too, or any number could pile up.
     pub fn weight(&self) -> usize {
-        self.words.capacity() * 8 + 128
+        self.words.capacity() * 8 + 128 + self.weight_of_chunks()
+    }
+
+    pub fn weight_of_chunks(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.words.len() * 8 + 64).sum()
     }
 
     fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {
@@ -59,9 +67,18 @@ impl Merge {
         let mut records: Vec<_> = held.records().chain(batch.records()).collect();
         // Stable, since the pages of a stack share its time; and quick, since each ring is nearly in order.
         records.sort_by_key(|&(time, _)| time);
+        let mut streams = Streams::new(&held.chunks, &batch.chunks, held.complete_until..batch.complete_until);
         for (time, bytes) in records {
-            if time < batch.complete_until { record(bytes) } else { self.held.push(bytes) }
+            if time < batch.complete_until {
+                streams.pass_on_before(bytes, &mut record);
+                record(bytes);
+            } else {
+                self.held.push(bytes);
+            }
         }
+        streams.pass_on_all(batch.complete_until, &mut record);
+        self.held.chunks = streams.into_rest();
+        self.held.complete_until = batch.complete_until;
     }
 }
 

@@ -10,6 +10,7 @@ mod options;
 pub mod perf;
 mod priority;
 mod programs;
+mod recorded;
 mod ring;
 mod skips;
 pub mod support;
@@ -19,7 +20,8 @@ mod tracepoints;
 pub use self::{
     drain::{Delivery, Drain},
     load::{Kernel, ProbePrograms, load},
-    maps::Maps,
+    maps::{Maps, Refusal},
+    recorded::RecorderRings,
     merge::{Batch, Merge},
     options::{Options, default_ring_size},
     priority::run_before_other_threads,

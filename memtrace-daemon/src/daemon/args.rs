@@ -9,7 +9,7 @@ use std::{
 
 use clap::Parser;
 use memtrace_core::HeapMode;
-use memtrace_ctl::shared::command::parse_linger;
+use memtrace_ctl::shared::{command::parse_linger, fast::FastArgs};
 use memtrace_proto::DEFAULT_SOCKET;
 use nix::unistd::{Gid, Group, Uid, User};
 
@@ -72,6 +72,9 @@ pub struct Args {
     /// How the heap is traced [default: exact; with --all, off]
     #[arg(long, value_name = "MODE")]
     pub heap: Option<HeapMode>,
+
+    #[command(flatten)]
+    pub fast: FastArgs,
 
     /// For benchmarks: give malloc probes whose programs do nothing, to measure what the kernel's traps cost
     #[arg(long, hide = true)]

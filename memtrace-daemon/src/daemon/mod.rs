@@ -92,6 +92,12 @@ fn check(args: &Args) -> anyhow::Result<()> {
     {
         bail!("can't use {} as the --state-dir: {} is not a folder", folder.display(), file.display());
     }
+    if let Some(flag) = args.fast.flag().filter(|_| args.command.is_empty()) {
+        bail!(
+            "{flag} needs a command to launch, as in `memtraced {flag} -- ./program`: it preloads a library, which a running \
+             process can't be given. With a daemon that is running, use `memtracectl run {flag}`"
+        );
+    }
     Server::check(&args.service_settings())
 }
 
@@ -152,9 +158,10 @@ fn trace(
     signals: &Signals,
     launcher: Option<Launcher>,
 ) -> anyhow::Result<Option<ExitStatus>> {
+    let mut variables = Vec::new();
     if let Some(launcher) = &launcher {
-        let order = Order { launching: args.command.clone(), ..Order::default() };
-        tracer.follow(launcher.pid.as_raw() as u32, order)?;
+        let order = Order { launching: args.command.clone(), fast: args.fast.is_on(), ..Order::default() };
+        variables = args.fast.variables(tracer.follow(launcher.pid.as_raw() as u32, order)?.recorder)?;
     }
     let followed = follow_running(args, tracer)?;
     // The server starts before the command does, since the command may be a client.
@@ -169,7 +176,7 @@ fn trace(
         while !signals.asked_to_end(PollTimeout::NONE) {}
         return Ok(None);
     };
-    let root = launcher.release()?;
+    let root = launcher.release(&variables)?;
     let tree_size = || Ok(tracer.tree_size(root.as_raw() as u32)?);
     let (status, lingered) = command::wait(root, signals, args.linger, tree_size);
     lingered.map(|()| Some(status))

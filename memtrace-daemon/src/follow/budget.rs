@@ -4,6 +4,7 @@ use std::{sync::LazyLock, time::Duration};
 
 use memtrace_common::maps::Spent;
 use memtrace_core::{HeapMode, SECOND, TreeId};
+use memtrace_ctl::shared::fast::FAST_ADVICE;
 use memtrace_proto::OVERHEAD_WARNING_PERCENT;
 use memtrace_report::units::percentage;
 use tracing::warn;
@@ -85,6 +86,7 @@ impl Budget {
         limit: Option<f64>,
         heap: HeapMode,
         root_pid: Option<u32>,
+        could_be_fast: bool,
     ) -> Option<HeapMode> {
         let name = root_pid.map_or("the chosen processes".into(), |pid| format!("the tree of pid {pid}"));
         let shown = percentage(percent);
@@ -105,7 +107,8 @@ impl Budget {
                     "--heap sampled costs less, --heap off almost nothing, and --max-overhead steps down by itself"
                 }
             };
-            warn!("tracing slows {name} by {shown}. {remedy}");
+            let fast = if could_be_fast && heap.is_on() { FAST_ADVICE } else { "" };
+            warn!("tracing slows {name} by {shown}. {fast}{remedy}");
         }
         None
     }

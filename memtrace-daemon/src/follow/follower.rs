@@ -1,5 +1,7 @@
 //! What the follower does for each order of a client, and for each request of the engine.
 
+use std::path::PathBuf;
+
 use memtrace_core::{
     HeapMode, SECOND, TreeId,
     effect::{Need, Request},
@@ -16,6 +18,7 @@ use super::{
     trees::Trees,
 };
 use crate::{
+    engine::Wait,
     files,
     linux::{clock, process, worker::Stopped},
     probe::{Pins, Reach, close_all},
@@ -86,8 +89,9 @@ impl Follower {
         Reassignment { members: &self.members, probing: &mut self.probing, tree: &mut self.trees[index] }
     }
 
-    /// Follows `pid` and its descendants, and says for how many processes that has changed anything.
-    pub fn follow(&mut self, pid: u32, order: Order) -> Result<u32, FollowError> {
+    /// Follows `pid` and its descendants, and says for how many processes that has changed anything. `recorder` is the
+    /// library that its command will preload, if any.
+    pub fn follow(&mut self, pid: u32, order: Order, recorder: Option<PathBuf>) -> Result<u32, FollowError> {
         check_traceable(pid, order.requester)?;
         let role = if order.launching.is_empty() { Role::Program } else { Role::Launcher };
         let present = self.index_for(pid);
@@ -118,6 +122,8 @@ impl Follower {
         let index = self.add_tree(Root::Process(pid), heap, order.requester);
         let tree = &mut self.trees[index];
         tree.parent = parent;
+        tree.recorder = recorder;
+        tree.could_be_fast = role == Role::Launcher && !order.fast;
         tree.deadline = until.map(|time| Deadline { time, earlier_heap: None });
         // These stay open until the process is adopted, so that they are only read once.
         let mapped = files::mapped_by(&self.members.files, pid).unwrap_or_default();
@@ -130,6 +136,8 @@ impl Follower {
         });
         if followed.is_err() {
             self.remove_tree(index)?;
+        } else if let Some(image) = self.members.image_of(pid).filter(|_| order.fast) {
+            self.members.engine.call(Wait::AllTrees, move |engine| engine.expect_recorder(image))?;
         }
         followed
     }
@@ -300,7 +308,7 @@ impl Follower {
         let tree = &mut self.trees[index];
         let root_pid = tree.root_pid();
         if let Some(percent) = tree.budget.estimate(&self.members, tree.id)?
-            && let Some(cheaper) = tree.budget.judge(percent, self.settings.max_overhead, tree.heap, root_pid)
+            && let Some(cheaper) = tree.budget.judge(percent, self.settings.max_overhead, tree.heap, root_pid, tree.could_be_fast)
         {
             self.reassign_to(index).set_heap(cheaper, Some(Gap::OverBudget(cheaper)))?;
         }

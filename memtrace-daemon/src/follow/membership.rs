@@ -80,6 +80,7 @@ impl Membership {
             heap,
             heap_so_far: heap,
             python: Default::default(),
+            mark_offset: 0,
         };
         let added = self.maps.add_process(pid, entry);
         // If it exited just before, nothing else would take the entry out, and the pid's next owner would get it.

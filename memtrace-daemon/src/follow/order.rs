@@ -35,6 +35,8 @@ pub enum FollowError {
     TooMany,
     #[error("can't trace process {0}: {1}")]
     Refused(u32, io::Error),
+    #[error("{0:#}")]
+    NoRecorder(anyhow::Error),
     #[error(transparent)]
     Stopped(#[from] Stopped),
 }
@@ -46,6 +48,8 @@ pub struct Order {
     pub duration: Option<Duration>,
     /// The command, if the process has done nothing yet but wait to exec it.
     pub launching: Vec<OsString>,
+    /// Whether that command is to have the recorder.
+    pub fast: bool,
     /// The user who asks, unless that is root.
     pub requester: Option<u32>,
 }

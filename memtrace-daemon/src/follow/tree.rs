@@ -49,6 +49,10 @@ pub struct Tree {
     pub switches_stacks: bool,
     /// The libraries of its command's Python environment that hold allocators.
     pub libraries: Vec<PathBuf>,
+    /// The recorder's library, if its command was launched with that.
+    pub recorder: Option<PathBuf>,
+    /// Whether its command was launched without.
+    pub could_be_fast: bool,
     /// The files that are to be probed at these times, if they are still open.
     pub postponed: HashMap<FileId, (Arc<MappedFile>, u64)>,
     pub probed: Vec<ProbedFile>,
@@ -68,6 +72,8 @@ impl Tree {
             budget: Budget::new(),
             switches_stacks: false,
             libraries: Vec::new(),
+            recorder: None,
+            could_be_fast: false,
             postponed: HashMap::new(),
             probed: Vec::new(),
         }

@@ -101,6 +101,16 @@ pub fn uid(pid: u32) -> Option<u32> {
     Some(status(pid)?.ruid)
 }
 
+/// Whether its real, effective and saved user ids are all this one.
+pub fn has_only_user(pid: u32, user: u32) -> bool {
+    status(pid).is_some_and(|status| [status.ruid, status.euid, status.suid] == [user; 3])
+}
+
+/// Whether it is in our time namespace, or the kernel has none.
+pub fn has_our_clock(pid: u32) -> bool {
+    fs::read_link(format!("/proc/{pid}/ns/time")).ok() == fs::read_link("/proc/self/ns/time").ok()
+}
+
 /// The user who could debug it, unless that takes root: it has no other ids, no capabilities, and can dump core.
 pub fn owner(pid: u32) -> Option<u32> {
     let status = status(pid)?;

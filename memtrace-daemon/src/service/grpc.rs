@@ -168,12 +168,15 @@ impl Memtrace for Service {
     }
 
     async fn follow(&self, request: Request<FollowRequest>) -> Reply<FollowResponse> {
-        let (caller, FollowRequest { pid, heap_mode, duration_ns, launching }) = unpack(request)?;
+        let (caller, FollowRequest { pid, heap_mode, duration_ns, launching, fast }) = unpack(request)?;
         let heap = HeapMode::from_name(&heap_mode);
         if heap.is_none() && !heap_mode.is_empty() {
             return Err(Status::invalid_argument(format!(
                 "there is no heap mode {heap_mode:?}; use exact, sampled or off"
             )));
+        }
+        if fast && launching.is_empty() {
+            return Err(Status::invalid_argument("`fast` needs `launching`: a running process can't be given the recorder"));
         }
         // A caller in a container knows its child by a pid that is some other process's in our namespace.
         if !launching.is_empty() && caller.pid.is_none_or(|caller| process::parent(pid) != Some(caller)) {
@@ -185,7 +188,7 @@ impl Memtrace for Service {
         let duration = (duration_ns != 0).then_some(Duration::from_nanos(duration_ns));
         let launching = launching.into_iter().map(OsString::from_vec).collect();
         self.run(&caller, move |tracer, requester| {
-            tracer.follow(pid, Order { heap, duration, launching, requester })
+            tracer.follow(pid, Order { heap, duration, launching, fast, requester })
         })
         .await
     }
@@ -244,7 +247,7 @@ impl From<FollowError> for Status {
             }
             FollowError::TooMany => Code::ResourceExhausted,
             FollowError::NotYours(_) => Code::PermissionDenied,
-            FollowError::NotRoot(..) | FollowError::Chosen(_) => Code::FailedPrecondition,
+            FollowError::NotRoot(..) | FollowError::Chosen(_) | FollowError::NoRecorder(_) => Code::FailedPrecondition,
             FollowError::Refused(..) | FollowError::Stopped(_) => Code::Internal,
         };
         Self::new(code, error.to_string())

@@ -88,6 +88,11 @@ fn detail(gap: &Gap) -> String {
         Gap::Written(path) => {
             format!("{path} was opened for writing, so its probes were taken off; calls in that time are not counted")
         }
+        Gap::RingsDamaged => "it has overwritten its recorder's memory, so its heap may be too high or too low".into(),
+        Gap::OtherRecorder => {
+            "it was launched with --fast by another memtraced; for as long as that one traces it, most of its calls are \
+             not counted here".into()
+        }
         Gap::NoAllocator => {
             "it has no malloc with symbols, so its heap is not counted; the resident domain has its pages".into()
         }
@@ -106,6 +111,7 @@ fn explain(cause: Loss) -> &'static str {
         Loss::SamplesFull => "too many sampled blocks are live; a larger --sample-interval helps",
         Loss::ProcessesFull => "too many processes are followed, so some of its children are not",
         Loss::Unreadable => "the result of a call could not be read",
+        Loss::RecorderFull => "the daemon was stopped, or took in nothing for five seconds",
         Loss::Skipped => "the kernel skipped a probe, because another task was preempted in it",
     }
 }

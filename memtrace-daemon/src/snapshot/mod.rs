@@ -99,6 +99,7 @@ impl Session {
             gaps: self.with_own_gaps(image.gaps).iter().map(gaps::describe).collect(),
             domains: image.domains.into_iter().map(domain).collect(),
             footprint: image.rss.map(|rss_bytes| proto::Footprint { rss_bytes, ..Default::default() }),
+            heap_source: heap_source(image.heap),
             ..self.identity(&image.identity, None)
         }
     }
@@ -175,7 +176,7 @@ impl Session {
 
     fn process(&self, image: &Summary, gaps: &[Gap]) -> proto::Process {
         let identity = &image.identity;
-        let objects = identity.objects.filter(|_| image.is_python && image.heap.was_traced);
+        let objects = identity.objects.filter(|_| image.is_python && image.heap.was_traced && !image.heap.has_objects);
         let notes = [
             objects.and_then(python::objects_note),
             image.outside_heap.as_ref().map(gaps::outside_heap_note),
@@ -197,6 +198,7 @@ impl Session {
             domains: image.domains.iter().map(|summary| self.domain(image, summary)).collect(),
             rss: Some(self.timeline(&image.rss.timeline)),
             footprint: footprint::footprint(image),
+            heap_source: heap_source(image.heap),
             ..self.identity(identity, image.end)
         }
     }
@@ -263,6 +265,15 @@ fn kind(backing: Backing) -> &'static str {
         Backing::File => "file",
         Backing::Copied => "copied",
     }
+}
+
+fn heap_source(heap: memtrace_core::process::HeapHistory) -> String {
+    match (heap.was_traced, heap.has_recorder) {
+        (false, _) => "",
+        (true, false) => "probes",
+        (true, true) => "recorder",
+    }
+    .into()
 }
 
 fn totals(domain: Domain, total: &Counters, unknown_frees: u64) -> proto::Domain {

@@ -18,17 +18,17 @@ pub fn objects_note(allocator: ObjectAllocator) -> Option<Note> {
         ObjectAllocator::Pymalloc => (
             "pymalloc",
             "Python keeps objects of up to 512 bytes in pymalloc's arenas, which the heap doesn't include. \
-             The resident domain has their pages. To see each one, run the program with PYTHONMALLOC=malloc",
+             The resident domain has their pages. To see each one, launch it with --python-objects",
         ),
         ObjectAllocator::Mimalloc => (
             "mimalloc",
             "Python keeps its objects in mimalloc's arenas, which the heap doesn't include. \
-             To see them, run the program with PYTHONMALLOC=malloc",
+             To see them, launch it with --python-objects",
         ),
         ObjectAllocator::FreeThreaded => (
             "mimalloc",
             "free-threaded Python keeps its objects in mimalloc's arenas, which the heap doesn't include. \
-             To see them, use a build with the GIL, and PYTHONMALLOC=malloc",
+             To see them, launch it with --python-objects",
         ),
     };
     Some(Note { kind: kind.into(), detail: detail.into() })

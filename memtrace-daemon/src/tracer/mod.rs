@@ -28,6 +28,7 @@ use self::{
 use crate::{
     VERSION,
     engine::Wait,
+    fast::Fast,
     follow::{FollowError, Follower, Order, Selector, TreeList},
     linux::{
         clock,
@@ -44,6 +45,7 @@ const FLAT_SHARE: u64 = 3;
 
 pub struct Tracer {
     collector: Collector,
+    fast: Fast,
     symbols: Worker<Names>,
     publisher: Arc<Publisher>,
     trees: TreeList,
@@ -73,9 +75,11 @@ impl Tracer {
 
     /// See [`Follower::follow`]. Returns once any allocator besides the host's libc is probed too.
     pub fn follow(&self, pid: u32, order: Order) -> Result<FollowResponse, FollowError> {
+        let prepared = order.fast.then(|| self.fast.prepare()).transpose().map_err(FollowError::NoRecorder)?;
+        let (library, recorder) = prepared.unzip();
         self.order(move |follower| {
-            let processes = follower.follow(pid, order)?;
-            Ok(FollowResponse { processes, tree_id: follower.tree_of(pid).map_or(0, |tree| tree.0) })
+            let processes = follower.follow(pid, order, library)?;
+            Ok(FollowResponse { processes, tree_id: follower.tree_of(pid).map_or(0, |tree| tree.0), recorder })
         })?
     }
 
@@ -193,6 +197,7 @@ impl Tracer {
 
     /// Takes every probe off, removes their definitions, and waits until the last incident has been saved.
     pub fn close(&self) {
+        self.fast.close();
         // If this is not done, the probes go with the daemon's descriptors, and the next daemon removes the definitions.
         self.collector.follower.call_within(FOLLOWER_PATIENCE, |follower| {
             follower.close();

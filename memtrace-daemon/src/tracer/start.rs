@@ -17,6 +17,7 @@ use super::{
 use crate::{
     bpf::{self, Kernel},
     engine::{Effector, EngineThread, Inbox, LossWatch},
+    fast::Fast,
     files::OpenFiles,
     follow::{self, Follower, Membership, Probing, TreeList},
     linux::{clock, health::Health, memory, worker::Worker},
@@ -73,7 +74,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
     let Settings { heap, max_overhead, max_memory, .. } = settings;
     memory::set_thresholds(max_memory);
     let options = settings.for_programs();
-    let Kernel { attached, maps, programs, rings, tasks, skips, no_faults, mut log } =
+    let Kernel { attached, maps, programs, rings, recorder_rings, tasks, skips, no_faults, mut log } =
         bpf::load(&options).context("can't load the eBPF programs")?;
     let maps = Arc::new(maps);
     let ring_bytes = rings.len() as u64 * u64::from(settings.ring_size);
@@ -97,7 +98,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
     });
     let publisher = Arc::new(Publisher::new(session.clone(), settings.sink.clone()));
 
-    let (inbox, engine) = Inbox::open(rings, max_memory, &health)?;
+    let (inbox, engine) = Inbox::open(rings, recorder_rings, max_memory, &health)?;
     let (follower, follower_inbox) = Worker::new();
     let (symbols, symbols_inbox) = Worker::new();
     let names_weight = Arc::new(AtomicUsize::new(0));
@@ -138,9 +139,11 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
 
     // Parsing the kernel's BTF has left tens of megabytes free.
     memory::trim();
+    let fast = Fast::new(maps.clone(), health);
     let collector = Collector { engine, follower, maps, session };
     Ok(Tracer {
         collector,
+        fast,
         symbols,
         publisher,
         trees,

@@ -19,7 +19,7 @@ fn linked_crates(metadata: &Metadata) -> anyhow::Result<BTreeSet<&PackageId>> {
     let roots = metadata
         .packages
         .iter()
-        .filter(|it| ["memtrace-daemon", "memtrace-ebpf"].contains(&it.name.as_str()));
+        .filter(|it| ["memtrace-daemon", "memtrace-ebpf", "memtrace-recorder"].contains(&it.name.as_str()));
     let mut pending = Vec::from_iter(roots.map(|package| &package.id));
     let mut found = BTreeSet::new();
     while let Some(id) = pending.pop() {

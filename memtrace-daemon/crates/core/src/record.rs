@@ -1,6 +1,7 @@
 //! The kernel's records, decoded from their bytes.
 
 use bytemuck::Pod;
+use memtrace_common::recorder::Call;
 use memtrace_common::record::{
     Block, CodePiece, Exec, Exit, Fork, Header, Mapping, Paging, PythonFrame, Release, Report, StackPage,
     Walk, kind,
@@ -33,6 +34,10 @@ pub enum Body<'a> {
     Candidate,
     PythonStack(&'a [PythonFrame]),
     CodePiece(&'a CodePiece, &'a [u8]),
+    Recorder,
+    Calls(&'a [Call]),
+    CallsLost(u64),
+    RingsDamaged,
 }
 
 impl Body<'_> {
@@ -46,6 +51,7 @@ impl Body<'_> {
                 | Self::StackPage(..)
                 | Self::PythonStack(_)
                 | Self::CodePiece(..)
+                | Self::Recorder
         )
     }
 }
@@ -95,6 +101,10 @@ impl<'a> Record<'a> {
             kind::PAGING => Body::Paging(whole(bytes)?),
             kind::OOM_KILL => Body::OomKill,
             kind::CANDIDATE => Body::Candidate,
+            kind::RECORDER => Body::Recorder,
+            kind::CALLS => Body::Calls(bytemuck::try_cast_slice(split::<Header>(bytes)?.1).ok()?),
+            kind::CALLS_LOST => Body::CallsLost(*whole(split::<Header>(bytes)?.1)?),
+            kind::RINGS_DAMAGED => Body::RingsDamaged,
             _ => return None,
         };
         Some(Self { header, body })

@@ -159,6 +159,9 @@ pub struct Run {
     #[arg(long, value_name = "MODE", default_value = "exact")]
     pub heap: HeapMode,
 
+    #[command(flatten)]
+    pub fast: crate::shared::fast::FastArgs,
+
     /// How long to go on tracing what COMMAND leaves running: a duration, or "forever"
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = crate::shared::command::parse_linger)]
     pub linger: Duration,

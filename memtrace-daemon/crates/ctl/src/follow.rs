@@ -14,6 +14,7 @@ pub fn follow(
     duration: Option<Duration>,
 ) -> anyhow::Result<()> {
     let request = FollowRequest {
+        fast: false,
         pid,
         heap_mode: heap.map_or("", HeapMode::name).into(),
         duration_ns: duration.map_or(0, |it| it.as_nanos().try_into().unwrap_or(u64::MAX)),

@@ -14,6 +14,7 @@ use crate::{
     client::Client,
     shared::{
         command,
+        fast::FAST_ADVICE,
         launch::{Account, Launcher},
         log,
         output::Output,
@@ -57,7 +58,7 @@ fn final_snapshot(address: &Address, before: &Status, pid: u32, tree_id: u64) ->
 }
 
 /// Warns once if tracing slows the tree. The daemon warns too, but in its own log, which this user may not see.
-fn watch_overhead(address: &Address, pid: u32) -> Option<()> {
+fn watch_overhead(address: &Address, pid: u32, is_fast: bool) -> Option<()> {
     loop {
         thread::sleep(Duration::from_secs(2));
         let trees = Client::connect(address).ok()?.status().ok()?.trees;
@@ -65,8 +66,9 @@ fn watch_overhead(address: &Address, pid: u32) -> Option<()> {
         if let Some(percent) = tree.overhead_percent.filter(|&it| it > OVERHEAD_WARNING_PERCENT) {
             let sampling =
                 if tree.heap_mode == HeapMode::Exact.name() { "--heap sampled costs less, and " } else { "" };
+            let fast = if is_fast { "" } else { FAST_ADVICE };
             tracing::warn!(
-                "tracing slows the command by {}. {sampling}--heap off costs almost nothing",
+                "tracing slows the command by {}. {fast}{sampling}--heap off costs almost nothing",
                 percentage(percent)
             );
             return Some(());
@@ -92,18 +94,21 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
         heap_mode: args.heap.name().into(),
         duration_ns: 0,
         launching,
+        fast: args.fast.is_on(),
     })?;
+    let variables = args.fast.variables(tree.recorder)?;
     drop(client);
 
     let signals = Signals::block()?;
     let watched = address.clone();
-    thread::Builder::new().spawn(move || watch_overhead(&watched, pid))?;
+    let is_fast = args.fast.is_on();
+    thread::Builder::new().spawn(move || watch_overhead(&watched, pid, is_fast))?;
     let format = args.output.as_deref().and_then(Format::from_extension).unwrap_or(Format::Snapshot);
     let tree_size = || {
         let trees = Client::connect(address)?.status()?.trees;
         Ok(trees.iter().filter(|tree| tree.pid == pid).map(|tree| tree.processes as usize).sum())
     };
-    let (status, lingered) = command::wait(launcher.release()?, &signals, args.linger, tree_size);
+    let (status, lingered) = command::wait(launcher.release(&variables)?, &signals, args.linger, tree_size);
     let saved = match lingered.and_then(|()| final_snapshot(address, &before, pid, tree.tree_id)) {
         Ok(snapshot) => command::conclude(&snapshot, true, output.as_ref(), format),
         Err(error) => {

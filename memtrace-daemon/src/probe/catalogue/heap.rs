@@ -216,3 +216,15 @@ pub const MIMALLOC: Allocator = Allocator {
         ],
     ],
 };
+
+/// No allocator: these are how our own library, which has a malloc too, calls on the probes.
+pub const RECORDER: Allocator = Allocator {
+    name: "recorder",
+    markers: &["memtrace_wake_daemon"],
+    slow_paths: None,
+    functions: &[&[
+        function("memtrace_wake_daemon", Site { role: role::WAKE, ..NONE }),
+        function("memtrace_object_allocated", Site { role: role::ANNOUNCE, out: 0, size: 1, ..NONE }),
+        function("memtrace_object_freed", FREES),
+    ]],
+};

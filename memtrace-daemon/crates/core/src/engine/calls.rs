@@ -2,6 +2,7 @@
 
 use memtrace_common::{
     record::{Block, NO_STACK, Paging, Report, action, flag, report},
+    recorder::{self, entry},
     site::domain,
 };
 
@@ -78,6 +79,38 @@ fn heap_outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Bloc
         BLOCK_REACH.max((4 * sample_interval).next_power_of_two())
     };
     image.memory.space.note_block(address, block.size, reach);
+}
+
+/// Books the calls that an image's recorder has seen.
+pub fn recorded(image: &mut Image, stacks: &mut StackStore, calls: &[recorder::Call]) {
+    let heap = &mut image.memory.heap;
+    for call in calls {
+        let at = At { time: call.time, thread: call.thread };
+        match u64::from(call.kind) {
+            entry::FREE => heap.free(at, call.address),
+            entry::RESIZE => heap.begin_resize(at, call.address),
+            entry::RESIZE_FREED => heap.end_resize(at, true),
+            kind => {
+                let unknown;
+                let stack = match image.stacks.get(at.thread, call.stack) {
+                    Some(stack) => stack,
+                    None => {
+                        unknown = stacks.empty(Cut::Behind);
+                        &unknown
+                    }
+                };
+                if kind == entry::REALLOCATE {
+                    heap.end_resize(at, call.address != 0);
+                }
+                if call.address == 0 {
+                    heap.fail(stack);
+                } else {
+                    heap.allocate(at, stack, call.address, call.size);
+                    image.memory.space.note_block(call.address, call.size, BLOCK_REACH);
+                }
+            }
+        }
+    }
 }
 
 fn device_outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Block) {

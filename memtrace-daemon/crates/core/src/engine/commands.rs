@@ -38,6 +38,13 @@ impl Engine {
         }
     }
 
+    /// Notes that a launcher's command, and all that it starts, will have this daemon's recorder.
+    pub fn expect_recorder(&mut self, id: ImageId) {
+        if let Some(image) = self.processes.running.get_mut(&id) {
+            image.identity.is_fast = true;
+        }
+    }
+
     /// Forgets a process that was added and never traced.
     pub fn discard(&mut self, id: ImageId) {
         self.processes.take(id, self.now, &mut self.files.users, &mut self.effects);

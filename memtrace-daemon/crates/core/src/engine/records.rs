@@ -98,6 +98,14 @@ impl Engine {
             // Its heap is off, but calls that were traced before the kernel heard of that can still arrive.
             Body::Allocate(_) | Body::Fail(_) | Body::Free(_) | Body::Resize(_)
                 if image.heap.stopped.is_some() && header.domain() == domain::HEAP => {}
+            Body::Calls(_) if image.heap.stopped.is_some() => {}
+            Body::Calls(recorded) => {
+                calls::recorded(image, stacks, recorded);
+                self.tally.events += recorded.len().saturating_sub(1) as u64;
+            }
+            Body::Recorder => image.heap.add_recorder(header.flags & flag::OBJECTS != 0),
+            Body::CallsLost(count) => self.processes.losses.add_recorders(id, count),
+            Body::RingsDamaged => image.gaps.add(Gap::RingsDamaged),
             Body::Allocate(block) => calls::outcome(image, stacks, at, block, self.settings.sample_interval),
             Body::Free(address) if header.domain() == domain::HEAP => image.memory.heap.free(at, address),
             Body::Free(address) => image.memory.free(at, header.domain(), address),

@@ -71,6 +71,10 @@ pub enum Gap {
     AllocatorNotProbed(String, String),
     /// The probes were taken off the file with this path, because something opened it for writing.
     Written(String),
+    /// It has overwritten the memory that its recorder shares with the daemon.
+    RingsDamaged,
+    /// It has a recorder that may be working for another daemon, and then keeps its calls from our probes.
+    OtherRecorder,
     /// None of its files has a malloc that we can find.
     NoAllocator,
     /// PyTorch's totals have had blocks that we did not see allocated.
@@ -118,7 +122,7 @@ impl Gap {
             Self::NoFaults(_) => "resident_off",
             Self::Unseen => "unseen_blocks",
             Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
-            Self::LostEvents(..) | Self::SkippedRuns(_) | Self::LostLifecycle => "lost_events",
+            Self::LostEvents(..) | Self::SkippedRuns(_) | Self::LostLifecycle | Self::RingsDamaged => "lost_events",
             Self::TruncatedStacks(..) => "truncated_stacks",
             Self::ProbesRefused(_)
             | Self::AllocatorNotProbed(..)
@@ -126,6 +130,7 @@ impl Gap {
             | Self::OnlyLargeBlocks(_)
             | Self::Written(_)
             | Self::NoAllocator
+            | Self::OtherRecorder
             | Self::Is32Bit => "allocator_not_probed",
             Self::UnreadableFile(_)
             | Self::NotInspected(_)

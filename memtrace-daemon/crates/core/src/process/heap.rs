@@ -9,6 +9,10 @@ pub struct HeapHistory {
     pub was_traced: bool,
     /// Whether any of them come from samples, and so are estimates.
     pub was_sampled: bool,
+    /// Whether the process's recorder has connected.
+    pub has_recorder: bool,
+    /// Whether Python's small objects are among them.
+    pub has_objects: bool,
     /// When it was last turned on as the process ran.
     pub started: Option<u64>,
     /// When it was turned off, if it still is.
@@ -16,6 +20,11 @@ pub struct HeapHistory {
 }
 
 impl HeapHistory {
+    pub(crate) fn add_recorder(&mut self, with_objects: bool) {
+        self.has_recorder = true;
+        self.has_objects |= with_objects;
+    }
+
     pub(super) fn add(&mut self, mode: HeapMode) {
         self.was_traced |= mode.is_on();
         self.was_sampled |= mode == HeapMode::Sampled;

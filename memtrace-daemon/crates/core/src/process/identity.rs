@@ -39,6 +39,8 @@ pub struct Identity {
     pub events_of: Option<ImageId>,
     /// Whether it began with a fork, and so has its parent's command.
     pub forked: bool,
+    /// Whether it comes from a command that this daemon has launched with the recorder.
+    pub is_fast: bool,
     /// Where the Python interpreter of this image, or else of its nearest ancestor with one, keeps its objects.
     pub objects: Option<ObjectAllocator>,
 }
@@ -62,6 +64,7 @@ impl Identity {
             started,
             events_of: None,
             forked: false,
+            is_fast: false,
             objects: None,
         }
     }

@@ -94,6 +94,7 @@ impl Image {
             if shares_memory { Role::VforkChild(self.books_id()) } else { Role::Program },
         );
         child.code = self.code.forked(record.header.time);
+        child.heap.has_objects = self.heap.has_objects;
         child.memory.rss.last = self.memory.rss.last;
         child.gaps.extend(self.gaps.iter().filter(|gap| gap.survives_fork(child.identity.heap)).cloned());
         child
@@ -134,7 +135,7 @@ impl Image {
     pub fn restart_heap(&mut self) {
         if self.heap.stopped.is_some() {
             self.memory.heap = Books::default();
-            self.heap = HeapHistory { started: self.heap.started, ..HeapHistory::default() };
+            self.heap = HeapHistory { was_traced: false, was_sampled: false, stopped: None, ..self.heap };
             self.gaps.remove(|gap| matches!(gap, Gap::HeapStopped | Gap::OverBudget(_)));
         }
         self.gaps.remove(|gap| *gap == Gap::HeapOffForMemory);
@@ -161,6 +162,10 @@ impl Image {
     fn noted_gaps(&self) -> Gaps {
         let mut gaps = self.gaps.clone();
         gaps.extend(self.memory.torch_bypasses_its_cache().then_some(Gap::TorchBypassed));
+        let has_other_recorder = self.heap.was_traced
+            && !(self.identity.is_fast || self.heap.has_recorder)
+            && self.code.files().any(|used| used.file.path.ends_with(memtrace_common::recorder::FILE_NAME));
+        gaps.extend(has_other_recorder.then_some(Gap::OtherRecorder));
         gaps
     }
 

@@ -6,7 +6,8 @@
 use std::{
     ffi::{CString, OsStr, OsString},
     io::{self, Read, Write},
-    os::unix::{net::UnixStream, process::CommandExt},
+    net::Shutdown,
+    os::unix::{ffi::OsStrExt, net::UnixStream, process::CommandExt},
     process::Command,
     sync::atomic::{AtomicBool, Ordering},
 };
@@ -17,6 +18,9 @@ use nix::{
 };
 
 use super::signals::is_ignored;
+
+/// The last byte of the message that lets the child exec. Names and values come before it, each with a NUL.
+const GO: u8 = 1;
 
 static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
@@ -106,7 +110,7 @@ pub struct Launcher {
     /// The child's pid, which the command will have.
     pub pid: Pid,
     program: String,
-    /// A byte from us lets the child exec. If that fails, it answers with the errno.
+    /// Our message, which has the variables to set, lets the child exec. If that fails, it answers with the errno.
     channel: UnixStream,
 }
 
@@ -119,9 +123,14 @@ impl Launcher {
             return Ok(Self { pid: child, program: escape_invalid_utf8(&words[0]), channel: ours });
         }
         drop(ours);
-        if theirs.read_exact(&mut [0]).is_ok() {
+        let mut message = Vec::new();
+        if theirs.read_to_end(&mut message).is_ok() && message.pop() == Some(GO) {
             let mut command = Command::new(&words[0]);
             command.args(&words[1..]);
+            let mut texts = message.split(|&byte| byte == 0).map(OsStr::from_bytes);
+            while let (Some(name), Some(value)) = (texts.next(), texts.next()) {
+                command.env(name, value);
+            }
             if SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed) {
                 // SAFETY: no handler is involved, and there is no other thread.
                 unsafe { command.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
@@ -135,11 +144,14 @@ impl Launcher {
         unsafe { libc::_exit(127) }
     }
 
-    /// Lets the child exec, and waits until it has.
-    pub fn release(mut self) -> Result<Pid, LaunchError> {
+    /// Lets the child exec with these further variables, and waits until it has.
+    pub fn release(mut self, variables: &[(&str, OsString)]) -> Result<Pid, LaunchError> {
+        let texts = variables.iter().flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()]);
+        let message = Vec::from_iter(texts.chain([&[GO][..]])).join(&0);
+        let sent = self.channel.write_all(&message).and_then(|()| self.channel.shutdown(Shutdown::Write));
         let mut errno = [0; 4];
         // The exec closes the channel. So does a signal that kills the child, which its status will show.
-        match self.channel.write_all(&[1]).and_then(|()| self.channel.read_exact(&mut errno)) {
+        match sent.and_then(|()| self.channel.read_exact(&mut errno)) {
             Ok(()) => Err(LaunchError {
                 program: self.program,
                 cause: io::Error::from_raw_os_error(i32::from_ne_bytes(errno)),

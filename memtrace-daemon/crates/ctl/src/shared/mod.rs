@@ -4,6 +4,7 @@
 pub mod command;
 pub mod credentials;
 #[cfg(target_os = "linux")]
+pub mod fast;
 pub mod launch;
 pub mod log;
 pub mod output;

@@ -1,0 +1,100 @@
+//! How the rows of `.eh_frame` become the small rules of [`x86_64`](crate::x86_64). This allocates nothing, since the
+//! recorder runs it inside malloc.
+
+use gimli::{
+    CfaRule, EhFrame, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage, UnwindExpression, UnwindTableRow,
+    X86_64,
+};
+
+use crate::x86_64::{Rule, base};
+
+const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 4 };
+
+/// Of the longest expression that a rule can stand for.
+const MAX_OPERATIONS: usize = 9;
+
+/// The dynamic linker's entry code, which runs libraries' constructors, has no unwind information and is no
+/// longer than this.
+const ENTRY_CODE_LEN: u64 = 128;
+
+/// The rule for code with no unwind information, in a file with this entry point.
+pub fn rule_without_row(address: u64, entry_point: u64) -> Rule {
+    let at_entry = entry_point != 0 && address.wrapping_sub(entry_point) < ENTRY_CODE_LEN;
+    Rule::new(if at_entry { base::OUTERMOST } else { base::FRAME_POINTER }, 0)
+}
+
+/// The contents of a section.
+pub type Bytes<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
+
+/// `None` if the row needs more than a rule can say. The stack then ends there, which is better than a guess.
+pub fn rule<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, section: &EhFrame<Bytes>, address: u64) -> Option<Rule> {
+    match row.register(X86_64::RA)? {
+        RegisterRule::Undefined => return Some(Rule::new(base::OUTERMOST, 0)),
+        RegisterRule::Offset(-8) => {}
+        _ => return None,
+    }
+    let (base, offset) = match row.cfa() {
+        CfaRule::RegisterAndOffset { register: X86_64::RSP, offset } => (base::SP, *offset),
+        CfaRule::RegisterAndOffset { register: X86_64::RBP, offset } => (base::BP, *offset),
+        CfaRule::RegisterAndOffset { register: X86_64::RBX, offset } => (base::BX, *offset),
+        CfaRule::RegisterAndOffset { .. } => return None,
+        CfaRule::Expression(expression) => frame_expression(expression, section, address)?,
+    };
+    let bp_slot = match row.register(X86_64::RBP) {
+        Some(RegisterRule::Expression(expression)) if base == base::AT_BP => {
+            let mut parser = expression.get(section).ok()?.operations(ENCODING);
+            let first = parser.next().ok()?;
+            let at_bp = matches!(first, Some(Operation::RegisterOffset { register: X86_64::RBP, offset: 0, .. }))
+                && parser.next().ok()?.is_none();
+            at_bp.then_some(0)?
+        }
+        _ => slot(row, X86_64::RBP)?,
+    };
+    // Only the dynamic linker's resolver needs rbx, and none of what it calls saves rbx in an unusual way.
+    let bx_slot = slot(row, X86_64::RBX).unwrap_or(0);
+    Some(Rule { bp_slot, bx_slot, ..Rule::new(base, offset.try_into().ok()?) })
+}
+
+fn slot<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, register: Register) -> Option<u8> {
+    match row.register(register) {
+        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => Some(0),
+        Some(RegisterRule::Offset(offset)) if offset < 0 && offset % 8 == 0 => (offset / -8).try_into().ok(),
+        _ => None,
+    }
+}
+
+/// The expressions for the frame address that compilers, linkers and OpenSSL emit.
+#[inline(never)]
+fn frame_expression(expression: &UnwindExpression<usize>, section: &EhFrame<Bytes>, address: u64) -> Option<(u8, i64)> {
+    use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};
+    let mut parser = expression.get(section).ok()?.operations(ENCODING);
+    let mut operations = [Operation::Nop; MAX_OPERATIONS];
+    let mut len = 0;
+    while let Some(operation) = parser.next().ok()? {
+        *operations.get_mut(len)? = operation;
+        len += 1;
+    }
+    match operations[..len] {
+        [RegisterOffset { register: X86_64::RBP, offset, .. }, Deref { size: 8, .. }] => {
+            Some((base::AT_BP, offset))
+        }
+        [
+            RegisterOffset { register: X86_64::RSP, offset, .. },
+            Deref { size: 8, .. },
+            PlusConstant { value: 8 },
+        ] => Some((base::AT_SP, offset)),
+        // An entry of the procedure linkage table, which has pushed a word once it is past a certain byte.
+        [
+            RegisterOffset { register: X86_64::RSP, offset, .. },
+            RegisterOffset { register: X86_64::RA, offset: 0, .. },
+            UnsignedConstant { value: 15 },
+            And,
+            UnsignedConstant { value: pushed_from },
+            Ge,
+            UnsignedConstant { value: 3 },
+            Shl,
+            Plus,
+        ] => Some((base::SP, offset.checked_add(if address % 16 >= pushed_from { 8 } else { 0 })?)),
+        _ => None,
+    }
+}

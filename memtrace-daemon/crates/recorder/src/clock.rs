@@ -1,0 +1,33 @@
+//! The kernel's clock, straight from the vDSO: libc's function can be replaced by one that fakes the time.
+
+use core::{
+    mem::MaybeUninit,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use crate::linker;
+
+static CLOCK_GETTIME: AtomicU64 = AtomicU64::new(0);
+
+/// Must have succeeded before [`now`] is called.
+pub fn find() -> Option<()> {
+    if CLOCK_GETTIME.load(Relaxed) == 0 {
+        let vdso = linker::objects().find(|object| object.path() == c"linux-vdso.so.1")?;
+        CLOCK_GETTIME.store(vdso.symbol(c"__vdso_clock_gettime")?, Relaxed);
+    }
+    Some(())
+}
+
+/// `CLOCK_MONOTONIC`, in nanoseconds. The vDSO reads it only after all earlier loads, so an effect is never stamped
+/// before its cause.
+#[inline(always)]
+pub fn now() -> u64 {
+    type Function = unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> i32;
+    let mut time = MaybeUninit::uninit();
+    // SAFETY: it is that function, which can't fail for this clock.
+    let time = unsafe {
+        core::mem::transmute::<u64, Function>(CLOCK_GETTIME.load(Relaxed))(libc::CLOCK_MONOTONIC, time.as_mut_ptr());
+        time.assume_init()
+    };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

@@ -1,0 +1,173 @@
+//! Recording every call of a thread, with its stack, in its ring.
+
+use core::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
+
+use bytemuck::Zeroable;
+use memtrace_common::{
+    record::{Header, Walk, kind},
+    recorder::state,
+};
+
+use crate::{
+    clock,
+    connection::Link,
+    python,
+    ring::{Ring, definition_words, first_word},
+    stack::{self, fold},
+    thread::Thread,
+    x86_64::Caller,
+};
+
+/// The length of an allocation's entry.
+const OUTCOME_WORDS: u64 = 4;
+
+/// A thread's ring, and the room for its walks.
+#[repr(C)]
+pub struct Recorder {
+    link: Link,
+    ring: Ring,
+    native: stack::Walker,
+    python: python::Walker,
+}
+
+/// Names the stack that a [`Recorder`] has last taken.
+#[derive(Clone, Copy)]
+pub struct StackId(u64);
+
+impl Recorder {
+    /// The running thread's, if it has one. The thread must be marked for as long as it uses it.
+    #[inline(always)]
+    pub fn existing(link: Link, thread: &Thread) -> Option<&'static mut Self> {
+        let index = thread.ring(link.connection.serial.load(Relaxed))?;
+        if thread.was_interrupted.get() {
+            return Self::set_up(link, thread, index);
+        }
+        // SAFETY: it was set up when the thread took the ring, and the mark keeps out a second borrow.
+        Some(unsafe { (*link.tables::<Self>().scratch.get(index)?.get()).assume_init_mut() })
+    }
+
+    /// The same, but it gets one if there is a ring to spare.
+    #[inline(always)]
+    pub fn of(link: Link, thread: &Thread) -> Option<&'static mut Self> {
+        Self::existing(link, thread).or_else(|| Self::take(link, thread))
+    }
+
+    #[cold]
+    fn take(link: Link, thread: &Thread) -> Option<&'static mut Self> {
+        // If a longjmp leaves this, the next call sets it up.
+        let index = thread.take_ring(link.connection.serial.load(Relaxed), &link.tables::<Self>().taken)?;
+        Self::set_up(link, thread, index)
+    }
+
+    #[cold]
+    fn set_up(link: Link, thread: &Thread, index: usize) -> Option<&'static mut Self> {
+        link.shared().rings_used.fetch_max(index as u32 + 1, Release);
+        let place = link.tables::<Self>().scratch.get(index)?.get().cast::<Self>();
+        thread.was_interrupted.set(false);
+        // SAFETY: it is this thread's, and every field that isn't valid as it is gets written.
+        unsafe {
+            (&raw mut (*place).link).write(link);
+            (&raw mut (*place).ring).write(Ring::new(link, index));
+            stack::Walker::set_up(&raw mut (*place).native, thread.stack());
+            Some(&mut *place)
+        }
+    }
+
+    /// Whether a call can be recorded. If not, it is counted as lost.
+    #[inline(always)]
+    pub fn has_room(&mut self) -> bool {
+        let has_room = self.ring.reserve(2 + OUTCOME_WORDS);
+        if !has_room {
+            self.ring.count_loss();
+        }
+        has_room
+    }
+
+    /// `None` if the call has to be left to the probes.
+    #[inline(never)]
+    pub fn take_stack(&mut self, caller: Caller, known_state: u32) -> Option<StackId> {
+        let native = self.native.walk(caller.registers())?;
+        let mut hash = fold(native, self.native.end().into());
+        if known_state & state::PYTHON == 0 {
+            self.python.clear();
+        } else {
+            let shared = self.link.shared();
+            hash = self.python.walk(&shared.interpreter, shared.anchor, hash)?;
+        }
+        Some(StackId(hash | 1))
+    }
+
+    /// Records that a block is about to be released. [`Self::has_room`] must have said yes.
+    #[inline(always)]
+    pub fn release(&mut self, kind: u64, block: u64) {
+        self.ring.put([first_word(kind, clock::now()), block]);
+        self.ring.commit();
+    }
+
+    /// Records what a call has returned. The same goes for its room.
+    #[inline(always)]
+    pub fn outcome(&mut self, kind: u64, block: u64, size: u64, stack: StackId) {
+        let (slot, tag) = self.sent_slot(stack.0);
+        if slot.load(Acquire) != tag {
+            if self.define(stack).is_none() {
+                return self.ring.count_loss();
+            }
+            slot.store(tag, Release);
+        }
+        self.ring.put([first_word(kind, clock::now()), block, size, stack.0]);
+        self.ring.commit();
+    }
+
+    /// Where it is noted that the daemon has been sent an id, and with what. It must be in a ring before that, since other
+    /// threads then use the id at once.
+    #[inline(always)]
+    fn sent_slot(&self, id: u64) -> (&'static AtomicU64, u64) {
+        let sent = &self.link.tables::<Self>().sent;
+        (&sent[(id >> 32) as usize % sent.len()], id ^ self.link.bulletin().epoch.0.load(Relaxed))
+    }
+
+    /// Sends the stack that was last taken, and leaves room for its call. `None` if there is none.
+    #[cold]
+    #[inline(never)]
+    fn define(&mut self, stack: StackId) -> Option<()> {
+        for (index, frame) in self.python.frames().iter().enumerate() {
+            let (slot, tag) = self.sent_slot(frame.code);
+            if slot.load(Acquire) != tag {
+                self.python.send_code(&mut self.ring, &self.link.shared().interpreter, index)?;
+                slot.store(tag, Release);
+            }
+        }
+        let python: &[u8] = bytemuck::cast_slice(self.python.frames());
+        let python_len = size_of::<Header>() + python.len();
+        let addresses = self.native.addresses();
+        let native_len = size_of::<Walk>() + 8 * addresses.len();
+        let words = definition_words(python_len) + definition_words(native_len) + OUTCOME_WORDS;
+        self.ring.reserve(words).then_some(())?;
+
+        // The daemon fills in the rest of each header.
+        let header = |kind| Header { kind, ..Header::zeroed() };
+        let time = clock::now();
+        if !python.is_empty() {
+            self.ring.put_definition(time, python_len);
+            self.ring.put_bytes(bytemuck::bytes_of(&header(kind::PYTHON_STACK)));
+            self.ring.put_bytes(python);
+        }
+        let mut walk = Walk {
+            header: header(kind::STACK),
+            id: stack.0,
+            depth: addresses.len() as u32,
+            end: self.native.end(),
+            python_end: self.python.end(),
+            ..Walk::zeroed()
+        };
+        walk.registers.guesses = self.native.guessed().into();
+        self.ring.put_definition(time, native_len);
+        self.ring.put_bytes(bytemuck::bytes_of(&walk));
+        addresses.for_each(|address| self.ring.put([address]));
+        self.ring.commit();
+        Some(())
+    }
+}

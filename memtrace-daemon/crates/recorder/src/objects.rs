@@ -1,0 +1,184 @@
+//! `--python-objects`: wrapping Python's own allocator, which stays in use, so that its objects are in the heap too.
+//!
+//! It passes large requests on to malloc, and those are counted there. Their frees are recorded twice, which the books ignore.
+
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use memtrace_common::recorder::{Mark, entry};
+
+use crate::{
+    connection::Link,
+    exact::Recorder,
+    lane::Lane,
+    python::Api,
+    thread,
+    x86_64::{Caller, probe_point, with_caller},
+};
+
+/// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
+const DOMAINS: [u32; 2] = [1, 2];
+
+/// Python's debug hooks put less than this before a block that they have got from malloc.
+const MAX_HEADER: u64 = 64;
+
+/// The largest request that Python serves itself, and that can hardly fail.
+const MAX_POOLED: u64 = 512;
+
+/// A `PyMemAllocatorEx`, whose first word is the context that each function gets.
+type Allocator = [u64; 5];
+const MALLOC: usize = 1;
+const CALLOC: usize = 2;
+const REALLOC: usize = 3;
+const FREE: usize = 4;
+
+static WRAPPED: [[AtomicU64; 5]; DOMAINS.len()] = [const { [const { AtomicU64::new(0) }; 5] }; _];
+
+probe_point! {
+    /// For an object that the recorder leaves to the probes.
+    memtrace_object_allocated(block, size)
+}
+
+probe_point! {
+    /// The same for its end.
+    memtrace_object_freed(block)
+}
+
+/// Wraps the allocators, unless that has been done. False if it is too early: until a thread has a state, Python may still
+/// replace them because of `PYTHONMALLOC`.
+pub fn hook(api: Api) -> bool {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.load(Relaxed) && api.thread_state() == 0 {
+        return false;
+    }
+    let function = |name| api.object()?.symbol(name);
+    if !IS_DONE.swap(true, Relaxed)
+        && let (Some(get), Some(set)) = (function(c"PyMem_GetAllocator"), function(c"PyMem_SetAllocator"))
+    {
+        // SAFETY: they are those functions.
+        let [get, set] = [get, set].map(|at| unsafe { core::mem::transmute::<u64, extern "C" fn(u32, &mut Allocator)>(at) });
+        for (index, hooks) in [for_memory::HOOKS, for_objects::HOOKS].into_iter().enumerate() {
+            let mut allocator = [0; 5];
+            get(DOMAINS[index], &mut allocator);
+            WRAPPED[index].iter().zip(allocator).for_each(|(place, word)| place.store(word, Relaxed));
+            // The context stays, so a thread that reads the structure meanwhile gets a valid one.
+            allocator[MALLOC..].copy_from_slice(&hooks.map(|hook| hook as usize as u64));
+            set(DOMAINS[index], &mut allocator);
+        }
+    }
+    true
+}
+
+macro_rules! hooks {
+    ($module:ident, $domain:literal) => {
+        mod $module {
+            use super::*;
+
+            pub const HOOKS: [unsafe extern "C" fn(); 4] = [malloc, calloc, realloc, free];
+
+            with_caller! { fn malloc(caller, context, size, _) {
+                allocate(caller, size, || call($domain, MALLOC, [context, size, 0]))
+            } }
+            with_caller! { fn calloc(caller, context, count, size) {
+                allocate(caller, count.saturating_mul(size), || call($domain, CALLOC, [context, count, size]))
+            } }
+            with_caller! { fn realloc(caller, context, block, size) {
+                resize(caller, block, size, || call($domain, REALLOC, [context, block, size]))
+            } }
+            with_caller! { fn free(caller, context, block, _) {
+                note_free(caller, block);
+                call($domain, FREE, [context, block, 0])
+            } }
+        }
+    };
+}
+
+hooks!(for_memory, 0);
+hooks!(for_objects, 1);
+
+#[inline(always)]
+fn call(domain: usize, function: usize, [context, first, second]: [u64; 3]) -> u64 {
+    let address = WRAPPED[domain][function].load(Relaxed);
+    // SAFETY: it is the function that Python would have called with these arguments.
+    unsafe { core::mem::transmute::<u64, extern "C" fn(u64, u64, u64) -> u64>(address)(context, first, second) }
+}
+
+/// Makes the call, and says whether malloc has served it.
+#[inline(always)]
+fn watching_malloc(call: impl FnOnce() -> u64) -> (u64, bool) {
+    let last_block = &thread::current().last_block;
+    last_block.set(0);
+    let block = call();
+    (block, block.wrapping_sub(last_block.get()) < MAX_HEADER)
+}
+
+#[inline(always)]
+fn allocate(caller: Caller, size: u64, call: impl FnOnce() -> u64) -> u64 {
+    let (block, is_counted) = watching_malloc(call);
+    if block != 0 && !is_counted {
+        note_allocation(caller, block, size);
+    }
+    block
+}
+
+#[inline(always)]
+fn resize(caller: Caller, old: u64, size: u64, call: impl FnOnce() -> u64) -> u64 {
+    // The old block stays if the call fails, but without the GIL another thread can have its address as soon as it succeeds.
+    let may_fail = size > MAX_POOLED;
+    if !may_fail {
+        note_free(caller, old);
+    }
+    let (block, is_counted) = watching_malloc(call);
+    if may_fail && block != 0 && !(is_counted && block == old) {
+        note_free(caller, old);
+    }
+    if block != 0 && !is_counted {
+        note_allocation(caller, block, size);
+    }
+    block
+}
+
+#[inline(always)]
+fn lane(caller: Caller) -> Option<Lane> {
+    Lane::of(Link::current().or_else(crate::heap::connect)?, caller)
+}
+
+#[inline(always)]
+fn note_allocation(caller: Caller, block: u64, size: u64) {
+    let by_recorder = |lane: Lane| {
+        if lane.is_sampled() {
+            if lane.chooses(size) {
+                lane.thread.marked(caller, Mark::CHOSEN, || memtrace_object_allocated(block, size));
+            }
+            return Some(());
+        }
+        lane.thread.marked(caller, 0, || {
+            let recorder = Recorder::of(lane.link, lane.thread)?;
+            if recorder.has_room() {
+                let stack = recorder.take_stack(caller, lane.state)?;
+                recorder.outcome(entry::ALLOCATE, block, size, stack);
+            }
+            Some(())
+        })
+    };
+    lane(caller).and_then(by_recorder).unwrap_or_else(|| memtrace_object_allocated(block, size));
+}
+
+#[inline(always)]
+fn note_free(caller: Caller, block: u64) {
+    let by_recorder = |lane: Lane| {
+        (!lane.may_be_sample(block)).then_some(())?;
+        if !lane.records_frees() {
+            return Some(());
+        }
+        lane.thread.marked(caller, 0, || {
+            let recorder = Recorder::of(lane.link, lane.thread)?;
+            if recorder.has_room() {
+                recorder.release(entry::FREE, block);
+            }
+            Some(())
+        })
+    };
+    if block != 0 {
+        lane(caller).and_then(by_recorder).unwrap_or_else(|| memtrace_object_freed(block));
+    }
+}

@@ -1,0 +1,61 @@
+//! Keeping clear of seccomp filters, which can kill a process for a system call that its program never makes.
+
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::fs::{CWD, Mode, OFlags, openat};
+
+use crate::environment::number;
+
+static HAS_FILTER: AtomicBool = AtomicBool::new(false);
+static LACKS_CLOCK: AtomicBool = AtomicBool::new(false);
+
+/// Takes note of a system call that the program is about to make through libc.
+pub fn note_call(call: i64, first: u64, second: u64) {
+    let (sets_filter, is_strict) = match (call, first as i32) {
+        (libc::SYS_prctl, libc::PR_SET_SECCOMP) => (true, second as u32 == libc::SECCOMP_MODE_STRICT),
+        (libc::SYS_seccomp, 0 | 1) => (true, first as u32 == libc::SECCOMP_SET_MODE_STRICT),
+        (libc::SYS_prctl, libc::PR_SET_TSC) => (false, true),
+        _ => return,
+    };
+    HAS_FILTER.fetch_or(sets_filter, Relaxed);
+    // The strict mode also forbids the instruction that reads the clock.
+    LACKS_CLOCK.fetch_or(is_strict, Relaxed);
+}
+
+pub fn lacks_clock() -> bool {
+    LACKS_CLOCK.load(Relaxed)
+}
+
+/// Whether the thread has no more than the `known` filters that its command was started with, such as a container's.
+///
+/// If the program hasn't been seen to add one, this uses only calls that the dynamic linker has made too.
+pub fn allows_connecting(known: u32) -> bool {
+    !HAS_FILTER.load(Relaxed) && !lacks_clock() && count_filters().is_some_and(|filters| filters <= known)
+}
+
+fn count_filters() -> Option<u32> {
+    const KEY: &[u8] = b"Seccomp_filters:\t";
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let status = openat(CWD, c"/proc/thread-self/status", flags, Mode::empty()).ok()?;
+    let mut piece = [0; 256];
+    let mut line = [0; 32];
+    let mut len = 0;
+    loop {
+        let read = rustix::io::read(&status, &mut piece).ok()?;
+        if read == 0 {
+            // The kernel has no seccomp.
+            return Some(0);
+        }
+        for &byte in piece.get(..read)? {
+            if byte == b'\n' {
+                if let Some(digits) = line.get(..len)?.strip_prefix(KEY) {
+                    return number(digits);
+                }
+                len = 0;
+            } else if let Some(place) = line.get_mut(len) {
+                *place = byte;
+                len += 1;
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! What each thread keeps: its mark for the probes, where its stack is, and which ring it has.
+
+use core::{
+    cell::Cell,
+    ffi::c_void,
+    ops::Range,
+    sync::atomic::{
+        AtomicU32,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
+        compiler_fence,
+    },
+};
+
+use memtrace_common::recorder::Mark;
+
+use crate::{
+    imports,
+    x86_64::{Caller, thread_pointer},
+};
+
+/// glibc keeps the values of this many keys without allocating.
+const FIXED_KEYS: u32 = 32;
+
+/// Nothing else is mapped this close below the main thread's stack.
+const MAIN_STACK_ROOM: u64 = 64 << 20;
+
+/// How much of glibc's `struct pthread` is searched for the thread's stack. It is longer than this.
+const CONTROL_BLOCK_WORDS: usize = 256;
+
+/// Its destructor runs when a thread ends.
+static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
+
+#[repr(C)]
+pub struct Thread {
+    /// These two are a [`Mark`].
+    marked_slot: Cell<u64>,
+    marked_return: Cell<u64>,
+    /// The serial of the connection in which it has a ring.
+    serial: Cell<u64>,
+    ring: Cell<usize>,
+    /// Where that ring's bit is.
+    taken: Cell<Option<&'static core::sync::atomic::AtomicU64>>,
+    has_ended: Cell<bool>,
+    /// Whether a `longjmp` has left the recorder, whose scratch space may then be half written.
+    pub was_interrupted: Cell<bool>,
+    random: Cell<u64>,
+    stack: Cell<[u64; 2]>,
+    /// What malloc or one of its kin has last returned.
+    pub last_block: Cell<u64>,
+}
+
+// SAFETY: all its fields can be zero.
+#[thread_local]
+static THREAD: Thread = unsafe { core::mem::zeroed() };
+
+#[inline(always)]
+pub fn current() -> &'static Thread {
+    let thread = &raw const THREAD;
+    // SAFETY: it outlasts every call that the thread makes, and can't be sent to another.
+    unsafe { &*thread }
+}
+
+/// The same in every thread, since the library's variables are in the static part of thread-local storage.
+pub fn mark_offset() -> u64 {
+    (&raw const THREAD as u64).wrapping_sub(thread_pointer())
+}
+
+/// Must have succeeded before a thread takes a ring. `None` if glibc is too old, or the program has used many keys.
+pub fn prepare() -> Option<()> {
+    // SAFETY: they are null, or those functions.
+    unsafe {
+        imports::_dl_find_object?;
+        if KEY.load(Relaxed) == u32::MAX {
+            imports::pthread_key_create?(KEY.as_ptr(), on_exit);
+        }
+    }
+    (KEY.load(Relaxed) < FIXED_KEYS).then_some(())
+}
+
+unsafe extern "C" fn on_exit(serial: *mut c_void) {
+    let thread = current();
+    thread.has_ended.set(true);
+    thread.serial.set(0);
+    compiler_fence(SeqCst);
+    // After a fork, the ring may be another thread's.
+    let is_current = |link: crate::connection::Link| link.connection.serial.load(Relaxed) == serial as u64;
+    if let Some(taken) = thread.taken.take().filter(|_| crate::connection::Link::current().is_some_and(is_current)) {
+        taken.fetch_and(!(1 << (thread.ring.get() % 64)), Release);
+    }
+}
+
+impl Thread {
+    /// Whether the thread is in the recorder already, as when a signal handler has interrupted that.
+    #[inline(always)]
+    pub fn is_busy(&self, caller: Caller) -> bool {
+        self.marked_slot.get() != 0 && !self.drop_stale_mark(caller.slot)
+    }
+
+    #[cold]
+    fn drop_stale_mark(&self, new_slot: u64) -> bool {
+        let slot = self.marked_slot.get() & !Mark::CHOSEN;
+        // SAFETY: a part of the thread's own stack that was once in use stays mapped.
+        let is_overwritten = || unsafe { (slot as *const u64).read_volatile() } != self.marked_return.get();
+        let is_stale = slot == new_slot || (self.stack().contains(&slot) && is_overwritten());
+        if is_stale {
+            self.was_interrupted.set(true);
+            self.marked_slot.set(0);
+        }
+        is_stale
+    }
+
+    /// Runs `work` with the thread's [`Mark`] set to this call, and to these bits.
+    #[inline(always)]
+    pub fn marked<T>(&self, caller: Caller, bits: u64, work: impl FnOnce() -> T) -> T {
+        // The slot comes first, or a signal handler's call could leave its own return address in the mark.
+        self.marked_slot.set(caller.slot | bits);
+        compiler_fence(SeqCst);
+        self.marked_return.set(caller.return_address());
+        compiler_fence(SeqCst);
+        let result = work();
+        compiler_fence(SeqCst);
+        self.marked_slot.set(0);
+        result
+    }
+
+    /// Its ring in the connection with this serial.
+    #[inline(always)]
+    pub fn ring(&self, serial: u64) -> Option<usize> {
+        (self.serial.get() == serial).then(|| self.ring.get())
+    }
+
+    /// Takes the first ring that has no bit in `taken`, until the thread ends.
+    pub fn take_ring(&self, serial: u64, taken: &'static [core::sync::atomic::AtomicU64]) -> Option<usize> {
+        (!self.has_ended.get()).then_some(())?;
+        let (index, before) = taken.iter().enumerate().find_map(|(index, bits)| {
+            let lowest_set = |bits: u64| Some(bits | bits.checked_add(1)?);
+            Some((index, bits.fetch_update(Acquire, Relaxed, lowest_set).ok()?))
+        })?;
+        self.ring.set(index * 64 + before.trailing_ones() as usize);
+        self.taken.set(taken.get(index));
+        self.serial.set(serial);
+        // SAFETY: it is that function, and the key is valid.
+        unsafe { imports::pthread_setspecific?(KEY.load(Relaxed), serial as *const c_void) };
+        Some(self.ring.get())
+    }
+
+    /// A number that is evenly spread. This is the generator wyrand.
+    #[inline(always)]
+    pub fn random(&self) -> u64 {
+        let state = match self.random.get() {
+            0 => crate::clock::now() ^ thread_pointer(),
+            state => state.wrapping_add(0xa076_1d64_78bd_642f),
+        };
+        self.random.set(state);
+        let product = u128::from(state) * u128::from(state ^ 0xe703_7ed1_a0b4_28db);
+        (product >> 64) as u64 ^ product as u64
+    }
+
+    /// The addresses of its own stack. From one that is in use up to the end, all can be read.
+    pub fn stack(&self) -> Range<u64> {
+        if self.stack.get()[1] == 0 {
+            self.stack.set(find_stack());
+        }
+        let [start, end] = self.stack.get();
+        start..end
+    }
+}
+
+/// `pthread_getattr_np` would allocate. glibc puts a thread's control block at the top of its stack, and notes in it where
+/// that starts and how long it is. The main thread's has no such pair of words.
+fn find_stack() -> [u64; 2] {
+    let block = thread_pointer();
+    // SAFETY: see the constant.
+    let words = unsafe { (block as *const [u64; CONTROL_BLOCK_WORDS]).as_ref_unchecked() };
+    let ends_with_block = |pair: &&[u64; 2]| {
+        let [start, len] = **pair;
+        let beyond = start.wrapping_add(len).wrapping_sub(block + 8 * CONTROL_BLOCK_WORDS as u64);
+        start < block && len < start && beyond < 1 << 16
+    };
+    if let Some(&[start, _]) = words.array_windows().find(ends_with_block) {
+        return [start, block];
+    }
+    // SAFETY: it is the dynamic linker's variable, or null.
+    let end = unsafe { imports::__libc_stack_end.as_ref() }.map_or(8, |end| *end + 8);
+    [end.saturating_sub(MAIN_STACK_ROOM), end]
+}
