@@ -1,7 +1,7 @@
 //! What the recorder, which `--fast` preloads into a command, shares with the daemon and the eBPF programs.
 //!
-//! A process connects to the daemon's socket, sends a [`Request`], and gets two descriptors: its own [`Shared`] memory, and
-//! the [`Bulletin`], which every process reads and none can write.
+//! A process connects to the daemon's socket, sends a [`Request`], and gets three descriptors: its own [`Shared`] memory, and
+//! the [`Bulletin`] and the [`SampleCounters`], which every process reads and none can write.
 
 use core::sync::atomic::AtomicU64;
 
@@ -50,8 +50,9 @@ impl Mark {
     pub const CHOSEN: u64 = 1;
 }
 
-/// How many counters [`Bulletin::samples`] has.
-pub const SAMPLE_COUNTERS: usize = 1 << 22;
+/// An eBPF map with a byte for each counter: how many live samples have it. A block whose counter is 0 is no sample, so
+/// its free needs no trap.
+pub type SampleCounters = [AtomicU64; (1 << 22) / 8];
 
 /// Which counter a block has. `books` is the id of its process's books.
 #[inline(always)]
@@ -59,12 +60,9 @@ pub const fn sample_counter(books: u64, address: u64) -> usize {
     ((address ^ books.rotate_right(16)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 42) as usize
 }
 
-/// An eBPF map, which the daemon and the recorders have mapped.
+/// What the daemon tells all recorders.
 #[repr(C)]
 pub struct Bulletin {
-    /// A byte for each counter: how many live samples have it. A block whose counter is 0 is no sample, so its free needs
-    /// no trap.
-    pub samples: [AtomicU64; SAMPLE_COUNTERS / 8],
     /// A robust `pthread_mutex_t`, which the daemon holds for as long as it lives. The kernel then sets [`OWNER_DIED`] in
     /// its first word.
     pub life: [AtomicU64; 16],

@@ -139,6 +139,6 @@ fn send(thread: &Thread, process: &Process, tid: u32, stack: u64, status: u32) {
         *record = Block { header: header(kind, flags, process.books, tid), address, size, stack };
     });
     if sampled && !sent {
-        samples::forget(process, address);
+        samples::forget(process.books, address);
     }
 }

@@ -4,12 +4,13 @@ use aya_ebpf::{
     Global,
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::bpf_get_prandom_u32,
-    macros::map,
+    macros::{map, raw_tracepoint},
+    programs::RawTracePointContext,
     maps::{Array, HashMap},
 };
 use memtrace_common::{
     maps::{MAX_SAMPLES, Process, heap, sample_key},
-    recorder::{Bulletin, sample_counter},
+    recorder::{SampleCounters, sample_counter},
 };
 
 use crate::maps::add_to;
@@ -18,9 +19,9 @@ use crate::maps::add_to;
 #[map]
 static SAMPLES: HashMap<u64, u8> = HashMap::with_max_entries(MAX_SAMPLES, BPF_F_NO_PREALLOC);
 
-/// A [`Bulletin`], word by word.
+/// [`SampleCounters`], word by word.
 #[map]
-static BULLETIN: Array<u64> = Array::with_max_entries(size_of::<Bulletin>() as u32 / 8, BPF_F_MMAPABLE);
+static SAMPLE_COUNTERS: Array<u64> = Array::with_max_entries(size_of::<SampleCounters>() as u32 / 8, BPF_F_MMAPABLE);
 
 #[unsafe(no_mangle)]
 static SAMPLE_INTERVAL: Global<u64> = Global::new(0);
@@ -40,15 +41,15 @@ pub fn remember(process: &Process, address: u64) -> bool {
     if SAMPLES.insert(key, 0, BPF_NOEXIST.into()).is_err() {
         return SAMPLES.get_ptr(key).is_some();
     }
-    count(process, address, 1);
+    count(process.books, address, 1);
     true
 }
 
-/// Changes the block's counter in [`Bulletin::samples`].
+/// Changes the block's counter in [`SAMPLE_COUNTERS`].
 #[inline(always)]
-fn count(process: &Process, address: u64, change: i64) {
-    let counter = sample_counter(process.books, address);
-    if let Some(word) = BULLETIN.get_ptr_mut(counter as u32 / 8) {
+fn count(books: u64, address: u64, change: i64) {
+    let counter = sample_counter(books, address);
+    if let Some(word) = SAMPLE_COUNTERS.get_ptr_mut(counter as u32 / 8) {
         // SAFETY: it points into the map.
         add_to(unsafe { &mut *word }, (change << (counter % 8 * 8)) as u64);
     }
@@ -57,18 +58,24 @@ fn count(process: &Process, address: u64, change: i64) {
 /// Forgets a block of the heap, and says whether the daemon may know of it.
 #[inline(always)]
 pub fn release(process: &Process, address: u64) -> bool {
-    let was_sampled = process.heap_so_far & heap::SAMPLED != 0 && forget(process, address);
+    let was_sampled = process.heap_so_far & heap::SAMPLED != 0 && forget(process.books, address);
     was_sampled || process.heap_so_far & heap::EXACT != 0
 }
 
 /// Removes a block from the samples, and says whether it was one.
 #[inline(never)]
-pub fn forget(process: &Process, address: u64) -> bool {
-    let key = sample_key(process.books, address);
+pub fn forget(books: u64, address: u64) -> bool {
+    let key = sample_key(books, address);
     // Removing takes a lock, and looking doesn't.
     let was_sampled = SAMPLES.get_ptr(key).is_some() && SAMPLES.remove(key).is_ok();
     if was_sampled {
-        count(process, address, -1);
+        count(books, address, -1);
     }
     was_sampled
+}
+
+/// Not attached: the daemon runs it for a sample whose free no longer matters, since only programs can write the counters.
+#[raw_tracepoint]
+fn forget_sample(context: RawTracePointContext) -> u32 {
+    forget(context.arg(0), context.arg(1)).into()
 }

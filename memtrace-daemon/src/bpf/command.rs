@@ -52,17 +52,10 @@ pub fn link(program: BorrowedFd, event: &OwnedFd, cookie: u64) -> io::Result<Own
     }
 }
 
-/// Opens the map with this id again, so that it can't be written through the new descriptor.
-pub fn open_map_read_only(id: u32) -> io::Result<OwnedFd> {
-    const BPF_F_RDONLY: u32 = 1 << 3;
-    // SAFETY: the command takes no addresses, and returns a new descriptor.
-    unsafe {
-        let (map, _) = bpf(bpf_cmd::BPF_MAP_GET_FD_BY_ID, |attributes| {
-            attributes.__bindgen_anon_6.__bindgen_anon_1.map_id = id;
-            attributes.__bindgen_anon_6.open_flags = BPF_F_RDONLY;
-        })?;
-        Ok(OwnedFd::from_raw_fd(map))
-    }
+/// From now on only programs can write the map, whoever has a descriptor.
+pub fn freeze(map: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the command takes no addresses.
+    unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, |attributes| attributes.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32) }.map(drop)
 }
 
 /// How often the kernel has skipped a program because it was already running on that CPU.

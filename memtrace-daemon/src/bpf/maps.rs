@@ -17,7 +17,7 @@ use aya::{
 use memmap2::MmapOptions;
 use memtrace_common::{
     PAGE_SIZE,
-    maps::{Losses, NO_TREE, Process, Spent, Tracepoint, counter, heap, sample_key},
+    maps::{Losses, NO_TREE, Process, Spent, Tracepoint, counter, heap},
     page_rules::PageRules,
     python::{Interpreter, Loaded},
     site::Site,
@@ -82,7 +82,6 @@ pub struct Maps {
     losses: Table<u64, Plain<Losses>>,
     interpreters: Table<u64, Plain<Interpreter>>,
     loaded: Table<u64, Plain<Loaded>>,
-    samples: Table<u64, u8>,
     spent: Table<u64, Plain<Spent>>,
     counters: Shared<Array<MapData, u64>>,
     /// The program behind [`Self::reassign`].
@@ -91,6 +90,8 @@ pub struct Maps {
     find_inode: OwnedFd,
     /// The program behind [`Self::connect_recorder`].
     connect_recorder: OwnedFd,
+    /// The program behind [`Self::forget_samples`].
+    forget_sample: OwnedFd,
     pub recorders: Recorders,
     sample_interval: u64,
 }
@@ -108,7 +109,7 @@ impl Maps {
             connect_recorder: descriptor(ebpf, "connect_recorder")?,
             reassign: descriptor(ebpf, "reassign")?,
             find_inode: descriptor(ebpf, "find_inode")?,
-            samples: Shared::take(ebpf, "SAMPLES", has_spares)?,
+            forget_sample: descriptor(ebpf, "forget_sample")?,
             spent: Shared::take(ebpf, "SPENT", has_spares)?,
             processes: Shared::take(ebpf, "PROCESSES", has_spares)?,
             sites: Shared::take(ebpf, "SITES", has_spares)?,
@@ -189,11 +190,9 @@ impl Maps {
 
     /// For sampled blocks whose frees no longer matter.
     pub fn forget_samples(&self, books: u64, addresses: &[u64]) {
-        for some in addresses.chunks(256) {
-            let mut samples = self.samples.lock();
-            for &address in some.iter().filter(|&&address| samples.remove(&sample_key(books, address)).is_ok()) {
-                self.recorders.bulletin.uncount_sample(books, address);
-            }
+        for &address in addresses {
+            // It can't fail with these arguments.
+            let _ = command::run(&self.forget_sample, &[books, address]);
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
     io::{self, IoSlice},
     mem::MaybeUninit,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, OwnedFd},
         unix::fs::PermissionsExt,
     },
     path::Path,
@@ -60,8 +60,7 @@ impl Listener {
         net::bind(&socket, &SocketAddrUnix::new(&listener.path)?)?;
         fs::set_permissions(&listener.path, Permissions::from_mode(0o666))?;
         net::listen(&socket, QUEUE_LEN)?;
-        let bulletin = maps.recorders.bulletin.read_only()?;
-        health.spawn("recorders", move || run(&socket, &maps, bulletin.as_fd()))?;
+        health.spawn("recorders", move || run(&socket, &maps))?;
         Ok(listener)
     }
 }
@@ -84,7 +83,7 @@ fn remove_stale_sockets() {
     }
 }
 
-fn run(socket: &OwnedFd, maps: &Maps, bulletin: BorrowedFd) {
+fn run(socket: &OwnedFd, maps: &Maps) {
     // A process that starts is waiting for this thread.
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -10);
     let mut waiting = VecDeque::<OwnedFd>::new();
@@ -99,7 +98,7 @@ fn run(socket: &OwnedFd, maps: &Maps, bulletin: BorrowedFd) {
             // There are no descriptors to spare, and the socket stays readable.
             Err(_) => std::thread::sleep(SWEEP / 10),
         }
-        waiting.retain(|peer| serve(peer, maps, bulletin) == Err(Errno::AGAIN));
+        waiting.retain(|peer| serve(peer, maps) == Err(Errno::AGAIN));
         if waiting.len() > MAX_WAITING {
             waiting.pop_front();
         }
@@ -110,7 +109,7 @@ fn run(socket: &OwnedFd, maps: &Maps, bulletin: BorrowedFd) {
     }
 }
 
-fn serve(peer: &OwnedFd, maps: &Maps, bulletin: BorrowedFd) -> Result<(), Errno> {
+fn serve(peer: &OwnedFd, maps: &Maps) -> Result<(), Errno> {
     let mut request = Request::zeroed();
     let (_, len) = net::recv(peer, bytemuck::bytes_of_mut(&mut request), RecvFlags::TRUNC)?;
     // A process that has given up waiting has closed its end, and would seem to have a recorder.
@@ -124,8 +123,10 @@ fn serve(peer: &OwnedFd, maps: &Maps, bulletin: BorrowedFd) -> Result<(), Errno>
         (credentials.uid.is_root() || process::has_only_user(pid, credentials.uid.as_raw())) && process::has_our_clock(pid)
     };
     let connected = maps.connect_recorder(pid, request, is_fit);
-    let descriptors = connected.as_ref().map(|memory| [memory.as_fd(), bulletin]);
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let descriptors = connected.as_ref().map(|memory| {
+        Vec::from_iter([memory.as_fd()].into_iter().chain(maps.recorders.bulletin.descriptors(credentials.uid.is_root())))
+    });
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     let answer = match &descriptors {
         Ok(descriptors) => {

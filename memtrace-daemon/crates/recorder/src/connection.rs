@@ -12,7 +12,7 @@ use core::{
     time::Duration,
 };
 
-use memtrace_common::recorder::{Bulletin, RINGS, Request, Shared, reply};
+use memtrace_common::recorder::{Bulletin, RINGS, Request, SampleCounters, Shared, reply};
 use rustix::{
     fd::OwnedFd,
     io::{Errno, IoSliceMut, retry_on_intr},
@@ -75,6 +75,7 @@ struct Address {
 static UNMAPPED: Connection = unsafe { core::mem::zeroed() };
 static CURRENT: AtomicPtr<Connection> = AtomicPtr::new((&raw const UNMAPPED).cast_mut());
 static BULLETIN: AtomicPtr<Bulletin> = AtomicPtr::new(null_mut());
+static COUNTERS: AtomicPtr<SampleCounters> = AtomicPtr::new(null_mut());
 static WANTS_OBJECTS: AtomicBool = AtomicBool::new(false);
 static mut ADDRESS: Option<Address> = None;
 
@@ -109,6 +110,12 @@ impl Link {
     pub fn bulletin(self) -> &'static Bulletin {
         // SAFETY: it is mapped before there is a link.
         unsafe { &*BULLETIN.load(Relaxed) }
+    }
+
+    #[inline(always)]
+    pub fn sample_counters(self) -> Option<&'static SampleCounters> {
+        // SAFETY: they stay mapped.
+        unsafe { COUNTERS.load(Relaxed).as_ref() }
     }
 
     /// `T` must be the type that [`connect`] was given.
@@ -173,9 +180,12 @@ fn try_connect<T>() -> Result<*mut Shared, Failure> {
         unsafe { (*private).pause.store(u64::MAX, Relaxed) };
         CURRENT.store(private, Release);
     }
-    let [shared, bulletin] = ask(&address.socket)?;
+    let (shared, bulletin, counters) = ask(&address.socket)?;
     if BULLETIN.load(Relaxed).is_null() {
         BULLETIN.store(map(Some(&bulletin), ProtFlags::empty(), Advice::Normal)?, Relaxed);
+        if let Some(Ok(counters)) = counters.map(|file| map(Some(&file), ProtFlags::empty(), Advice::Normal)) {
+            COUNTERS.store(counters, Relaxed);
+        }
     }
     Ok(map(Some(&shared), ProtFlags::WRITE, Advice::LinuxDontFork)?)
 }
@@ -213,8 +223,8 @@ fn map<T>(file: Option<&OwnedFd>, protection: ProtFlags, at_fork: Advice) -> Res
     }
 }
 
-/// Returns the descriptors of the shared memory and of the bulletin.
-fn ask(address: &SocketAddrUnix) -> Result<[OwnedFd; 2], Failure> {
+/// Returns the descriptors of the shared memory, the bulletin and, if it may have them, the counters of samples.
+fn ask(address: &SocketAddrUnix) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>), Failure> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
     net::connect(&socket, address)?;
@@ -223,7 +233,7 @@ fn ask(address: &SocketAddrUnix) -> Result<[OwnedFd; 2], Failure> {
     rustix::io::ioctl_fionbio(&socket, false)?;
 
     let mut answer = [reply::REFUSED];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let deadline = Duration::from_nanos(clock::now()) + PATIENCE;
     retry_on_intr(|| {
@@ -233,7 +243,8 @@ fn ask(address: &SocketAddrUnix) -> Result<[OwnedFd; 2], Failure> {
     })?;
     match (answer[0], control.drain().next()) {
         (reply::ACCEPTED, Some(RecvAncillaryMessage::ScmRights(mut descriptors))) => {
-            descriptors.next().zip(descriptors.next()).map(Into::into).ok_or(Failure::ForNow)
+            let (shared, bulletin) = descriptors.next().zip(descriptors.next()).ok_or(Failure::ForNow)?;
+            Ok((shared, bulletin, descriptors.next()))
         }
         (reply::NOT_NOW, _) => Err(Failure::ForNow),
         _ => Err(Failure::ForGood),

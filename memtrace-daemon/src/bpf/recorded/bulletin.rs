@@ -1,38 +1,46 @@
-//! The map that every recorder reads: which blocks may be samples, and whether the daemon is running.
+//! What every recorder reads: whether the daemon is running, and which blocks may be samples.
 
 use std::{
+    fs::{self, File},
     io,
     mem::MaybeUninit,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
     sync::atomic::Ordering::Relaxed,
 };
 
 use aya::maps::MapData;
-use memmap2::MmapOptions;
+use memmap2::MmapRaw;
 use memtrace_common::{
     hash::{SEED, mix},
-    recorder::{self, sample_counter},
+    recorder,
 };
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::{bpf::command, linux::clock};
 
 pub struct Bulletin {
-    map: MapData,
+    file: File,
     /// It stays mapped, since the kernel writes to it when the daemon ends.
     contents: &'static recorder::Bulletin,
+    sample_counters: MapData,
 }
 
 impl Bulletin {
-    pub fn new(map: MapData) -> io::Result<Self> {
-        let len = size_of::<recorder::Bulletin>();
-        let mapping = Box::leak(Box::new(MmapOptions::new().len(len).map_raw(map.fd().as_fd().as_raw_fd())?));
+    pub fn new(sample_counters: MapData) -> io::Result<Self> {
+        command::freeze(sample_counters.fd().as_fd())?;
+        let file = File::from(memfd_create("memtrace-bulletin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        file.set_len(size_of::<recorder::Bulletin>() as u64)?;
+        let mapping = Box::leak(Box::new(MmapRaw::map_raw(&file)?));
+        fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         // SAFETY: it is that long, and all its fields are atomic.
-        Ok(Self { map, contents: unsafe { &*mapping.as_ptr().cast() } })
+        Ok(Self { file, contents: unsafe { &*mapping.as_ptr().cast() }, sample_counters })
     }
 
-    /// A descriptor through which it can be mapped, and not written.
-    pub fn read_only(&self) -> io::Result<OwnedFd> {
-        command::open_map_read_only(self.map.info().map_err(io::Error::other)?.id())
+    /// Those of itself and of the counters. A user who can load an eBPF program could write the counters with that, and
+    /// doesn't get them.
+    pub fn descriptors(&self, is_root: bool) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let cannot_load = || fs::read("/proc/sys/kernel/unprivileged_bpf_disabled").is_ok_and(|value| value != b"0\n");
+        [self.file.as_fd()].into_iter().chain((is_root || cannot_load()).then(|| self.sample_counters.fd().as_fd()))
     }
 
     /// Has the kernel tell the recorders when the running thread ends, however it does.
@@ -56,11 +64,5 @@ impl Bulletin {
     pub fn set_epoch(&self, epoch: u64) {
         // It is xored with ids, which are odd, and must leave none 0.
         self.contents.epoch.0.store(mix(SEED, epoch) << 1, Relaxed);
-    }
-
-    /// For a sample that the daemon has taken out of the kernel's set.
-    pub fn uncount_sample(&self, books: u64, address: u64) {
-        let counter = sample_counter(books, address);
-        self.contents.samples[counter / 8].fetch_sub(1 << (counter % 8 * 8), Relaxed);
     }
 }
