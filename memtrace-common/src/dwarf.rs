@@ -2,8 +2,8 @@
 //! recorder runs it inside malloc.
 
 use gimli::{
-    CfaRule, EhFrame, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage, UnwindExpression, UnwindTableRow,
-    X86_64,
+    CfaRule, EhFrame, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage,
+    UnwindExpression, UnwindTableRow, X86_64,
 };
 
 use crate::x86_64::{Rule, base};
@@ -27,7 +27,11 @@ pub fn rule_without_row(address: u64, entry_point: u64) -> Rule {
 pub type Bytes<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 /// `None` if the row needs more than a rule can say. The stack then ends there, which is better than a guess.
-pub fn rule<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, section: &EhFrame<Bytes>, address: u64) -> Option<Rule> {
+pub fn rule<S: UnwindContextStorage<usize>>(
+    row: &UnwindTableRow<usize, S>,
+    section: &EhFrame<Bytes>,
+    address: u64,
+) -> Option<Rule> {
     match row.register(X86_64::RA)? {
         RegisterRule::Undefined => return Some(Rule::new(base::OUTERMOST, 0)),
         RegisterRule::Offset(-8) => {}
@@ -44,8 +48,9 @@ pub fn rule<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, sect
         Some(RegisterRule::Expression(expression)) if base == base::AT_BP => {
             let mut parser = expression.get(section).ok()?.operations(ENCODING);
             let first = parser.next().ok()?;
-            let at_bp = matches!(first, Some(Operation::RegisterOffset { register: X86_64::RBP, offset: 0, .. }))
-                && parser.next().ok()?.is_none();
+            let at_bp =
+                matches!(first, Some(Operation::RegisterOffset { register: X86_64::RBP, offset: 0, .. }))
+                    && parser.next().ok()?.is_none();
             at_bp.then_some(0)?
         }
         _ => slot(row, X86_64::RBP)?,
@@ -65,7 +70,11 @@ fn slot<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, register
 
 /// The expressions for the frame address that compilers, linkers and OpenSSL emit.
 #[inline(never)]
-fn frame_expression(expression: &UnwindExpression<usize>, section: &EhFrame<Bytes>, address: u64) -> Option<(u8, i64)> {
+fn frame_expression(
+    expression: &UnwindExpression<usize>,
+    section: &EhFrame<Bytes>,
+    address: u64,
+) -> Option<(u8, i64)> {
     use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};
     let mut parser = expression.get(section).ok()?.operations(ENCODING);
     let mut operations = [Operation::Nop; MAX_OPERATIONS];

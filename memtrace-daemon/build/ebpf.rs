@@ -77,7 +77,9 @@ impl Embedded {
         match self {
             Self::Programs => {
                 // Version 3 of the instruction set has the atomic add that returns a value.
-                flags.push("--cfg=bpf_target_arch=\"x86_64\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf\x1f-Clinker=");
+                flags.push(
+                    "--cfg=bpf_target_arch=\"x86_64\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf\x1f-Clinker=",
+                );
                 flags.push(find_program("bpf-linker").ok_or("bpf-linker")?);
             }
             // The default model for thread-local variables calls malloc. Its own functions must not be replaced by the
@@ -92,13 +94,22 @@ impl Embedded {
     }
 
     /// `cargo SUBCOMMAND` for it, or the name of the tool that is missing.
-    pub fn cargo(self, subcommand: &str, workspace: &Path, target_dir: &Path) -> Result<Command, &'static str> {
+    pub fn cargo(
+        self,
+        subcommand: &str,
+        workspace: &Path,
+        target_dir: &Path,
+    ) -> Result<Command, &'static str> {
         let name = self.name();
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
         cargo
             .current_dir(workspace)
             .arg(subcommand)
-            .args([format!("--package=memtrace-{name}"), format!("--profile={name}"), format!("--target={}", self.target())])
+            .args([
+                format!("--package=memtrace-{name}"),
+                format!("--profile={name}"),
+                format!("--target={}", self.target()),
+            ])
             .args(["-Zbuild-std=core", "--target-dir"])
             .arg(target_dir)
             // build-std is unstable; this lets the stable compiler do it.

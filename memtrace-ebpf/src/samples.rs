@@ -5,8 +5,8 @@ use aya_ebpf::{
     bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::bpf_get_prandom_u32,
     macros::{map, raw_tracepoint},
-    programs::RawTracePointContext,
     maps::{Array, HashMap},
+    programs::RawTracePointContext,
 };
 use memtrace_common::{
     maps::{MAX_SAMPLES, Process, heap, sample_key},
@@ -21,7 +21,8 @@ static SAMPLES: HashMap<u64, u8> = HashMap::with_max_entries(MAX_SAMPLES, BPF_F_
 
 /// [`SampleCounters`], word by word.
 #[map]
-static SAMPLE_COUNTERS: Array<u64> = Array::with_max_entries(size_of::<SampleCounters>() as u32 / 8, BPF_F_MMAPABLE);
+static SAMPLE_COUNTERS: Array<u64> =
+    Array::with_max_entries(size_of::<SampleCounters>() as u32 / 8, BPF_F_MMAPABLE);
 
 #[unsafe(no_mangle)]
 static SAMPLE_INTERVAL: Global<u64> = Global::new(0);

@@ -55,7 +55,10 @@ pub fn link(program: BorrowedFd, event: &OwnedFd, cookie: u64) -> io::Result<Own
 /// From now on only programs can write the map, whoever has a descriptor.
 pub fn freeze(map: BorrowedFd) -> io::Result<()> {
     // SAFETY: the command takes no addresses.
-    unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, |attributes| attributes.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32) }.map(drop)
+    unsafe {
+        bpf(bpf_cmd::BPF_MAP_FREEZE, |attributes| attributes.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32)
+    }
+    .map(drop)
 }
 
 /// How often the kernel has skipped a program because it was already running on that CPU.

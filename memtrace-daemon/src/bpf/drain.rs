@@ -85,7 +85,8 @@ impl<M: Send + 'static> Drain<M> {
         }
         let (messages, posted) = mpsc::channel();
         let (deliveries, delivered) = crossbeam_channel::unbounded();
-        health.spawn("drain", move || _ = run(rings, recorders, max_backlog, &epoll, &posted, &deliveries))?;
+        health
+            .spawn("drain", move || _ = run(rings, recorders, max_backlog, &epoll, &posted, &deliveries))?;
         Ok((Self { messages, wake }, delivered))
     }
 

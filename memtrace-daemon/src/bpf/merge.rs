@@ -67,7 +67,8 @@ impl Merge {
         let mut records: Vec<_> = held.records().chain(batch.records()).collect();
         // Stable, since the pages of a stack share its time; and quick, since each ring is nearly in order.
         records.sort_by_key(|&(time, _)| time);
-        let mut streams = Streams::new(&held.chunks, &batch.chunks, held.complete_until..batch.complete_until);
+        let mut streams =
+            Streams::new(&held.chunks, &batch.chunks, held.complete_until..batch.complete_until);
         for (time, bytes) in records {
             if time < batch.complete_until {
                 streams.pass_on_before(bytes, &mut record);

@@ -48,8 +48,14 @@ pub struct Inbox {
 
 impl Inbox {
     /// Starts the drain. Jobs and records wait until an [`EngineThread`] has been started with the inbox.
-    pub fn open(rings: Vec<Ring>, recorders: RecorderRings, max_memory: u64, health: &Health) -> io::Result<(Self, EngineHandle)> {
-        let (drain, deliveries) = Drain::start(rings, recorders, (max_memory / BACKLOG_SHARE) as usize, health)?;
+    pub fn open(
+        rings: Vec<Ring>,
+        recorders: RecorderRings,
+        max_memory: u64,
+        health: &Health,
+    ) -> io::Result<(Self, EngineHandle)> {
+        let (drain, deliveries) =
+            Drain::start(rings, recorders, (max_memory / BACKLOG_SHARE) as usize, health)?;
         let (sender, replies) = crossbeam_channel::unbounded();
         let reply_to = Replies(sender);
         Ok((

@@ -73,7 +73,9 @@ fn install_for(folder: &Path, platforms: &[&str], contents: &[u8]) -> io::Result
         file.as_file().set_permissions(Permissions::from_mode(0o755))?;
         // Another daemon may have been quicker, and have probes on its copy by now.
         match file.persist_noclobber(&path) {
-            Err(failed) if fs::read(&path).ok().as_deref() != Some(contents) => drop(failed.file.persist(&path)?),
+            Err(failed) if fs::read(&path).ok().as_deref() != Some(contents) => {
+                drop(failed.file.persist(&path)?)
+            }
             _ => {}
         }
     }
@@ -98,7 +100,18 @@ fn empty_32_bit_library() -> Vec<u8> {
     let identity = u32::from_le_bytes([elf::ELFCLASS32, elf::ELFDATA2LSB, elf::EV_CURRENT, 0]);
     let writable = elf::PF_R | elf::PF_W;
     let parts: [&[u32]; 7] = [
-        &[u32::from_le_bytes(elf::ELFMAG), identity, 0, 0, halves(elf::ET_DYN, elf::EM_386), 1, 0, HEADER_LEN, 0, 0],
+        &[
+            u32::from_le_bytes(elf::ELFMAG),
+            identity,
+            0,
+            0,
+            halves(elf::ET_DYN, elf::EM_386),
+            1,
+            0,
+            HEADER_LEN,
+            0,
+            0,
+        ],
         &[halves(HEADER_LEN as u16, SEGMENT_LEN as u16), 3, 0],
         &[elf::PT_LOAD, 0, 0, 0, LEN, LEN, writable, 4096],
         &[elf::PT_DYNAMIC, DYNAMIC, DYNAMIC, DYNAMIC, DYNAMIC_LEN, DYNAMIC_LEN, writable, 4],

@@ -55,7 +55,8 @@ impl Listener {
         make_folder(Path::new(FOLDER))?;
         remove_stale_sockets();
         // A process that an earlier daemon has started must not take this one for it.
-        let listener = Self { path: format!("{FOLDER}/{PREFIX}{}-{:x}.sock", std::process::id(), clock::now()) };
+        let listener =
+            Self { path: format!("{FOLDER}/{PREFIX}{}-{:x}.sock", std::process::id(), clock::now()) };
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
         net::bind(&socket, &SocketAddrUnix::new(&listener.path)?)?;
         fs::set_permissions(&listener.path, Permissions::from_mode(0o666))?;
@@ -120,11 +121,16 @@ fn serve(peer: &OwnedFd, maps: &Maps) -> Result<(), Errno> {
     let pid = credentials.pid.as_raw_pid() as u32;
     // By now the pid may be another user's, or run a set-uid program.
     let is_fit = || {
-        (credentials.uid.is_root() || process::has_only_user(pid, credentials.uid.as_raw())) && process::has_our_clock(pid)
+        (credentials.uid.is_root() || process::has_only_user(pid, credentials.uid.as_raw()))
+            && process::has_our_clock(pid)
     };
     let connected = maps.connect_recorder(pid, request, is_fit);
     let descriptors = connected.as_ref().map(|memory| {
-        Vec::from_iter([memory.as_fd()].into_iter().chain(maps.recorders.bulletin.descriptors(credentials.uid.is_root())))
+        Vec::from_iter(
+            [memory.as_fd()]
+                .into_iter()
+                .chain(maps.recorders.bulletin.descriptors(credentials.uid.is_root())),
+        )
     });
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = SendAncillaryBuffer::new(&mut space);

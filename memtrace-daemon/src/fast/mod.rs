@@ -33,7 +33,8 @@ impl Fast {
         let listener = match &mut *listener {
             Some(listener) => listener,
             none => none.insert(
-                Listener::start(self.maps.clone(), &self.health).context("can't make the socket for --fast")?,
+                Listener::start(self.maps.clone(), &self.health)
+                    .context("can't make the socket for --fast")?,
             ),
         };
         Ok((library.file, Recorder { preload: library.preload, socket: listener.path.clone() }))

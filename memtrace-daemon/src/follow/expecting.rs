@@ -47,7 +47,8 @@ impl Expectations {
         let expected =
             tree.root_pid().map(|pid| expected::files(pid, command, tree.heap.is_on(), self.survey.clone()));
         let expected = expected.unwrap_or_default();
-        let finish_teaching = teaching::begin(members, expected.at_start, group(tree));
+        let at_start = Vec::from_iter(tree.recorder.iter().cloned().chain(expected.at_start));
+        let finish_teaching = teaching::begin(members, at_start, group(tree));
         let of_host = Vec::from_iter(self.host_libraries.iter().chain(&tree.recorder).cloned());
         let of_host = files::open_all(&members.files, of_host, Group::Daemon);
         let own = files::open_all(

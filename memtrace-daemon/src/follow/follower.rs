@@ -308,7 +308,13 @@ impl Follower {
         let tree = &mut self.trees[index];
         let root_pid = tree.root_pid();
         if let Some(percent) = tree.budget.estimate(&self.members, tree.id)?
-            && let Some(cheaper) = tree.budget.judge(percent, self.settings.max_overhead, tree.heap, root_pid, tree.could_be_fast)
+            && let Some(cheaper) = tree.budget.judge(
+                percent,
+                self.settings.max_overhead,
+                tree.heap,
+                root_pid,
+                tree.could_be_fast,
+            )
         {
             self.reassign_to(index).set_heap(cheaper, Some(Gap::OverBudget(cheaper)))?;
         }

@@ -176,7 +176,9 @@ impl Memtrace for Service {
             )));
         }
         if fast && launching.is_empty() {
-            return Err(Status::invalid_argument("`fast` needs `launching`: a running process can't be given the recorder"));
+            return Err(Status::invalid_argument(
+                "`fast` needs `launching`: a running process can't be given the recorder",
+            ));
         }
         // A caller in a container knows its child by a pid that is some other process's in our namespace.
         if !launching.is_empty() && caller.pid.is_none_or(|caller| process::parent(pid) != Some(caller)) {
@@ -247,7 +249,9 @@ impl From<FollowError> for Status {
             }
             FollowError::TooMany => Code::ResourceExhausted,
             FollowError::NotYours(_) => Code::PermissionDenied,
-            FollowError::NotRoot(..) | FollowError::Chosen(_) | FollowError::NoRecorder(_) => Code::FailedPrecondition,
+            FollowError::NotRoot(..) | FollowError::Chosen(_) | FollowError::NoRecorder(_) => {
+                Code::FailedPrecondition
+            }
             FollowError::Refused(..) | FollowError::Stopped(_) => Code::Internal,
         };
         Self::new(code, error.to_string())

@@ -176,7 +176,8 @@ impl Session {
 
     fn process(&self, image: &Summary, gaps: &[Gap]) -> proto::Process {
         let identity = &image.identity;
-        let objects = identity.objects.filter(|_| image.is_python && image.heap.was_traced && !image.heap.has_objects);
+        let objects =
+            identity.objects.filter(|_| image.is_python && image.heap.was_traced && !image.heap.has_objects);
         let notes = [
             objects.and_then(python::objects_note),
             image.outside_heap.as_ref().map(gaps::outside_heap_note),

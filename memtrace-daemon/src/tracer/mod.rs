@@ -75,11 +75,16 @@ impl Tracer {
 
     /// See [`Follower::follow`]. Returns once any allocator besides the host's libc is probed too.
     pub fn follow(&self, pid: u32, order: Order) -> Result<FollowResponse, FollowError> {
-        let prepared = order.fast.then(|| self.fast.prepare()).transpose().map_err(FollowError::NoRecorder)?;
+        let prepared =
+            order.fast.then(|| self.fast.prepare()).transpose().map_err(FollowError::NoRecorder)?;
         let (library, recorder) = prepared.unzip();
         self.order(move |follower| {
             let processes = follower.follow(pid, order, library)?;
-            Ok(FollowResponse { processes, tree_id: follower.tree_of(pid).map_or(0, |tree| tree.0), recorder })
+            Ok(FollowResponse {
+                processes,
+                tree_id: follower.tree_of(pid).map_or(0, |tree| tree.0),
+                recorder,
+            })
         })?
     }
 

@@ -13,10 +13,6 @@ use object::{Object, ObjectSection, elf::PT_GNU_EH_FRAME, read::elf::ProgramHead
 use super::x86_64::{self, Bytes};
 use crate::elf::{self, Elf};
 
-/// The dynamic linker's entry code, which runs libraries' constructors, has no unwind information and is no
-/// longer than this.
-const ENTRY_CODE_LEN: u64 = 128;
-
 /// More than any real file has, and little enough to hold in memory.
 const MAX_SECTION_LEN: u64 = 256 << 20;
 
@@ -76,8 +72,7 @@ impl UnwindTable {
         let address = self.segments.address_of(offset)?;
         let section = EhFrame::new(&self.frames, LittleEndian);
         let Some(entry) = self.entry(&section, address) else {
-            let at_entry = self.entry_point != 0 && address.wrapping_sub(self.entry_point) < ENTRY_CODE_LEN;
-            return Some(Rule::new(if at_entry { base::OUTERMOST } else { base::FRAME_POINTER }, 0));
+            return Some(memtrace_common::dwarf::rule_without_row(address, self.entry_point));
         };
         if entry.is_signal_trampoline() {
             return Some(Rule::new(base::SIGNAL, 0));

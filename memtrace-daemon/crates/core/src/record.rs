@@ -1,11 +1,11 @@
 //! The kernel's records, decoded from their bytes.
 
 use bytemuck::Pod;
-use memtrace_common::recorder::Call;
 use memtrace_common::record::{
     Block, CodePiece, Exec, Exit, Fork, Header, Mapping, Paging, PythonFrame, Release, Report, StackPage,
     Walk, kind,
 };
+use memtrace_common::recorder::Call;
 
 pub struct Record<'a> {
     pub header: &'a Header,

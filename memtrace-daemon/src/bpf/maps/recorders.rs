@@ -18,7 +18,12 @@ pub enum Refusal {
 
 impl Maps {
     /// Returns the memory that the process is to map. `is_fit` is asked while the process runs the image that it is for.
-    pub fn connect_recorder(&self, pid: u32, request: Request, is_fit: impl FnOnce() -> bool) -> Result<File, Refusal> {
+    pub fn connect_recorder(
+        &self,
+        pid: u32,
+        request: Request,
+        is_fit: impl FnOnce() -> bool,
+    ) -> Result<File, Refusal> {
         let process = self.process(pid).ok_or(Refusal::ForGood)?;
         let image = process.image;
         if !is_fit() || !self.is_running(pid, image) {
@@ -33,9 +38,10 @@ impl Maps {
         if connections.get(&pid).is_some_and(|earlier| earlier.image == image && earlier.rings_used() > 0) {
             return Err(Refusal::ForGood);
         }
-        let (connection, memory) =
-            Connection::new(image, request.objects != 0, self.sample_interval).map_err(|_| Refusal::ForNow)?;
-        command::run(&self.connect_recorder, &[pid.into(), image, request.mark_offset]).map_err(|_| Refusal::ForGood)?;
+        let (connection, memory) = Connection::new(image, request.objects != 0, self.sample_interval)
+            .map_err(|_| Refusal::ForNow)?;
+        command::run(&self.connect_recorder, &[pid.into(), image, request.mark_offset])
+            .map_err(|_| Refusal::ForGood)?;
         let connection = Arc::new(connection);
         self.instruct(pid, &connection);
         self.recorders.start_draining(connection.clone());
@@ -46,14 +52,17 @@ impl Maps {
     /// Passes on what has changed to the recorders whose pid and image are `wanted`, and closes those whose image has ended.
     pub fn instruct_recorders(&self, wanted: impl Fn(u32, u64) -> bool) {
         let mut connections = self.recorders.lock();
-        connections.retain(|&pid, connection| !wanted(pid, connection.image) || self.instruct(pid, connection));
+        connections
+            .retain(|&pid, connection| !wanted(pid, connection.image) || self.instruct(pid, connection));
     }
 
     /// Says whether the image is still followed.
     fn instruct(&self, pid: u32, connection: &Connection) -> bool {
         let process = self.process(pid).filter(|process| process.image == connection.image);
         match process {
-            Some(process) => connection.instruct(process.heap, process.heap_so_far, || self.python_of(&process)),
+            Some(process) => {
+                connection.instruct(process.heap, process.heap_so_far, || self.python_of(&process))
+            }
             None => connection.close(),
         }
         process.is_some()

@@ -28,10 +28,14 @@ pub struct Bulletin {
 impl Bulletin {
     pub fn new(sample_counters: MapData) -> io::Result<Self> {
         command::freeze(sample_counters.fd().as_fd())?;
-        let file = File::from(memfd_create("memtrace-bulletin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        let file =
+            File::from(memfd_create("memtrace-bulletin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         file.set_len(size_of::<recorder::Bulletin>() as u64)?;
         let mapping = Box::leak(Box::new(MmapRaw::map_raw(&file)?));
-        fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        fcntl_add_seals(
+            &file,
+            SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+        )?;
         // SAFETY: it is that long, and all its fields are atomic.
         Ok(Self { file, contents: unsafe { &*mapping.as_ptr().cast() }, sample_counters })
     }
@@ -39,8 +43,11 @@ impl Bulletin {
     /// Those of itself and of the counters. A user who can load an eBPF program could write the counters with that, and
     /// doesn't get them.
     pub fn descriptors(&self, is_root: bool) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let cannot_load = || fs::read("/proc/sys/kernel/unprivileged_bpf_disabled").is_ok_and(|value| value != b"0\n");
-        [self.file.as_fd()].into_iter().chain((is_root || cannot_load()).then(|| self.sample_counters.fd().as_fd()))
+        let cannot_load =
+            || fs::read("/proc/sys/kernel/unprivileged_bpf_disabled").is_ok_and(|value| value != b"0\n");
+        [self.file.as_fd()]
+            .into_iter()
+            .chain((is_root || cannot_load()).then(|| self.sample_counters.fd().as_fd()))
     }
 
     /// Has the kernel tell the recorders when the running thread ends, however it does.

@@ -32,13 +32,20 @@ pub struct Connection {
 impl Connection {
     /// Also returns the file that the process is to map.
     pub fn new(image: u64, objects: bool, sample_interval: u64) -> io::Result<(Self, File)> {
-        let file = File::from(memfd_create("memtrace-rings", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        let file =
+            File::from(memfd_create("memtrace-rings", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         file.set_len(size_of::<Shared>() as u64)?;
         // If it could shrink, reading it would raise SIGBUS.
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let memory = MmapRaw::map_raw(&file)?;
-        let connection =
-            Self { image, since: clock::now(), objects, memory, has_python: false.into(), is_closed: false.into() };
+        let connection = Self {
+            image,
+            since: clock::now(),
+            objects,
+            memory,
+            has_python: false.into(),
+            is_closed: false.into(),
+        };
         // SAFETY: nobody else has the memory yet.
         unsafe {
             (*connection.shared()).books = image;
@@ -88,7 +95,12 @@ impl Connection {
     }
 
     /// Tells the recorder how the heap is traced, and has been. `python` is only asked until it has an interpreter and its anchor.
-    pub fn instruct(&self, mode: u32, modes_so_far: u32, python: impl FnOnce() -> Option<(Interpreter, u64)>) {
+    pub fn instruct(
+        &self,
+        mode: u32,
+        modes_so_far: u32,
+        python: impl FnOnce() -> Option<(Interpreter, u64)>,
+    ) {
         if !self.has_python.load(Relaxed)
             && let Some((interpreter, anchor)) = python()
         {

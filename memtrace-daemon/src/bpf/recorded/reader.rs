@@ -36,7 +36,13 @@ impl RecorderRings {
     pub fn drain(&mut self, complete_until: u64, mut record: impl FnMut(&[u8])) -> Vec<Chunk> {
         for connection in self.new.try_iter() {
             let flags = if connection.objects { flag::OBJECTS } else { 0 };
-            let header = Header { time: connection.since, image: connection.image, tid: 0, kind: kind::RECORDER, flags };
+            let header = Header {
+                time: connection.since,
+                image: connection.image,
+                tid: 0,
+                kind: kind::RECORDER,
+                flags,
+            };
             record(bytemuck::bytes_of(&header));
             self.readers.push(Reader { connection, read: Vec::new(), lost: 0 });
         }
@@ -45,7 +51,8 @@ impl RecorderRings {
             let was_open = !reader.connection.is_closed();
             // This early, so that the record comes before that of the process's end.
             let time = complete_until.max(reader.connection.since);
-            let header = Header { time, image: reader.connection.image, tid: 0, kind: kind::CALLS_LOST, flags: 0 };
+            let header =
+                Header { time, image: reader.connection.image, tid: 0, kind: kind::CALLS_LOST, flags: 0 };
             if let lost @ 1.. = reader.take_losses() {
                 record(&[bytemuck::bytes_of(&header), &lost.to_ne_bytes()].concat());
             }
@@ -75,7 +82,11 @@ impl Reader {
             let written = positions.written.0.load(Acquire);
             let len = Some(written.wrapping_sub(*read) as usize).filter(|&len| len <= RING_WORDS)?;
             if len > 0 {
-                chunks.push(Chunk { image: connection.image, ring, words: connection.copy(ring, *read, len) });
+                chunks.push(Chunk {
+                    image: connection.image,
+                    ring,
+                    words: connection.copy(ring, *read, len),
+                });
                 *read = written;
                 positions.read.0.store(written, Release);
             }

@@ -75,7 +75,9 @@ impl<'a> Streams<'a> {
     /// Passes on the entries that have to come before one of the kernel's records.
     #[inline]
     pub fn pass_on_before(&mut self, bytes: &[u8], record: &mut impl FnMut(&[u8])) {
-        let Some(header) = bytes.get(..size_of::<Header>()).filter(|_| !self.by_image.is_empty()) else { return };
+        let Some(header) = bytes.get(..size_of::<Header>()).filter(|_| !self.by_image.is_empty()) else {
+            return;
+        };
         let header: &Header = bytemuck::from_bytes(header);
         // The end of a vfork child can close its parent's books.
         if matches!(header.kind, kind::EXEC | kind::EXIT) {
@@ -107,7 +109,10 @@ impl Stream<'_> {
         while let Some(&Reverse((time, index))) = self.next.peek().filter(|next| next.0.0 < until) {
             self.next.pop();
             // Of two chunks with the same time, the one that was held goes first.
-            let bound = self.next.peek().map_or(until, |&Reverse((time, other))| until.min(time + u64::from(index < other)));
+            let bound = self
+                .next
+                .peek()
+                .map_or(until, |&Reverse((time, other))| until.min(time + u64::from(index < other)));
             let cursor = &mut self.cursors[index];
             let mut next_time = Some(time);
             while let Some(time) = next_time.filter(|&time| time < bound) {
@@ -137,7 +142,9 @@ impl<R: FnMut(&[u8])> Output<'_, R> {
     fn take<'w>(&mut self, words: &'w [u64], thread: u32, time: u64) -> Option<&'w [u64]> {
         let kind = words.first()? >> entry::KIND_SHIFT;
         let (address, size, stack, rest) = match (kind, words) {
-            (entry::ALLOCATE | entry::REALLOCATE, [_, address, size, stack, rest @ ..]) => (*address, *size, *stack, rest),
+            (entry::ALLOCATE | entry::REALLOCATE, [_, address, size, stack, rest @ ..]) => {
+                (*address, *size, *stack, rest)
+            }
             (entry::FREE | entry::RESIZE, [_, address, rest @ ..]) if *address != 0 => (*address, 0, 0, rest),
             (entry::RESIZE_FREED, [_, _, rest @ ..]) => (0, 0, 0, rest),
             (entry::DEFINE, [_, len, rest @ ..]) => {
@@ -150,7 +157,14 @@ impl<R: FnMut(&[u8])> Output<'_, R> {
             let header = Header { time, image: self.image, tid: 0, kind: kind::CALLS, flags: 0 };
             self.buffer.extend(bytemuck::cast::<_, [u64; HEADER_WORDS]>(header));
         }
-        self.buffer.extend(bytemuck::cast::<_, [u64; 5]>(Call { time, address, size, stack, thread, kind: kind as u32 }));
+        self.buffer.extend(bytemuck::cast::<_, [u64; 5]>(Call {
+            time,
+            address,
+            size,
+            stack,
+            thread,
+            kind: kind as u32,
+        }));
         if self.buffer.len() >= MAX_RUN_WORDS {
             self.flush();
         }
@@ -178,7 +192,13 @@ impl<R: FnMut(&[u8])> Output<'_, R> {
     #[cold]
     fn note_damage(&mut self, time: u64) {
         self.flush();
-        (self.record)(bytemuck::bytes_of(&Header { time, image: self.image, tid: 0, kind: kind::RINGS_DAMAGED, flags: 0 }));
+        (self.record)(bytemuck::bytes_of(&Header {
+            time,
+            image: self.image,
+            tid: 0,
+            kind: kind::RINGS_DAMAGED,
+            flags: 0,
+        }));
     }
 }
 
@@ -197,7 +217,13 @@ fn sanitize(bytes: &mut [u8], own: Header) -> Option<()> {
             let (walk, rest) = start_of::<Walk>(bytes)?;
             let guesses = walk.registers.guesses;
             // Rules are kept for all processes, so it can't be allowed to report one as missing.
-            *walk = Walk { header: walk.header, id: walk.id, end: walk.end, python_end: walk.python_end, ..Walk::zeroed() };
+            *walk = Walk {
+                header: walk.header,
+                id: walk.id,
+                end: walk.end,
+                python_end: walk.python_end,
+                ..Walk::zeroed()
+            };
             walk.registers.guesses = guesses;
             walk.depth = (rest / 8) as u32;
             is_list(rest, 8) && matches!(walk.end, end::WHOLE | end::TOO_DEEP | end::NO_UNWIND_INFO)
@@ -218,7 +244,8 @@ mod tests {
     const IMAGE: u64 = 7;
 
     fn frees(ring: usize, frees: &[(u64, u64)]) -> Chunk {
-        let words = frees.iter().flat_map(|&(time, address)| [entry::FREE << entry::KIND_SHIFT | time, address]);
+        let words =
+            frees.iter().flat_map(|&(time, address)| [entry::FREE << entry::KIND_SHIFT | time, address]);
         Chunk { image: IMAGE, ring, words: words.collect() }
     }
 

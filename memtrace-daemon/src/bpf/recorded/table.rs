@@ -17,7 +17,10 @@ impl Recorders {
     pub fn new(bulletin: Bulletin) -> (Self, RecorderRings) {
         let bulletin = Arc::new(bulletin);
         let (to_drain, new) = mpsc::channel();
-        (Self { bulletin: bulletin.clone(), by_pid: Mutex::default(), to_drain }, RecorderRings::new(bulletin, new))
+        (
+            Self { bulletin: bulletin.clone(), by_pid: Mutex::default(), to_drain },
+            RecorderRings::new(bulletin, new),
+        )
     }
 
     /// Whoever reads a process's mode from the kernel and passes it on holds this meanwhile, so the latest mode wins.

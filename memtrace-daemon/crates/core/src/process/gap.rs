@@ -122,7 +122,9 @@ impl Gap {
             Self::NoFaults(_) => "resident_off",
             Self::Unseen => "unseen_blocks",
             Self::TorchWithoutTrace | Self::TorchBypassed => "torch_degraded",
-            Self::LostEvents(..) | Self::SkippedRuns(_) | Self::LostLifecycle | Self::RingsDamaged => "lost_events",
+            Self::LostEvents(..) | Self::SkippedRuns(_) | Self::LostLifecycle | Self::RingsDamaged => {
+                "lost_events"
+            }
             Self::TruncatedStacks(..) => "truncated_stacks",
             Self::ProbesRefused(_)
             | Self::AllocatorNotProbed(..)

@@ -53,7 +53,9 @@ fn seccomp_filters() -> u32 {
 fn put_first(recorder: &str, others: OsString) -> OsString {
     let name = recorder.rsplit('/').next().unwrap_or(recorder);
     let others = others.into_vec();
-    let others = others.split(|byte| b": ".contains(byte)).filter(|it| !it.is_empty() && !it.ends_with(name.as_bytes()));
+    let others = others
+        .split(|byte| b": ".contains(byte))
+        .filter(|it| !it.is_empty() && !it.ends_with(name.as_bytes()));
     OsString::from_vec(Vec::from_iter([recorder.as_bytes()].into_iter().chain(others)).join(&b':'))
 }
 

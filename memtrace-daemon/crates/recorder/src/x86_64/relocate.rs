@@ -39,13 +39,35 @@ fn classify(instruction: &Instruction, bytes: &[u8]) -> Step {
         _ => {}
     }
     use Opcode::{
-        ADD, AND, BSF, BSR, CMP, DEC, ENDBR64, IMUL, INC, LEA, MOV, MOVSX, MOVSXD, MOVZX, MUL, NEG, NOP, NOT, OR, SAR,
-        SHL, SHR, SUB, TEST, XOR,
+        ADD, AND, BSF, BSR, CMP, DEC, ENDBR64, IMUL, INC, LEA, MOV, MOVSX, MOVSXD, MOVZX, MUL, NEG, NOP, NOT,
+        OR, SAR, SHL, SHR, SUB, TEST, XOR,
     };
     let is_plain = matches!(
         instruction.opcode(),
-        ADD | AND | BSF | BSR | CMP | DEC | ENDBR64 | IMUL | INC | LEA | MOV | MOVSX | MOVSXD | MOVZX | MUL | NEG
-            | NOP | NOT | OR | SAR | SHL | SHR | SUB | TEST | XOR
+        ADD | AND
+            | BSF
+            | BSR
+            | CMP
+            | DEC
+            | ENDBR64
+            | IMUL
+            | INC
+            | LEA
+            | MOV
+            | MOVSX
+            | MOVSXD
+            | MOVZX
+            | MUL
+            | NEG
+            | NOP
+            | NOT
+            | OR
+            | SAR
+            | SHL
+            | SHR
+            | SUB
+            | TEST
+            | XOR
     );
     let mut from_rip = None;
     for index in 0..instruction.operand_count() {
@@ -59,7 +81,8 @@ fn classify(instruction: &Instruction, bytes: &[u8]) -> Step {
     }
     let Some(offset) = from_rip else { return if is_plain { Step::Copy(None) } else { Step::Stay } };
     // The decoder doesn't say where the offset is. It follows a ModRM byte that names rip.
-    let holds_offset = |&at: &usize| bytes[at - 1] & 0xc7 == 5 && bytes[at..].starts_with(&offset.to_le_bytes());
+    let holds_offset =
+        |&at: &usize| bytes[at - 1] & 0xc7 == 5 && bytes[at..].starts_with(&offset.to_le_bytes());
     let mut places = (2..bytes.len()).filter(holds_offset);
     match (places.next(), places.next()) {
         (Some(at), None) if is_plain => Step::Copy(Some(at)),
@@ -116,7 +139,9 @@ impl Writer<'_> {
                     self.jump(&[0x0f, 0x80 | condition], next.wrapping_add_signed(offset))?;
                     branches += 1;
                 }
-                Step::Jump(offset) => return self.jump(&[0xe9], next.wrapping_add_signed(offset)).map(|()| self.at),
+                Step::Jump(offset) => {
+                    return self.jump(&[0xe9], next.wrapping_add_signed(offset)).map(|()| self.at);
+                }
                 Step::Stay => break,
             }
             done += bytes.len();
@@ -184,7 +209,10 @@ mod tests {
     fn a_call_or_a_change_of_rsp_stays_in_its_place() {
         let stub_before_call = stub(&[0x48, 0x89, 0xfe, 0xe8, 0, 0, 0, 0]).unwrap();
         assert_eq!(target(&stub_before_call, 8, 0), FROM + 3);
-        assert_eq!([stub(&[0x48, 0x83, 0xec, 0x08]), stub(&[0xc3]), stub(&[0xff, 0x25, 1, 0, 0, 0])], [None, None, None]);
+        assert_eq!(
+            [stub(&[0x48, 0x83, 0xec, 0x08]), stub(&[0xc3]), stub(&[0xff, 0x25, 1, 0, 0, 0])],
+            [None, None, None]
+        );
     }
 
     #[test]
