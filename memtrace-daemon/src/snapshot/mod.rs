@@ -28,9 +28,12 @@ pub use self::pss::Pss;
 use self::{stacks::Stacks, tables::Tables};
 use crate::{
     VERSION,
-    linux::{cgroup, health::Health},
+    linux::{cgroup, health::Health, memory},
     symbols::{Names, PerfMaps},
 };
+
+/// From this many accounts, a snapshot takes long enough that giving back freed memory adds little.
+const LARGE: usize = 100_000;
 
 /// What holds for every snapshot of one run of the daemon.
 pub struct Session {
@@ -53,9 +56,13 @@ impl Session {
     /// The whole snapshot. Its lists are packed as they are made.
     pub fn snapshot(&self, mut capture: Capture, names: &mut Names) -> Packed {
         sort(&mut capture);
+        let is_large = capture.images.iter().flat_map(|image| image.account_counts()).sum::<usize>() > LARGE;
+        // Building large books and naming their frames each leave much freed memory, in another thread's arena.
+        let trim = || is_large.then(memory::trim);
+        trim();
         let mut tables = Tables::new(names, &self.perf_maps, &capture.images);
-        let largest = capture.images.iter().map(|image| image.account_counts().sum()).max();
-        let mut stacks = Stacks::with_capacity(largest.unwrap_or(0));
+        trim();
+        let mut stacks = Stacks::new(&capture.images);
         let mut processes = Vec::new();
         for (process, image) in (0..).zip(&capture.images) {
             let mut gaps = self.with_own_gaps(image.all_gaps());

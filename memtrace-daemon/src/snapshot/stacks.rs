@@ -1,26 +1,24 @@
 //! Entering a snapshot's stacks, each once, with their native and Python frames in one list.
 
-use std::ops::Range;
+use std::{ops::Range, ptr, sync::Arc};
 
 use hashbrown::HashMap;
-use memtrace_core::stack::{Path, StackRef};
+use memtrace_core::{
+    domain::Domain,
+    process::Summary,
+    stack::{Path, StackRef},
+};
 use memtrace_proto::{self as proto, frame::Kind};
 
 use super::tables::Tables;
 
-/// A stack's address. Two halves make an entry of the table a quarter smaller than one word does.
-type Key = [u32; 2];
-
-fn key(stack: &StackRef) -> Key {
-    [stack.address() as u32, (stack.address() >> 32) as u32]
-}
-
 /// The stacks that have been entered. They must live as long as this does.
 #[derive(Default)]
 pub struct Stacks {
-    indexes: HashMap<Key, u32>,
+    /// By address, the stacks that can come up more than once, with their indexes once they have one.
+    indexes: HashMap<u64, Option<u32>>,
     /// Those with generated code, whose names are the present process's own.
-    with_jit: Vec<Key>,
+    with_jit: Vec<u64>,
     /// The last stack. The next has most of its outer frames, which need not be looked up again.
     path: Path,
     /// The indexes of its frames, outermost first. With inlining, one native frame has several.
@@ -31,20 +29,27 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    /// With room for about so many.
-    pub fn with_capacity(stacks: usize) -> Self {
-        Self { indexes: HashMap::with_capacity(stacks), ..Self::default() }
+    /// For the stacks of these images.
+    pub fn new(images: &[Arc<Summary>]) -> Self {
+        let domains = || images.iter().flat_map(|image| &image.domains);
+        // A heap has each stack once. So those that only the largest has need no entry, and they are most of them.
+        let heaps = domains().filter(|it| it.domain == Domain::Heap);
+        let largest = heaps.max_by_key(|it| it.statement.accounts.len());
+        let others = domains().filter(|&it| largest.is_none_or(|largest| !ptr::eq(it, largest)));
+        let mut indexes = HashMap::new();
+        others.flat_map(|it| it.stacks()).for_each(|stack| _ = indexes.insert(stack.address(), None));
+        Self { indexes, ..Self::default() }
     }
 
     /// Must be called before the stacks of each process.
     pub fn begin(&mut self) {
-        self.with_jit.drain(..).for_each(|key| _ = self.indexes.remove(&key));
+        self.with_jit.drain(..).for_each(|address| _ = self.indexes.insert(address, None));
         self.path = Path::default();
     }
 
     /// The index of a stack, which is entered if it is new.
     pub fn index(&mut self, stack: &StackRef, tables: &mut Tables) -> u32 {
-        if let Some(&index) = self.indexes.get(&key(stack)) {
+        if let Some(&Some(index)) = self.indexes.get(&stack.address()) {
             return index;
         }
         let shared = self.path.move_to(stack);
@@ -55,9 +60,11 @@ impl Stacks {
             .extend(self.path.python()[shared.python..].iter().map(|frame| tables.python_frame(frame)));
         self.flatten(stack, tables);
         let index = tables.packer.add_stack(&self.flat);
-        self.indexes.insert(key(stack), index);
-        if tables.has_jit() && self.path.frames().iter().any(|frame| frame.file().is_none()) {
-            self.with_jit.push(key(stack));
+        if let Some(entry) = self.indexes.get_mut(&stack.address()) {
+            *entry = Some(index);
+            if tables.has_jit() && self.path.frames().iter().any(|frame| frame.file().is_none()) {
+                self.with_jit.push(stack.address());
+            }
         }
         index
     }

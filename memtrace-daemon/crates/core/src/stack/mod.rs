@@ -3,6 +3,7 @@
 mod cut;
 mod frame;
 mod frames;
+mod ids;
 mod intern;
 mod merge;
 mod pages;

@@ -6,7 +6,7 @@ use memtrace_common::{
     record::{self, COPIED_STACK, Header, StackPage, Walk},
 };
 
-use super::{CopiedPages, StackRef, python::Codes};
+use super::{CopiedPages, StackRef, ids::StackIds, python::Codes};
 
 /// What is kept for a thread that has sent the parts of a stack and no walk yet, at most.
 const PARTS_WEIGHT: usize = size_of::<Parts>() + MAX_FRAMES * size_of::<record::PythonFrame>();
@@ -22,8 +22,7 @@ pub struct Parts {
 /// The stacks that one image's records can refer to.
 #[derive(Default)]
 pub struct ImageStacks {
-    /// With the time at which each was last sent.
-    by_id: HashMap<u64, (StackRef, u64)>,
+    by_id: StackIds,
     /// By thread.
     parts: HashMap<u32, Parts>,
     /// By thread, the stack from its last copy.
@@ -33,7 +32,7 @@ pub struct ImageStacks {
 
 impl ImageStacks {
     pub fn get(&self, tid: u32, id: u64) -> Option<&StackRef> {
-        if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(&id).map(|(stack, _)| stack) }
+        if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(id) }
     }
 
     /// Parts with another time belong to a walk that was never sent.
@@ -56,7 +55,7 @@ impl ImageStacks {
 
     /// From now on, records name `stack` by the id of `walk`.
     pub fn define(&mut self, walk: &Walk, stack: StackRef) {
-        self.by_id.insert(walk.id, (stack, walk.header.time));
+        self.by_id.define(walk.id, stack, walk.header.time);
     }
 
     /// From now on, the thread's records name `stack` by [`COPIED_STACK`].
@@ -81,18 +80,17 @@ impl ImageStacks {
 
     /// About how much memory the ids and the code objects take, without their stacks.
     pub fn weight(&self) -> usize {
-        self.by_id.capacity() * 29 + self.parts.len() * PARTS_WEIGHT + self.codes.weight()
+        self.by_id.weight() + self.parts.len() * PARTS_WEIGHT + self.codes.weight()
     }
 
     /// The own weights of their stacks, which can't be dropped while the kernel may use the ids.
     pub fn weight_of_stacks(&self) -> usize {
-        self.by_id.values().map(|(stack, _)| stack.weight()).sum()
+        self.by_id.stacks().map(StackRef::weight).sum()
     }
 
     /// Drops the ids that were last sent before `time`. The kernel must have been told to send them again.
     pub fn forget_before(&mut self, time: u64) {
-        self.by_id.retain(|_, (_, sent)| *sent >= time);
-        self.by_id.shrink_to_fit();
+        self.by_id.forget_before(time);
         self.codes.forget_before(time);
     }
 }
