@@ -1,5 +1,6 @@
 //! Real gRPC clients, with their default limits.
 
+use prost::Message;
 use serde_json::Value;
 
 use crate::support::{Daemon, Sandbox, Server, repository, stdout, succeed, text, tool};
@@ -19,7 +20,9 @@ fn a_generated_python_client_reads_a_snapshot_larger_than_its_message_limit() {
     server.order("w");
     server.order("a");
     succeed(&mut sandbox.ctl(&["snapshot", "-o", "out.memtrace"]));
-    assert!(sandbox.path("out.memtrace").metadata().unwrap().len() > 5 << 20);
+    // The client gets flat stacks, and the file has them as a tree.
+    assert!(memtrace_proto::file::read(&sandbox.path("out.memtrace")).unwrap().encoded_len() > 5 << 20);
+    assert!(sandbox.path("out.memtrace").metadata().unwrap().len() < 1 << 20);
 
     let mut client = sandbox.command(&python);
     client

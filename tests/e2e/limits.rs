@@ -92,7 +92,7 @@ fn near_its_memory_limit_the_daemon_drops_idle_stacks_first_and_then_a_heap() {
     let heap = report.processes[0].heap();
     let stacks = heap.stacks.len();
     let calls = heap.counters.allocated_count + report.lost_events;
-    assert!(stacks < 60_000 && calls >= 65_536, "{stacks} stacks for {calls} calls");
+    assert!(stacks < 120_000 && calls >= 131_072, "{stacks} stacks for {calls} calls");
     assert!(report.gap_kinds().contains(&"memory_limit") && !report.gap_kinds().contains(&"heap_off"));
 
     server.order("k");

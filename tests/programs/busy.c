@@ -1,6 +1,6 @@
 /* Something to follow. It obeys one letter a line, and answers each line with one.
    s: keep small and large blocks among many that are freed    b: allocate flat out for half a second
-   k: keep a million blocks                                    d: allocate and free under 65,536 stacks
+   k: keep a million blocks                                    d: allocate and free under 131,072 stacks
    l: leak 64 MiB                                              L: leak until it is killed
    o: leak 1 MiB */
 #include "common.h"
@@ -26,7 +26,7 @@ int main(void) {
         for (clock_t start = clock(); order == 'b' && clock() - start < CLOCKS_PER_SEC / 2;)
             for (int n = 0; n < 1000; n++) passing();
         for (int n = 0; order == 'k' && n < 1000000; n++) small();
-        for (int path = 0; order == 'd' && path < 65536; path++) branch(40, path);
+        for (int path = 0; order == 'd' && path < 131072; path++) branch(40, path);
         for (int n = 0; order == 'L' || (order == 'l' && n < 64); n++) leak();
         if (order == 'o') leak();
         if (order == '\n') puts(memchr((void *)malloc, 0xcc, 8) ? "trapped" : "ok");

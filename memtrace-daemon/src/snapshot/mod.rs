@@ -57,7 +57,8 @@ impl Session {
     pub fn snapshot(&self, mut capture: Capture, names: &mut Names) -> Packed {
         sort(&mut capture);
         let is_large = capture.images.iter().flat_map(|image| image.account_counts()).sum::<usize>() > LARGE;
-        // Building large books and naming their frames each leave much freed memory, in another thread's arena.
+        // Building large books, naming their frames and packing them each leave much freed memory, in an arena that
+        // the next step doesn't use.
         let trim = || is_large.then(memory::trim);
         trim();
         let mut tables = Tables::new(names, &self.perf_maps, &capture.images);
@@ -91,6 +92,7 @@ impl Session {
             gaps.extend(tables.gaps_in_names(image));
             processes.push(self.process(image, &gaps));
         }
+        trim();
         tables.packer.finish(Some(self.info(&capture)), processes)
     }
 

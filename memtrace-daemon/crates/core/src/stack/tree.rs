@@ -1,6 +1,6 @@
 //! Finding a stack in the tree of native frames, adding it there, and dropping it.
 
-use std::hash::BuildHasher;
+use std::{hash::BuildHasher, hint::black_box};
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
@@ -72,9 +72,29 @@ impl Tree {
     }
 
     fn add(&mut self, hash: u64, stack: StackRef) -> StackRef {
+        if self.stacks.len() == self.stacks.capacity() {
+            self.resize(2 * self.stacks.len() + 1);
+        }
         self.weight += stack.weight();
         self.stacks.insert_unique(hash, stack.clone(), |it| self.hasher.hash_one(Fork::of(it)));
         stack
+    }
+
+    /// Each stack is a miss in the processor's cache. Reading a batch before hashing it lets those misses overlap.
+    #[cold]
+    fn resize(&mut self, capacity: usize) {
+        let hash = |stack: &StackRef| self.hasher.hash_one(Fork::of(stack));
+        let mut old = std::mem::replace(&mut self.stacks, HashTable::with_capacity(capacity)).into_iter();
+        let mut batch = Vec::new();
+        while old.len() > 0 {
+            batch.extend(old.by_ref().take(64));
+            black_box(
+                batch
+                    .iter()
+                    .fold(0, |sum, it| sum ^ u64::from(it.shared) ^ it.own().first().map_or(0, |it| it.0)),
+            );
+            batch.drain(..).for_each(|stack| _ = self.stacks.insert_unique(hash(&stack), stack, hash));
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -100,13 +120,17 @@ impl Tree {
             }
         }
         if self.stacks.len() < self.stacks.capacity() / 4 {
-            self.stacks.shrink_to_fit(|it| self.hasher.hash_one(Fork::of(it)));
+            self.resize(self.stacks.len());
         }
     }
 }
 
 fn common_length(a: &[Frame], b: &[Frame]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+    // Eight frames at a time, with no branch between them.
+    let differ =
+        |(a, b): (&[Frame; 8], &[Frame; 8])| a.iter().zip(b).fold(0, |bits, (a, b)| bits | (a.0 ^ b.0)) != 0;
+    let whole = 8 * a.as_chunks().0.iter().zip(b.as_chunks().0).take_while(|&pair| !differ(pair)).count();
+    whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
 }
 
 #[cfg(test)]
@@ -130,6 +154,16 @@ mod tests {
         };
         let stacks = [&[1, 2, 3, 4][..], &[1, 2, 5, 6], &[1, 2, 5, 7], &[1, 2]].map(&mut intern);
         assert_eq!(stacks.map(|stack| stack.own().len()), [4, 2, 1, 0]);
+    }
+
+    #[test]
+    fn the_common_length_is_found_wherever_two_lists_differ_or_end() {
+        let whole = Vec::from_iter((0..20).map(Frame));
+        for at in 0..20 {
+            let mut other = whole.clone();
+            other[at] = Frame(99);
+            assert_eq!([common_length(&whole, &other), common_length(&whole[..at], &whole)], [at; 2]);
+        }
     }
 
     proptest! {
