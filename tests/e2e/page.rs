@@ -155,6 +155,7 @@ fn a_kill_a_footprint_labels_kinds_and_estimates_are_shown() {
             .map(|(kind, bytes)| Usage { kind: kind.into(), counters: live(bytes), ..Usage::default() })
             .into(),
         details: Vec::new(),
+        file: Vec::new(),
     };
     let sandbox = Sandbox::without_root();
     save(&sandbox, &snapshot);
