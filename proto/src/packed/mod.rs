@@ -11,7 +11,9 @@ mod messages {
     tonic::include_proto!("memtrace.file.v2");
 }
 
-use std::borrow::Cow;
+use std::{borrow::Cow, iter};
+
+use prost::Message;
 
 pub use self::packer::Packer;
 pub(crate) use self::piece::Compressed;
@@ -55,12 +57,19 @@ impl Packed {
     /// The same in pieces as from [`Snapshot::into_pieces`], of which only a few are unpacked at a time.
     pub fn into_pieces(self) -> impl Iterator<Item = Snapshot> + Send {
         let head = Snapshot { info: self.info, processes: self.processes, ..Snapshot::default() };
-        let rest = self.pieces.into_iter().map(|piece| {
-            let mut part = Snapshot::default();
-            piece.content().append_to(&mut part).expect(CHECKED);
-            part
+        let mut head = Some(head);
+        let mut rest = self.pieces.into_iter();
+        // Short lists share a part, so that a small snapshot is one message.
+        let parts = iter::from_fn(move || {
+            let mut part = head.take().or_else(|| (rest.len() > 0).then(Snapshot::default))?;
+            while part.encoded_len() < PIECE_SIZE
+                && let Some(piece) = rest.next()
+            {
+                piece.content().append_to(&mut part).expect(CHECKED);
+            }
+            Some(part)
         });
-        [head].into_iter().chain(rest).flat_map(Snapshot::into_pieces)
+        parts.flat_map(Snapshot::into_pieces)
     }
 
     /// About how much memory its lists take while [`Self::into_pieces`] goes through them, besides the processes.
@@ -147,8 +156,6 @@ impl Packed {
 
 #[cfg(test)]
 mod tests {
-    use prost::Message;
-
     use super::*;
     use crate::{Counters, Timeline, sample::sample};
 
@@ -169,14 +176,14 @@ mod tests {
                 process: (n % 2) as u32,
                 domain: 0,
                 stack: (random(n) % 40_000) as u32,
-                counters: (n % 9 > 0).then(|| Counters {
+                counters: (!n.is_multiple_of(9)).then(|| Counters {
                     peak_bytes: random(n),
                     failed_count: n,
                     ..Counters::default()
                 }),
-                timeline: (n % 11 > 0).then_some(timeline),
+                timeline: (!n.is_multiple_of(11)).then_some(timeline),
                 kind: ["", "file", "shared"][n as usize % 3].into(),
-                live_age_ns: (n % 5 > 0).then(|| random(n) << 7),
+                live_age_ns: (!n.is_multiple_of(5)).then(|| random(n) << 7),
             }
         };
         Snapshot {
@@ -188,6 +195,11 @@ mod tests {
             details: (0..100_000).map(|n| Detail { address: random(n), ..Detail::default() }).collect(),
             ..sample()
         }
+    }
+
+    #[test]
+    fn a_small_snapshot_is_streamed_as_one_message() {
+        assert_eq!(Vec::from_iter(Packed::from(sample()).into_pieces()), [sample()]);
     }
 
     #[test]
