@@ -171,3 +171,8 @@ pub struct Call {
 pub const fn thread_of(ring: usize) -> u32 {
     1 << 31 | ring as u32
 }
+
+/// Whether a thread's id is from [`thread_of`].
+pub const fn is_ring(thread: u32) -> bool {
+    thread >> 31 != 0
+}

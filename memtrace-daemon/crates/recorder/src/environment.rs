@@ -5,7 +5,7 @@ use core::ffi::{CStr, c_char};
 use memtrace_common::recorder::{FILE_NAME, VARIABLE};
 use rustix::fs::{CWD, Mode, OFlags, openat};
 
-use crate::{imports, linker::starts_with, x86_64::PLATFORM};
+use crate::{imports, linker::starts_with, sandbox, x86_64::PLATFORM};
 
 /// A list of variables, which ends with a null pointer.
 #[derive(Clone, Copy)]
@@ -47,8 +47,8 @@ impl Environment {
         Some(Settings { filters: number(fields.next()?)?, objects: fields.next()? == b"1", socket: fields.next()? })
     }
 
-    /// Takes the library out of `LD_PRELOAD` if the next program couldn't open it, as in another mount namespace. The
-    /// dynamic linker would print an error.
+    /// Takes the library out of `LD_PRELOAD` if the next program couldn't open it, as in another mount namespace, where the
+    /// dynamic linker would print an error. The same goes under a new seccomp filter, which loading it could trip.
     ///
     /// It changes the string in place, since a vfork child can't allocate. That was made at run time, so it is writable.
     pub fn drop_unreachable_recorder(self) {
@@ -57,7 +57,8 @@ impl Environment {
         let libraries = unsafe { CStr::from_ptr(value) }.to_bytes();
         let mut entries = libraries.split(|byte| b": ".contains(byte));
         let Some(entry) = entries.find(|entry| entry.ends_with(FILE_NAME.as_bytes())) else { return };
-        if can_open(entry) == Some(false) {
+        let is_sandboxed = self.settings().is_some_and(|settings| !sandbox::allows_connecting(settings.filters));
+        if is_sandboxed || can_open(entry) == Some(false) {
             let start = entry.as_ptr().addr() - value.addr();
             let end = libraries.len().min(start + entry.len() + 1);
             // SAFETY: both ranges lie inside the string and its NUL.
@@ -77,7 +78,5 @@ fn can_open(entry: &[u8]) -> Option<bool> {
         }
     }
     let path = CStr::from_bytes_until_nul(&path).ok()?;
-    // A process that has used up its descriptors gets some back when it execs.
-    let opened = openat(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
-    Some(matches!(opened, Ok(_) | Err(rustix::io::Errno::MFILE)))
+    Some(openat(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).is_ok())
 }

@@ -110,7 +110,7 @@ fn before_system_call(number: i64, arguments: *const Arguments, first: usize) {
         libc::SYS_execve => before_exec(arguments, first + 2),
         libc::SYS_execveat => before_exec(arguments, first + 3),
         libc::SYS_prctl | libc::SYS_seccomp => {
-            sandbox::note_call(number, argument(arguments, first), argument(arguments, first + 1));
+            sandbox::note_call(number, [0, 1, 2].map(|index| argument(arguments, first + index)));
             Link::current().filter(|_| sandbox::lacks_clock()).map(Link::close);
         }
         _ => {}

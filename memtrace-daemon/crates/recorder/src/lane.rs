@@ -52,7 +52,7 @@ impl Lane {
     /// Decides at random, with the chance that the probes would give a block of this size.
     #[inline(always)]
     pub fn chooses(self, size: u64) -> bool {
-        let scaled = u128::from(self.thread.random()) * u128::from(self.link.shared().sample_interval);
+        let scaled = u128::from(self.thread.random(self.link.shared().books)) * u128::from(self.link.shared().sample_interval);
         ((scaled >> 64) as u64) < size.max(1)
     }
 

@@ -10,10 +10,14 @@ static HAS_FILTER: AtomicBool = AtomicBool::new(false);
 static LACKS_CLOCK: AtomicBool = AtomicBool::new(false);
 
 /// Takes note of a system call that the program is about to make through libc.
-pub fn note_call(call: i64, first: u64, second: u64) {
+pub fn note_call(call: i64, [first, second, third]: [u64; 3]) {
+    const SET_MODE_STRICT: i32 = libc::SECCOMP_SET_MODE_STRICT as i32;
+    const SET_MODE_FILTER: i32 = libc::SECCOMP_SET_MODE_FILTER as i32;
+    // libseccomp finds out what the kernel can do with calls that are bound to fail.
     let (sets_filter, is_strict) = match (call, first as i32) {
-        (libc::SYS_prctl, libc::PR_SET_SECCOMP) => (true, second as u32 == libc::SECCOMP_MODE_STRICT),
-        (libc::SYS_seccomp, 0 | 1) => (true, first as u32 == libc::SECCOMP_SET_MODE_STRICT),
+        (libc::SYS_prctl, libc::PR_SET_SECCOMP) if second as u32 == libc::SECCOMP_MODE_STRICT => (true, true),
+        (libc::SYS_seccomp, SET_MODE_STRICT) if second as u32 == 0 => (true, true),
+        (libc::SYS_prctl, libc::PR_SET_SECCOMP) | (libc::SYS_seccomp, SET_MODE_FILTER) => (third != 0, false),
         (libc::SYS_prctl, libc::PR_SET_TSC) => (false, true),
         _ => return,
     };

@@ -144,15 +144,15 @@ impl Thread {
         Some(self.ring.get())
     }
 
-    /// A number that is evenly spread. This is the generator wyrand.
+    /// A number that is evenly spread. This is the generator wyrand. Forked children inherit its state, and differ in `salt`.
     #[inline(always)]
-    pub fn random(&self) -> u64 {
+    pub fn random(&self, salt: u64) -> u64 {
         let state = match self.random.get() {
             0 => crate::clock::now() ^ thread_pointer(),
             state => state.wrapping_add(0xa076_1d64_78bd_642f),
         };
         self.random.set(state);
-        let product = u128::from(state) * u128::from(state ^ 0xe703_7ed1_a0b4_28db);
+        let product = u128::from(state) * u128::from(state ^ 0xe703_7ed1_a0b4_28db ^ salt);
         (product >> 64) as u64 ^ product as u64
     }
 

@@ -3,7 +3,10 @@
 use std::{hash::Hash, num::NonZeroU64};
 
 use hashbrown::HashMap;
-use memtrace_common::hash::{SEED, mix};
+use memtrace_common::{
+    hash::{SEED, mix},
+    recorder,
+};
 
 use super::{Accounts, Amount, At, MergePlan, accounts::Charge, blocks::Blocks};
 
@@ -32,6 +35,9 @@ pub struct Books<S> {
     pub accounts: Accounts<S>,
     blocks: Blocks<Block>,
     threads: HashMap<u32, Thread>,
+    /// Some of the addresses that were last freed, each with whether a recorder saw that. A probed `operator delete` can
+    /// pass its block on to the recorder, which knows the thread by another id.
+    freed: [(u64, bool); 16],
     serial: u64,
     /// The mean bytes between samples, once there has been one.
     interval: Option<u64>,
@@ -43,6 +49,7 @@ impl<S> Default for Books<S> {
             accounts: Accounts::default(),
             blocks: Blocks::default(),
             threads: HashMap::new(),
+            freed: Default::default(),
             serial: 0,
             interval: None,
         }
@@ -164,7 +171,10 @@ impl<S: Clone + Eq + Hash> Books<S> {
     fn release(&mut self, at: At, address: u64, block: Option<Block>) {
         let thread = self.threads.entry(at.thread).or_default();
         let freed = NonZeroU64::new(address);
-        let is_repeat = std::mem::replace(&mut thread.freed, freed) == freed;
+        let by_recorder = recorder::is_ring(at.thread);
+        let by_any_thread = &mut self.freed[(address.wrapping_mul(SEED) >> 60) as usize];
+        let is_repeat = (std::mem::replace(&mut thread.freed, freed) == freed)
+            | (std::mem::replace(by_any_thread, (address, by_recorder)) == (address, !by_recorder));
         match block {
             Some(block) => {
                 // A sample never counts as temporary, since the allocations between two samples are not seen.

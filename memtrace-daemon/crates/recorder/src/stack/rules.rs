@@ -27,11 +27,11 @@ static OBJECTS: [AtomicU64; 64] = [const { AtomicU64::new(0) }; _];
 /// Part of every key. It changes when one of those is unloaded, since other code may take its addresses.
 static LAYOUT: AtomicU64 = AtomicU64::new(memtrace_common::hash::SEED);
 
-/// Room for every register that x86-64 code saves.
+/// Room for the registers that ordinary code saves. gimli copies rows on the stack, so more would take too much of that.
 pub struct Storage;
 
 impl UnwindContextStorage<usize> for Storage {
-    type Rules = [(Register, RegisterRule<usize>); 18];
+    type Rules = [(Register, RegisterRule<usize>); 8];
     type Stack = [UnwindTableRow<usize, Self>; 4];
 }
 
@@ -57,7 +57,7 @@ pub fn note_unload(block: u64) {
     }
 }
 
-/// `None` if a return probe has replaced the frame's address, which only the kernel can undo.
+/// `None` if a return probe has replaced the frame's address, which only the kernel can undo, or as for [`read`].
 #[inline(always)]
 pub fn find(layout: u64, pc: u64, context: &mut Context) -> Option<Rule> {
     let key = layout ^ pc;
@@ -87,7 +87,7 @@ fn learn(entry: &[AtomicU64; 2], key: u64, pc: u64, context: &mut Context) -> Op
     Some(bits)
 }
 
-/// `None` if the object has no index to its unwind information. The daemon can make one.
+/// `None` if it takes the daemon: the object has no index to its unwind information, or the rows are too large.
 fn read(object: &FoundObject, pc: u64, context: &mut Context) -> Option<Rule> {
     // Nothing says where either section ends. Like the C++ runtime, we trust their contents not to lead outside.
     // SAFETY: see above.
@@ -104,8 +104,8 @@ fn read(object: &FoundObject, pc: u64, context: &mut Context) -> Option<Rule> {
     if entry.is_signal_trampoline() {
         return Some(Rule::new(base::SIGNAL, 0));
     }
-    let row = entry.unwind_info_for_address(&section, &bases, context, pc).ok();
-    Some(row.and_then(|row| dwarf::rule(row, &section, pc)).unwrap_or(Rule::new(base::UNKNOWN, 0)))
+    let row = entry.unwind_info_for_address(&section, &bases, context, pc).ok()?;
+    Some(dwarf::rule(row, &section, pc).unwrap_or(Rule::new(base::UNKNOWN, 0)))
 }
 
 fn entry_point(object: &FoundObject) -> u64 {
