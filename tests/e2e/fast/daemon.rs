@@ -38,7 +38,8 @@ impl Target {
 
     fn obey(&mut self, orders: &str) {
         for order in orders.chars() {
-            writeln!(self.orders, "{order}").unwrap();
+            // In one write, since the target reads both bytes at once.
+            self.orders.write_all(format!("{order}\n").as_bytes()).unwrap();
             let answer = self.answers.next().map(Result::unwrap);
             assert_eq!(answer.as_deref(), Some("ok"), "the target has died at the order {order}");
         }
@@ -50,7 +51,11 @@ impl Target {
         self.obey("af");
         let report = daemon.snapshot();
         let counts: Vec<_> = report.processes.iter().map(|it| it.by("marked").live_count).collect();
-        assert_eq!((counts, report.gap_kinds()), (vec![100, 100], vec!["attached_late"]));
+        // It can't tell that the recorder's own daemon has gone.
+        assert_eq!(
+            (counts, report.gap_kinds()),
+            (vec![100, 100], vec!["allocator_not_probed", "attached_late"])
+        );
         report.processes.iter().for_each(|process| assert_source(process, "probes"));
     }
 }

@@ -14,6 +14,7 @@ mod parking;
 mod pressure;
 mod python;
 mod queries;
+mod recorder;
 mod stacks;
 mod torch;
 mod trees;
