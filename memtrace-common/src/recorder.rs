@@ -1,7 +1,7 @@
 //! What the recorder, which `--fast` preloads into a command, shares with the daemon and the eBPF programs.
 //!
 //! A process connects to the daemon's socket, sends a [`Request`], and gets three descriptors: its own [`Shared`] memory, and
-//! the [`Bulletin`] and the [`SampleCounters`], which every process reads and none can write.
+//! the [`Bulletin`] and the [`Counters`], which every process reads and none can write.
 
 use core::sync::atomic::AtomicU64;
 
@@ -50,11 +50,21 @@ impl Mark {
     pub const CHOSEN: u64 = 1;
 }
 
-/// An eBPF map with a byte for each counter: how many live samples have it. A block whose counter is 0 is no sample, so
-/// its free needs no trap.
-pub type SampleCounters = [AtomicU64; (1 << 22) / 8];
+/// An eBPF map. It starts with a byte for each [`sample_counter`], and ends with the [`trap_counter`]s.
+pub type Counters = [AtomicU64; SAMPLE_WORDS + TRAP_COUNTERS * LINE_WORDS];
 
-/// Which counter a block has. `books` is the id of its process's books.
+const SAMPLE_WORDS: usize = (1 << 22) / 8;
+const TRAP_COUNTERS: usize = 1024;
+const LINE_WORDS: usize = 8;
+
+/// The word that counts the records which the heap's probes have sent for a process with a recorder, among others.
+#[inline(always)]
+pub const fn trap_counter(books: u64) -> usize {
+    SAMPLE_WORDS + books as usize % TRAP_COUNTERS * LINE_WORDS
+}
+
+/// The byte that counts a block if it is a live sample, among others. If that is 0, its free needs no trap. `books` is the id
+/// of its process's books.
 #[inline(always)]
 pub const fn sample_counter(books: u64, address: u64) -> usize {
     ((address ^ books.rotate_right(16)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 42) as usize
@@ -168,11 +178,13 @@ pub struct Call {
 }
 
 /// What stands for the thread that has a ring.
+#[inline]
 pub const fn thread_of(ring: usize) -> u32 {
     1 << 31 | ring as u32
 }
 
 /// Whether a thread's id is from [`thread_of`].
+#[inline]
 pub const fn is_ring(thread: u32) -> bool {
     thread >> 31 != 0
 }

@@ -66,6 +66,7 @@ fn call_entered(context: ProbeContext) -> u32 {
     } else if let Some(result) = enter(thread, process, tid, registers, site) {
         outcome::finish(thread, process, tid, result);
     }
+    recorder::note_trap(process);
     thread.meter.stop(process);
     0
 }
@@ -92,6 +93,7 @@ fn call_returned(context: RetProbeContext) -> u32 {
         thread.stack.walk.registers = registers.caller(slot, registers.address());
         outcome::finish(thread, process, tid, registers.result());
     }
+    recorder::note_trap(process);
     thread.meter.stop(process);
     0
 }

@@ -1,13 +1,42 @@
 //! Sharing a process's heap with its recorder, so that each call is counted by one of the two.
 
-use aya_ebpf::{macros::raw_tracepoint, programs::RawTracePointContext};
-use memtrace_common::{calls::NESTING_DISTANCE, maps::Process, recorder::Mark};
+use aya_ebpf::{
+    bindings::BPF_F_MMAPABLE,
+    macros::{map, raw_tracepoint},
+    maps::Array,
+    programs::RawTracePointContext,
+};
+use memtrace_common::{
+    calls::NESTING_DISTANCE,
+    maps::Process,
+    recorder::{Counters, Mark, trap_counter},
+};
 
 use crate::{
     kernel::{current_task, field},
-    maps::followed,
+    maps::{add_to, followed},
     user::user_word,
 };
+
+/// [`Counters`], word by word.
+#[map]
+static FOR_RECORDERS: Array<u64> = Array::with_max_entries(size_of::<Counters>() as u32 / 8, BPF_F_MMAPABLE);
+
+#[inline(always)]
+pub fn add_to_counter(index: usize, more: u64) {
+    if let Some(word) = FOR_RECORDERS.get_ptr_mut(index as u32) {
+        // SAFETY: it points into the map.
+        add_to(unsafe { &mut *word }, more);
+    }
+}
+
+/// Tells the process's recorder that it must read the clock again. This comes after a probe has stamped its records.
+#[inline(always)]
+pub fn note_trap(process: &Process) {
+    if process.mark_offset != 0 {
+        add_to_counter(trap_counter(process.books), 1);
+    }
+}
 
 /// What the recorder has to do with a call that has reached a probe.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -2,27 +2,22 @@
 
 use aya_ebpf::{
     Global,
-    bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
     helpers::bpf_get_prandom_u32,
     macros::{map, raw_tracepoint},
-    maps::{Array, HashMap},
+    maps::HashMap,
     programs::RawTracePointContext,
 };
 use memtrace_common::{
     maps::{MAX_SAMPLES, Process, heap, sample_key},
-    recorder::{SampleCounters, sample_counter},
+    recorder::sample_counter,
 };
 
-use crate::maps::add_to;
+use crate::recorder;
 
 /// The live sampled blocks, by [`sample_key`]. When an image ends, the daemon removes those that it has not freed.
 #[map]
 static SAMPLES: HashMap<u64, u8> = HashMap::with_max_entries(MAX_SAMPLES, BPF_F_NO_PREALLOC);
-
-/// [`SampleCounters`], word by word.
-#[map]
-static SAMPLE_COUNTERS: Array<u64> =
-    Array::with_max_entries(size_of::<SampleCounters>() as u32 / 8, BPF_F_MMAPABLE);
 
 #[unsafe(no_mangle)]
 static SAMPLE_INTERVAL: Global<u64> = Global::new(0);
@@ -46,14 +41,11 @@ pub fn remember(process: &Process, address: u64) -> bool {
     true
 }
 
-/// Changes the block's counter in [`SAMPLE_COUNTERS`].
+/// Changes the block's counter, which recorders read.
 #[inline(always)]
 fn count(books: u64, address: u64, change: i64) {
     let counter = sample_counter(books, address);
-    if let Some(word) = SAMPLE_COUNTERS.get_ptr_mut(counter as u32 / 8) {
-        // SAFETY: it points into the map.
-        add_to(unsafe { &mut *word }, (change << (counter % 8 * 8)) as u64);
-    }
+    recorder::add_to_counter(counter / 8, (change << (counter % 8 * 8)) as u64);
 }
 
 /// Forgets a block of the heap, and says whether the daemon may know of it.

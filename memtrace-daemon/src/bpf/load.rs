@@ -69,8 +69,8 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
         if options.empty_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
     let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
     let log = EbpfLogger::init(&mut ebpf)?;
-    let Some(Map::Array(counters)) = ebpf.take_map("SAMPLE_COUNTERS") else {
-        return Err(anyhow!("no map SAMPLE_COUNTERS"));
+    let Some(Map::Array(counters)) = ebpf.take_map("FOR_RECORDERS") else {
+        return Err(anyhow!("no map FOR_RECORDERS"));
     };
     let (recorders, recorder_rings) = Recorders::new(Bulletin::new(counters)?);
     let maps = Maps::take(&mut ebpf, options, recorders)?;

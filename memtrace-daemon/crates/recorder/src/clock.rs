@@ -22,11 +22,22 @@ pub fn find() -> Option<()> {
 /// before its cause.
 #[inline(always)]
 pub fn now() -> u64 {
+    read(libc::CLOCK_MONOTONIC)
+}
+
+/// The same as of the kernel's last tick, which is much quicker.
+#[inline(always)]
+pub fn coarse() -> u64 {
+    read(libc::CLOCK_MONOTONIC_COARSE)
+}
+
+#[inline(always)]
+fn read(clock: libc::clockid_t) -> u64 {
     type Function = unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> i32;
     let mut time = MaybeUninit::uninit();
     // SAFETY: it is that function, which can't fail for this clock.
     let time = unsafe {
-        core::mem::transmute::<u64, Function>(CLOCK_GETTIME.load(Relaxed))(libc::CLOCK_MONOTONIC, time.as_mut_ptr());
+        core::mem::transmute::<u64, Function>(CLOCK_GETTIME.load(Relaxed))(clock, time.as_mut_ptr());
         time.assume_init()
     };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64

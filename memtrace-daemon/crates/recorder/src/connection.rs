@@ -12,7 +12,7 @@ use core::{
     time::Duration,
 };
 
-use memtrace_common::recorder::{Bulletin, RINGS, Request, SampleCounters, Shared, reply};
+use memtrace_common::recorder::{Bulletin, Counters, Padded, RINGS, Request, Shared, reply};
 use rustix::{
     fd::OwnedFd,
     io::{Errno, IoSliceMut, retry_on_intr},
@@ -56,6 +56,8 @@ struct Private<T> {
 /// What the threads need for their stacks.
 #[repr(C, align(128))]
 pub struct Tables<T> {
+    /// See `stamp`.
+    pub alone: Padded,
     /// A bit for each ring that a thread has.
     pub taken: [AtomicU64; RINGS / 64],
     /// A direct-mapped cache of the ids that the daemon has been sent.
@@ -75,7 +77,7 @@ struct Address {
 static UNMAPPED: Connection = unsafe { core::mem::zeroed() };
 static CURRENT: AtomicPtr<Connection> = AtomicPtr::new((&raw const UNMAPPED).cast_mut());
 static BULLETIN: AtomicPtr<Bulletin> = AtomicPtr::new(null_mut());
-static COUNTERS: AtomicPtr<SampleCounters> = AtomicPtr::new(null_mut());
+static COUNTERS: AtomicPtr<Counters> = AtomicPtr::new(null_mut());
 static WANTS_OBJECTS: AtomicBool = AtomicBool::new(false);
 static mut ADDRESS: Option<Address> = None;
 
@@ -113,7 +115,7 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn sample_counters(self) -> Option<&'static SampleCounters> {
+    pub fn counters(self) -> Option<&'static Counters> {
         // SAFETY: they stay mapped.
         unsafe { COUNTERS.load(Relaxed).as_ref() }
     }

@@ -12,11 +12,11 @@ use memtrace_common::{
 };
 
 use crate::{
-    clock,
     connection::Link,
     python,
     ring::{Ring, definition_words, first_word},
-    stack::{self, fold},
+    stack,
+    stamp::Stamper,
     thread::Thread,
     x86_64::Caller,
 };
@@ -29,6 +29,7 @@ const OUTCOME_WORDS: u64 = 4;
 pub struct Recorder {
     link: Link,
     ring: Ring,
+    stamper: Stamper,
     native: stack::Walker,
     python: python::Walker,
 }
@@ -71,6 +72,7 @@ impl Recorder {
         unsafe {
             (&raw mut (*place).link).write(link);
             (&raw mut (*place).ring).write(Ring::new(link, index));
+            (&raw mut (*place).stamper).write(Stamper::new(link, &link.tables::<Self>().alone.0, index));
             stack::Walker::set_up(&raw mut (*place).native, thread.stack());
             Some(&mut *place)
         }
@@ -89,8 +91,7 @@ impl Recorder {
     /// `None` if the call has to be left to the probes.
     #[inline(never)]
     pub fn take_stack(&mut self, caller: Caller, known_state: u32) -> Option<StackId> {
-        let native = self.native.walk(caller.registers())?;
-        let mut hash = fold(native, self.native.end().into());
+        let mut hash = self.native.identify(caller.registers())?;
         if known_state & state::PYTHON == 0 {
             self.python.clear();
         } else {
@@ -103,7 +104,7 @@ impl Recorder {
     /// Records that a block is about to be released. [`Self::has_room`] must have said yes.
     #[inline(always)]
     pub fn release(&mut self, kind: u64, block: u64) {
-        self.ring.put([first_word(kind, clock::now()), block]);
+        self.ring.put([first_word(kind, self.stamper.next()), block]);
         self.ring.commit();
     }
 
@@ -117,7 +118,7 @@ impl Recorder {
             }
             slot.store(tag, Release);
         }
-        self.ring.put([first_word(kind, clock::now()), block, size, stack.0]);
+        self.ring.put([first_word(kind, self.stamper.next()), block, size, stack.0]);
         self.ring.commit();
     }
 
@@ -133,10 +134,12 @@ impl Recorder {
     #[cold]
     #[inline(never)]
     fn define(&mut self, stack: StackId) -> Option<()> {
+        self.native.find_frames()?;
         for (index, frame) in self.python.frames().iter().enumerate() {
             let (slot, tag) = self.sent_slot(frame.code);
             if slot.load(Acquire) != tag {
-                self.python.send_code(&mut self.ring, &self.link.shared().interpreter, index)?;
+                let time = self.stamper.exact();
+                self.python.send_code(&mut self.ring, time, &self.link.shared().interpreter, index)?;
                 slot.store(tag, Release);
             }
         }
@@ -149,7 +152,7 @@ impl Recorder {
 
         // The daemon fills in the rest of each header.
         let header = |kind| Header { kind, ..Header::zeroed() };
-        let time = clock::now();
+        let time = self.stamper.exact();
         if !python.is_empty() {
             self.ring.put_definition(time, python_len);
             self.ring.put_bytes(bytemuck::bytes_of(&header(kind::PYTHON_STACK)));

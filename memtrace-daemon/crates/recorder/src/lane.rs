@@ -63,6 +63,6 @@ impl Lane {
             return false;
         }
         let counter = sample_counter(self.link.shared().books, block);
-        self.link.sample_counters().is_none_or(|all| (all[counter / 8].load(Relaxed) >> (counter % 8 * 8)) as u8 != 0)
+        self.link.counters().is_none_or(|all| (all[counter / 8].load(Relaxed) >> (counter % 8 * 8)) as u8 != 0)
     }
 }

@@ -33,6 +33,7 @@ when_preloaded! {
     mod ring;
     mod sandbox;
     mod stack;
+    mod stamp;
     mod thread;
     mod x86_64;
 

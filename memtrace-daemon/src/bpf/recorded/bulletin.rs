@@ -22,12 +22,12 @@ pub struct Bulletin {
     file: File,
     /// It stays mapped, since the kernel writes to it when the daemon ends.
     contents: &'static recorder::Bulletin,
-    sample_counters: MapData,
+    counters: MapData,
 }
 
 impl Bulletin {
-    pub fn new(sample_counters: MapData) -> io::Result<Self> {
-        command::freeze(sample_counters.fd().as_fd())?;
+    pub fn new(counters: MapData) -> io::Result<Self> {
+        command::freeze(counters.fd().as_fd())?;
         let file =
             File::from(memfd_create("memtrace-bulletin", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         file.set_len(size_of::<recorder::Bulletin>() as u64)?;
@@ -37,7 +37,7 @@ impl Bulletin {
             SealFlags::FUTURE_WRITE | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
         )?;
         // SAFETY: it is that long, and all its fields are atomic.
-        Ok(Self { file, contents: unsafe { &*mapping.as_ptr().cast() }, sample_counters })
+        Ok(Self { file, contents: unsafe { &*mapping.as_ptr().cast() }, counters })
     }
 
     /// Those of itself and of the counters. A user who can load an eBPF program could write the counters with that, and
@@ -45,9 +45,7 @@ impl Bulletin {
     pub fn descriptors(&self, is_root: bool) -> impl Iterator<Item = BorrowedFd<'_>> {
         let cannot_load =
             || fs::read("/proc/sys/kernel/unprivileged_bpf_disabled").is_ok_and(|value| value != b"0\n");
-        [self.file.as_fd()]
-            .into_iter()
-            .chain((is_root || cannot_load()).then(|| self.sample_counters.fd().as_fd()))
+        [self.file.as_fd()].into_iter().chain((is_root || cannot_load()).then(|| self.counters.fd().as_fd()))
     }
 
     /// Has the kernel tell the recorders when the running thread ends, however it does.

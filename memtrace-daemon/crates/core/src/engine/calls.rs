@@ -81,10 +81,17 @@ fn heap_outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Bloc
     image.memory.space.note_block(address, block.size, reach);
 }
 
+/// How many calls ahead a block's place in the table is fetched.
+const PREFETCH_DISTANCE: usize = 8;
+
 /// Books the calls that an image's recorder has seen.
 pub fn recorded(image: &mut Image, stacks: &mut StackStore, calls: &[recorder::Call]) {
     let heap = &mut image.memory.heap;
-    for call in calls {
+    let mut rest = calls;
+    while let [call, after @ ..] = rest {
+        rest = after;
+        // The next round may take two calls.
+        rest.iter().skip(PREFETCH_DISTANCE).take(2).for_each(|later| heap.prefetch(later.address));
         let at = At { time: call.time, thread: call.thread };
         match u64::from(call.kind) {
             entry::FREE => heap.free(at, call.address),
@@ -104,10 +111,20 @@ pub fn recorded(image: &mut Image, stacks: &mut StackStore, calls: &[recorder::C
                 }
                 if call.address == 0 {
                     heap.fail(stack);
-                } else {
-                    heap.allocate(at, stack, call.address, call.size);
-                    image.memory.space.note_block(call.address, call.size, BLOCK_REACH);
+                    continue;
                 }
+                let is_its_free = |next: &recorder::Call| {
+                    (u64::from(next.kind), next.address, next.thread)
+                        == (entry::FREE, call.address, call.thread)
+                };
+                match rest {
+                    [next, after @ ..] if is_its_free(next) => {
+                        heap.allocate_and_free(at, stack, call.size, next.time, call.address);
+                        rest = after;
+                    }
+                    _ => heap.allocate(at, stack, call.address, call.size),
+                }
+                image.memory.space.note_block(call.address, call.size, BLOCK_REACH);
             }
         }
     }

@@ -64,6 +64,15 @@ impl<V: Copy + Default> Part<V> {
     }
 }
 
+#[inline]
+fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: any address will do, and every such processor has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0)
+    };
+}
+
 /// Frees a table, and its pages too. glibc would keep them, in holes that are too small for the next table.
 fn give_back<T: Copy>(mut table: Vec<T>) {
     let Range { start, end } = table.as_mut_ptr_range();
@@ -132,6 +141,19 @@ impl<V: Copy + Default> Blocks<V> {
             part.resize(self.seed);
         }
         Some(value)
+    }
+
+    /// Starts to fetch what a change at this address will need.
+    #[inline]
+    pub fn prefetch(&self, address: u64) {
+        // A table that has not been split is in the cache.
+        if self.parts.len() > 1 {
+            let hash = mix(self.seed, address);
+            let part = &self.parts[self.part_of(hash)];
+            let home = part.slots.as_ptr().wrapping_add(part.home(hash));
+            // Most searches and removals go on into the next cache line.
+            [0, 64].into_iter().for_each(|bytes| prefetch(home.wrapping_byte_add(bytes)));
+        }
     }
 
     pub fn contains(&self, address: u64) -> bool {

@@ -84,6 +84,23 @@ impl<S: Clone + Eq + Hash> Books<S> {
         thread.freed = None;
     }
 
+    /// For a block that its thread frees at once, at `freed`. It never enters the table.
+    #[inline]
+    pub fn allocate_and_free(&mut self, at: At, stack: &S, size: u64, freed: u64, address: u64) {
+        let amount = Amount { bytes: size.min(SAMPLED - 1), count: 1 };
+        let charge = self.accounts.add(at.time, stack, None, amount);
+        self.accounts.subtract(freed, charge, amount, true);
+        let thread = self.threads.entry(at.thread).or_default();
+        thread.recent = [Default::default(), thread.recent[0]];
+        thread.freed = NonZeroU64::new(address);
+    }
+
+    /// Says that a block at this address is soon to be allocated or freed.
+    #[inline]
+    pub fn prefetch(&self, address: u64) {
+        self.blocks.prefetch(address);
+    }
+
     /// What a block stands for.
     #[inline]
     fn amount(&self, address: u64, bits: u64) -> Amount {

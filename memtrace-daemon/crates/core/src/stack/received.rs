@@ -31,6 +31,7 @@ pub struct ImageStacks {
 }
 
 impl ImageStacks {
+    #[inline]
     pub fn get(&self, tid: u32, id: u64) -> Option<&StackRef> {
         if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(id) }
     }

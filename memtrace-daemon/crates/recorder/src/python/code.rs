@@ -7,7 +7,6 @@ use memtrace_common::{
 };
 
 use crate::{
-    clock,
     ring::{Ring, definition_words},
     stack::fold,
 };
@@ -116,7 +115,7 @@ pub fn identify(layout: &Interpreter, code: &Code, walk: u64, long_tables: &mut 
 }
 
 /// Sends the parts of the code object with this id. `None` if there is no room.
-pub fn send(ring: &mut Ring, layout: &Interpreter, id: u64, parts: [u64; 3], first_line: u32) -> Option<()> {
+pub fn send(ring: &mut Ring, time: u64, layout: &Interpreter, id: u64, parts: [u64; 3], first_line: u32) -> Option<()> {
     for (which, address) in (0..).zip(parts) {
         let (bytes, width) = contents(layout, which, address)?;
         for offset in (0..bytes.len().max(1)).step_by(PIECE_LEN) {
@@ -126,7 +125,7 @@ pub fn send(ring: &mut Ring, layout: &Interpreter, id: u64, parts: [u64; 3], fir
             let flags = if end == bytes.len() { flag::LAST_PIECE } else { 0 };
             let header = Header { time: 0, image: 0, tid: 0, kind: kind::CODE_PIECE, flags };
             let piece = CodePiece { header, code: id, address, part: which, offset: offset as u32, width, first_line };
-            ring.put_definition(clock::now(), len);
+            ring.put_definition(time, len);
             ring.put_bytes(bytemuck::bytes_of(&piece));
             ring.put_bytes(bytes.get(offset..end)?);
             ring.commit();

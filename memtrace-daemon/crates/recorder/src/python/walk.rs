@@ -86,8 +86,8 @@ impl Walker {
     }
 
     /// Sends the code of one of [`Self::frames`]. `None` if there is no room.
-    pub fn send_code(&self, ring: &mut Ring, layout: &Interpreter, index: usize) -> Option<()> {
+    pub fn send_code(&self, ring: &mut Ring, time: u64, layout: &Interpreter, index: usize) -> Option<()> {
         let (parts, first_line) = *self.codes.get(index)?;
-        code::send(ring, layout, self.frames.get(index)?.code, parts, first_line)
+        code::send(ring, time, layout, self.frames.get(index)?.code, parts, first_line)
     }
 }

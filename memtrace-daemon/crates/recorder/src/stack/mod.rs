@@ -1,5 +1,6 @@
 //! Taking the running thread's native stack.
 
+mod recent;
 mod rules;
 mod walk;
 

@@ -12,13 +12,14 @@ use memtrace_common::{
 
 use super::{
     fold,
+    recent::Recent,
     rules::{self, Context},
 };
 
 /// A stack is only remembered whole, so this is more than the frames that the daemon is sent.
 const MAX_DEPTH: usize = 1024;
 
-/// Never what its [`Check`] expects.
+/// Never what its [`Check`] expects, which is also too large for [`Recent`].
 static NEVER: u64 = 0;
 
 /// A word of the stack, and what it held.
@@ -57,7 +58,10 @@ pub struct Walker {
     end: u32,
     /// Whether any frame was passed by its frame pointer.
     guessed: bool,
+    /// Where the last stack starts, if it was recognized and not walked.
+    unwalked: Option<Registers>,
     context: Context,
+    recent: Recent,
     /// Outermost first.
     frames: [Frame; MAX_DEPTH],
     checks: [Check; 2 * MAX_DEPTH],
@@ -86,15 +90,40 @@ impl Walker {
             (&raw mut (*place).context).write(Context::new_in());
             (*place).stack = stack;
             (*place).depth = 0;
+            (&raw mut (*place).unwalked).write(None);
+            (*place).recent.clear();
         }
     }
 
     /// Returns a hash of the stack. `None` if only the kernel can walk it safely: it is a coroutine's, an alternate signal
     /// stack, or leads to one.
     #[inline(always)]
-    pub fn walk(&mut self, mut registers: Registers) -> Option<u64> {
-        self.stack.contains(&registers.sp).then_some(())?;
+    pub fn identify(&mut self, registers: Registers) -> Option<u64> {
         let layout = rules::layout();
+        let known = self.recent.find(layout, &registers);
+        self.unwalked = known.map(|_| registers);
+        known.or_else(|| self.walk_and_keep(layout, registers))
+    }
+
+    #[inline(never)]
+    fn walk_and_keep(&mut self, layout: u64, registers: Registers) -> Option<u64> {
+        let innermost = self.walk(layout, registers)?;
+        let id = fold(innermost.id, self.end().into());
+        let checks = self.checks.get(..innermost.checks as usize)?;
+        let words = checks.iter().rev().map(|&Check(address, word)| (address as u64, word));
+        self.recent.add(layout, &registers, (id, innermost.needs_bp), words);
+        Some(id)
+    }
+
+    /// Must come between [`Self::identify`] and the methods that describe its stack, in the same call of the allocator.
+    pub fn find_frames(&mut self) -> Option<()> {
+        self.unwalked.take().map_or(Some(()), |registers| self.walk(rules::layout(), registers).map(drop))
+    }
+
+    /// Returns the innermost frame.
+    #[inline(always)]
+    fn walk(&mut self, layout: u64, mut registers: Registers) -> Option<Frame> {
+        self.stack.contains(&registers.sp).then_some(())?;
         let mut kept = if layout == self.layout { self.intact_frames() } else { 0 };
         // A function can have saved registers in the red zone when a signal interrupts it, but never below our caller.
         let mut memory = Readable(registers.sp..self.stack.end - 7);
@@ -128,7 +157,7 @@ impl Walker {
         self.end = end;
         self.guessed = registers.guesses != 0;
         self.remember(kept, count);
-        Some(self.frames[(self.depth - 1) % MAX_DEPTH].id)
+        Some(self.frames[(self.depth - 1) % MAX_DEPTH])
     }
 
     /// How many of the last walk's outer frames still have the same callers.
@@ -163,7 +192,7 @@ impl Walker {
                     }
                 }
                 // It depends on more than that, so it and its callees are walked each time.
-                _ => add(&raw const NEVER as u64, 1),
+                _ => add(&raw const NEVER as u64, u64::MAX),
             }
             let needs_bp = rule.base == base::BP || (caller.needs_bp && rule.bp_slot == 0);
             caller = Frame { pc, sp, bp, id: fold(caller.id, pc), checks, needs_bp };

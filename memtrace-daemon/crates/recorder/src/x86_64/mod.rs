@@ -146,6 +146,15 @@ pub fn thread_pointer() -> u64 {
     pointer
 }
 
+/// Loads a word, and keeps the processor from doing so before it has `earlier`.
+#[inline(always)]
+pub fn load_after(earlier: u64, word: &core::sync::atomic::AtomicU64) -> u64 {
+    let mut value = earlier;
+    // SAFETY: it adds 0 to the word's address.
+    unsafe { asm!("and {0}, 0", "mov {0}, [{1} + {0}]", inout(reg) value, in(reg) word.as_ptr(), options(nostack, readonly)) };
+    value
+}
+
 pub fn abort() -> ! {
     // SAFETY: it raises SIGILL.
     unsafe { asm!("ud2", options(noreturn)) }
