@@ -1,6 +1,6 @@
 //! `--python-objects` puts Python's small objects in the heap, each under its own line.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use super::{assert_near, assert_source};
 use crate::support::{Report, Sandbox, pythons, repository, stdout};
@@ -62,6 +62,49 @@ fn an_object_from_a_free_list_is_charged_to_its_present_owner() {
         let (report, kept) = trace(&sandbox, &[], &python, "dicts");
         let wrongly_charged = report.processes[0].heap().under("search").live_bytes;
         assert!(wrongly_charged < kept / 20, "{python}: search has {wrongly_charged} of {kept} bytes");
+    }
+}
+
+#[test]
+fn no_kind_of_object_is_charged_to_the_function_that_has_just_dropped_one() {
+    let sandbox = need!(Sandbox::new());
+    let script = repository().join("tests/programs/free_lists.py");
+    for python in pythons() {
+        for place in ["main", "thread", "tracemalloc"] {
+            let command = [&python, script.to_str().unwrap(), place];
+            let printed = stdout(&mut sandbox.traced(&["--python-objects"], &command));
+            let report = sandbox.report();
+            let heap = report.processes[0].heap();
+            assert_eq!(printed.lines().count(), 7, "{python}: {printed}");
+            for (kind, kept) in printed.lines().map(|line| line.split_once(' ').unwrap()) {
+                // Keys that a dict has outgrown stay on their list while another allocator is in front.
+                if (place, kind) == ("tracemalloc", "grown") {
+                    continue;
+                }
+                let kept: u64 = kept.parse().unwrap();
+                let keeper = heap.under(&format!("keep_{kind}")).live_bytes;
+                assert!(keeper > kept / 100 * 97, "{python}, {place}, {kind}: {keeper} of {kept} bytes");
+                // In blocks, because tracemalloc's own table can grow in any function.
+                let dropper = heap.under(&format!("drop_{kind}")).live_count;
+                assert!(dropper < 100, "{python}, {place}, {kind}: {dropper} blocks");
+            }
+        }
+    }
+}
+
+#[test]
+fn objects_end_as_they_do_untraced() {
+    let sandbox = need!(Sandbox::new());
+    let script = repository().join("tests/programs/dying_objects.py");
+    for python in pythons() {
+        // The development mode checks that each block goes back to the allocator that it has come from.
+        for options in [&[][..], &["-Xdev"]] {
+            let command = [&[&*python], options, &[script.to_str().unwrap()]].concat();
+            let untraced = stdout(Command::new(&python).args(&command[1..]));
+            assert!(untraced.ends_with("1792\nfinalized True\n"), "{python}: {untraced}");
+            let traced = stdout(&mut sandbox.traced(&["--python-objects", "--heap=sampled"], &command));
+            assert_eq!(traced, untraced, "{python}");
+        }
     }
 }
 

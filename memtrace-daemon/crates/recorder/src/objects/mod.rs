@@ -2,6 +2,8 @@
 //!
 //! It passes large requests on to malloc, and those are counted there. Their frees are recorded twice, which the books ignore.
 
+mod free_lists;
+
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use memtrace_common::recorder::{Mark, entry};
@@ -17,6 +19,7 @@ use crate::{
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
 const DOMAINS: [u32; 2] = [1, 2];
+const OBJECTS: usize = 1;
 
 /// Python's debug hooks put less than this before a block that they have got from malloc.
 const MAX_HEADER: u64 = 64;
@@ -69,13 +72,16 @@ pub fn hook(api: Api) -> bool {
 }
 
 macro_rules! hooks {
-    ($module:ident, $domain:literal) => {
+    ($module:ident, $domain:expr) => {
         mod $module {
             use super::*;
 
             pub const HOOKS: [unsafe extern "C" fn(); 4] = [malloc, calloc, realloc, free];
 
             with_caller! { fn malloc(caller, context, size, _) {
+                if $domain == OBJECTS {
+                    free_lists::before_request(size);
+                }
                 allocate(caller, size, || call($domain, MALLOC, [context, size, 0]))
             } }
             with_caller! { fn calloc(caller, context, count, size) {
@@ -93,7 +99,7 @@ macro_rules! hooks {
 }
 
 hooks!(for_memory, 0);
-hooks!(for_objects, 1);
+hooks!(for_objects, OBJECTS);
 
 #[inline(always)]
 fn call(domain: usize, function: usize, [context, first, second]: [u64; 3]) -> u64 {
