@@ -1,7 +1,7 @@
 //! memtrace's eBPF programs. The daemon's build script compiles this crate and embeds the result; for any
 //! other target it is empty.
 //!
-//! The programs are in `allocator` (uprobes), and in `lifecycle`, `syscalls` and `faults` (tracepoints). They take
+//! The programs are in `allocator` (uprobes), and in `lifecycle`, `syscall_hooks` and `faults`. They take
 //! stacks with `walk` and `python`, keep their scratch space in `thread`, and send records through `ring`.
 //! `memtrace_common` defines those records, and the words image, books and space.
 //!
@@ -33,6 +33,7 @@ mod ring;
 mod rules;
 mod samples;
 mod sent;
+mod syscall_hooks;
 mod syscalls;
 mod tasks;
 mod thread;

@@ -1,14 +1,6 @@
-//! Probes on the system calls that map and unmap memory.
-//!
-//! They sit on the tracepoints that every system call passes. fentry would spare other calls that cost, but not
-//! every kernel permits it; and the tracepoints of single calls are skipped while a CPU is in the bpf call.
+//! Probes on the system calls that map and unmap memory. `syscall_hooks` has the programs that run them.
 
-use aya_ebpf::{
-    bindings::BPF_ANY,
-    macros::{map, raw_tracepoint},
-    maps::HashMap,
-    programs::RawTracePointContext,
-};
+use aya_ebpf::{bindings::BPF_ANY, macros::map, maps::HashMap};
 use memtrace_common::{
     PAGE_SIZE,
     hash::mix,
@@ -25,8 +17,7 @@ use crate::{
         MAP_LOCKED, MAP_POPULATE, MAP_SHARED, MREMAP_DONTUNMAP, PROT_WRITE,
     },
     paging::{self, PageChange, VM_MAYSHARE, backing_of},
-    preemption::{Program, first_program},
-    ring::deliver_wake,
+    preemption::Program,
     x86_64::{Syscall, syscall},
 };
 
@@ -49,17 +40,8 @@ fn releases(number: u64) -> bool {
     matches!(number, syscall::MUNMAP | syscall::MREMAP | syscall::BRK | syscall::MADVISE | syscall::SHMDT)
 }
 
-first_program!(syscall_entered_first, |_| {
-    on_syscall_entry(Syscall::current_number(), Program::First);
-});
-
-#[raw_tracepoint(tracepoint = "sys_enter")]
-fn syscall_entered(context: RawTracePointContext) -> u32 {
-    on_syscall_entry(context.arg(1), Program::Spare)
-}
-
 #[inline(always)]
-fn on_syscall_entry(number: u64, program: Program) -> u32 {
+pub fn on_syscall_entry(number: u64, program: Program) -> u32 {
     if !releases(number) && number != syscall::EXIT_GROUP {
         return 0;
     }
@@ -88,18 +70,8 @@ fn on_syscall_entry(number: u64, program: Program) -> u32 {
     0
 }
 
-first_program!(syscall_returned_first, |_| {
-    on_syscall_return(Program::First);
-    deliver_wake();
-});
-
-#[raw_tracepoint(tracepoint = "sys_exit")]
-fn syscall_returned(_: RawTracePointContext) -> u32 {
-    on_syscall_return(Program::Spare)
-}
-
 #[inline(always)]
-fn on_syscall_return(program: Program) -> u32 {
+pub fn on_syscall_return(program: Program, result: impl FnOnce(Syscall) -> u64) -> u32 {
     program.count_event(Tracepoint::SystemCallEnd, 0);
     let number = Syscall::current_number();
     if !releases(number)
@@ -108,7 +80,7 @@ fn on_syscall_return(program: Program) -> u32 {
         return 0;
     }
     let call = Syscall::current();
-    let result = call.result();
+    let result = result(call);
     if !program.handles(|| mix(mix(number, result), call.argument(0))) {
         return 0;
     }

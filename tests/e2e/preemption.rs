@@ -65,7 +65,7 @@ fn no_uprobe_program_has_a_private_stack() {
 }
 
 mod guest {
-    use crate::support::{Process, Report, Sandbox, succeed};
+    use crate::support::{Process, Report, Sandbox, stdout, succeed};
 
     const ROUNDS: u64 = 4000;
 
@@ -75,6 +75,19 @@ mod guest {
         (1..)
             .zip(&report.processes[1..])
             .map(|(number, process)| (number, format!("worker_{number}"), process))
+    }
+
+    #[test]
+    #[ignore = "needs a guest: cargo xtask vm"]
+    fn system_calls_are_traced_with_fentry_unless_it_could_be_preempted() {
+        let sandbox = need!(Sandbox::in_guest());
+        let options = procfs::cmdline().unwrap();
+        let is_preemptive = options.iter().any(|it| matches!(it.trim_end(), "preempt=full" | "preempt=lazy"));
+        let found = stdout(&mut sandbox.ctl(&["doctor"]));
+        assert!(
+            found.contains(if is_preemptive { "tracepoints of all calls" } else { "with fentry" }),
+            "{found}"
+        );
     }
 
     #[test]

@@ -1,6 +1,10 @@
 //! Loading the eBPF programs into the kernel.
 
-use std::{os::fd::OwnedFd, thread};
+use std::{
+    os::fd::OwnedFd,
+    sync::{Mutex, PoisonError},
+    thread,
+};
 
 use anyhow::{Context, anyhow};
 use aya::{
@@ -16,8 +20,10 @@ use super::{
     programs::descriptor,
     recorded::{Bulletin, RecorderRings, Recorders},
     ring,
+    syscalls::Hooks,
     tracepoints::{self, Attached},
 };
+use crate::linux::memory;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("MEMTRACE_EBPF_OBJECT"));
 
@@ -27,10 +33,29 @@ pub struct ProbePrograms {
     pub exit: OwnedFd,
 }
 
+/// Dropping this detaches the probes on fork, exec, exit and mmap.
+pub struct Attachments {
+    _ebpf: Ebpf,
+    _hooks: Hooks,
+    links: Mutex<Vec<OwnedFd>>,
+}
+
+impl Attachments {
+    /// Detaches the programs of perf events while `work` runs. Each waits for the kernel as it goes, so they go together.
+    pub fn close_during(&self, work: impl FnOnce()) {
+        let links = std::mem::take(&mut *self.links.lock().unwrap_or_else(PoisonError::into_inner));
+        thread::scope(|scope| {
+            for link in links {
+                let _ = thread::Builder::new().spawn_scoped(scope, || drop(link));
+            }
+            work();
+        });
+    }
+}
+
 /// Everything that was loaded.
 pub struct Kernel {
-    /// Dropping this detaches the probes on fork, exec, exit and mmap.
-    pub attached: (Ebpf, Vec<OwnedFd>),
+    pub attached: Attachments,
     pub maps: Maps,
     pub programs: ProbePrograms,
     pub rings: Vec<Ring>,
@@ -43,10 +68,18 @@ pub struct Kernel {
     pub log: EbpfLogger<&'static dyn log::Log>,
 }
 
-/// Loads the programs, and attaches none.
-pub(super) fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>)> {
-    let offsets = Plain(btf::kernel_offsets()?);
-    let mut ebpf = EbpfLoader::new()
+/// Loads the programs, and has none of them run yet.
+pub(super) fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>, Hooks)> {
+    // Each of these three reads the kernel's types, which takes some tens of milliseconds.
+    let (offsets, types, mut loader) = thread::scope(|scope| {
+        let find_offsets = || btf::kernel_offsets().inspect(|_| memory::trim_own_arena());
+        let offsets = thread::Builder::new().spawn_scoped(scope, find_offsets)?;
+        let types = Hooks::read_types(options);
+        let loader = EbpfLoader::new();
+        let offsets = offsets.join().map_err(|_| anyhow!("reading the kernel's types has panicked"))??;
+        anyhow::Ok((Plain(offsets), types, loader))
+    })?;
+    let mut ebpf = loader
         .btf(None)
         .override_global("OFFSETS", &offsets, true)
         .override_global("RING_SIZE", &u64::from(options.ring_size), true)
@@ -57,14 +90,15 @@ pub(super) fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>)> {
         .load(OBJECT)?;
     let rings = ring::create(&mut ebpf, options.ring_size)
         .context("can't make the rings; try a smaller --ring-size")?;
-    verify(&mut ebpf, options.spares)?;
-    Ok((ebpf, rings))
+    let hooks = Hooks::choose(&mut ebpf, types, options);
+    verify(&mut ebpf, options.spares, &hooks)?;
+    Ok((ebpf, rings, hooks))
 }
 
 /// Loads the programs, and attaches all but those of uprobes.
 pub fn load(options: &Options) -> anyhow::Result<Kernel> {
-    let (mut ebpf, rings) = prepare(options)?;
-    let Attached { counted, links, no_faults } = Attached::all(&mut ebpf, options)?;
+    let (mut ebpf, rings, mut hooks) = prepare(options)?;
+    let Attached { counted, links, no_faults } = Attached::all(&mut ebpf, options, &mut hooks)?;
     let [entry, exit] =
         if options.empty_probes { ["do_nothing"; 2] } else { ["call_entered", "call_returned"] };
     let programs = ProbePrograms { entry: descriptor(&mut ebpf, entry)?, exit: descriptor(&mut ebpf, exit)? };
@@ -83,7 +117,7 @@ pub fn load(options: &Options) -> anyhow::Result<Kernel> {
         rings,
         recorder_rings,
         log,
-        attached: (ebpf, links),
+        attached: Attachments { _ebpf: ebpf, _hooks: hooks, links: links.into() },
     })
 }
 
@@ -107,19 +141,24 @@ fn refusal(name: &str, error: &ProgramError) -> anyhow::Error {
 }
 
 /// The verifier takes most of the daemon's start, so it gets all the programs at once.
-fn verify(ebpf: &mut Ebpf, spares: bool) -> anyhow::Result<()> {
+fn verify(ebpf: &mut Ebpf, spares: bool, hooks: &Hooks) -> anyhow::Result<()> {
     let load = |name: &str, program: &mut Program| {
         let loaded = match program {
             Program::RawTracePoint(program) => program.load(),
             Program::TracePoint(program) => program.load(),
             Program::UProbe(program) => program.load(),
-            _ => Ok(()),
+            _ => match hooks {
+                Hooks::Functions(functions) => functions.load(name, program),
+                _ => Ok(()),
+            },
         };
         loaded.map_err(|error| refusal(name, &error))
     };
     thread::scope(|scope| {
         let spawn = |(name, program)| thread::Builder::new().spawn_scoped(scope, move || load(name, program));
-        let needed = ebpf.programs_mut().filter(|(name, _)| spares || !name.ends_with(tracepoints::FIRST));
+        let is_needed =
+            |name: &str| hooks.needs(name, spares).unwrap_or(spares || !name.ends_with(tracepoints::FIRST));
+        let needed = ebpf.programs_mut().filter(|(name, _)| is_needed(name));
         let loading: Vec<_> = needed.map(spawn).collect();
         loading
             .into_iter()

@@ -3,6 +3,7 @@
 mod btf;
 mod command;
 mod drain;
+mod functions;
 mod load;
 mod maps;
 mod merge;
@@ -14,12 +15,13 @@ mod recorded;
 mod ring;
 mod skips;
 pub mod support;
+mod syscalls;
 mod tracefs;
 mod tracepoints;
 
 pub use self::{
     drain::{Delivery, Drain},
-    load::{Kernel, ProbePrograms, load},
+    load::{Attachments, Kernel, ProbePrograms, load},
     maps::{Maps, Refusal},
     merge::{Batch, Merge},
     options::{Options, default_ring_size},

@@ -15,6 +15,10 @@ pub struct Options {
     pub tasks: bool,
     /// Each process that is not followed is announced when it changes its program or its cgroup.
     pub candidates: bool,
+    /// The kernel may preempt its own code.
+    pub preemption: bool,
+    /// The kernel counts the runs that it skips of programs on perf events.
+    pub counts_skips: bool,
     /// Each tracepoint that can be preempted gets two programs, since the kernel may skip one.
     pub spares: bool,
 }

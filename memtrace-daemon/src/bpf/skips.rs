@@ -47,13 +47,15 @@ impl Count {
 pub(super) struct Programs {
     pub tracepoint: Tracepoint,
     pub first: Option<OwnedFd>,
-    pub last: OwnedFd,
+    /// There are several if each has some of the events.
+    pub last: Vec<OwnedFd>,
 }
 
 impl Programs {
     fn tally(&self, maps: &Maps, before: Tally) -> Option<Tally> {
         let first_skipped = self.first.as_ref().map(command::skipped_runs).transpose().ok()?;
-        let last_skipped = command::skipped_runs(&self.last).ok()?;
+        let last_skipped =
+            self.last.iter().map(|program| command::skipped_runs(program).ok()).sum::<Option<_>>()?;
         // Reading a map is what makes the kernel skip the first, so it is only done if there is something to explain.
         let is_explained = first_skipped.is_none_or(|skipped| skipped == before.seen_by_spare);
         let seen_by_spare =

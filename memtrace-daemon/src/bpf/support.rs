@@ -42,12 +42,35 @@ pub fn return_probes_can_kill() -> bool {
     has_seccomp_fault(parse_version(&release()))
 }
 
-/// Whether a tracepoint's program can be preempted. Many builds of Linux 7 ignore a request for no preemption, and only
+/// `build` is what `uname -v` prints, and `config` the kernel's configuration, which may be empty.
+fn is_preemptive(build: &str, options: &[String], config: &str) -> bool {
+    if !build.contains("PREEMPT_DYNAMIC") {
+        return build.contains("PREEMPT");
+    }
+    match options.iter().rev().find_map(|option| option.trim_end().strip_prefix("preempt=")) {
+        Some(mode) => !matches!(mode, "none" | "voluntary"),
+        None => {
+            !config.lines().any(|line| matches!(line, "CONFIG_PREEMPT_NONE=y" | "CONFIG_PREEMPT_VOLUNTARY=y"))
+        }
+    }
+}
+
+/// Whether the kernel may preempt its own code. Many builds of Linux 7 ignore a request for no preemption, and only
 /// debugfs would tell. The runs that they skip are still counted, except those for pages.
+pub fn preempts_itself() -> bool {
+    let Ok(name) = nix::sys::utsname::uname() else { return true };
+    let config = fs::read_to_string(format!("/boot/config-{}", release())).unwrap_or_default();
+    is_preemptive(&name.version().to_string_lossy(), &procfs::cmdline().unwrap_or_default(), &config)
+}
+
+/// Whether a tracepoint's program can be preempted.
 pub fn preempts_tracepoints() -> bool {
-    let options = procfs::cmdline().unwrap_or_default();
-    let mode = options.iter().rev().find_map(|option| option.strip_prefix("preempt="));
-    parse_version(&release()) >= (7, 0, 0) && !matches!(mode, Some("none" | "voluntary"))
+    parse_version(&release()) >= (7, 0, 0) && preempts_itself()
+}
+
+/// See [`Options::counts_skips`].
+pub fn counts_skips() -> bool {
+    parse_version(&release()) >= (6, 7, 0)
 }
 
 fn judge_kernel(release: &str) -> (Outcome, String) {
@@ -125,10 +148,15 @@ pub fn try_programs() -> Option<Check> {
         empty_probes: false,
         tasks: true,
         candidates: true,
+        preemption: preempts_itself(),
+        counts_skips: counts_skips(),
         spares: preempts_tracepoints(),
     };
     let outcome = match prepare(&options) {
-        Ok(_) => (Outcome::Ok, "the kernel accepts them".into()),
+        Ok((.., hooks)) => (
+            Outcome::Ok,
+            format!("the kernel accepts them, and system calls are traced with {}", hooks.describe()),
+        ),
         Err(error) => (Outcome::Failed, format!("{error:#}").lines().next().unwrap_or_default().into()),
     };
     Some(check("ebpf programs", outcome))
@@ -167,6 +195,22 @@ pub fn requirements() -> Vec<Check> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kernel_is_taken_to_preempt_unless_something_says_otherwise() {
+        const DYNAMIC: &str = "#1 SMP PREEMPT_DYNAMIC Debian 6.1.170-1";
+        const VOLUNTARY: &str = "# CONFIG_PREEMPT_NONE is not set\nCONFIG_PREEMPT_VOLUNTARY=y\n";
+        for (build, option, config, expected) in [
+            ("#1 SMP Tue Jan 1", "preempt=full", "", false),
+            ("#1 SMP PREEMPT_RT Tue Jan 1", "preempt=none", "", true),
+            (DYNAMIC, "quiet", "", true),
+            (DYNAMIC, "quiet", VOLUNTARY, false),
+            (DYNAMIC, "preempt=lazy", VOLUNTARY, true),
+            (DYNAMIC, "preempt=none\n", "CONFIG_PREEMPT=y", false),
+        ] {
+            assert_eq!(is_preemptive(build, &[option.into()], config), expected, "{build} {option} {config}");
+        }
+    }
 
     #[test]
     fn judges_real_release_names() {

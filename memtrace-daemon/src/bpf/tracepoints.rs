@@ -10,6 +10,7 @@ use super::{
     Options, Tracefs, perf,
     programs::{descriptor, program},
     skips::Programs,
+    syscalls::Hooks,
 };
 
 /// Added to a program's name, it gives that of the one that goes ahead of it where tracepoints can be preempted.
@@ -34,12 +35,15 @@ const fn on(
     Attachment { program, tracepoint, group, counted }
 }
 
-/// A call's end comes after its start, which it needs.
 const REQUIRED: &[Attachment] = &[
     on("task_newtask", "task_created", Some("task"), Some(Tracepoint::Fork)),
     on("sched_process_exec", "program_replaced", Some("sched"), Some(Tracepoint::Exec)),
     on("sched_process_exit", "task_ended", Some("sched"), Some(Tracepoint::Exit)),
     on("mark_victim", "victim_chosen", None, None),
+];
+
+/// A call's end comes after its start, which it needs.
+const EVERY_CALL: &[Attachment] = &[
     on("sys_enter", "syscall_entered", Some("raw_syscalls"), None),
     on("sys_exit", "syscall_returned", Some("raw_syscalls"), Some(Tracepoint::SystemCallEnd)),
 ];
@@ -63,9 +67,14 @@ pub(super) struct Attached {
 }
 
 impl Attached {
-    pub fn all(ebpf: &mut Ebpf, options: &Options) -> anyhow::Result<Self> {
+    pub fn all(ebpf: &mut Ebpf, options: &Options, hooks: &mut Hooks) -> anyhow::Result<Self> {
         let mut attached = Self::default();
         attached.add_all(ebpf, REQUIRED, options.spares)?;
+        let of_calls = hooks.attach(ebpf, &mut attached.links);
+        match of_calls.with_context(|| format!("can't trace system calls with {}", hooks.describe()))? {
+            Some(programs) => attached.counted.push(programs),
+            None => attached.add_all(ebpf, EVERY_CALL, options.spares)?,
+        }
         attached.no_faults = attached.add_all(ebpf, FAULTS, options.spares).err();
         if options.candidates {
             attached.add_all(ebpf, CANDIDATES, options.spares)?;
@@ -92,7 +101,7 @@ impl Attached {
         <&mut RawTracePoint>::try_from(program(ebpf, name)?)?.attach(tracepoint)?;
         // With no preemption, it is only skipped for the pages that interrupts allocate.
         if let Some(tracepoint) = counted.filter(|&it| spares || it != Tracepoint::NewPage) {
-            self.counted.push(Programs { tracepoint, first, last: descriptor(ebpf, name)? });
+            self.counted.push(Programs { tracepoint, first, last: vec![descriptor(ebpf, name)?] });
         }
         Ok(())
     }

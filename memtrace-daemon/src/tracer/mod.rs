@@ -5,10 +5,7 @@ mod publisher;
 mod start;
 mod subset;
 
-use std::{
-    os::fd::OwnedFd,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use memtrace_core::HeapMode;
 pub use memtrace_core::engine::Query;
@@ -27,6 +24,7 @@ use self::{
 };
 use crate::{
     VERSION,
+    bpf::Attachments,
     engine::Wait,
     fast::Fast,
     follow::{FollowError, Follower, Order, Selector, TreeList},
@@ -55,7 +53,7 @@ pub struct Tracer {
     heap: HeapMode,
     max_memory: u64,
     ring_bytes: u64,
-    _attached: (aya::Ebpf, Vec<OwnedFd>),
+    attached: Attachments,
 }
 
 impl Tracer {
@@ -204,9 +202,11 @@ impl Tracer {
     pub fn close(&self) {
         self.fast.close();
         // If this is not done, the probes go with the daemon's descriptors, and the next daemon removes the definitions.
-        self.collector.follower.call_within(FOLLOWER_PATIENCE, |follower| {
-            follower.close();
-            follower.publish();
+        self.attached.close_during(|| {
+            self.collector.follower.call_within(FOLLOWER_PATIENCE, |follower| {
+                follower.close();
+                follower.publish();
+            });
         });
         let _ = self.collector.engine.call(Wait::AllTrees, |_| ());
         // The call returns once the effects of this have been carried out.

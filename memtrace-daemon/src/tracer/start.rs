@@ -55,6 +55,8 @@ impl Settings {
             empty_probes: self.empty_probes,
             tasks: !bpf::perf::has_unswappable_scopes(),
             candidates: self.chooses,
+            preemption: bpf::support::preempts_itself(),
+            counts_skips: bpf::support::counts_skips(),
             spares: bpf::support::preempts_tracepoints(),
         }
     }
@@ -152,6 +154,6 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
         heap,
         max_memory,
         ring_bytes,
-        _attached: attached,
+        attached,
     })
 }

@@ -43,7 +43,9 @@ pub fn run(bench: &Bench) -> anyhow::Result<()> {
         Ok(load::blocks()?.ask("calls 1000000")? / 1000.0)
     };
     let title = "ns for getppid, in a process that is not followed";
-    compare(title, 0, [("no daemon", &|| call(false)), ("a daemon", &|| call(true))])?;
+    let [plain, with_daemon] =
+        compare(title, 0, [("no daemon", &|| call(false)), ("a daemon", &|| call(true))])?;
+    println!("  added: {:.0} ns", with_daemon - plain);
     Ok(())
 }
 
