@@ -24,12 +24,18 @@ const LONGEST_PAUSE: u64 = 1_000_000;
 #[map]
 static LAST_WALKERS: Array<u32> = Array::with_max_entries(SLOTS, 0);
 
+/// Whether each call of a probed malloc leads to a walk. A recorder takes the calls before the probes do.
+#[inline(always)]
+pub fn walks_each_malloc(process: &Process) -> bool {
+    process.heap == heap::EXACT && process.mark_offset == 0
+}
+
 /// Must be called for each walk. If it is `in_python`, this tells the thread's buffer whether it can rely on the last.
 #[inline(never)]
 pub fn note_walk(thread: &mut Thread, process: &Process, in_python: bool) {
     let Some(slot) = LAST_WALKERS.get_ptr_mut(process.books as u32 % SLOTS) else { return };
     // Only a walk for the heap shows that malloc is probed.
-    let sees_malloc = in_python && matches!(thread.probe, Probe::Heap) && process.heap == heap::EXACT;
+    let sees_malloc = in_python && matches!(thread.probe, Probe::Heap) && walks_each_malloc(process);
     let walker = if sees_malloc { thread.stack.walk.header.tid } else { 0 };
     // SAFETY: it points into the map.
     let last = unsafe { read_volatile(slot) };

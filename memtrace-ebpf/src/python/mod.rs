@@ -11,7 +11,7 @@ use aya_ebpf::{
 use memtrace_common::{
     MAX_FRAMES,
     hash::mix,
-    maps::{FileStamp, MAX_PROCESSES, Process, heap},
+    maps::{FileStamp, MAX_PROCESSES, Process},
     python::{Interpreter, Loaded, Objects, Visit},
     record::{PythonFrame, end},
 };
@@ -75,7 +75,7 @@ pub fn walk(thread: &mut Thread, process: &Process, may_have_frames: bool) {
     state.cursor.reset();
     state.anchor = loaded.anchor;
     state.last_file[0] = 0;
-    state.sees_malloc = u64::from(process.heap == heap::EXACT);
+    state.sees_malloc = continuity::walks_each_malloc(process).into();
 
     thread.stack.walk.python_end = end::UNREADABLE;
     if find_python_thread(thread, interpreter) != 0 && thread.python.cursor.frame != 0 {

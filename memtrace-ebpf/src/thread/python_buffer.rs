@@ -13,15 +13,17 @@ use crate::{
 };
 
 const LOAD: usize = MAX_LOAD as usize;
-const CODE_CACHE_BITS: u32 = 5;
+/// The most that is loaded of neighbouring frames. With [`LOAD`] it makes a power of two.
+const RUN: usize = 3 * LOAD;
+const CODE_CACHE_BITS: u32 = 6;
 
 /// The bytes that were last loaded. `piece` lies just before them, so that a piece of a code object can be sent
 /// without a copy.
 #[repr(C)]
 pub struct Buffer {
     pub piece: CodePiece,
-    /// The first half holds one object, and the second a run of neighbouring frames.
-    bytes: [u8; 2 * LOAD + 8],
+    /// One object, and then a run of neighbouring frames.
+    bytes: [u8; LOAD + RUN + 8],
     /// Where in `bytes` the last load starts.
     base: u64,
     /// The addresses at which that run of frames starts and ends.
@@ -106,8 +108,8 @@ impl Objects for Buffer {
         let end = address.wrapping_add(len.into());
         if address < self.frames[0] || end > self.frames[1] || end < address {
             // The page below may not be there.
-            let start = end.saturating_sub(MAX_LOAD.into()).max(address & !(PAGE_SIZE as u64 - 1));
-            let len = opaque(end.wrapping_sub(start)).min(MAX_LOAD.into()) as usize;
+            let start = end.saturating_sub(RUN as u64).max(address & !(PAGE_SIZE as u64 - 1));
+            let len = opaque(end.wrapping_sub(start)).min(RUN as u64) as usize;
             if !read_user(start, &mut self.bytes[LOAD..LOAD + len]) {
                 return false;
             }
@@ -119,7 +121,7 @@ impl Objects for Buffer {
 
     #[inline(always)]
     fn field(&self, offset: u32) -> u64 {
-        let at = (self.base as usize).wrapping_add(offset as usize % LOAD) % (2 * LOAD);
+        let at = (self.base as usize).wrapping_add(offset as usize % LOAD) % (LOAD + RUN);
         // SAFETY: the buffer has a word to spare. x86-64 allows a misaligned load.
         unsafe { self.bytes.as_ptr().add(at).cast::<u64>().read() }
     }
