@@ -43,7 +43,8 @@ impl Batch {
         self.chunks.iter().map(|chunk| chunk.words.len() * 8 + 64).sum()
     }
 
-    fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {
+    /// Each record with its time, in no particular order.
+    pub fn records(&self) -> impl Iterator<Item = (u64, &[u8])> {
         let mut rest = &self.words[..];
         std::iter::from_fn(move || {
             let (&len, after) = rest.split_first()?;

@@ -1,6 +1,7 @@
 //! The loop of the engine's thread.
 
 use std::{
+    collections::VecDeque,
     io,
     sync::{
         Arc,
@@ -35,6 +36,9 @@ const PARKED_SHARE: u64 = 16;
 /// While an image waits for an answer, the replies are looked at after this many records.
 const RECORDS_BETWEEN_REPLIES: u32 = 32;
 
+/// New deliveries are looked at after this many.
+const RECORDS_BETWEEN_PREVIEWS: u32 = 128;
+
 /// How long all other work waits for an answer once the parked records have their share, and for each further one.
 const LAST_CHANCE: Duration = Duration::from_millis(250);
 const FURTHER_CHANCE: Duration = Duration::from_millis(10);
@@ -65,6 +69,11 @@ impl Inbox {
     }
 }
 
+enum Input {
+    Reply(Reply),
+    Delivery(Delivery<Job>),
+}
+
 pub struct EngineThread {
     engine: Engine,
     inbox: Inbox,
@@ -73,6 +82,8 @@ pub struct EngineThread {
     /// See [`Event::Tick`].
     names_weight: Arc<AtomicUsize>,
     max_parked: usize,
+    /// The deliveries that have had their first look, oldest first.
+    previewed: VecDeque<Delivery<Job>>,
     /// The jobs that wait for parked records, oldest first.
     jobs: Vec<Job>,
 }
@@ -86,6 +97,7 @@ impl EngineThread {
             descriptors: Descriptors::default(),
             names_weight,
             max_parked: (settings.max_memory / PARKED_SHARE) as usize,
+            previewed: VecDeque::new(),
             jobs: Vec::new(),
         }
     }
@@ -102,22 +114,23 @@ impl EngineThread {
             let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -10);
             let mut merge = Merge::default();
             loop {
-                select_biased! {
-                    recv(self.inbox.replies) -> reply => health.guard(|| {
-                        reply.into_iter().for_each(|reply| self.take_reply(reply));
+                match self.next_input() {
+                    Some(Input::Reply(reply)) => health.guard(|| {
+                        self.take_reply(reply);
                         self.check_disks();
                     }),
-                    recv(self.inbox.deliveries) -> delivery => match delivery {
-                        Ok(Delivery::Message(job)) => self.jobs.push(job),
-                        // The probes are on their way off, so the books stay as they were.
-                        Ok(Delivery::Records(_)) if health.failed_thread().is_some() => {}
-                        Ok(Delivery::Records(parcel)) => health.guard(|| {
-                            losses.news(&self.effector.maps).for_each(|event| self.handle(event));
-                            self.take_batch(&parcel.batch, &mut merge);
-                            between_batches();
-                        }),
-                        Err(_) => return,
-                    },
+                    Some(Input::Delivery(Delivery::Message(job))) => self.jobs.push(job),
+                    // The probes are on their way off, so the books stay as they were.
+                    Some(Input::Delivery(Delivery::Records(_))) if health.failed_thread().is_some() => {}
+                    Some(Input::Delivery(Delivery::Records(parcel))) => health.guard(|| {
+                        if self.previewed.is_empty() {
+                            self.preview(&parcel.batch);
+                        }
+                        losses.news(&self.effector.maps).for_each(|event| self.handle(event));
+                        self.take_batch(&parcel.batch, &mut merge);
+                        between_batches();
+                    }),
+                    None => return,
                 }
                 self.run_jobs(&health);
                 health.note_progress();
@@ -125,13 +138,53 @@ impl EngineThread {
         })
     }
 
+    /// Waits for the next thing to do. `None` once the drain has gone.
+    fn next_input(&mut self) -> Option<Input> {
+        if let Ok(reply) = self.inbox.replies.try_recv() {
+            return Some(Input::Reply(reply));
+        }
+        self.previewed.pop_front().map(Input::Delivery).or_else(|| {
+            select_biased! {
+                recv(self.inbox.replies) -> reply => reply.ok().map(Input::Reply),
+                recv(self.inbox.deliveries) -> delivery => delivery.ok().map(Input::Delivery),
+            }
+        })
+    }
+
+    /// See [`Engine::preview`].
+    fn preview(&mut self, batch: &Batch) {
+        self.engine.set_time(clock::now());
+        for (_, record) in batch.records() {
+            self.engine.preview(record);
+            if self.engine.has_effects() {
+                self.settle();
+            }
+        }
+    }
+
+    fn preview_deliveries(&mut self) {
+        for _ in 0..self.inbox.deliveries.len() {
+            let Ok(delivery) = self.inbox.deliveries.try_recv() else { break };
+            if let Delivery::Records(parcel) = &delivery {
+                self.preview(&parcel.batch);
+            }
+            self.previewed.push_back(delivery);
+        }
+    }
+
     fn take_batch(&mut self, batch: &Batch, merge: &mut Merge) {
         self.engine.set_time(clock::now());
+        self.preview_deliveries();
         let mut since_replies = 0;
+        let mut since_preview = 0;
         merge.feed(batch, |record| {
             self.engine.record(record);
             if self.engine.has_effects() {
                 self.settle();
+            }
+            since_preview = (since_preview + 1) % RECORDS_BETWEEN_PREVIEWS;
+            if since_preview == 0 {
+                self.preview_deliveries();
             }
             if self.engine.is_waiting() {
                 since_replies = (since_replies + 1) % RECORDS_BETWEEN_REPLIES;

@@ -34,6 +34,18 @@ impl Engine {
         }
     }
 
+    /// Takes a first look at a record that has yet to get its turn, and teaches the kernel a rule that it has lacked.
+    /// Until then the target copies its stack at each call, which would put the engine further behind.
+    #[inline]
+    pub fn preview(&mut self, bytes: &[u8]) {
+        if let Some(Record { header, body: Body::StackCopy(walk, _) | Body::Stack(walk, _) }) =
+            Record::decode(bytes)
+            && let Some(image) = self.processes.running.get(&ImageId(header.image))
+        {
+            self.unwinder.teach_early(image, walk, self.now, &mut self.effects);
+        }
+    }
+
     /// Takes one step with the parked records that no longer have to wait. False if there is none to take.
     pub fn resume(&mut self) -> bool {
         if let Some(parked) = self.parking.next() {

@@ -83,6 +83,17 @@ impl Unwinder {
         Ok(())
     }
 
+    /// Teaches the rule that a walk has lacked, if that needs nothing to be read. The image may be older than the walk.
+    pub fn teach_early(&mut self, image: &Image, walk: &Walk, now: u64, effects: &mut Effects) {
+        if walk.end == end::RULE_MISSING
+            && let Some((file, offset)) = image.code.mappings.find(walk.registers.pc)
+            // Another file may have been mapped there since.
+            && file.stamp.key() == walk.file_key
+        {
+            let _ = self.rules.learn(file, offset, miss(walk), now, effects);
+        }
+    }
+
     /// Finishes a walk from the pages that came before it, and teaches the kernel the rules that it took.
     pub fn finish(
         &mut self,

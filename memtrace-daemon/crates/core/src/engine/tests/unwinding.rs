@@ -67,6 +67,24 @@ fn the_code_around_a_missing_rule_is_taught_with_it_and_again_only_after_a_while
 }
 
 #[test]
+fn a_preview_teaches_the_missing_rule_unless_another_file_is_there_by_then() {
+    let (mut harness, process) = with_plugin();
+    harness.malloc_copied(process, PARSE, 0x10, 100);
+    for (pc, file) in [(APP.at(0x5000), PLUGIN), (APP.at(0x6000), APP)] {
+        let walk = Walk {
+            header: harness.header(process, kind::STACK_COPY, 0),
+            end: end::RULE_MISSING,
+            registers: Registers { pc, ..Registers::default() },
+            file_key: file.stamp().key(),
+            ..Walk::zeroed()
+        };
+        harness.command(|engine| engine.preview(bytes_of(&walk)));
+    }
+    assert_eq!(harness.seen.rules_taught(), [PARSE[0], START, APP.at(0x6000)].map(key));
+    assert_eq!(harness.engine.counts().copied_stacks, 1);
+}
+
+#[test]
 fn each_threads_call_gets_that_threads_copy() {
     let (mut harness, process) = Harness::with_process();
     let copied = harness.copy_stack(process, PARSE);
