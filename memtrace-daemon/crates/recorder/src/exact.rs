@@ -74,6 +74,7 @@ impl Recorder {
             (&raw mut (*place).ring).write(Ring::new(link, index));
             (&raw mut (*place).stamper).write(Stamper::new(link, &link.tables::<Self>().alone.0, index));
             stack::Walker::set_up(&raw mut (*place).native, thread.stack());
+            (*place).python.clear();
             Some(&mut *place)
         }
     }
@@ -96,7 +97,7 @@ impl Recorder {
             self.python.clear();
         } else {
             let shared = self.link.shared();
-            hash = self.python.walk(&shared.interpreter, shared.anchor, hash)?;
+            hash = stack::fold(hash, self.python.identify(&shared.interpreter, shared.anchor)?);
         }
         Some(StackId(hash | 1))
     }
@@ -169,7 +170,7 @@ impl Recorder {
         walk.registers.guesses = self.native.guessed().into();
         self.ring.put_definition(time, native_len);
         self.ring.put_bytes(bytemuck::bytes_of(&walk));
-        addresses.for_each(|address| self.ring.put([address]));
+        self.ring.put_all(addresses);
         self.ring.commit();
         Some(())
     }

@@ -7,7 +7,7 @@ use memtrace_common::recorder::{OWNER_DIED, Positions, RING_WORDS, entry};
 use crate::{clock, connection::Link, x86_64::probe_point};
 
 /// The daemon is woken each time that this much has been written.
-const WAKE_WORDS: u64 = RING_WORDS as u64 / 4;
+const WAKE_WORDS: u64 = RING_WORDS as u64 / 2;
 
 /// A thread whose ring is full waits for as long as the daemon's last sign of life is no older than this, in nanoseconds.
 const PATIENCE: u64 = 500_000_000;
@@ -78,12 +78,17 @@ impl Ring {
     /// There must be room.
     #[inline(always)]
     pub fn put<const N: usize>(&mut self, words: [u64; N]) {
-        let next = self.next;
-        for (index, word) in words.into_iter().enumerate() {
+        self.put_all(words.into_iter());
+    }
+
+    #[inline(always)]
+    pub fn put_all(&mut self, words: impl Iterator<Item = u64>) {
+        let ring = self.words;
+        self.next = words.fold(self.next, |next, word| {
             // SAFETY: it lies inside the ring.
-            unsafe { self.words.add((next as usize + index) % RING_WORDS).write(word) };
-        }
-        self.next = next + N as u64;
+            unsafe { ring.add(next as usize % RING_WORDS).write(word) };
+            next + 1
+        });
     }
 
     /// Starts an entry that holds a record of `len` bytes.
@@ -94,7 +99,7 @@ impl Ring {
     /// Puts bytes, and fills up the last word.
     pub fn put_bytes(&mut self, bytes: &[u8]) {
         let (whole, rest) = bytes.as_chunks();
-        whole.iter().for_each(|word| self.put([u64::from_ne_bytes(*word)]));
+        self.put_all(whole.iter().map(|word| u64::from_ne_bytes(*word)));
         if !rest.is_empty() {
             self.put([rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte))]);
         }

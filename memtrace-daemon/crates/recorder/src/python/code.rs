@@ -87,7 +87,7 @@ fn hash_name(layout: &Interpreter, which: u32, address: u64) -> Option<u64> {
 /// The hash of a long line table, as of the walk that last met it.
 #[derive(Clone, Copy)]
 pub struct LongTable {
-    address: u64,
+    key: u64,
     walk: u64,
     hash: u64,
 }
@@ -101,14 +101,17 @@ pub fn identify(layout: &Interpreter, code: &Code, walk: u64, long_tables: &mut 
     let table_hash = if table.len() <= MAX_POOLED {
         hash_bytes(table)
     } else {
-        // Another table at this address would have come from malloc, and so after a walk that didn't meet this one.
+        // Another table at this address would have come from malloc, and so after a walk that didn't meet this one. If
+        // another thread has made it, its length and its ends tell it apart.
+        let ends = fold(hash_bytes(&table[..32]), hash_bytes(&table[table.len() - 32..]));
+        let key = fold(ends ^ table.len() as u64, lines);
         let known = &mut long_tables[(lines.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58) as usize];
-        if known.address != lines || known.walk + 1 < walk {
-            known.address = lines;
+        if known.key != key || known.walk + 1 < walk {
+            known.key = key;
             known.hash = hash_bytes(table);
         }
         known.walk = walk;
-        known.hash ^ table.len() as u64
+        known.hash
     };
     let names = fold(hash_name(layout, part::NAME, name)? ^ SEED, hash_name(layout, part::FILE, file)?);
     Some(fold(fold(names, code.first_line.into()), table_hash))
