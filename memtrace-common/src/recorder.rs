@@ -57,7 +57,7 @@ const SAMPLE_WORDS: usize = (1 << 22) / 8;
 const TRAP_COUNTERS: usize = 1024;
 const LINE_WORDS: usize = 8;
 
-/// The word that counts the records which the heap's probes have sent for a process with a recorder, among others.
+/// The word that counts the records which the probes have sent for a process with a recorder, among others.
 #[inline(always)]
 pub const fn trap_counter(books: u64) -> usize {
     SAMPLE_WORDS + books as usize % TRAP_COUNTERS * LINE_WORDS
@@ -105,6 +105,8 @@ pub mod state {
     pub const PYTHON: u32 = 1 << 3;
     /// The heap is or has been sampled, so the probes need the frees of their samples.
     pub const HAS_SAMPLES: u32 = 1 << 4;
+    /// The machine's clock may be one that the vDSO can only read with a system call.
+    pub const CLOCK_BY_CALL: u32 = 1 << 5;
 }
 
 /// The memory that one process shares with the daemon. The process can write anything here.

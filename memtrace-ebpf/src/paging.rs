@@ -85,4 +85,5 @@ pub fn send(process: &Process, tid: u32, change: &PageChange, stack: u64) {
         record.resident[1] = field!(mm, mm_shared_pages as i64).max(0) as u32;
         record.resident[2] = field!(mm, mm_file_pages as i64).max(0) as u32;
     });
+    crate::recorder::note_trap(process);
 }

@@ -23,6 +23,11 @@ use crate::{
 static FOR_RECORDERS: Array<u64> = Array::with_max_entries(size_of::<Counters>() as u32 / 8, BPF_F_MMAPABLE);
 
 #[inline(always)]
+pub fn counter(index: usize) -> u64 {
+    FOR_RECORDERS.get(index as u32).copied().unwrap_or(0)
+}
+
+#[inline(always)]
 pub fn add_to_counter(index: usize, more: u64) {
     if let Some(word) = FOR_RECORDERS.get_ptr_mut(index as u32) {
         // SAFETY: it points into the map.

@@ -19,6 +19,9 @@ use crate::recorder;
 #[map]
 static SAMPLES: HashMap<u64, u8> = HashMap::with_max_entries(MAX_SAMPLES, BPF_F_NO_PREALLOC);
 
+/// A counter that wrapped would hide other processes' frees. Only chosen addresses can fill one.
+const MAX_PER_COUNTER: u8 = 128;
+
 #[unsafe(no_mangle)]
 static SAMPLE_INTERVAL: Global<u64> = Global::new(0);
 
@@ -34,7 +37,9 @@ pub fn is_chosen(size: u64) -> bool {
 #[inline(never)]
 pub fn remember(process: &Process, address: u64) -> bool {
     let key = sample_key(process.books, address);
-    if SAMPLES.insert(key, 0, BPF_NOEXIST.into()).is_err() {
+    let counter = sample_counter(process.books, address);
+    let is_crowded = (recorder::counter(counter / 8) >> (counter % 8 * 8)) as u8 >= MAX_PER_COUNTER;
+    if is_crowded || SAMPLES.insert(key, 0, BPF_NOEXIST.into()).is_err() {
         return SAMPLES.get_ptr(key).is_some();
     }
     count(process.books, address, 1);

@@ -136,7 +136,7 @@ fn run<M>(
         for ring in &mut rings {
             ring.drain(|record| batch.push(record));
         }
-        let chunks = recorders.drain(complete_until, |record| batch.push(record));
+        let chunks = recorders.drain(complete_until, max_backlog as u64, |record| batch.push(record));
         complete_until = started;
         batch.chunks = chunks;
         batch.complete_until = started;

@@ -111,7 +111,7 @@ fn explain(cause: Loss) -> &'static str {
         Loss::SamplesFull => "too many sampled blocks are live; a larger --sample-interval helps",
         Loss::ProcessesFull => "too many processes are followed, so some of its children are not",
         Loss::Unreadable => "the result of a call could not be read",
-        Loss::RecorderFull => "the daemon was stopped, or took in nothing for five seconds",
+        Loss::RecorderFull => "the daemon was stopped, or too far behind its recorder",
         Loss::Skipped => "the kernel skipped a probe, because another task was preempted in it",
     }
 }

@@ -43,6 +43,10 @@ const OTHER_MARKERS: [&CStr; 3] = [c"mallocx", c"tc_malloc", c"mi_malloc"];
 static STARTS: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; _];
 static STUBS: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; _];
 
+/// The same as [`STARTS`] if the recorder can do nothing in this program. Calls then leave no frame of ours on the stack,
+/// which would confuse a sanitizer.
+pub static LEFT_ALONE: [AtomicU64; NAMES.len()] = [const { AtomicU64::new(0) }; _];
+
 /// Where the allocator is, unless it is part of glibc.
 static OWN_CODE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; _];
 
@@ -98,12 +102,27 @@ pub fn prepare() -> Option<()> {
     Function::Malloc.bypass().map(drop)
 }
 
-fn write_stubs() -> Option<()> {
+/// Whether the program's calls come here, and go on to an allocator that the probes know.
+fn known_allocator() -> Option<Object> {
     linker::objects().find(|object| object.symbol(c"malloc").is_some())?.is_ours().then_some(())?;
     let (_, allocator) = linker::next(c"malloc")?;
+    allocator.addresses()?;
+    OTHER_MARKERS.iter().chain([&GLIBC_MARKER]).find_map(|marker| allocator.symbol(marker)).map(|_| allocator)
+}
+
+/// If not, has all further calls go straight to the allocator. This makes no system call.
+pub fn is_possible() -> bool {
+    let is_possible = known_allocator().is_some();
+    for (place, name) in LEFT_ALONE.iter().zip(NAMES).filter(|_| !is_possible) {
+        place.store(linker::next(name).map_or(0, |(start, _)| start), Relaxed);
+    }
+    is_possible
+}
+
+fn write_stubs() -> Option<()> {
+    let allocator = known_allocator()?;
     let Range { start: first_address, end } = allocator.addresses()?;
     if allocator.symbol(GLIBC_MARKER).is_none() {
-        OTHER_MARKERS.iter().find_map(|marker| allocator.symbol(marker))?;
         OWN_CODE[0].store(first_address, Relaxed);
         OWN_CODE[1].store(end - first_address, Relaxed);
     }

@@ -16,6 +16,7 @@ use memtrace_common::recorder::{Bulletin, Counters, Padded, RINGS, Request, Shar
 use rustix::{
     fd::OwnedFd,
     io::{Errno, IoSliceMut, retry_on_intr},
+    process::{Resource, getrlimit},
     mm::{self, Advice, MapFlags, ProtFlags},
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrUnix,
@@ -32,6 +33,9 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 /// If the daemon is busy, the process asks again after this many calls, and then after twice as many.
 const FIRST_PAUSE: u64 = 1000;
+
+/// Under a lower `ulimit -v`, the program might miss what the recorder maps.
+const MIN_ADDRESS_SPACE: u64 = 8 << 30;
 
 /// The memory that a connected process doesn't share. A fork leaves the child's all zero.
 #[repr(C)]
@@ -172,6 +176,7 @@ pub fn connect<T>() -> Option<Link> {
 fn try_connect<T>() -> Result<*mut Shared, Failure> {
     let address = address().ok_or(Failure::ForGood)?;
     let is_possible = sandbox::allows_connecting(address.filters)
+        && getrlimit(Resource::As).current.is_none_or(|limit| limit >= MIN_ADDRESS_SPACE)
         && clock::find().and_then(|()| thread::prepare()).and_then(|()| bypass::prepare()).is_some();
     if !is_possible {
         return Err(Failure::ForGood);

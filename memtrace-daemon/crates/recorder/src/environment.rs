@@ -59,10 +59,8 @@ impl Environment {
         let Some(entry) = entries.find(|entry| entry.ends_with(FILE_NAME.as_bytes())) else { return };
         let is_sandboxed = self.settings().is_some_and(|settings| !sandbox::allows_connecting(settings.filters));
         if is_sandboxed || can_open(entry) == Some(false) {
-            let start = entry.as_ptr().addr() - value.addr();
-            let end = libraries.len().min(start + entry.len() + 1);
-            // SAFETY: both ranges lie inside the string and its NUL.
-            unsafe { value.add(end).copy_to(value.add(start), libraries.len() + 1 - end) };
+            // SAFETY: it lies inside the string. Empty entries are passed over, and two threads can do this at once.
+            unsafe { value.add(entry.as_ptr().addr() - value.addr()).write_bytes(b':', entry.len()) };
         }
     }
 }

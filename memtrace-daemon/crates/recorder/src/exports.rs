@@ -5,8 +5,10 @@ use core::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+use memtrace_common::recorder::state;
+
 use crate::{
-    bypass::Function,
+    bypass::{Function, LEFT_ALONE},
     connection::Link,
     environment::Environment,
     heap, linker, sandbox,
@@ -23,34 +25,34 @@ static AT_START: extern "C" fn() = {
     start
 };
 
-with_caller! { #[unsafe(no_mangle)] fn malloc(caller, size, _, _) {
+with_caller! { #[unsafe(no_mangle)] fn malloc(caller, size, _, _) unless LEFT_ALONE[Function::Malloc] {
     heap::allocate(caller, Function::Malloc, [size, 0, 0], size, |result| result)
 } }
 
-with_caller! { #[unsafe(no_mangle)] fn free(caller, block, _, _) {
+with_caller! { #[unsafe(no_mangle)] fn free(caller, block, _, _) unless LEFT_ALONE[Function::Free] {
     heap::free(caller, block);
     0
 } }
 
-with_caller! { #[unsafe(no_mangle)] fn calloc(caller, count, size, _) {
+with_caller! { #[unsafe(no_mangle)] fn calloc(caller, count, size, _) unless LEFT_ALONE[Function::Calloc] {
     heap::allocate(caller, Function::Calloc, [count, size, 0], count.saturating_mul(size), |result| result)
 } }
 
-with_caller! { #[unsafe(no_mangle)] fn realloc(caller, block, size, _) {
+with_caller! { #[unsafe(no_mangle)] fn realloc(caller, block, size, _) unless LEFT_ALONE[Function::Realloc] {
     heap::resize(caller, block, size)
 } }
 
-with_caller! { #[unsafe(no_mangle)] fn posix_memalign(caller, out, alignment, size) {
+with_caller! { #[unsafe(no_mangle)] fn posix_memalign(caller, out, alignment, size) unless LEFT_ALONE[Function::PosixMemalign] {
     // SAFETY: the call has just stored its block there.
     let block_of = |status| if status as u32 == 0 { unsafe { *(out as *const u64) } } else { 0 };
     heap::allocate(caller, Function::PosixMemalign, [out, alignment, size], size, block_of)
 } }
 
-with_caller! { #[unsafe(no_mangle)] fn aligned_alloc(caller, alignment, size, _) {
+with_caller! { #[unsafe(no_mangle)] fn aligned_alloc(caller, alignment, size, _) unless LEFT_ALONE[Function::AlignedAlloc] {
     heap::allocate(caller, Function::AlignedAlloc, [alignment, size, 0], size, |result| result)
 } }
 
-with_caller! { #[unsafe(no_mangle)] fn memalign(caller, alignment, size, _) {
+with_caller! { #[unsafe(no_mangle)] fn memalign(caller, alignment, size, _) unless LEFT_ALONE[Function::Memalign] {
     heap::allocate(caller, Function::Memalign, [alignment, size, 0], size, |result| result)
 } }
 
@@ -111,7 +113,8 @@ fn before_system_call(number: i64, arguments: *const Arguments, first: usize) {
         libc::SYS_execveat => before_exec(arguments, first + 3),
         libc::SYS_prctl | libc::SYS_seccomp => {
             sandbox::note_call(number, [0, 1, 2].map(|index| argument(arguments, first + index)));
-            Link::current().filter(|_| sandbox::lacks_clock()).map(Link::close);
+            let reads_clock_by_call = |link: &Link| link.shared().state.load(Relaxed) & state::CLOCK_BY_CALL != 0;
+            Link::current().filter(|link| sandbox::forbids_clock(reads_clock_by_call(link))).map(Link::close);
         }
         _ => {}
     }

@@ -5,7 +5,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use memtrace_common::recorder::{Mark, entry, state};
 
 use crate::{
-    bypass::Function,
+    bypass::{self, Function},
     connection::{self, Link},
     environment::Environment,
     exact::Recorder,
@@ -25,6 +25,7 @@ static LINKER: [AtomicU64; 2] = [const { AtomicU64::new(0) }; _];
 pub fn connect() -> Option<Link> {
     Environment::own()?;
     if LINKER[1].load(Relaxed) == 0 {
+        bypass::is_possible().then_some(())?;
         // Every glibc's dynamic linker defines this, and libc itself doesn't.
         let (_, linker) = linker::next(c"__tls_get_addr")?;
         let code = linker.addresses()?;

@@ -90,8 +90,12 @@ impl Object {
         Some(if address < self.0.base { self.0.base.wrapping_add(address) } else { address } as *const T)
     }
 
-    /// The address of the default version of a symbol that it defines.
+    /// The address of a symbol that it defines: of its default version, if it has one. glibc's libc_malloc_debug.so has none.
     pub fn symbol(self, name: &CStr) -> Option<u64> {
+        self.symbol_without(name, HIDDEN).or_else(|| self.symbol_without(name, 0))
+    }
+
+    fn symbol_without(self, name: &CStr, version_bits: u16) -> Option<u64> {
         let symbols = self.table::<Elf64_Sym>(DT_SYMTAB)?;
         let names = self.table::<c_char>(DT_STRTAB)?;
         let versions = self.table::<u16>(DT_VERSYM);
@@ -100,7 +104,7 @@ impl Object {
             let is_wanted = |&index: &usize| {
                 let symbol = &*symbols.add(index);
                 symbol.st_shndx != 0
-                    && versions.is_none_or(|versions| *versions.add(index) & HIDDEN == 0)
+                    && versions.is_none_or(|versions| *versions.add(index) & version_bits == 0)
                     && starts_with(names.add(symbol.st_name as usize), name.to_bytes_with_nul())
             };
             let index = match self.table(DT_GNU_HASH) {

@@ -26,15 +26,16 @@ pub fn note_call(call: i64, [first, second, third]: [u64; 3]) {
     LACKS_CLOCK.fetch_or(is_strict, Relaxed);
 }
 
-pub fn lacks_clock() -> bool {
-    LACKS_CLOCK.load(Relaxed)
+/// Whether reading the clock could kill the process, if that takes a system call or if it doesn't.
+pub fn forbids_clock(by_call: bool) -> bool {
+    LACKS_CLOCK.load(Relaxed) || (by_call && HAS_FILTER.load(Relaxed))
 }
 
 /// Whether the thread has no more than the `known` filters that its command was started with, such as a container's.
 ///
 /// If the program hasn't been seen to add one, this uses only calls that the dynamic linker has made too.
 pub fn allows_connecting(known: u32) -> bool {
-    !HAS_FILTER.load(Relaxed) && !lacks_clock() && count_filters().is_some_and(|filters| filters <= known)
+    !forbids_clock(true) && count_filters().is_some_and(|filters| filters <= known)
 }
 
 fn count_filters() -> Option<u32> {

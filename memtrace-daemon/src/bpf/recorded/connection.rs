@@ -19,6 +19,10 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::linux::clock;
 
+static IS_CLOCK_IN_PROCESSOR: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+    std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource").is_ok_and(|name| name == b"tsc\n")
+});
+
 pub struct Connection {
     pub image: u64,
     pub since: u64,
@@ -27,6 +31,8 @@ pub struct Connection {
     memory: MmapRaw,
     has_python: AtomicBool,
     is_closed: AtomicBool,
+    /// Whether anything has been read from it.
+    pub(in crate::bpf) was_used: AtomicBool,
 }
 
 impl Connection {
@@ -44,7 +50,7 @@ impl Connection {
             objects,
             memory,
             has_python: false.into(),
-            is_closed: false.into(),
+            is_closed: false.into(), was_used: false.into(),
         };
         // SAFETY: nobody else has the memory yet.
         unsafe {
@@ -114,6 +120,7 @@ impl Connection {
         let bits = [
             (state::ALL_FREES, modes_so_far & heap::EXACT != 0),
             (state::HAS_SAMPLES, modes_so_far & heap::SAMPLED != 0),
+            (state::CLOCK_BY_CALL, !*IS_CLOCK_IN_PROCESSOR),
             (state::PYTHON, self.has_python.load(Relaxed)),
         ];
         let new = bits.iter().filter(|(_, is_set)| *is_set).fold(mode, |state, (bit, _)| state | bit);
@@ -127,6 +134,15 @@ impl Connection {
     pub fn close(&self) {
         self.state().store(0, Release);
         self.is_closed.store(true, Release);
+    }
+
+    /// Closes it with its rings unread, and frees their pages, which the daemon may have been the first to touch.
+    pub(super) fn discard(&self) {
+        self.close();
+        self.was_used.store(true, Relaxed);
+        let start = std::mem::offset_of!(Shared, rings).next_multiple_of(memtrace_common::PAGE_SIZE);
+        // SAFETY: nothing refers to the rings' contents. If this fails, the pages go with the process.
+        let _ = unsafe { self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::Remove, start, size_of::<Shared>() - start) };
     }
 
     pub fn is_closed(&self) -> bool {

@@ -3,7 +3,7 @@
 //! Calls are far more than the kernel's records, so they are not sorted with those. They are passed on in runs, up to the
 //! time of the next record that concerns their process.
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::RangeInclusive};
+use std::{cmp::Reverse, collections::BinaryHeap, sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}}};
 
 use bytemuck::Zeroable;
 use hashbrown::HashMap;
@@ -23,21 +23,25 @@ pub struct Chunk {
     pub image: u64,
     pub ring: usize,
     pub words: Vec<u64>,
+    /// Tells the drain to read no more from this process.
+    pub is_damaged: Arc<AtomicBool>,
 }
 
 /// What is left of a chunk.
 struct Cursor<'a> {
-    ring: usize,
+    chunk: &'a Chunk,
     words: &'a [u64],
-    /// An entry's time is taken to lie in here.
-    times: RangeInclusive<u64>,
+    /// An entry with an earlier time keeps its place in the order, and is booked as of this.
+    earliest: u64,
+    /// No entry can be from later.
+    latest: u64,
 }
 
 impl Cursor<'_> {
     #[inline]
     fn next_time(&self) -> Option<u64> {
         let time = self.words.first()? % (1 << entry::KIND_SHIFT);
-        Some(time.max(*self.times.start()).min(*self.times.end()))
+        Some(time.min(self.latest))
     }
 }
 
@@ -62,9 +66,9 @@ impl<'a> Streams<'a> {
     pub fn new(held: &'a [Chunk], fresh: &'a [Chunk], times: std::ops::Range<u64>) -> Self {
         let mut by_image = HashMap::<u64, Stream>::new();
         for (chunks, latest) in [(held, times.end.saturating_sub(1)), (fresh, u64::MAX)] {
-            for Chunk { image, ring, words } in chunks {
-                let stream = by_image.entry(*image).or_default();
-                let cursor = Cursor { ring: *ring, words, times: times.start..=latest };
+            for chunk in chunks {
+                let stream = by_image.entry(chunk.image).or_default();
+                let cursor = Cursor { chunk, words: &chunk.words, earliest: times.start, latest };
                 stream.next.extend(cursor.next_time().map(|time| Reverse((time, stream.cursors.len()))));
                 stream.cursors.push(cursor);
             }
@@ -97,7 +101,7 @@ impl<'a> Streams<'a> {
     pub fn into_rest(self) -> Vec<Chunk> {
         let of_image = |(image, stream): (u64, Stream<'a>)| {
             let cursors = stream.cursors.into_iter().filter(|cursor| !cursor.words.is_empty());
-            cursors.map(move |cursor| Chunk { image, ring: cursor.ring, words: cursor.words.into() })
+            cursors.map(move |cursor| Chunk { image, ring: cursor.chunk.ring, words: cursor.words.into(), is_damaged: cursor.chunk.is_damaged.clone() })
         };
         self.by_image.into_iter().flat_map(of_image).collect()
     }
@@ -116,7 +120,9 @@ impl Stream<'_> {
             let cursor = &mut self.cursors[index];
             let mut next_time = Some(time);
             while let Some(time) = next_time.filter(|&time| time < bound) {
-                cursor.words = output.take(cursor.words, thread_of(cursor.ring), time).unwrap_or_else(|| {
+                let time = time.max(cursor.earliest);
+                cursor.words = output.take(cursor.words, thread_of(cursor.chunk.ring), time).unwrap_or_else(|| {
+                    cursor.chunk.is_damaged.store(true, Relaxed);
                     output.note_damage(time);
                     &[]
                 });
@@ -246,7 +252,7 @@ mod tests {
     fn frees(ring: usize, frees: &[(u64, u64)]) -> Chunk {
         let words =
             frees.iter().flat_map(|&(time, address)| [entry::FREE << entry::KIND_SHIFT | time, address]);
-        Chunk { image: IMAGE, ring, words: words.collect() }
+        Chunk { image: IMAGE, ring, words: words.collect(), is_damaged: Arc::default() }
     }
 
     /// The time and the address of each call before `until`.
@@ -271,6 +277,12 @@ mod tests {
     }
 
     #[test]
+    fn entries_that_are_committed_late_keep_their_order() {
+        let late = [frees(0, &[(18, 2)]), frees(1, &[(15, 1)])];
+        assert_eq!(calls(&mut Streams::new(&[], &late, 20..30), 30), [(20, 1), (20, 2)]);
+    }
+
+    #[test]
     fn an_entry_from_the_far_future_is_held_only_once() {
         let held = [frees(0, &[(1 << 50, 1)])];
         let mut streams = Streams::new(&held, &[], 20..30);
@@ -288,7 +300,7 @@ mod tests {
             let words = entries.into_iter().flat_map(|(kind, len, record_kind, rest)| {
                 [kind << entry::KIND_SHIFT, len, 99, 99, record_kind << 32].into_iter().chain(rest)
             });
-            let held = [Chunk { image: IMAGE, ring: 3, words: words.collect() }];
+            let held = [Chunk { image: IMAGE, ring: 3, words: words.collect(), is_damaged: Arc::default() }];
             let mut streams = Streams::new(&held, &[], 20..30);
             streams.pass_on_all(30, &mut |record| {
                 let header: &Header = bytemuck::from_bytes(&record[..size_of::<Header>()]);

@@ -37,9 +37,10 @@ impl Caller {
     }
 }
 
-/// Defines a function of up to three arguments, whose body also gets its [`Caller`].
+/// Defines a function of up to three arguments, whose body also gets its [`Caller`]. With `unless`, a call goes
+/// straight to the address in that element of a static array, if it is not 0.
 macro_rules! with_caller {
-    ($(#[$attribute:meta])* fn $name:ident($caller:ident, $first:pat, $second:pat, $third:pat) $body:block) => {
+    ($(#[$attribute:meta])* fn $name:ident($caller:ident, $first:pat, $second:pat, $third:pat) $(unless $table:ident[$index:expr])? $body:block) => {
         $(#[$attribute])*
         #[unsafe(naked)]
         pub unsafe extern "C" fn $name() {
@@ -48,7 +49,11 @@ macro_rules! with_caller {
                 $body
             }
             core::arch::naked_asm!(
-                ".cfi_startproc", "mov rcx, rsp", "mov r8, rbp", "mov r9, rbx", "jmp {body}", ".cfi_endproc",
+                ".cfi_startproc",
+                $(concat!("mov r11, [rip + {table} + 8 * {index}] # ", stringify!($table)), "test r11, r11", "jz 2f", "jmp r11", "2:",)?
+                "mov rcx, rsp", "mov r8, rbp", "mov r9, rbx", "jmp {body}",
+                ".cfi_endproc",
+                $(table = sym $table, index = const $index as usize,)?
                 body = sym body,
             )
         }
