@@ -67,7 +67,9 @@ pub const fn trap_counter(books: u64) -> usize {
 /// of its process's books.
 #[inline(always)]
 pub const fn sample_counter(books: u64, address: u64) -> usize {
-    ((address ^ books.rotate_right(16)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 42) as usize
+    // Neighbouring blocks get neighbouring counters, so that a free seldom misses the processor's caches.
+    let start = (address >> 26 ^ books << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 42;
+    (start + (address >> 4)) as usize % (8 * SAMPLE_WORDS)
 }
 
 /// What the daemon tells all recorders.

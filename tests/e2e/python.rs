@@ -175,7 +175,7 @@ fn the_report_says_when_small_objects_are_hidden_and_the_remedy_works() {
                 .filter(|it| it.functions().contains(&"small"))
                 .map(|it| it.counters.allocated_count)
                 .sum();
-            (blocks >= 49_000, text.contains("PYTHONMALLOC=malloc"))
+            (blocks >= 49_000, text.contains("--python-objects"))
         };
         assert_eq!(run("default"), (false, true), "{python}");
         if !is_free_threaded(&python) {

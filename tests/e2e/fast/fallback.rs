@@ -127,3 +127,28 @@ fn a_program_with_address_sanitizer_runs_as_it_would() {
         assert!(!process.gaps.is_empty() || process.by("marked").live_count == 10, "{process:?}");
     }
 }
+
+#[test]
+fn a_sanitizer_still_sees_who_has_called_malloc() {
+    let sandbox = need!(Sandbox::fast());
+    need!(library(&sandbox, "libasan.so"));
+    let program = sandbox.build("forgets.c", "checked", &["-fsanitize=address", "-fno-omit-frame-pointer"]);
+    fs::write(sandbox.path("known"), "leak:known_leak\n").unwrap();
+    succeed(sandbox.traced(&[], &[&program]).env("LSAN_OPTIONS", "suppressions=known"));
+}
+
+#[test]
+fn glibcs_checking_allocator_stays_in_use() {
+    let sandbox = need!(Sandbox::fast());
+    need!(library(&sandbox, "libc_malloc_debug.so.0"));
+    let mut traced = sandbox.traced(&[], &[&sandbox.program("forgets")]);
+    let printed = stdout(traced.env("LD_PRELOAD", "libc_malloc_debug.so.0").env("MALLOC_CHECK_", "3"));
+    assert_eq!(printed, "100\n".repeat(10));
+}
+
+#[test]
+fn a_small_limit_on_the_address_space() {
+    let sandbox = need!(Sandbox::fast());
+    let script = r#"ulimit -v 1000000 && exec "$0" "$@""#;
+    is_counted_by("probes", &sandbox, &["sh", "-c", script, &sandbox.program("children")]);
+}

@@ -58,3 +58,10 @@ fn every_stack_and_figure_equals_the_probes() {
         assert_eq!(recorded.keys().find(|stack| !probed.contains_key(*stack)), None);
     }
 }
+
+#[test]
+fn a_block_is_never_booked_before_the_unmapping_that_made_room_for_it() {
+    let sandbox = need!(Sandbox::fast());
+    let report = record(&sandbox, &[], &[&sandbox.program("replaces_mappings")]);
+    assert!(report.processes[0].notes.is_empty(), "{:?}", report.processes[0].notes);
+}

@@ -114,7 +114,9 @@ fn before_system_call(number: i64, arguments: *const Arguments, first: usize) {
         libc::SYS_prctl | libc::SYS_seccomp => {
             sandbox::note_call(number, [0, 1, 2].map(|index| argument(arguments, first + index)));
             let reads_clock_by_call = |link: &Link| link.shared().state.load(Relaxed) & state::CLOCK_BY_CALL != 0;
-            Link::current().filter(|link| sandbox::forbids_clock(reads_clock_by_call(link))).map(Link::close);
+            if let Some(link) = Link::current().filter(|link| sandbox::forbids_clock(reads_clock_by_call(link))) {
+                link.close();
+            }
         }
         _ => {}
     }

@@ -119,6 +119,7 @@ pub fn free(caller: Caller, block: u64) {
 pub fn resize(caller: Caller, block: u64, size: u64) -> u64 {
     let function = Function::Realloc;
     let arguments = [block, size, 0];
+    thread::current().last_resized.set(block);
     if block == 0 {
         return allocate(caller, function, arguments, size, |result| result);
     }

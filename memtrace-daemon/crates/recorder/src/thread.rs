@@ -47,6 +47,8 @@ pub struct Thread {
     stack: Cell<[u64; 2]>,
     /// What malloc or one of its kin has last returned.
     pub last_block: Cell<u64>,
+    /// What realloc was last given.
+    pub last_resized: Cell<u64>,
 }
 
 // SAFETY: all its fields can be zero.

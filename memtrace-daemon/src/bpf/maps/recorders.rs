@@ -35,7 +35,9 @@ impl Maps {
             return Err(Refusal::ForNow);
         }
         // One that has given up waiting asks again.
-        if connections.get(&pid).is_some_and(|earlier| earlier.image == image && earlier.was_used.load(std::sync::atomic::Ordering::Relaxed)) {
+        if connections.get(&pid).is_some_and(|earlier| {
+            earlier.image == image && earlier.was_used.load(std::sync::atomic::Ordering::Relaxed)
+        }) {
             return Err(Refusal::ForGood);
         }
         let (connection, memory) = Connection::new(image, request.objects != 0, self.sample_interval)

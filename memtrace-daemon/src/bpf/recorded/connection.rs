@@ -20,7 +20,8 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use crate::linux::clock;
 
 static IS_CLOCK_IN_PROCESSOR: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-    std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource").is_ok_and(|name| name == b"tsc\n")
+    std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+        .is_ok_and(|name| name == b"tsc\n")
 });
 
 pub struct Connection {
@@ -50,7 +51,8 @@ impl Connection {
             objects,
             memory,
             has_python: false.into(),
-            is_closed: false.into(), was_used: false.into(),
+            is_closed: false.into(),
+            was_used: false.into(),
         };
         // SAFETY: nobody else has the memory yet.
         unsafe {
@@ -142,7 +144,13 @@ impl Connection {
         self.was_used.store(true, Relaxed);
         let start = std::mem::offset_of!(Shared, rings).next_multiple_of(memtrace_common::PAGE_SIZE);
         // SAFETY: nothing refers to the rings' contents. If this fails, the pages go with the process.
-        let _ = unsafe { self.memory.unchecked_advise_range(memmap2::UncheckedAdvice::Remove, start, size_of::<Shared>() - start) };
+        let _ = unsafe {
+            self.memory.unchecked_advise_range(
+                memmap2::UncheckedAdvice::Remove,
+                start,
+                size_of::<Shared>() - start,
+            )
+        };
     }
 
     pub fn is_closed(&self) -> bool {

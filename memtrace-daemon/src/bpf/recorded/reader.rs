@@ -2,7 +2,10 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::{Acquire, Relaxed, Release}},
+    atomic::{
+        AtomicBool,
+        Ordering::{Acquire, Relaxed, Release},
+    },
     mpsc,
 };
 
@@ -43,7 +46,12 @@ impl RecorderRings {
     /// `complete_until`: the time up to which the last batch was complete.
     ///
     /// The processes that have the most are left to the probes, with a gap, until the rest takes no more than `max_bytes`.
-    pub fn drain(&mut self, complete_until: u64, max_bytes: u64, mut record: impl FnMut(&[u8])) -> Vec<Chunk> {
+    pub fn drain(
+        &mut self,
+        complete_until: u64,
+        max_bytes: u64,
+        mut record: impl FnMut(&[u8]),
+    ) -> Vec<Chunk> {
         for connection in self.new.try_iter() {
             let flags = if connection.objects { flag::OBJECTS } else { 0 };
             let header = Header {
@@ -54,7 +62,14 @@ impl RecorderRings {
                 flags,
             };
             record(bytemuck::bytes_of(&header));
-            self.readers.push(Reader { connection, read: Vec::new(), pending: Vec::new(), is_damaged: Arc::default(), was_open: true, lost: 0 });
+            self.readers.push(Reader {
+                connection,
+                read: Vec::new(),
+                pending: Vec::new(),
+                is_damaged: Arc::default(),
+                was_open: true,
+                lost: 0,
+            });
         }
         let mut bytes: u64 = self.readers.iter_mut().map(Reader::look).sum();
         if bytes > max_bytes {
@@ -64,7 +79,8 @@ impl RecorderRings {
         self.readers.retain_mut(|reader| {
             // This early, so that the record comes before that of the process's end.
             let time = complete_until.max(reader.connection.since);
-            let header = Header { time, image: reader.connection.image, tid: 0, kind: kind::CALLS_LOST, flags: 0 };
+            let header =
+                Header { time, image: reader.connection.image, tid: 0, kind: kind::CALLS_LOST, flags: 0 };
             let is_damaged = reader.is_damaged.load(Relaxed);
             let is_kept = !is_damaged && bytes <= max_bytes;
             let mut lost = reader.take_losses();
@@ -96,7 +112,8 @@ impl Reader {
     fn look(&mut self) -> u64 {
         self.was_open = !self.connection.is_closed();
         self.read.resize(self.read.len().max(self.connection.rings_used()), 0);
-        let unread = |(ring, &read)| self.connection.positions(ring).written.0.load(Acquire).wrapping_sub(read);
+        let unread =
+            |(ring, &read)| self.connection.positions(ring).written.0.load(Acquire).wrapping_sub(read);
         self.pending.clear();
         self.pending.extend(self.read.iter().enumerate().map(unread));
         if self.pending.iter().any(|&words| words > RING_WORDS as u64) {
@@ -112,7 +129,9 @@ impl Reader {
 
     fn copy(&mut self, chunks: &mut Vec<Chunk>) {
         let connection = &self.connection;
-        for (ring, (read, &len)) in self.read.iter_mut().zip(&self.pending).enumerate().filter(|(_, (_, len))| **len > 0) {
+        for (ring, (read, &len)) in
+            self.read.iter_mut().zip(&self.pending).enumerate().filter(|(_, (_, len))| **len > 0)
+        {
             let words = connection.copy(ring, *read, len as usize);
             chunks.push(Chunk { image: connection.image, ring, words, is_damaged: self.is_damaged.clone() });
             *read = read.wrapping_add(len);

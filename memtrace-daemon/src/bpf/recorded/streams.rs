@@ -3,7 +3,14 @@
 //! Calls are far more than the kernel's records, so they are not sorted with those. They are passed on in runs, up to the
 //! time of the next record that concerns their process.
 
-use std::{cmp::Reverse, collections::BinaryHeap, sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}}};
+use std::{
+    cmp::Reverse,
+    collections::BinaryHeap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use bytemuck::Zeroable;
 use hashbrown::HashMap;
@@ -101,7 +108,12 @@ impl<'a> Streams<'a> {
     pub fn into_rest(self) -> Vec<Chunk> {
         let of_image = |(image, stream): (u64, Stream<'a>)| {
             let cursors = stream.cursors.into_iter().filter(|cursor| !cursor.words.is_empty());
-            cursors.map(move |cursor| Chunk { image, ring: cursor.chunk.ring, words: cursor.words.into(), is_damaged: cursor.chunk.is_damaged.clone() })
+            cursors.map(move |cursor| Chunk {
+                image,
+                ring: cursor.chunk.ring,
+                words: cursor.words.into(),
+                is_damaged: cursor.chunk.is_damaged.clone(),
+            })
         };
         self.by_image.into_iter().flat_map(of_image).collect()
     }
@@ -121,11 +133,12 @@ impl Stream<'_> {
             let mut next_time = Some(time);
             while let Some(time) = next_time.filter(|&time| time < bound) {
                 let time = time.max(cursor.earliest);
-                cursor.words = output.take(cursor.words, thread_of(cursor.chunk.ring), time).unwrap_or_else(|| {
-                    cursor.chunk.is_damaged.store(true, Relaxed);
-                    output.note_damage(time);
-                    &[]
-                });
+                cursor.words =
+                    output.take(cursor.words, thread_of(cursor.chunk.ring), time).unwrap_or_else(|| {
+                        cursor.chunk.is_damaged.store(true, Relaxed);
+                        output.note_damage(time);
+                        &[]
+                    });
                 next_time = cursor.next_time();
             }
             self.next.extend(next_time.map(|time| Reverse((time, index))));

@@ -133,8 +133,10 @@ fn resize(caller: Caller, old: u64, size: u64, call: impl FnOnce() -> u64) -> u6
     if !may_fail {
         note_free(caller, old);
     }
+    let last_resized = &thread::current().last_resized;
+    last_resized.set(0);
     let (block, is_counted) = watching_malloc(call);
-    if may_fail && block != 0 && !(is_counted && block == old) {
+    if may_fail && block != 0 && old.wrapping_sub(last_resized.get()) >= MAX_HEADER {
         note_free(caller, old);
     }
     if block != 0 && !is_counted {

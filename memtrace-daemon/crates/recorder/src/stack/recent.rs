@@ -86,7 +86,7 @@ impl Recent {
         let mut excess = 0;
         for (place, (address, value)) in known.words.iter_mut().zip(words) {
             let offset = address.wrapping_sub(registers.sp);
-            excess |= offset % 8 | offset >> (64 - VALUE_BITS + 3) | value >> VALUE_BITS;
+            excess |= (offset % 8) | (offset >> (64 - VALUE_BITS + 3)) | (value >> VALUE_BITS);
             *place = (offset / 8) << VALUE_BITS | value;
         }
         self.keys[set][way] = Key { pc: registers.pc ^ layout, sp: if excess == 0 { registers.sp } else { 0 } };
