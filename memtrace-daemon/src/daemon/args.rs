@@ -182,6 +182,10 @@ pub struct Network {
 }
 
 impl Args {
+    pub fn heap_mode(&self) -> HeapMode {
+        self.heap.unwrap_or(if self.all { HeapMode::Off } else { HeapMode::Exact })
+    }
+
     pub fn service_settings(&self) -> service::Settings {
         let network = &self.network;
         let tls = network.tls_cert.clone().zip(network.tls_key.clone()).map(|(certificate_chain, key)| Tls {

@@ -15,7 +15,6 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use memtrace_core::HeapMode;
 use memtrace_ctl::shared::{
     command,
     launch::{Account, LaunchError, Launcher},
@@ -106,6 +105,7 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
     if let Some(failed) = support::requirements().iter().find(|check| check.result() == Outcome::Failed) {
         bail!("{}", failed.detail);
     }
+    args.fast.warn_if_idle(args.heap_mode());
     let output = args.output.as_deref().map(Output::check).transpose()?;
     // The command's process is forked before there are other threads or blocked signals. It waits to be released.
     let account = args.user.clone().map(Account::of).or_else(Account::behind_sudo);
@@ -134,7 +134,7 @@ fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result
         Arc::new(move |events: &[_], snapshot: &_| folder.save_incident(events, snapshot)) as SnapshotSink
     });
     Tracer::start(Settings {
-        heap: args.heap.unwrap_or(if args.all { HeapMode::Off } else { HeapMode::Exact }),
+        heap: args.heap_mode(),
         sample_interval: args.sample_interval,
         max_overhead: args.max_overhead,
         max_memory: args.max_memory,

@@ -84,6 +84,7 @@ pub fn run(address: &Address, args: &Run) -> anyhow::Result<ExitCode> {
     let output = args.output.as_deref().map(Output::check).transpose()?;
     let launcher = Launcher::fork(&args.command, Account::behind_sudo().as_ref()).context("can't fork")?;
     log::start("memtracectl", false);
+    args.fast.warn_if_idle(args.heap);
 
     let pid = launcher.pid.as_raw() as u32;
     let mut client = Client::connect(address)?;

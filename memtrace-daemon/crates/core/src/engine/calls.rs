@@ -90,8 +90,9 @@ pub fn recorded(image: &mut Image, stacks: &mut StackStore, calls: &[recorder::C
     let mut rest = calls;
     while let [call, after @ ..] = rest {
         rest = after;
-        // The next round may take two calls.
-        rest.iter().skip(PREFETCH_DISTANCE).take(2).for_each(|later| heap.prefetch(later.address));
+        if let Some(later) = rest.get(PREFETCH_DISTANCE) {
+            heap.prefetch(later.address, later.size != 0);
+        }
         let at = At { time: call.time, thread: call.thread };
         match u64::from(call.kind) {
             entry::FREE => heap.free(at, call.address),
@@ -122,7 +123,7 @@ pub fn recorded(image: &mut Image, stacks: &mut StackStore, calls: &[recorder::C
                         heap.allocate_and_free(at, stack, call.size, next.time, call.address);
                         rest = after;
                     }
-                    _ => heap.allocate(at, stack, call.address, call.size),
+                    _ => heap.allocate_young(at, stack, call.address, call.size),
                 }
                 image.memory.space.note_block(call.address, call.size, BLOCK_REACH);
             }

@@ -13,6 +13,13 @@ use super::{Accounts, Amount, At, MergePlan, accounts::Charge, blocks::Blocks};
 const SIZE_BITS: u32 = 48;
 const SAMPLED: u64 = 1 << SIZE_BITS;
 
+const YOUNG_BITS: u32 = 9;
+
+#[inline]
+fn young_place(address: u64) -> usize {
+    (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - YOUNG_BITS)) as usize
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Block {
     /// Its size; [`SAMPLED`]; and above that, a serial number that tells it from earlier blocks at its address.
@@ -34,6 +41,9 @@ struct Thread {
 pub struct Books<S> {
     pub accounts: Accounts<S>,
     blocks: Blocks<Block>,
+    /// A direct-mapped table of a recorder's latest blocks, most of which are freed before they would enter `blocks`. It is
+    /// empty until there is one, and address 0 marks a free place.
+    young: Vec<(u64, Block)>,
     threads: HashMap<u32, Thread>,
     /// Some of the addresses that were last freed, each with whether a recorder saw that. A probed `operator delete` can
     /// pass its block on to the recorder, which knows the thread by another id.
@@ -48,6 +58,7 @@ impl<S> Default for Books<S> {
         Self {
             accounts: Accounts::default(),
             blocks: Blocks::default(),
+            young: Vec::new(),
             threads: HashMap::new(),
             freed: Default::default(),
             serial: 0,
@@ -73,7 +84,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
         self.serial += 1;
         let bits = bits | self.serial << (SIZE_BITS + 1);
         // A block whose free was lost goes first, or it and the new one would count towards a peak together.
-        if let Some(replaced) = self.blocks.remove(address) {
+        if let Some(replaced) = self.take(address) {
             self.subtract(at.time, address, replaced, false);
         }
         let block =
@@ -82,6 +93,40 @@ impl<S: Clone + Eq + Hash> Books<S> {
         let thread = self.threads.entry(at.thread).or_default();
         thread.recent = [(address, block), thread.recent[0]];
         thread.freed = None;
+    }
+
+    /// Like [`Self::allocate`], for a recorder's block. One at the same address whose free was lost may stay for longer.
+    #[inline]
+    pub fn allocate_young(&mut self, at: At, stack: &S, address: u64, size: u64) {
+        if self.young.is_empty() {
+            self.young.resize(1 << YOUNG_BITS, Default::default());
+        }
+        let place = young_place(address);
+        let (older_address, older) = self.young[place];
+        let replaced = match older_address {
+            0 => None,
+            _ if older_address == address => Some(older),
+            _ => self.blocks.insert(older_address, older),
+        };
+        if let Some(replaced) = replaced {
+            self.subtract(at.time, older_address, replaced, false);
+        }
+        self.serial += 1;
+        let amount = Amount { bytes: size.min(SAMPLED - 1), count: 1 };
+        let charge = self.accounts.add(at.time, stack, None, amount);
+        let block = Block { bits: amount.bytes | self.serial << (SIZE_BITS + 1), charge };
+        self.young[place] = (address, block);
+        let thread = self.threads.entry(at.thread).or_default();
+        thread.recent = [(address, block), thread.recent[0]];
+        thread.freed = None;
+    }
+
+    #[inline]
+    fn take(&mut self, address: u64) -> Option<Block> {
+        match self.young.get_mut(young_place(address)) {
+            Some(entry) if entry.0 == address && address != 0 => Some(std::mem::take(entry).1),
+            _ => self.blocks.remove(address),
+        }
     }
 
     /// For a block that its thread frees at once, at `freed`. It never enters the table.
@@ -95,10 +140,14 @@ impl<S: Clone + Eq + Hash> Books<S> {
         thread.freed = NonZeroU64::new(address);
     }
 
-    /// Says that a block at this address is soon to be allocated or freed.
+    /// Says that the block at this address is soon to be freed, or, if it is `new`, to be given to [`Self::allocate_young`].
     #[inline]
-    pub fn prefetch(&self, address: u64) {
-        self.blocks.prefetch(address);
+    pub fn prefetch(&self, address: u64, new: bool) {
+        match self.young.get(young_place(address)) {
+            Some(&(held, _)) if held == address || (new && held == 0) => {}
+            Some(&(held, _)) if new => self.blocks.prefetch(held),
+            _ => self.blocks.prefetch(address),
+        }
     }
 
     /// What a block stands for.
@@ -114,12 +163,13 @@ impl<S: Clone + Eq + Hash> Books<S> {
     }
 
     pub fn holds(&self, address: u64) -> bool {
-        self.blocks.contains(address)
+        self.young.get(young_place(address)).is_some_and(|entry| entry.0 == address && address != 0)
+            || self.blocks.contains(address)
     }
 
     #[inline]
     pub fn free(&mut self, at: At, address: u64) {
-        let block = self.blocks.remove(address);
+        let block = self.take(address);
         self.release(at, address, block);
     }
 
@@ -132,7 +182,8 @@ impl<S: Clone + Eq + Hash> Books<S> {
     pub fn begin_resize(&mut self, at: At, address: u64) {
         // If the end of the last one was lost, it most likely succeeded.
         self.end_resize(at, true);
-        self.threads.entry(at.thread).or_default().resizing = Some((address, self.blocks.remove(address)));
+        let block = self.take(address);
+        self.threads.entry(at.thread).or_default().resizing = Some((address, block));
     }
 
     /// Releases the block that was set aside, or puts it back.
@@ -158,6 +209,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
     /// Forgets the blocks, and keeps the figures as they are. Returns the addresses of the sampled ones.
     pub fn freeze(&mut self) -> Vec<u64> {
         self.threads.clear();
+        self.young = Vec::new();
         let blocks = std::mem::take(&mut self.blocks);
         let sampled =
             blocks.iter().filter(|(_, block)| block.bits & SAMPLED != 0).map(|&(address, _)| address);
@@ -172,16 +224,21 @@ impl<S: Clone + Eq + Hash> Books<S> {
                 .map(|(_, block)| block)
                 .chain(resizing.iter_mut().filter_map(|(_, block)| block.as_mut()))
         });
-        self.blocks.values_mut().chain(of_threads).for_each(|block| renumbering.apply(&mut block.charge));
+        let young = self.young.iter_mut().filter(|entry| entry.0 != 0).map(|(_, block)| block);
+        self.blocks
+            .values_mut()
+            .chain(young)
+            .chain(of_threads)
+            .for_each(|block| renumbering.apply(&mut block.charge));
     }
 
     pub fn block_count(&self) -> usize {
-        self.blocks.len()
+        self.blocks.len() + self.young.iter().filter(|entry| entry.0 != 0).count()
     }
 
     /// About how much memory they take.
     pub fn weight(&self) -> usize {
-        self.blocks.weight() + self.accounts.weight()
+        self.blocks.weight() + size_of_val(&*self.young) + self.accounts.weight()
     }
 
     #[inline]

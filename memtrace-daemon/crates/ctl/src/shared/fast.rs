@@ -3,7 +3,7 @@
 use std::{env, ffi::OsString, fs, os::unix::ffi::OsStringExt};
 
 use anyhow::Context;
-use memtrace_proto::Recorder;
+use memtrace_proto::{HeapMode, Recorder};
 
 /// For the warning about overhead, where a command was launched without it.
 pub const FAST_ADVICE: &str = "--fast costs a small part of that. Or: ";
@@ -30,6 +30,15 @@ impl FastArgs {
     /// The option that says so.
     pub fn flag(self) -> Option<&'static str> {
         self.python_objects.then_some("--python-objects").or(self.fast.then_some("--fast"))
+    }
+
+    /// For a heap that is traced in this way.
+    pub fn warn_if_idle(self, heap: HeapMode) {
+        if let Some(flag) = self.flag().filter(|_| !heap.is_on()) {
+            tracing::warn!(
+                "the heap is off, so {flag} records nothing until `memtracectl follow --heap` turns it on"
+            );
+        }
     }
 
     /// The variables to set for the command. `recorder` is from the daemon's answer.

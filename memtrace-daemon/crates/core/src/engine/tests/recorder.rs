@@ -84,3 +84,30 @@ fn a_recorder_is_a_gap_unless_it_is_ours() {
     [foreign, ours].into_iter().for_each(|process| harness.load(process, RECORDER));
     assert_eq!([harness.gaps(foreign), harness.gaps(ours)], [vec![Gap::OtherRecorder], vec![]]);
 }
+
+#[test]
+fn many_blocks_that_are_freed_either_way_leave_the_same_books_as_the_probes() {
+    let (mut harness, probed) = Harness::with_process();
+    let recorded = harness.fork(probed);
+    let mut live = std::collections::BTreeSet::new();
+    for step in 0..6000 {
+        let random = memtrace_common::hash::mix(14, step);
+        let address = 16 + 16 * (random % 1500);
+        if live.insert(address) {
+            harness.malloc(probed, PARSE, address, step);
+            record(&mut harness, recorded, &[(entry::ALLOCATE, PARSE, address, step)]);
+        } else {
+            live.remove(&address);
+            harness.free(probed, address);
+            match step % 2 {
+                0 => harness.free(recorded, address),
+                _ => record(&mut harness, recorded, &[(entry::FREE, &[], address, 0)]),
+            }
+        }
+    }
+    let [recorded, probed] = [recorded, probed].map(|it| harness.total(it, Domain::Heap));
+    assert_eq!(
+        (recorded.live, recorded.peak, recorded.live.count),
+        (probed.live, probed.peak, live.len() as u64)
+    );
+}
