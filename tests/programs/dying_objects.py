@@ -1,4 +1,4 @@
-"""Ends objects in the ways that could go wrong when they are kept off Python's free lists, and prints what it sees."""
+"""Ends objects in the ways that could go wrong off Python's free lists, and prints what it sees."""
 
 import collections
 import ctypes

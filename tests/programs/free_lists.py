@@ -1,6 +1,7 @@
-"""For each kind of object that Python has a free list for, `drop_KIND` releases one just before `keep_KIND` keeps one.
+"""For each kind of object with a free list, `drop_KIND` releases one just before `keep_KIND` keeps one.
 
-The argument says where: in the `main` thread, in another `thread`, or with `tracemalloc` on. Prints the bytes of each kind.
+The argument says where: in the `main` thread, in another `thread`, or with `tracemalloc` on.
+Prints the bytes of each kind.
 """
 
 import gc

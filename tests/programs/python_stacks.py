@@ -101,7 +101,7 @@ def in_thread(barrier):
 
 
 def renamed_elsewhere(template):
-    """Runs code objects that another thread frees and makes, so that this one calls no malloc between them."""
+    """Runs code objects that another thread frees and makes, so this one calls no malloc between them."""
     box = []
     made, used = threading.Lock(), threading.Lock()
     made.acquire()
