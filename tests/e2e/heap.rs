@@ -79,7 +79,7 @@ fn blocks_that_other_threads_resize_and_free_come_out_exact() {
     );
     // As a thread ends, glibc calls free on its cache, and on the up to 64 × 7 chunks in it.
     assert!(report.processes[0].heap().unknown_frees <= 4 * (1 + 64 * 7));
-    assert_eq!(report.gap_kinds(), [""; 0]);
+    assert_eq!(report.gap_kinds(), [""; 0], "{:?}", report.processes[0].gaps);
 }
 
 fn agrees_with_valgrind(command: &[&str]) {
