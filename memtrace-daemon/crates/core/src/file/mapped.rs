@@ -56,7 +56,7 @@ impl MappedFile {
 
     /// Whether it is the library that `--fast` preloads.
     pub fn is_recorder(&self) -> bool {
-        self.path.file_name().is_some_and(|name| name == "libmemtrace_recorder.so")
+        self.path.file_name().is_some_and(|name| name == memtrace_common::recorder::FILE_NAME)
     }
 
     /// See [`FileInfo::switches_stacks`].

@@ -164,7 +164,7 @@ impl Image {
         gaps.extend(self.memory.torch_bypasses_its_cache().then_some(Gap::TorchBypassed));
         let has_other_recorder = self.heap.was_traced
             && !(self.identity.is_fast || self.heap.has_recorder)
-            && self.code.files().any(|used| used.file.path.ends_with(memtrace_common::recorder::FILE_NAME));
+            && self.code.files().any(|used| used.file.is_recorder());
         gaps.extend(has_other_recorder.then_some(Gap::OtherRecorder));
         gaps
     }
