@@ -59,7 +59,9 @@ impl Entry {
     #[inline(always)]
     pub fn call(self, [first, second, third]: [u64; 3]) -> u64 {
         // SAFETY: they are what our own caller has given us for this function.
-        unsafe { core::mem::transmute::<u64, extern "C" fn(u64, u64, u64) -> u64>(self.0)(first, second, third) }
+        unsafe {
+            core::mem::transmute::<u64, extern "C" fn(u64, u64, u64) -> u64>(self.0)(first, second, third)
+        }
     }
 }
 
@@ -155,7 +157,9 @@ fn original_code(file: &OwnedFd, object: Object, header: u64, address: u64) -> O
     };
     let in_file = address - object.base();
     let holds_it = |it: &&Elf64_Phdr| {
-        it.p_type == PT_LOAD && it.p_vaddr <= in_file && in_file + PROLOGUE_LEN as u64 <= it.p_vaddr + it.p_filesz
+        it.p_type == PT_LOAD
+            && it.p_vaddr <= in_file
+            && in_file + PROLOGUE_LEN as u64 <= it.p_vaddr + it.p_filesz
     };
     let segment = segments.iter().find(holds_it)?;
     let mut code = [0; PROLOGUE_LEN];

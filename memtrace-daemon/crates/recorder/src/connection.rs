@@ -16,13 +16,13 @@ use memtrace_common::recorder::{Bulletin, Counters, Padded, RINGS, Request, Shar
 use rustix::{
     fd::OwnedFd,
     io::{Errno, IoSliceMut, retry_on_intr},
-    process::{Resource, getrlimit},
     mm::{self, Advice, MapFlags, ProtFlags},
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrUnix,
         SocketFlags, SocketType,
         sockopt::{Timeout, set_socket_timeout},
     },
+    process::{Resource, getrlimit},
 };
 
 use crate::{bypass, clock, environment::Environment, sandbox, thread};
@@ -156,7 +156,8 @@ pub fn connect<T>() -> Option<Link> {
     let current = || unsafe { &*CURRENT.load(Acquire) };
     let pause = &current().pause;
     // Whoever sets it to the highest value has the turn, and those who come meanwhile use the probes.
-    let left = pause.fetch_update(Acquire, Relaxed, |left| (left != u64::MAX).then_some(left.wrapping_sub(1)));
+    let left =
+        pause.fetch_update(Acquire, Relaxed, |left| (left != u64::MAX).then_some(left.wrapping_sub(1)));
     (left == Ok(0)).then_some(())?;
     match try_connect::<T>() {
         Ok(shared) => {
@@ -182,7 +183,8 @@ fn try_connect<T>() -> Result<*mut Shared, Failure> {
         return Err(Failure::ForGood);
     }
     if core::ptr::eq(CURRENT.load(Relaxed), &UNMAPPED) {
-        let private = map::<Private<T>>(None, ProtFlags::WRITE, Advice::LinuxWipeOnFork)?.cast::<Connection>();
+        let private =
+            map::<Private<T>>(None, ProtFlags::WRITE, Advice::LinuxWipeOnFork)?.cast::<Connection>();
         // SAFETY: it has just been mapped.
         unsafe { (*private).pause.store(u64::MAX, Relaxed) };
         CURRENT.store(private, Release);
@@ -190,7 +192,8 @@ fn try_connect<T>() -> Result<*mut Shared, Failure> {
     let (shared, bulletin, counters) = ask(&address.socket)?;
     if BULLETIN.load(Relaxed).is_null() {
         BULLETIN.store(map(Some(&bulletin), ProtFlags::empty(), Advice::Normal)?, Relaxed);
-        if let Some(Ok(counters)) = counters.map(|file| map(Some(&file), ProtFlags::empty(), Advice::Normal)) {
+        if let Some(Ok(counters)) = counters.map(|file| map(Some(&file), ProtFlags::empty(), Advice::Normal))
+        {
             COUNTERS.store(counters, Relaxed);
         }
     }

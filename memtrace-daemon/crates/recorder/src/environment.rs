@@ -19,10 +19,6 @@ pub struct Settings {
     pub socket: &'static [u8],
 }
 
-pub fn number(digits: &[u8]) -> Option<u32> {
-    str::from_utf8(digits).ok()?.parse().ok()
-}
-
 impl Environment {
     /// `None` until libc has set it up.
     pub fn own() -> Option<Self> {
@@ -35,7 +31,8 @@ impl Environment {
         // SAFETY: the list and each of its strings end with a null.
         unsafe {
             let mut entries = (0..).map(|index| *self.0.add(index)).take_while(|entry| !entry.is_null());
-            let entry = entries.find(|&entry| starts_with(entry, name) && *entry.add(name.len()) as u8 == b'=')?;
+            let entry =
+                entries.find(|&entry| starts_with(entry, name) && *entry.add(name.len()) as u8 == b'=')?;
             Some(entry.add(name.len() + 1))
         }
     }
@@ -44,7 +41,11 @@ impl Environment {
         // SAFETY: the string ends with a NUL.
         let value = unsafe { CStr::from_ptr(self.value(VARIABLE.as_bytes())?) };
         let mut fields = value.to_bytes().splitn(3, |&byte| byte == b':');
-        Some(Settings { filters: number(fields.next()?)?, objects: fields.next()? == b"1", socket: fields.next()? })
+        Some(Settings {
+            filters: sandbox::number(fields.next()?)?,
+            objects: fields.next()? == b"1",
+            socket: fields.next()?,
+        })
     }
 
     /// Takes the library out of `LD_PRELOAD` if the next program couldn't open it, as in another mount namespace, where the
@@ -57,7 +58,8 @@ impl Environment {
         let libraries = unsafe { CStr::from_ptr(value) }.to_bytes();
         let mut entries = libraries.split(|byte| b": ".contains(byte));
         let Some(entry) = entries.find(|entry| entry.ends_with(FILE_NAME.as_bytes())) else { return };
-        let is_sandboxed = self.settings().is_some_and(|settings| !sandbox::allows_connecting(settings.filters));
+        let is_sandboxed =
+            self.settings().is_some_and(|settings| !sandbox::allows_connecting(settings.filters));
         if is_sandboxed || can_open(entry) == Some(false) {
             // SAFETY: it lies inside the string. Empty entries are passed over, and two threads can do this at once.
             unsafe { value.add(entry.as_ptr().addr() - value.addr()).write_bytes(b':', entry.len()) };

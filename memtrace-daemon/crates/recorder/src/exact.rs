@@ -59,7 +59,7 @@ impl Recorder {
     #[cold]
     fn take(link: Link, thread: &Thread) -> Option<&'static mut Self> {
         // If a longjmp leaves this, the next call sets it up.
-        let index = thread.take_ring(link.connection.serial.load(Relaxed), &link.tables::<Self>().taken)?;
+        let index = thread.take_ring(&link.connection.serial, &link.tables::<Self>().taken)?;
         Self::set_up(link, thread, index)
     }
 

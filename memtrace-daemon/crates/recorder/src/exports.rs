@@ -20,7 +20,7 @@ use crate::{
 #[unsafe(link_section = ".init_array")]
 static AT_START: extern "C" fn() = {
     extern "C" fn start() {
-        Link::current().or_else(heap::connect);
+        Link::current().or_else(crate::start::connect);
     }
     start
 };
@@ -113,8 +113,11 @@ fn before_system_call(number: i64, arguments: *const Arguments, first: usize) {
         libc::SYS_execveat => before_exec(arguments, first + 3),
         libc::SYS_prctl | libc::SYS_seccomp => {
             sandbox::note_call(number, [0, 1, 2].map(|index| argument(arguments, first + index)));
-            let reads_clock_by_call = |link: &Link| link.shared().state.load(Relaxed) & state::CLOCK_BY_CALL != 0;
-            if let Some(link) = Link::current().filter(|link| sandbox::forbids_clock(reads_clock_by_call(link))) {
+            let reads_clock_by_call =
+                |link: &Link| link.shared().state.load(Relaxed) & state::CLOCK_BY_CALL != 0;
+            if let Some(link) =
+                Link::current().filter(|link| sandbox::forbids_clock(reads_clock_by_call(link)))
+            {
                 link.close();
             }
         }

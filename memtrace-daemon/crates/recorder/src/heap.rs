@@ -1,47 +1,24 @@
 //! What the recorder does around each kind of call.
 
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::Ordering::Relaxed;
 
 use memtrace_common::recorder::{Mark, entry, state};
 
 use crate::{
-    bypass::{self, Function},
+    bypass::Function,
     connection::{self, Link},
-    environment::Environment,
     exact::Recorder,
     lane::Lane,
-    linker::{self, Object},
+    linker::Object,
     objects,
     python::Api,
-    stack, thread,
+    stack,
+    start::{is_linker, lane},
+    thread,
     x86_64::Caller,
 };
 
-/// The start and the length of the dynamic linker's code.
-static LINKER: [AtomicU64; 2] = [const { AtomicU64::new(0) }; _];
-
-/// Connects, if it is time to. Until libc has set up the environment, it is too early.
-#[cold]
-pub fn connect() -> Option<Link> {
-    Environment::own()?;
-    if LINKER[1].load(Relaxed) == 0 {
-        bypass::is_possible().then_some(())?;
-        // Every glibc's dynamic linker defines this, and libc itself doesn't.
-        let (_, linker) = linker::next(c"__tls_get_addr")?;
-        let code = linker.addresses()?;
-        LINKER[0].store(code.start, Relaxed);
-        LINKER[1].store(code.end - code.start, Relaxed);
-        Api::find_at_start();
-    }
-    connection::connect::<Recorder>()
-}
-
-#[inline(always)]
-fn lane(caller: Caller) -> Option<Lane> {
-    Lane::of(Link::current().or_else(connect)?, caller)
-}
-
-/// The same for a call that allocates.
+/// Like [`lane`], for a call that allocates.
 #[inline(always)]
 fn allocation_lane(caller: Caller) -> Option<Lane> {
     let lane = lane(caller)?;
@@ -64,11 +41,18 @@ fn catch_up(link: Link, new_state: u32) {
 
 /// Makes a call that asks for `size` bytes. `block_of` finds the new block from its result.
 #[inline(always)]
-pub fn allocate(caller: Caller, function: Function, arguments: [u64; 3], size: u64, block_of: impl Fn(u64) -> u64) -> u64 {
+pub fn allocate(
+    caller: Caller,
+    function: Function,
+    arguments: [u64; 3],
+    size: u64,
+    block_of: impl Fn(u64) -> u64,
+) -> u64 {
     let by_recorder = |lane: Lane| {
         let bypass = function.bypass()?;
         if lane.is_sampled() {
-            let (bits, entry) = if lane.chooses(size) { (Mark::CHOSEN, function.probed()) } else { (0, bypass) };
+            let (bits, entry) =
+                if lane.chooses(size) { (Mark::CHOSEN, function.probed()) } else { (0, bypass) };
             return Some(lane.thread.marked(caller, bits, || entry.call(arguments)));
         }
         lane.thread.marked(caller, 0, || {
@@ -82,7 +66,8 @@ pub fn allocate(caller: Caller, function: Function, arguments: [u64; 3], size: u
             Some(result)
         })
     };
-    let result = allocation_lane(caller).and_then(by_recorder).unwrap_or_else(|| function.probed().call(arguments));
+    let result =
+        allocation_lane(caller).and_then(by_recorder).unwrap_or_else(|| function.probed().call(arguments));
     thread::current().last_block.set(result);
     result
 }
@@ -93,7 +78,7 @@ pub fn free(caller: Caller, block: u64) {
         return;
     }
     let arguments = [block, 0, 0];
-    let by_linker = caller.return_address().wrapping_sub(LINKER[0].load(Relaxed)) < LINKER[1].load(Relaxed);
+    let by_linker = is_linker(caller);
     if by_linker {
         stack::note_unload(block);
         Api::note_unload(block);
@@ -127,7 +112,8 @@ pub fn resize(caller: Caller, block: u64, size: u64) -> u64 {
         let bypass = function.bypass().filter(|_| !lane.may_be_sample(block))?;
         if lane.is_sampled() {
             (!lane.records_frees()).then_some(())?;
-            let (bits, entry) = if lane.chooses(size) { (Mark::CHOSEN, function.probed()) } else { (0, bypass) };
+            let (bits, entry) =
+                if lane.chooses(size) { (Mark::CHOSEN, function.probed()) } else { (0, bypass) };
             return Some(lane.thread.marked(caller, bits, || entry.call(arguments)));
         }
         lane.thread.marked(caller, 0, || {
@@ -145,7 +131,8 @@ pub fn resize(caller: Caller, block: u64, size: u64) -> u64 {
             Some(result)
         })
     };
-    let result = allocation_lane(caller).and_then(by_recorder).unwrap_or_else(|| function.probed().call(arguments));
+    let result =
+        allocation_lane(caller).and_then(by_recorder).unwrap_or_else(|| function.probed().call(arguments));
     thread::current().last_block.set(result);
     result
 }

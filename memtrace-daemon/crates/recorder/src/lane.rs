@@ -32,9 +32,11 @@ impl Lane {
         let state = link.shared().state.load(Acquire);
         let return_address = caller.return_address();
         // A probed function that ends with a jump to us has a return probe's trampoline, which starts a page, for its caller.
-        let may_be_nested = bypass::is_allocators_own(return_address) || return_address.is_multiple_of(PAGE_SIZE as u64);
+        let may_be_nested =
+            bypass::is_allocators_own(return_address) || return_address.is_multiple_of(PAGE_SIZE as u64);
         // Once the daemon has gone, another may attach.
-        let is_over = state & state::MODE == heap::OFF || link.bulletin().life[0].load(Relaxed) & OWNER_DIED != 0;
+        let is_over =
+            state & state::MODE == heap::OFF || link.bulletin().life[0].load(Relaxed) & OWNER_DIED != 0;
         (!may_be_nested && !is_over && !thread.is_busy(caller)).then_some(Self { link, thread, state })
     }
 
@@ -52,7 +54,8 @@ impl Lane {
     /// Decides at random, with the chance that the probes would give a block of this size.
     #[inline(always)]
     pub fn chooses(self, size: u64) -> bool {
-        let scaled = u128::from(self.thread.random(self.link.shared().books)) * u128::from(self.link.shared().sample_interval);
+        let scaled = u128::from(self.thread.random(self.link.shared().books))
+            * u128::from(self.link.shared().sample_interval);
         ((scaled >> 64) as u64) < size.max(1)
     }
 
@@ -63,6 +66,8 @@ impl Lane {
             return false;
         }
         let counter = sample_counter(self.link.shared().books, block);
-        self.link.counters().is_none_or(|all| (all[counter / 8].load(Relaxed) >> (counter % 8 * 8)) as u8 != 0)
+        self.link
+            .counters()
+            .is_none_or(|all| (all[counter / 8].load(Relaxed) >> (counter % 8 * 8)) as u8 != 0)
     }
 }

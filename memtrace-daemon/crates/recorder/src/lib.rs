@@ -13,32 +13,47 @@
 #[path = "x86_64/relocate.rs"]
 mod relocate;
 
-macro_rules! when_preloaded {
-    ($($item:item)*) => { $(#[cfg(preloaded)] $item)* };
-}
+#[cfg(preloaded)]
+mod bypass;
+#[cfg(preloaded)]
+mod clock;
+#[cfg(preloaded)]
+mod connection;
+#[cfg(preloaded)]
+mod environment;
+#[cfg(preloaded)]
+mod exact;
+#[cfg(preloaded)]
+mod exports;
+#[cfg(preloaded)]
+mod heap;
+#[cfg(preloaded)]
+mod imports;
+#[cfg(preloaded)]
+mod lane;
+#[cfg(preloaded)]
+mod linker;
+#[cfg(preloaded)]
+mod objects;
+#[cfg(preloaded)]
+mod python;
+#[cfg(preloaded)]
+mod ring;
+#[cfg(preloaded)]
+mod sandbox;
+#[cfg(preloaded)]
+mod stack;
+#[cfg(preloaded)]
+mod stamp;
+#[cfg(preloaded)]
+mod start;
+#[cfg(preloaded)]
+mod thread;
+#[cfg(preloaded)]
+mod x86_64;
 
-when_preloaded! {
-    mod bypass;
-    mod clock;
-    mod connection;
-    mod environment;
-    mod exact;
-    mod exports;
-    mod heap;
-    mod imports;
-    mod lane;
-    mod linker;
-    mod objects;
-    mod python;
-    mod ring;
-    mod sandbox;
-    mod stack;
-    mod stamp;
-    mod thread;
-    mod x86_64;
-
-    #[panic_handler]
-    fn panic(_: &core::panic::PanicInfo) -> ! {
-        x86_64::abort()
-    }
+#[cfg(preloaded)]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    x86_64::abort()
 }

@@ -132,13 +132,16 @@ pub unsafe fn starts_with(text: *const c_char, start: &[u8]) -> bool {
 
 /// The indexes of the symbols whose names fall into the same bucket of a `.gnu.hash` as `name`.
 unsafe fn gnu_chain(table: *const u32, name: &CStr) -> impl Iterator<Item = usize> {
-    let hash = name.to_bytes().iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+    let hash =
+        name.to_bytes().iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
     // SAFETY: the header is followed by a filter, the buckets, and a word for each symbol from the first hashed one.
     unsafe {
         let [bucket_count, first_hashed, filter_words] = [0, 1, 2].map(|index| *table.add(index) as usize);
         let buckets = table.add(4 + 2 * filter_words);
         let first = (hash as usize).checked_rem(bucket_count).map(|bucket| *buckets.add(bucket) as usize);
         let is_last = move |index: usize| *buckets.add(bucket_count + index - first_hashed) & 1 != 0;
-        iter::successors(first.filter(|&index| index != 0), move |&index| (!is_last(index)).then_some(index + 1))
+        iter::successors(first.filter(|&index| index != 0), move |&index| {
+            (!is_last(index)).then_some(index + 1)
+        })
     }
 }

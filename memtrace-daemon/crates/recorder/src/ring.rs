@@ -61,7 +61,10 @@ impl Ring {
                 return true;
             }
             let has_gone = bulletin.life[0].load(Relaxed) & OWNER_DIED != 0;
-            if has_gone || self.link.shared().state.load(Relaxed) == 0 || clock::now() > bulletin.heartbeat.load(Relaxed) + PATIENCE {
+            if has_gone
+                || self.link.shared().state.load(Relaxed) == 0
+                || clock::now() > bulletin.heartbeat.load(Relaxed) + PATIENCE
+            {
                 return false;
             }
             // Sleeping would be a system call. The daemon's threads have a higher priority than this one.

@@ -4,8 +4,6 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::fs::{CWD, Mode, OFlags, openat};
 
-use crate::environment::number;
-
 static HAS_FILTER: AtomicBool = AtomicBool::new(false);
 static LACKS_CLOCK: AtomicBool = AtomicBool::new(false);
 
@@ -36,6 +34,10 @@ pub fn forbids_clock(by_call: bool) -> bool {
 /// If the program hasn't been seen to add one, this uses only calls that the dynamic linker has made too.
 pub fn allows_connecting(known: u32) -> bool {
     !forbids_clock(true) && count_filters().is_some_and(|filters| filters <= known)
+}
+
+pub fn number(digits: &[u8]) -> Option<u32> {
+    str::from_utf8(digits).ok()?.parse().ok()
 }
 
 fn count_filters() -> Option<u32> {

@@ -5,7 +5,7 @@ use core::{
     ffi::c_void,
     ops::Range,
     sync::atomic::{
-        AtomicU32,
+        AtomicU32, AtomicU64,
         Ordering::{Acquire, Relaxed, Release, SeqCst},
         compiler_fence,
     },
@@ -38,8 +38,8 @@ pub struct Thread {
     /// The serial of the connection in which it has a ring.
     serial: Cell<u64>,
     ring: Cell<usize>,
-    /// Where that ring's bit is.
-    taken: Cell<Option<&'static core::sync::atomic::AtomicU64>>,
+    /// Where that ring's bit is, and the serial of the process's present connection.
+    taken: Cell<Option<(&'static AtomicU64, &'static AtomicU64)>>,
     has_ended: Cell<bool>,
     /// Whether a `longjmp` has left the recorder, whose scratch space may then be half written.
     pub was_interrupted: Cell<bool>,
@@ -85,8 +85,9 @@ unsafe extern "C" fn on_exit(serial: *mut c_void) {
     thread.serial.set(0);
     compiler_fence(SeqCst);
     // After a fork, the ring may be another thread's.
-    let is_current = |link: crate::connection::Link| link.connection.serial.load(Relaxed) == serial as u64;
-    if let Some(taken) = thread.taken.take().filter(|_| crate::connection::Link::current().is_some_and(is_current)) {
+    if let Some((taken, current)) = thread.taken.take()
+        && current.load(Relaxed) == serial as u64
+    {
         taken.fetch_and(!(1 << (thread.ring.get() % 64)), Release);
     }
 }
@@ -131,15 +132,16 @@ impl Thread {
         (self.serial.get() == serial).then(|| self.ring.get())
     }
 
-    /// Takes the first ring that has no bit in `taken`, until the thread ends.
-    pub fn take_ring(&self, serial: u64, taken: &'static [core::sync::atomic::AtomicU64]) -> Option<usize> {
+    /// Takes the first ring that has no bit in `taken`, until the thread ends. `current` is the connection's serial.
+    pub fn take_ring(&self, current: &'static AtomicU64, taken: &'static [AtomicU64]) -> Option<usize> {
+        let serial = current.load(Relaxed);
         (!self.has_ended.get()).then_some(())?;
         let (index, before) = taken.iter().enumerate().find_map(|(index, bits)| {
             let lowest_set = |bits: u64| Some(bits | bits.checked_add(1)?);
             Some((index, bits.fetch_update(Acquire, Relaxed, lowest_set).ok()?))
         })?;
         self.ring.set(index * 64 + before.trailing_ones() as usize);
-        self.taken.set(taken.get(index));
+        self.taken.set(taken.get(index).map(|bits| (bits, current)));
         self.serial.set(serial);
         // SAFETY: it is that function, and the key is valid.
         unsafe { imports::pthread_setspecific?(KEY.load(Relaxed), serial as *const c_void) };

@@ -9,10 +9,10 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use memtrace_common::recorder::{Mark, entry};
 
 use crate::{
-    connection::Link,
     exact::Recorder,
     lane::Lane,
     python::Api,
+    start::lane,
     thread,
     x86_64::{Caller, probe_point, with_caller},
 };
@@ -58,7 +58,8 @@ pub fn hook(api: Api) -> bool {
         && let (Some(get), Some(set)) = (function(c"PyMem_GetAllocator"), function(c"PyMem_SetAllocator"))
     {
         // SAFETY: they are those functions.
-        let [get, set] = [get, set].map(|at| unsafe { core::mem::transmute::<u64, extern "C" fn(u32, &mut Allocator)>(at) });
+        let [get, set] = [get, set]
+            .map(|at| unsafe { core::mem::transmute::<u64, extern "C" fn(u32, &mut Allocator)>(at) });
         for (index, hooks) in [for_memory::HOOKS, for_objects::HOOKS].into_iter().enumerate() {
             let mut allocator = [0; 5];
             get(DOMAINS[index], &mut allocator);
@@ -105,7 +106,9 @@ hooks!(for_objects, OBJECTS);
 fn call(domain: usize, function: usize, [context, first, second]: [u64; 3]) -> u64 {
     let address = WRAPPED[domain][function].load(Relaxed);
     // SAFETY: it is the function that Python would have called with these arguments.
-    unsafe { core::mem::transmute::<u64, extern "C" fn(u64, u64, u64) -> u64>(address)(context, first, second) }
+    unsafe {
+        core::mem::transmute::<u64, extern "C" fn(u64, u64, u64) -> u64>(address)(context, first, second)
+    }
 }
 
 /// Makes the call, and says whether malloc has served it.
@@ -143,11 +146,6 @@ fn resize(caller: Caller, old: u64, size: u64, call: impl FnOnce() -> u64) -> u6
         note_allocation(caller, block, size);
     }
     block
-}
-
-#[inline(always)]
-fn lane(caller: Caller) -> Option<Lane> {
-    Lane::of(Link::current().or_else(crate::heap::connect)?, caller)
 }
 
 #[inline(always)]

@@ -38,8 +38,12 @@ impl Objects for InPlace {
 
     #[inline(always)]
     fn field(&self, offset: u32) -> u64 {
-        // SAFETY: the layout says that the loaded structure has this field.
-        if offset < MAX_LOAD { unsafe { ((self.0 + u64::from(offset)) as *const u64).read_unaligned() } } else { 0 }
+        if offset < MAX_LOAD {
+            // SAFETY: the layout says that the loaded structure has this field.
+            unsafe { ((self.0 + u64::from(offset)) as *const u64).read_unaligned() }
+        } else {
+            0
+        }
     }
 
     #[inline(always)]
@@ -79,7 +83,9 @@ fn hash_bytes(bytes: &[u8]) -> u64 {
 #[inline(always)]
 fn hash_name(layout: &Interpreter, which: u32, address: u64) -> Option<u64> {
     match InPlace::default().fetch(address.wrapping_add(u64::from(layout.text_length) + 8))? {
-        u64::MAX => contents(layout, which, address).map(|(bytes, width)| hash_bytes(bytes) ^ u64::from(width)),
+        u64::MAX => {
+            contents(layout, which, address).map(|(bytes, width)| hash_bytes(bytes) ^ u64::from(width))
+        }
         cached => Some(cached),
     }
 }
@@ -95,7 +101,12 @@ pub struct LongTable {
 /// A hash of what names a code object's frames. Its address won't do, since that is soon used again. `walk` counts the
 /// thread's walks.
 #[inline(always)]
-pub fn identify(layout: &Interpreter, code: &Code, walk: u64, long_tables: &mut [LongTable; 64]) -> Option<u64> {
+pub fn identify(
+    layout: &Interpreter,
+    code: &Code,
+    walk: u64,
+    long_tables: &mut [LongTable; 64],
+) -> Option<u64> {
     let [name, file, lines] = code.parts;
     let (table, _) = contents(layout, part::LINES, lines)?;
     let table_hash = if table.len() <= MAX_POOLED {
@@ -118,7 +129,14 @@ pub fn identify(layout: &Interpreter, code: &Code, walk: u64, long_tables: &mut 
 }
 
 /// Sends the parts of the code object with this id. `None` if there is no room.
-pub fn send(ring: &mut Ring, time: u64, layout: &Interpreter, id: u64, parts: [u64; 3], first_line: u32) -> Option<()> {
+pub fn send(
+    ring: &mut Ring,
+    time: u64,
+    layout: &Interpreter,
+    id: u64,
+    parts: [u64; 3],
+    first_line: u32,
+) -> Option<()> {
     for (which, address) in (0..).zip(parts) {
         let (bytes, width) = contents(layout, which, address)?;
         for offset in (0..bytes.len().max(1)).step_by(PIECE_LEN) {
@@ -127,7 +145,15 @@ pub fn send(ring: &mut Ring, time: u64, layout: &Interpreter, id: u64, parts: [u
             ring.reserve(definition_words(len)).then_some(())?;
             let flags = if end == bytes.len() { flag::LAST_PIECE } else { 0 };
             let header = Header { time: 0, image: 0, tid: 0, kind: kind::CODE_PIECE, flags };
-            let piece = CodePiece { header, code: id, address, part: which, offset: offset as u32, width, first_line };
+            let piece = CodePiece {
+                header,
+                code: id,
+                address,
+                part: which,
+                offset: offset as u32,
+                width,
+                first_line,
+            };
             ring.put_definition(time, len);
             ring.put_bytes(bytemuck::bytes_of(&piece));
             ring.put_bytes(bytes.get(offset..end)?);

@@ -36,7 +36,8 @@ impl Api {
     pub fn find_in(object: Object) -> Option<Self> {
         THIS_THREAD_STATE.store(object.symbol(THREAD_STATE_NAME)?, Relaxed);
         // It became public in 3.13.
-        let is_finalizing = object.symbol(c"Py_IsFinalizing").or_else(|| object.symbol(c"_Py_IsFinalizing"))?;
+        let is_finalizing =
+            object.symbol(c"Py_IsFinalizing").or_else(|| object.symbol(c"_Py_IsFinalizing"))?;
         IS_FINALIZING.store(is_finalizing, Relaxed);
         OBJECT.store(object.id(), Release);
         Self::get()

@@ -127,7 +127,10 @@ impl Walker {
             // Another code object can take its place, with its parts at the same addresses. Compiling one calls malloc, and so
             // causes a walk in between; these tell apart the ones that are made in other ways.
             let [name, file, lines] = code.parts;
-            self.note(code.address, [layout.code_name, layout.code_file, layout.code_lines, layout.code_first_line]);
+            self.note(
+                code.address,
+                [layout.code_name, layout.code_file, layout.code_lines, layout.code_first_line],
+            );
             self.note(name, [layout.text_length + 8, layout.ascii_data]);
             self.note(file, [layout.text_length + 8, layout.ascii_data]);
             self.note(lines, [layout.text_length, layout.bytes_data]);
@@ -140,7 +143,8 @@ impl Walker {
     fn note<const N: usize>(&mut self, object: u64, offsets: [u32; N]) {
         for address in offsets.map(|offset| object + u64::from(offset)) {
             // SAFETY: every version has those fields.
-            self.checks[self.check_count % MAX_CHECKS] = [address, unsafe { (address as *const u64).read_unaligned() }];
+            self.checks[self.check_count % MAX_CHECKS] =
+                [address, unsafe { (address as *const u64).read_unaligned() }];
             self.check_count += 1;
         }
     }

@@ -52,7 +52,8 @@ impl Recent {
         let set = set_of(registers);
         let holds = |&word: &u64| {
             // SAFETY: a walk from the same rsp has read there, on this thread's own stack.
-            let found = unsafe { (registers.sp as *const u64).add((word >> VALUE_BITS) as usize).read_volatile() };
+            let found =
+                unsafe { (registers.sp as *const u64).add((word >> VALUE_BITS) as usize).read_volatile() };
             found == word % (1 << VALUE_BITS)
         };
         let is_it = |(key, known): &(&Key, &Known)| {
@@ -89,6 +90,7 @@ impl Recent {
             excess |= (offset % 8) | (offset >> (64 - VALUE_BITS + 3)) | (value >> VALUE_BITS);
             *place = (offset / 8) << VALUE_BITS | value;
         }
-        self.keys[set][way] = Key { pc: registers.pc ^ layout, sp: if excess == 0 { registers.sp } else { 0 } };
+        self.keys[set][way] =
+            Key { pc: registers.pc ^ layout, sp: if excess == 0 { registers.sp } else { 0 } };
     }
 }

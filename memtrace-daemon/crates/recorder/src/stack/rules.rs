@@ -6,8 +6,8 @@ use core::sync::atomic::{
 };
 
 use gimli::{
-    BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, Register, RegisterRule, UnwindContextStorage, UnwindSection,
-    UnwindTableRow,
+    BaseAddresses, EhFrame, EhFrameHdr, LittleEndian, Register, RegisterRule, UnwindContextStorage,
+    UnwindSection, UnwindTableRow,
 };
 use memtrace_common::{
     PAGE_SIZE, dwarf,
@@ -111,5 +111,9 @@ fn read(object: &FoundObject, pc: u64, context: &mut Context) -> Option<Rule> {
 fn entry_point(object: &FoundObject) -> u64 {
     // SAFETY: an object's first page is mapped, and holds its ELF header unless its linker was told otherwise.
     let (header, base) = unsafe { (&*(object.start as *const libc::Elf64_Ehdr), (*object.link_map).base) };
-    if header.e_ident.starts_with(b"\x7fELF") && header.e_entry != 0 { base.wrapping_add(header.e_entry) } else { 0 }
+    if header.e_ident.starts_with(b"\x7fELF") && header.e_entry != 0 {
+        base.wrapping_add(header.e_entry)
+    } else {
+        0
+    }
 }

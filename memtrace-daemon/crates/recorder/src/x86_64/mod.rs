@@ -156,7 +156,9 @@ pub fn thread_pointer() -> u64 {
 pub fn load_after(earlier: u64, word: &core::sync::atomic::AtomicU64) -> u64 {
     let mut value = earlier;
     // SAFETY: it adds 0 to the word's address.
-    unsafe { asm!("and {0}, 0", "mov {0}, [{1} + {0}]", inout(reg) value, in(reg) word.as_ptr(), options(nostack, readonly)) };
+    unsafe {
+        asm!("and {0}, 0", "mov {0}, [{1} + {0}]", inout(reg) value, in(reg) word.as_ptr(), options(nostack, readonly))
+    };
     value
 }
 
