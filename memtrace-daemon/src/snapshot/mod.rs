@@ -150,6 +150,7 @@ impl Session {
                     ..it
                 })
                 .collect(),
+            findings: None,
         }
     }
 

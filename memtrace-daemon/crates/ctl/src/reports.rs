@@ -74,7 +74,7 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
 
 pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
     let args::Leaks { files, format, output, mut selection } = args;
-    ensure!(selection.view == View::Live, "leaks are judged by their live bytes. Leave out --view");
+    ensure!(selection.view() == View::Live, "leaks are judged by their live bytes. Leave out --view");
     let destination = Destination::new(output.as_deref())?;
     let supported = |format| match format {
         Format::Text => Some(Listing::Text),

@@ -48,12 +48,14 @@ pub use self::{
     model::{
         domain::{self, domain_rank, is_of_pages},
         frame::{self, base_name},
+        own::{OwnCode, Rank},
         process, timeline,
         view::{Amount, View},
     },
     transform::{
         diff::{Diff, LineNumbers},
         error::Error,
+        findings,
         fold::Frames,
         group::Group,
         leaks,

@@ -88,7 +88,7 @@ impl State {
             feed,
             error: None,
             mode: Mode::Rows,
-            view: selection.view,
+            view: selection.view(),
             group: selection.group_by,
             by_growth: false,
             with_ended: feed == Feed::Saved,

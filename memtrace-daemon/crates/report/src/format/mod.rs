@@ -78,11 +78,12 @@ impl Format {
 
 impl From<Format> for Needs {
     fn from(format: Format) -> Self {
+        let for_people = Self { folded_frames: true, findings: true, opens_on_peak: true, ..Self::NONE };
         match format {
-            Format::Text => Self { folded_frames: true, every_stack: true, ..Self::NONE },
-            Format::Json => Self::NONE,
+            Format::Text => Self { every_stack: true, ..for_people },
+            Format::Json => Self { findings: true, ..Self::NONE },
             Format::Folded | Format::Pprof => Self { folded_frames: true, one_domain: true, ..Self::NONE },
-            Format::Html => Self { folded_frames: true, ..Self::NONE },
+            Format::Html => for_people,
             Format::Torch => Self { separate_processes: true, check: torch::check, ..Self::NONE },
             Format::Chrome => Self { separate_processes: true, ..Self::NONE },
             Format::Snapshot => Self { gap_if_filtered: true, ..Self::NONE },
@@ -100,8 +101,8 @@ pub fn write(
     match format {
         Format::Text => text::write(&snapshot, selection, out),
         Format::Json => json::write(&snapshot, out),
-        Format::Folded => folded::write(&snapshot, selection.view, out),
-        Format::Pprof => pprof::write(&snapshot, selection.view, out),
+        Format::Folded => folded::write(&snapshot, selection.view(), out),
+        Format::Pprof => pprof::write(&snapshot, selection.view(), out),
         Format::Html => html::write(&snapshot, selection, out),
         Format::Torch => torch::write(&snapshot, out),
         Format::Chrome => chrome::write(&snapshot, out),
@@ -135,7 +136,7 @@ impl From<DiffFormat> for Format {
 
 impl From<DiffFormat> for Needs {
     fn from(format: DiffFormat) -> Self {
-        Format::from(format).into()
+        Self { findings: false, opens_on_peak: false, ..Format::from(format).into() }
     }
 }
 

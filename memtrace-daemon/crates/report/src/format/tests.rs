@@ -29,6 +29,8 @@ fn text_shows_the_tree_then_gaps_then_stacks() {
     let expected = "\
 box, 2026-01-01T00:01:30Z, after 1m 30s of tracing
 
+Nothing stands out in 1m 30s of tracing.
+
 PID  STATE     RSS      LIVE      PEAK  ALLOCATED  CALLS  PROCESS
  10  running     -  1.00 KiB  2.00 KiB   4.00 KiB      4  server --port 80 !
  11  exited 3    -  3.00 MiB  6.00 MiB   12.0 MiB      8  └─ server: worker

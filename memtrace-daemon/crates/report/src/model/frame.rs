@@ -3,6 +3,8 @@
 use memtrace_proto::{Frame, Stack, frame::Kind};
 use regex_lite::Regex;
 
+use super::symbol;
+
 /// What follows a path's last slash.
 pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
@@ -59,14 +61,15 @@ const RUNTIME_LIBRARIES: &[&str] = &[
     "libmimalloc",
 ];
 
+/// Parts of the paths of the C++ and Rust standard libraries' sources.
+const RUNTIME_SOURCES: &[&str] = &["/include/c++/", "/rustc/", "/rust/deps/", "/rustlib/src/", "/hashbrown-"];
+
 /// Whether the frame only allocates for its caller, as `strdup` and `std::vector` do.
 pub(crate) fn is_runtime(frame: &Frame) -> bool {
-    let starts = |text: Option<&str>, prefixes: &[&str]| {
-        text.is_some_and(|text| prefixes.iter().any(|prefix| text.starts_with(prefix)))
-    };
-    starts(frame.module.as_deref().map(base_name), RUNTIME_LIBRARIES)
-        || starts(frame.file.as_deref(), &["/usr/include/c++/", "/rustc/"])
-        || starts(frame.function.as_deref(), &["operator new", "std::", "alloc::", "__rust_", "__rdl_"])
+    let library = frame.module.as_deref().map(base_name);
+    library.is_some_and(|name| RUNTIME_LIBRARIES.iter().any(|it| name.starts_with(it)))
+        || frame.file.as_deref().is_some_and(|file| RUNTIME_SOURCES.iter().any(|it| file.contains(it)))
+        || frame.function.as_deref().is_some_and(|name| !is_python(frame) && symbol::is_standard(name))
 }
 
 /// The index of the frame that best says who allocated: the innermost Python frame or, failing that, the innermost

@@ -5,7 +5,13 @@
 pub mod domain;
 pub mod frame;
 pub mod gpu;
+mod installed;
+#[cfg(test)]
+pub mod made_up;
+pub mod noise;
+pub mod own;
 pub mod process;
 pub mod sum;
+pub mod symbol;
 pub mod timeline;
 pub mod view;

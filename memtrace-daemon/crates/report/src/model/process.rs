@@ -35,6 +35,19 @@ pub fn pid_label(process: &Process) -> String {
     if process.copies > 0 { format!("{pid} ×{}", process.copies) } else { pid }
 }
 
+/// Such as `pid 10, 11` or `pid 1, 2, 3, 4, 5 and 2 more`.
+pub(crate) fn pid_list(processes: &[&Process]) -> String {
+    const MAX_PIDS: usize = 5;
+    let mut processes = processes.to_vec();
+    processes.sort_by_key(|it| (&it.host, it.pid));
+    processes.dedup_by_key(|it| (it.host.clone(), it.pid));
+    let listed = processes.iter().take(MAX_PIDS).map(|it| pid_label(it)).collect::<Vec<_>>().join(", ");
+    match processes.len().saturating_sub(MAX_PIDS) {
+        0 => format!("pid {listed}"),
+        more => format!("pid {listed} and {more} more"),
+    }
+}
+
 /// The machine that it ran on. A process has a `host` of its own only in a merged snapshot.
 pub(crate) fn host<'a>(snapshot: &'a Snapshot, process: &'a Process) -> &'a str {
     snapshot.info.as_ref().filter(|_| process.host.is_empty()).map_or(&process.host, |info| &info.host)

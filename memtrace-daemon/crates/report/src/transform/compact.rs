@@ -17,6 +17,15 @@ pub fn retain_indexed<T>(items: &mut Vec<T>, mut wanted: impl FnMut(usize, &T) -
     new_indexes
 }
 
+/// Returns the distinct `indexes` in order, and makes each an index into that list.
+pub fn renumber(indexes: Vec<&mut u32>) -> Vec<u32> {
+    let mut distinct = Vec::from_iter(indexes.iter().map(|index| **index));
+    distinct.sort_unstable();
+    distinct.dedup();
+    indexes.into_iter().for_each(|index| *index = distinct.partition_point(|it| it < index) as u32);
+    distinct
+}
+
 /// Makes the stacks use one frame for all those with the same `key`, and then removes duplicate stacks.
 ///
 /// The last such frame is the one that stays, so a diff shows the paths of the later snapshot.

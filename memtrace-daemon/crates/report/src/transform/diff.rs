@@ -166,14 +166,14 @@ impl Diff {
         }
         for domain in &mut domains {
             domain.changes.sort_by_key(|it| {
-                let growth = it.figures.growth(selection.view);
+                let growth = it.figures.growth(selection.view());
                 Reverse((growth.bytes.unsigned_abs(), growth.count.unsigned_abs()))
             });
             if let Some(top) = selection.top.filter(|_| !needs.every_stack) {
                 domain.changes.truncate(top);
             }
         }
-        Ok(Self { view: selection.view, snapshot, domains, infos: [info_before, info_after], first_after })
+        Ok(Self { view: selection.view(), snapshot, domains, infos: [info_before, info_after], first_after })
     }
 
     /// Each kind of gap that either snapshot has.

@@ -2,10 +2,13 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, hash::BuildHasher};
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashSet};
-use memtrace_proto::{Counters, Detail, Packed, Snapshot, Stack, Usage, detail::Kind};
+use hashbrown::{DefaultHashBuilder, HashMap};
+use memtrace_proto::{Counters, Detail, Packed, Snapshot, Usage, detail::Kind};
 
-use super::fold::{FrameClass, Frames, keep_visible};
+use super::{
+    digest::add_stacks,
+    fold::{FrameClass, Frames, keep_visible},
+};
 use crate::model::view::{Amount, View};
 
 /// A usage's share of its domain's peak, or the sum of several.
@@ -93,40 +96,19 @@ pub fn largest_at_peak(packed: &Packed, limit: usize) -> Snapshot {
         details: packed.details().filter(is_of_error).collect(),
         ..packed.head()
     };
-    let guessed = largest.iter().filter(|share| share.by_frame_pointers).map(|share| share.stack).collect();
-    add_stacks(&mut snapshot, packed, &guessed);
-    snapshot
-}
-
-/// Gives a snapshot the stacks of `packed` that it refers to, and their frames, and renumbers them. The `guessed` ones
-/// stand for some that were walked by frame pointers.
-fn add_stacks(snapshot: &mut Snapshot, packed: &Packed, guessed: &HashSet<u32>) {
-    let of_details = snapshot.details.iter_mut().filter_map(|detail| detail.stack.as_mut());
-    let usages = snapshot.usages.iter_mut().map(|usage| &mut usage.stack);
-    let mut wanted = renumber(usages.chain(of_details).collect()).into_iter().peekable();
-    packed.for_each_stack(|index, stack| {
-        if wanted.next_if_eq(&index).is_some() {
-            let by_frame_pointers = stack.by_frame_pointers || guessed.contains(&index);
-            snapshot.stacks.push(Stack { by_frame_pointers, ..stack.clone() });
-        }
-    });
-    let wanted = renumber(snapshot.stacks.iter_mut().flat_map(|stack| &mut stack.frames).collect());
-    let frames = (0..).zip(packed.frames()).filter(|(index, _)| wanted.binary_search(index).is_ok());
+    let kept = add_stacks(&mut snapshot, packed);
+    let frames = (0..).zip(packed.frames()).filter(|(index, _)| kept.binary_search(index).is_ok());
     snapshot.frames = frames.map(|(_, frame)| frame).collect();
-}
-
-/// Returns the distinct `indexes` in order, and makes each an index into that list.
-fn renumber(indexes: Vec<&mut u32>) -> Vec<u32> {
-    let mut distinct = Vec::from_iter(indexes.iter().map(|index| **index));
-    distinct.sort_unstable();
-    distinct.dedup();
-    indexes.into_iter().for_each(|index| *index = distinct.partition_point(|it| it < index) as u32);
-    distinct
+    for (usage, share) in snapshot.usages.iter().zip(largest) {
+        // The stack stands for all those that were summed.
+        snapshot.stacks[usage.stack as usize].by_frame_pointers |= share.by_frame_pointers;
+    }
+    snapshot
 }
 
 #[cfg(test)]
 mod tests {
-    use memtrace_proto::{Frame, frame, sample::sample};
+    use memtrace_proto::{Frame, Stack, frame, sample::sample};
 
     use super::*;
     use crate::text::{write_packed_summary, write_summary};

@@ -2,8 +2,10 @@
 
 mod compact;
 pub mod diff;
+pub mod digest;
 pub mod error;
 mod filter;
+pub mod findings;
 pub mod fold;
 pub mod group;
 pub mod largest;

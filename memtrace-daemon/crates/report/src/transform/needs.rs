@@ -18,6 +18,10 @@ pub struct Needs {
     pub(crate) separate_processes: bool,
     /// Record a gap if stacks may have been left out, since later reports will be made from the output.
     pub(crate) gap_if_filtered: bool,
+    /// Look for findings, and put them in the header.
+    pub(crate) findings: bool,
+    /// Unless `--view` is given, rank the stacks of a job that has ended by its peak.
+    pub(crate) opens_on_peak: bool,
     /// The format's own check of the result, before anything is written.
     pub(crate) check: fn(&Snapshot) -> Result<(), Error>,
 }
@@ -29,6 +33,8 @@ impl Needs {
         every_stack: false,
         separate_processes: false,
         gap_if_filtered: false,
+        findings: false,
+        opens_on_peak: false,
         check: |_| Ok(()),
     };
 }

@@ -3,13 +3,14 @@
 use std::cmp::Reverse;
 
 use hashbrown::HashMap;
-use memtrace_proto::{Gap, Snapshot};
+use memtrace_proto::{Gap, Process, Snapshot};
 use regex_lite::Regex;
 
 use super::{
     compact::drop_unused_stacks,
     error::{Error, Reason},
     filter::{Filter, drop_matching, keep_matching},
+    findings,
     fold::{Frames, fold},
     group::Group,
     needs::Needs,
@@ -19,6 +20,7 @@ use crate::{
     display::paint::Paint,
     model::{
         domain::{DomainKey, primary_domain},
+        noise::job_has_ended,
         view::View,
     },
 };
@@ -43,9 +45,9 @@ pub struct Selection {
     #[arg(long, value_name = "DEVICE")]
     pub device: Option<String>,
 
-    /// The figure by which stacks are ranked
-    #[arg(long, value_name = "VIEW", default_value = "live")]
-    pub view: View,
+    /// The figure by which stacks are ranked [default: live; in text and HTML, peak once the job has ended]
+    #[arg(long, value_name = "VIEW")]
+    pub view: Option<View>,
 
     /// Only the N largest stacks of each domain [default: 10 in text, otherwise all]
     #[arg(long, value_name = "N")]
@@ -63,7 +65,11 @@ pub struct Selection {
     #[arg(long, value_name = "REGEX", value_parser = Regex::new)]
     pub exclude: Option<Regex>,
 
-    /// Sum the stacks of each line, function or module
+    /// Your own code is in the files, modules or functions that match, in place of the guess (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = Regex::new)]
+    pub own: Vec<Regex>,
+
+    /// Sum the stacks of each line of your own code, or of each line, function or module that allocated
     #[arg(long, value_name = "WHAT", default_value = "stack")]
     pub group_by: Group,
 
@@ -98,9 +104,10 @@ impl Selection {
         if needs.folded_frames || self.group_by != Group::Stack {
             self.fold_and_group(snapshot);
         }
+        let view = if needs.opens_on_peak { self.opening_view(&snapshot.processes) } else { self.view() };
         snapshot
             .usages
-            .sort_by_key(|usage| Reverse((self.view.of(usage.counters), View::Allocated.of(usage.counters))));
+            .sort_by_key(|usage| Reverse((view.of(usage.counters), View::Allocated.of(usage.counters))));
         if let Some(top) = self.top.filter(|_| !needs.every_stack) {
             truncate_each_domain(snapshot, top);
         }
@@ -108,7 +115,18 @@ impl Selection {
         (needs.check)(snapshot)
     }
 
-    /// Drops the processes, domains and stacks that were not asked for.
+    /// The view that was asked for, or else the live bytes.
+    pub fn view(&self) -> View {
+        self.view.unwrap_or_default()
+    }
+
+    /// The same in a report for people, which opens on the peak of a job that has ended.
+    pub fn opening_view(&self, processes: &[Process]) -> View {
+        self.view.unwrap_or(if job_has_ended(processes) { View::Peak } else { View::Live })
+    }
+
+    /// Drops the processes, domains and stacks that were not asked for. Findings are about the chosen processes as a
+    /// whole, since one domain or a few stacks could not show them.
     pub(super) fn filter(&self, snapshot: &mut Snapshot, needs: Needs) -> Result<(), Error> {
         let asked = Filter {
             pids: &self.pid,
@@ -117,6 +135,13 @@ impl Selection {
             device: self.device.as_deref(),
         };
         asked.check(snapshot)?;
+        if needs.findings {
+            Filter { domain: None, device: None, ..asked }.apply(snapshot);
+            let found = findings::find(snapshot, &self.own);
+            snapshot.info.get_or_insert_default().findings = Some(found);
+        } else if let Some(info) = &mut snapshot.info {
+            info.findings = None;
+        }
         if needs.one_domain && asked.domain.is_none() {
             let domains = snapshot.processes.iter().flat_map(|process| &process.domains);
             let primary = primary_domain(domains.filter(|it| asked.keeps_domain(it))).map(str::to_owned);
@@ -141,7 +166,7 @@ impl Selection {
     /// Applies `--frames` and `--group-by`.
     pub(super) fn fold_and_group(&self, snapshot: &mut Snapshot) {
         fold(snapshot, self.frames);
-        self.group_by.apply(snapshot);
+        self.group_by.apply(snapshot, &self.own);
     }
 
     /// Whether `--match` or `--exclude` is given.

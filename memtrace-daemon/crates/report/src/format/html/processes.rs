@@ -43,7 +43,7 @@ pub fn overview(
         "startedUnixMs": info.started_unix_ns / 1_000_000,
         "taken": microseconds(info.taken_ns),
         "lostEvents": info.lost_events,
-        "view": View::ALL.iter().position(|&view| view == selection.view),
+        "view": View::ALL.iter().position(|&view| view == selection.opening_view(&snapshot.processes)),
         "domains": Value::from_iter(names),
         "processes": processes,
         "folded": {

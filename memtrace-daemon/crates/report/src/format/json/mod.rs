@@ -4,6 +4,7 @@
 
 mod diff;
 mod escape;
+mod findings;
 mod leaks;
 mod snapshot;
 mod stacks;

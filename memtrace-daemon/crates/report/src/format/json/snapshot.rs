@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::{
     escape::write_value,
+    findings::Finding,
     stacks::{Counters, Frames, Stack, Timeline, stack, timeline, unless_empty},
 };
 use crate::model::{
@@ -24,6 +25,7 @@ pub struct Report<'a> {
     started_unix_ms: u64,
     taken_ns: u64,
     lost_events: u64,
+    findings: Option<Vec<Finding<'a>>>,
     folded: Folded<'a>,
     processes: Vec<Process<'a>>,
 }
@@ -205,6 +207,7 @@ impl<'a> Report<'a> {
             started_unix_ms: info.started_unix_ns / 1_000_000,
             taken_ns: info.taken_ns,
             lost_events: info.lost_events,
+            findings: info.findings.as_ref().map(|it| it.findings.iter().map(Finding::new).collect()),
             folded: Folded {
                 processes: info.folded_processes,
                 gaps: gaps(&info.folded_gaps),

@@ -51,6 +51,12 @@ impl<'a> ProcessRef<'a> {
     }
 }
 
+impl<'a> From<&'a proto::ProcessRef> for ProcessRef<'a> {
+    fn from(process: &'a proto::ProcessRef) -> Self {
+        Self { id: process.id, pid: process.pid, program: &process.program }
+    }
+}
+
 /// A stack without its figures.
 #[derive(Serialize)]
 pub struct CallStack<'a> {
@@ -91,7 +97,7 @@ impl<'a> Frames<'a> {
 }
 
 #[derive(Serialize)]
-struct Frame<'a> {
+pub struct Frame<'a> {
     function: Option<&'a str>,
     file: Option<&'a str>,
     line: Option<u32>,
@@ -102,20 +108,24 @@ struct Frame<'a> {
     kind: &'static str,
 }
 
+impl<'a> Frame<'a> {
+    pub fn new(frame: &'a proto::Frame) -> Self {
+        Self {
+            function: frame.function.as_deref(),
+            file: frame.file.as_deref(),
+            line: frame.line,
+            module: frame.module.as_deref(),
+            offset: frame.offset,
+            inlined: frame.inlined,
+            internal: frame.internal,
+            kind: if is_python(frame) { "python" } else { "native" },
+        }
+    }
+}
+
 impl Serialize for Frames<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.indexes.iter().map(|&index| &self.all[index as usize]).map(|frame| {
-            Frame {
-                function: frame.function.as_deref(),
-                file: frame.file.as_deref(),
-                line: frame.line,
-                module: frame.module.as_deref(),
-                offset: frame.offset,
-                inlined: frame.inlined,
-                internal: frame.internal,
-                kind: if is_python(frame) { "python" } else { "native" },
-            }
-        }))
+        serializer.collect_seq(self.indexes.iter().map(|&index| Frame::new(&self.all[index as usize])))
     }
 }
 

@@ -28,7 +28,7 @@ impl Layout {
     pub fn new(selection: &Selection) -> Self {
         Self {
             paint: selection.paint,
-            view: selection.view,
+            view: selection.view(),
             group: selection.group_by,
             has_pattern: selection.has_pattern(),
             max_processes: 30,

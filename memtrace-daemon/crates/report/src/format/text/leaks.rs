@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use memtrace_proto::Snapshot;
 
 use super::{
+    findings,
     frames::write_stack,
     layout::Layout,
     phrases::{count_in, headline, list_processes},
@@ -36,6 +37,7 @@ pub fn write_leaks(leaks: &Leaks, selection: &Selection, out: &mut dyn Write) ->
     let layout = Layout::new(selection);
     let info = snapshot.info.clone().unwrap_or_default();
     writeln!(out, "{}", headline(&info))?;
+    findings::write(&info, layout.paint, out)?;
     write_gaps("Gaps", &info, &snapshot.processes, &layout, out)?;
     write_notes(&snapshot.processes, out)?;
     if snapshot.processes.is_empty() {

@@ -1,6 +1,7 @@
 //! Reports for people, and the pieces of them that a terminal interface can reuse.
 
 mod diff;
+mod findings;
 mod footprint;
 mod frames;
 mod gpu;
@@ -42,8 +43,11 @@ const SUMMARY_STACKS: usize = 3;
 
 /// The whole report: the process tree, what is resident, the gaps, and then the largest stacks.
 pub(super) fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
-    let layout = Layout::new(selection);
-    writeln!(out, "{}\n", headline(&snapshot.info.clone().unwrap_or_default()))?;
+    let layout = Layout { view: selection.opening_view(&snapshot.processes), ..Layout::new(selection) };
+    let info = snapshot.info.clone().unwrap_or_default();
+    writeln!(out, "{}", headline(&info))?;
+    findings::write(&info, layout.paint, out)?;
+    writeln!(out)?;
     let shown = processes::write(snapshot, &layout, out)?;
     match shown[..] {
         [only] => footprint::write_one(only, layout.paint, out)?,
@@ -74,7 +78,7 @@ pub fn write_summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()>
     let mut snapshot = snapshot.clone();
     fold(&mut snapshot, Frames::Merged);
     let selection =
-        Selection { view: View::Peak, paint: Paint::for_stream(&io::stderr()), ..Selection::default() };
+        Selection { view: Some(View::Peak), paint: Paint::for_stream(&io::stderr()), ..Selection::default() };
     let layout = Layout {
         max_processes: 8,
         max_gaps: 5,

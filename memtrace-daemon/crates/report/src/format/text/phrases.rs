@@ -12,7 +12,7 @@ use crate::{
     },
     model::{
         domain::DomainKey,
-        process::{command_line, pid_label},
+        process::{command_line, pid_list},
     },
 };
 
@@ -36,15 +36,7 @@ pub fn kind_suffix(kind: &str) -> String {
 
 /// Such as `pid 10, 11` or `pid 1, 2, 3, 4, 5 and 2 more`.
 pub fn list_pids(processes: &[&Process]) -> String {
-    const MAX_PIDS: usize = 5;
-    let mut processes = processes.to_vec();
-    processes.sort_by_key(|it| (&it.host, it.pid));
-    processes.dedup_by_key(|it| (it.host.clone(), it.pid));
-    let listed = processes.iter().take(MAX_PIDS).map(|it| pid_label(it)).collect::<Vec<_>>().join(", ");
-    match processes.len().saturating_sub(MAX_PIDS) {
-        0 => format!("pid {}", printable(&listed)),
-        more => format!("pid {} and {more} more", printable(&listed)),
-    }
+    printable(&pid_list(processes)).into_owned()
 }
 
 /// The processes' pids and the first one's command line, such as `pid 10, 11 (server --port 80)`.

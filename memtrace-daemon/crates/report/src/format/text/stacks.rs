@@ -83,7 +83,7 @@ pub fn write(
     if limit == 0 || is_empty && key.name != "heap" {
         return Ok(());
     }
-    let heading = format!("Largest {}s by {}", group.name(), view.measure());
+    let heading = format!("Largest {}s by {}", group.noun(), view.measure());
     writeln!(out, "\n{} ({})", paint.bold(&heading), totals.describe(key, view))?;
 
     let is_shown = |usage: &&Usage| {

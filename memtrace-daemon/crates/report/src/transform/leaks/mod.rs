@@ -86,7 +86,7 @@ fn score(snapshot: &Snapshot, usage: &Usage, trend: &Trend) -> f64 {
 impl<'a> Leaks<'a> {
     /// Narrows the snapshot to the `selection`, and ranks the stacks that keep growing.
     pub fn find(snapshot: &'a mut Snapshot, selection: &Selection) -> Result<Self, Error> {
-        selection.filter(snapshot, Needs::NONE)?;
+        selection.filter(snapshot, Needs { findings: true, ..Needs::NONE })?;
         selection.fold_and_group(snapshot);
         Ok(Self::rank(snapshot))
     }

@@ -1,0 +1,113 @@
+//! Findings: the few plain sentences that a report opens with.
+//!
+//! Each kind has a file with a function `find`, which reads a [`Digest`]. A wrong finding is worse than none, so each
+//! file's tests have healthy programs that look alike.
+
+mod sentence;
+
+use std::cmp::Reverse;
+
+use memtrace_proto::{self as proto, Findings, Packed, Snapshot};
+use regex_lite::Regex;
+
+use super::digest::Digest;
+use crate::model::process::program;
+
+/// The most that a report opens with.
+const MAX_FINDINGS: usize = 5;
+
+/// The function that looks for each kind.
+const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[];
+
+/// What a finding is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    OutOfMemory,
+    Leak,
+    PythonObjects,
+    Fragmentation,
+    CopyOnWrite,
+    GpuFragmentation,
+    Spike,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::OutOfMemory => "out_of_memory",
+            Self::Leak => "leak",
+            Self::PythonObjects => "python_objects",
+            Self::Fragmentation => "fragmentation",
+            Self::CopyOnWrite => "copy_on_write",
+            Self::GpuFragmentation => "gpu_fragmentation",
+            Self::Spike => "spike",
+        }
+    }
+}
+
+/// One thing that stands out. Its indexes are into the digest.
+#[derive(Clone, Debug)]
+struct Finding {
+    kind: Kind,
+    /// At least one, the most affected first.
+    processes: Vec<u32>,
+    /// The domain of the first process that shows it best.
+    domain: Option<u32>,
+    /// What is at stake.
+    bytes: u64,
+    /// The size, the process, the line and a next step. It has untrusted names, as they are.
+    text: String,
+    /// The stack whose own line the text names.
+    stack: Option<u32>,
+}
+
+impl Finding {
+    /// A failure comes first. Then size decides, but what grows will come to more, and a spike is over.
+    fn importance(&self) -> (bool, u64) {
+        let weight = match self.kind {
+            Kind::Leak | Kind::PythonObjects => 16,
+            Kind::OutOfMemory | Kind::Fragmentation | Kind::CopyOnWrite | Kind::GpuFragmentation => 8,
+            Kind::Spike => 0,
+        };
+        (self.kind == Kind::OutOfMemory, self.bytes.saturating_mul(weight))
+    }
+
+    fn into_message(self, digest: &Digest) -> proto::Finding {
+        let snapshot = &digest.snapshot;
+        let processes = Vec::from_iter(self.processes.iter().map(|&it| &snapshot.processes[it as usize]));
+        let domain = self.domain.map(|it| &processes[0].domains[it as usize]);
+        let frames = self.stack.map_or(&[][..], |it| &snapshot.stacks[it as usize].frames);
+        let named =
+            |it: &&proto::Process| proto::ProcessRef { id: it.id, pid: it.pid, program: program(it).into() };
+        proto::Finding {
+            kind: self.kind.name().into(),
+            processes: processes.iter().map(named).collect(),
+            bytes: self.bytes,
+            text: self.text,
+            frames: frames.iter().map(|&it| snapshot.frames[it as usize].clone()).collect(),
+            own_frame: digest.own.place(frames).map(|at| at as u32),
+            domain: domain.map(|it| it.name.clone()),
+            device: domain.and_then(|it| it.device.clone()),
+        }
+    }
+}
+
+/// What stands out in a snapshot. `own` has the patterns of `--own`, if any.
+pub fn find(snapshot: &Snapshot, own: &[Regex]) -> Findings {
+    of_digest(&Digest::of(snapshot, own))
+}
+
+/// The same for a packed snapshot, of which little is unpacked at a time.
+pub fn find_in_packed(snapshot: &Packed, own: &[Regex]) -> Findings {
+    of_digest(&Digest::of_packed(snapshot, own))
+}
+
+pub(crate) fn of_digest(digest: &Digest) -> Findings {
+    let mut found = Vec::from_iter(FINDERS.iter().flat_map(|find| find(digest)));
+    found.sort_by_key(|it| Reverse(it.importance()));
+    found.truncate(MAX_FINDINGS);
+    Findings {
+        all_clear: if found.is_empty() { sentence::all_clear(&digest.snapshot) } else { String::new() },
+        findings: found.into_iter().map(|it| it.into_message(digest)).collect(),
+    }
+}
