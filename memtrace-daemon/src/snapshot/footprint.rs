@@ -24,5 +24,6 @@ pub fn footprint(image: &Summary) -> Option<Footprint> {
         file_bytes: rss.file,
         unexplained_bytes: rss.private as i64 - private as i64,
         swapped_bytes: rss.swapped,
+        ..Footprint::default()
     })
 }

@@ -1,6 +1,6 @@
 //! Adding up the figures of several stacks or processes. Sums saturate, since a file can hold any number.
 
-use memtrace_proto::{Counters, Domain, Footprint, Pool, Timeline, Usage};
+use memtrace_proto::{Counters, Domain, Footprint, Pool, Timeline, Usage, footprint::Bound};
 
 use super::{domain::DomainKey, timeline};
 
@@ -73,6 +73,15 @@ fn add_pools(a: Pool, b: Pool) -> Pool {
     }
 }
 
+fn add_bounds(a: Bound, b: Bound) -> Bound {
+    let [a, b] = [a, b].map(|it| if it == Bound::Unspecified { Bound::AtLeast } else { it });
+    match (a, b) {
+        (Bound::Estimate, other) | (other, Bound::Estimate) => other,
+        _ if a == b => a,
+        _ => Bound::Unknown,
+    }
+}
+
 pub fn add_footprints(a: Footprint, b: Footprint) -> Footprint {
     Footprint {
         rss_bytes: a.rss_bytes.saturating_add(b.rss_bytes),
@@ -86,6 +95,11 @@ pub fn add_footprints(a: Footprint, b: Footprint) -> Footprint {
         file_bytes: a.file_bytes.saturating_add(b.file_bytes),
         unexplained_bytes: a.unexplained_bytes.saturating_add(b.unexplained_bytes),
         swapped_bytes: add_known(a.swapped_bytes, b.swapped_bytes),
+        inherited_bytes: a.inherited_bytes.saturating_add(b.inherited_bytes),
+        private_at_fork_bytes: a.private_at_fork_bytes.saturating_add(b.private_at_fork_bytes),
+        pinned_bytes: add_known(a.pinned_bytes, b.pinned_bytes),
+        heap_untouched_bound: add_bounds(a.heap_untouched_bound(), b.heap_untouched_bound()).into(),
+        allocator_unused_bound: add_bounds(a.allocator_unused_bound(), b.allocator_unused_bound()).into(),
     }
 }
 

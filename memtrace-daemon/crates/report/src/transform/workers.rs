@@ -24,6 +24,8 @@ fn add_process(sum: &mut Process, more: Process) -> Vec<u32> {
     sum.ended_ns = sum.ended_ns.zip(more.ended_ns).map(|(a, b)| a.max(b));
     sum.lost_events = sum.lost_events.saturating_add(more.lost_events);
     sum.rss = add_timelines(&sum.rss, &more.rss);
+    // Their peaks need not coincide, so that of the sum is read from its timeline.
+    sum.peak_rss_bytes = None;
     sum.footprint = sum.footprint.zip(more.footprint).map(|(a, b)| add_footprints(a, b));
     sum.uid = sum.uid.filter(|_| sum.uid == more.uid);
     for (ours, theirs) in [
@@ -76,9 +78,10 @@ pub fn merge_workers(snapshot: &mut Snapshot) {
     };
     snapshot.usages.iter_mut().for_each(|it| reindex(&mut it.process, &mut it.domain));
     snapshot.details.iter_mut().for_each(|it| reindex(&mut it.process, &mut it.domain));
-    // The segments and blocks of several processes would overlap, so a sum keeps only its out-of-memory errors.
+    // The segments and blocks of several processes would overlap, so a sum keeps only its errors and pins.
     snapshot.details.retain(|it| {
-        merged[it.process as usize].copies == 0 || matches!(it.kind(), Kind::Error | Kind::LiveAtError)
+        merged[it.process as usize].copies == 0
+            || matches!(it.kind(), Kind::Error | Kind::LiveAtError | Kind::Pin)
     });
     snapshot.processes = merged;
     dedup_usages(snapshot);

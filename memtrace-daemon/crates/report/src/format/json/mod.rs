@@ -5,6 +5,7 @@
 mod diff;
 mod escape;
 mod findings;
+mod footprint;
 mod leaks;
 mod snapshot;
 mod stacks;

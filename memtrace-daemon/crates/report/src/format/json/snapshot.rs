@@ -11,11 +11,12 @@ use serde::Serialize;
 use super::{
     escape::write_value,
     findings::Finding,
+    footprint::Footprint,
     stacks::{Counters, Frames, Stack, Timeline, stack, timeline, unless_empty},
 };
 use crate::model::{
     gpu,
-    process::{has_exited, state_name},
+    process::{has_exited, peak_rss, state_name},
 };
 
 #[derive(Serialize)]
@@ -64,27 +65,9 @@ struct Process<'a> {
     oom_killed: bool,
     heap_source: Option<&'a str>,
     rss: Option<Timeline<'a>>,
-    footprint: Option<FootprintValue>,
+    peak_rss_bytes: Option<u64>,
+    footprint: Option<Footprint>,
     domains: Vec<Domain<'a>>,
-}
-
-/// serde's `with` can't reach inside an `Option`, so this wraps the value.
-#[derive(Serialize)]
-struct FootprintValue(#[serde(with = "Footprint")] proto::Footprint);
-
-#[derive(Serialize)]
-#[serde(remote = "proto::Footprint")]
-struct Footprint {
-    rss_bytes: u64,
-    pss_bytes: Option<u64>,
-    heap_live_bytes: Option<u64>,
-    heap_untouched_bytes: u64,
-    allocator_unused_bytes: u64,
-    other_private_bytes: u64,
-    shared_bytes: u64,
-    file_bytes: u64,
-    unexplained_bytes: i64,
-    swapped_bytes: Option<u64>,
 }
 
 /// A gap or a note.
@@ -110,6 +93,7 @@ struct Domain<'a> {
     #[serde(flatten)]
     pool: Option<Pool>,
     out_of_memory: Vec<OutOfMemory<'a>>,
+    pins: Vec<Pin<'a>>,
 }
 
 #[derive(Serialize)]
@@ -134,6 +118,15 @@ struct OutOfMemory<'a> {
 
 #[derive(Serialize)]
 struct LiveStack<'a> {
+    live_bytes: u64,
+    live_count: u64,
+    frames: Frames<'a>,
+}
+
+/// A stack whose live blocks keep free pages in the heap.
+#[derive(Serialize)]
+struct Pin<'a> {
+    pinned_bytes: u64,
     live_bytes: u64,
     live_count: u64,
     frames: Frames<'a>,
@@ -164,6 +157,7 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
             dropped_events: pool.dropped_events,
         }),
         out_of_memory: Vec::new(),
+        pins: Vec::new(),
     }
 }
 
@@ -193,7 +187,8 @@ fn process<'a>(info: &'a proto::Info, process: &'a proto::Process) -> Process<'a
         oom_killed: process.oom_killed,
         heap_source: unless_empty(&process.heap_source),
         rss: timeline(process.rss.as_ref()),
-        footprint: process.footprint.map(FootprintValue),
+        peak_rss_bytes: peak_rss(process),
+        footprint: process.footprint.map(Footprint::from),
         domains: process.domains.iter().map(domain).collect(),
     }
 }
@@ -240,6 +235,14 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
                     .collect(),
             },
         );
+    }
+    for pin in snapshot.details.iter().filter(|it| it.kind() == proto::detail::Kind::Pin) {
+        processes[pin.process as usize].domains[pin.domain as usize].pins.push(Pin {
+            pinned_bytes: pin.size,
+            live_bytes: pin.requested_size,
+            live_count: pin.count,
+            frames: frames(pin),
+        });
     }
     write_value(&report, out)
 }
