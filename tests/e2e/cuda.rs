@@ -100,6 +100,24 @@ fn the_same_with_expandable_segments() {
 }
 
 #[test]
+fn an_error_among_free_pieces_is_fragmentation_and_expandable_segments_mend_it() {
+    let torch = &need!(versions())[0];
+    let sandbox = need!(Sandbox::new());
+    let run = |setting: &str| {
+        let mut traced = torch.traced(&sandbox, &["--heap=off"], "fragments.py");
+        (stdout(traced.env("PYTORCH_CUDA_ALLOC_CONF", setting)), sandbox.report().findings)
+    };
+    let (printed, found) = run("");
+    assert_eq!(printed, "failed\n");
+    assert_eq!([&found[0].kind, &found[1].kind], ["out_of_memory", "gpu_fragmentation"]);
+    assert_eq!(found[1].bytes, (8 * 98) << 20);
+    assert!(found[1].text.contains("under keep_result (fragments.py:"), "{found:#?}");
+
+    let (printed, found) = run("expandable_segments:True");
+    assert!(printed.is_empty() && found.iter().all(|it| it.kind == "spike"), "{printed} {found:#?}");
+}
+
+#[test]
 fn a_training_loop_with_spawned_workers() {
     let sandbox = need!(Sandbox::new());
     for torch in need!(versions()) {

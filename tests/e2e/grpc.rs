@@ -68,6 +68,17 @@ fn grpcurl_finds_and_calls_every_method_through_reflection() {
     assert!(
         snapshot["usages"].as_array().unwrap().iter().any(|usage| usage["counters"]["liveBytes"] == "4000")
     );
+    assert!(
+        call("GetFindings", r#"{"own": ["in_main"]}"#)["allClear"]
+            .as_str()
+            .unwrap()
+            .starts_with("Nothing stands")
+    );
+    for request in [r#"{"own": ["("]}"#, r#"{"own": ["no_such_function"]}"#, r#"{"saved": "a", "pids": [1]}"#]
+    {
+        let refusal = text(&command(request, &["memtrace.v1.Memtrace/GetFindings"]).output().unwrap().stderr);
+        assert!(refusal.contains("InvalidArgument"), "{request}: {refusal}");
+    }
     assert_eq!(call("ListProcesses", "{}")["processes"].as_array().unwrap().len(), 3);
     assert_eq!(call("GetStatus", "{}")["runningProcesses"], "3");
     assert_eq!(call("Diagnose", "{}")["checks"][1]["result"], "RESULT_OK");

@@ -12,6 +12,7 @@ mod errors;
 mod fast;
 mod faults;
 mod files;
+mod findings;
 mod fleet;
 mod foresight;
 mod grpc;

@@ -5,12 +5,13 @@ use std::{ffi::OsString, os::unix::ffi::OsStringExt, pin::Pin, sync::Arc, time::
 use clap::ValueEnum;
 use memtrace_core::{HeapMode, TreeId};
 use memtrace_proto::{
-    DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, FollowRequest, FollowResponse,
-    GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest, ListProcessesRequest,
-    ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot, UnfollowRequest, UnfollowResponse,
-    WatchEventsRequest, event, file, memtrace_server::Memtrace,
+    DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, Findings, FollowRequest,
+    FollowResponse, GetFindingsRequest, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
+    ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot, UnfollowRequest,
+    UnfollowResponse, WatchEventsRequest, event, file, memtrace_server::Memtrace,
 };
-use memtrace_report::{self as report, Format, Selection};
+use memtrace_report::{self as report, Format, Selection, findings};
+use regex_lite::{Regex, RegexBuilder};
 use tokio_stream::{
     Stream, StreamExt,
     wrappers::{BroadcastStream, errors::BroadcastStreamRecvError::Lagged},
@@ -51,6 +52,29 @@ fn pieces_of(snapshot: Packed, file_version: u32) -> Result<Unread<Snapshot>, St
     let mut bytes = Vec::new();
     file::write_packed(&snapshot, &mut bytes)?;
     Ok(Vec::from_iter(Snapshot { file: outbox::chunks(&bytes), ..Snapshot::default() }.into_pieces()).into())
+}
+
+fn subset_of(tree_id: u64) -> Subset {
+    if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) }
+}
+
+fn read_saved(saved: &dyn SavedSnapshots, name: &str) -> Result<Packed, Status> {
+    let missing =
+        || Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"));
+    file::read_packed(&saved.find(name).ok_or_else(missing)?)
+        .map_err(|error| Status::data_loss(error.to_string()))
+}
+
+/// Compiles a caller's patterns. Each is tried on every frame, so their number and size are limited.
+fn own_patterns(patterns: &[String]) -> Result<Vec<Regex>, Status> {
+    if patterns.len() > 16 || patterns.iter().any(|it| it.len() > 256) {
+        return Err(Status::invalid_argument("`own` takes at most 16 patterns, of 256 bytes each"));
+    }
+    let compile = |pattern: &String| {
+        let compiled = RegexBuilder::new(pattern).size_limit(16 << 10).build();
+        compiled.map_err(|error| Status::invalid_argument(format!("`own` has {pattern:?}: {error}")))
+    };
+    patterns.iter().map(compile).collect()
 }
 
 impl Service {
@@ -99,9 +123,8 @@ impl Memtrace for Service {
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
         let (caller, GetSnapshotRequest { pids, tree_id, file_version }) = unpack(request)?;
-        let subset = if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) };
         self.snapshot(&caller, pids, move |tracer, query| {
-            pieces_of(tracer.snapshot(query, subset)?, file_version)
+            pieces_of(tracer.snapshot(query, subset_of(tree_id))?, file_version)
         })
         .await
     }
@@ -112,6 +135,31 @@ impl Memtrace for Service {
             Ok(Vec::from_iter(tracer.listing(query)?.into_pieces()).into())
         })
         .await
+    }
+
+    async fn get_findings(&self, request: Request<GetFindingsRequest>) -> Reply<Findings> {
+        let (caller, GetFindingsRequest { pids, tree_id, own, saved: name }) = unpack(request)?;
+        let own = own_patterns(&own)?;
+        if !name.is_empty() && (!pids.is_empty() || tree_id != 0) {
+            return Err(Status::invalid_argument("`saved` can't be combined with `pids` or `tree_id`"));
+        }
+        let saved = if name.is_empty() { None } else { Some(self.saved(&caller)?) };
+        let tracer = self.0.tracer.clone();
+        let query = Query { pids, viewer: caller.user() };
+        let find = move || {
+            let snapshot = match saved {
+                Some(saved) => read_saved(&*saved, &name)?,
+                None => tracer.snapshot(query, subset_of(tree_id))?,
+            };
+            let is_own = |frame| own.iter().any(|pattern| report::frame::matches(&frame, pattern));
+            if !own.is_empty() && !snapshot.frames().any(is_own) {
+                return Err(Status::invalid_argument("`own` matches no frame"));
+            }
+            Ok(vec![findings::find_in_packed(&snapshot, &own)])
+        };
+        // It takes its turn among the snapshots, so that only one copy of the books exists at a time.
+        let found = self.0.outboxes.send(&caller, find).await?.next().await;
+        found.unwrap_or_else(|| Err(Status::internal("the findings were dropped"))).map(Response::new)
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
@@ -153,13 +201,7 @@ impl Memtrace for Service {
     async fn get_saved_snapshot(&self, request: Request<GetSavedSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
         let (caller, GetSavedSnapshotRequest { name, file_version }) = unpack(request)?;
         let saved = self.saved(&caller)?;
-        let read = move || {
-            let missing = || {
-                Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"))
-            };
-            let snapshot = file::read_packed(&saved.find(&name).ok_or_else(missing)?);
-            pieces_of(snapshot.map_err(|error| Status::data_loss(error.to_string()))?, file_version)
-        };
+        let read = move || pieces_of(read_saved(&*saved, &name)?, file_version);
         self.0.outboxes.send(&caller, read).await.map(Response::new)
     }
 

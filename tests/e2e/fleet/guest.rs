@@ -45,6 +45,9 @@ fn a_cgroups_kill_leaves_a_snapshot_with_the_guilty_stack_that_survives_a_restar
     };
     let held = victim.domain("resident", None).under("leak").live_bytes;
     assert!(victim.pid == job.id() && held.abs_diff(96 << 20) < 16 << 20, "{held}");
+    let first = &saved.findings[0];
+    assert!(first.kind == "out_of_memory" && first.processes[0].pid == job.id(), "{first:?}");
+    assert_eq!(first.own_function(), Some("leak"));
     assert!(saved.processes.iter().any(|it| it.pid.to_string() == bystander.pid));
     let text = stdout(&mut sandbox.ctl(&["snapshot", "--saved=latest"]));
     assert!(text.contains("busy.c:"), "{text}");

@@ -3,7 +3,7 @@
 use std::env;
 
 use super::{busy, event, json, report, watch};
-use crate::support::{Daemon, Sandbox, refused, skip, stdout, succeed, wait_until};
+use crate::support::{Daemon, Sandbox, refused, skip, stdout, succeed, tool, wait_until};
 
 #[test]
 fn a_threshold_saves_a_snapshot_and_the_stream_tells_the_story() {
@@ -60,6 +60,13 @@ fn a_full_gpu_saves_a_snapshot() {
     let gpu = saved.processes[0].domain("cuda", Some("cuda:0"));
     assert_eq!(gpu.under("by_malloc").live_bytes, 1001);
     assert_eq!(gpu.out_of_memory[0].frames[0].function.as_deref(), Some("too_much"));
+
+    let mut grpcurl = sandbox.command(need!(tool("grpcurl/bin/grpcurl")));
+    let request = format!(r#"{{"saved": {}}}"#, error["saved_snapshot"]);
+    let socket = format!("unix://{}", sandbox.path("socket").display());
+    let found =
+        stdout(grpcurl.args(["-plaintext", "-d", &request, &socket, "memtrace.v1.Memtrace/GetFindings"]));
+    assert!(found.contains("ran out of memory on cuda:0") && found.contains("too_much (calls.c:"), "{found}");
 }
 
 #[test]

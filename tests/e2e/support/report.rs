@@ -2,13 +2,42 @@
 
 use std::collections::BTreeSet;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 #[derive(Debug, Deserialize)]
 pub struct Report {
     pub lost_events: u64,
+    /// Empty in a listing, whose JSON has null.
+    #[serde(deserialize_with = "or_empty")]
+    pub findings: Vec<Finding>,
     pub folded: Folded,
     pub processes: Vec<Process>,
+}
+
+fn or_empty<'a, D: Deserializer<'a>>(json: D) -> Result<Vec<Finding>, D::Error> {
+    Option::deserialize(json).map(Option::unwrap_or_default)
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Finding {
+    pub kind: String,
+    pub processes: Vec<ProcessRef>,
+    pub bytes: u64,
+    pub text: String,
+    pub frames: Vec<Frame>,
+    pub own_frame: Option<usize>,
+}
+
+impl Finding {
+    /// The function of the line that it names.
+    pub fn own_function(&self) -> Option<&str> {
+        self.frames[self.own_frame?].function.as_deref()
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub struct ProcessRef {
+    pub pid: u32,
 }
 
 #[derive(Debug, Deserialize)]

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashMap};
 use memtrace_proto::Snapshot;
 use memtrace_report::{
-    Format, Group, Selection, View,
+    Format, Group, Needs, OwnCode, Selection, View,
     domain::DomainKey,
     leaks::{self, Shape},
 };
@@ -21,6 +21,7 @@ const ONE_WAY_SHARE: f64 = 0.75;
 /// A snapshot, with what `top` shows besides its figures.
 pub struct Analysis {
     pub snapshot: Snapshot,
+    pub own: OwnCode,
     /// For each stack, a hash of its frames. Unlike its index, that is the same in every snapshot.
     pub stack_hashes: Vec<u64>,
     /// One for each usage.
@@ -90,7 +91,7 @@ impl Analyzer {
 
     pub fn analyze(&mut self, mut snapshot: Snapshot) -> anyhow::Result<Analysis> {
         snapshot.details.clear();
-        self.selection.apply(&mut snapshot, Format::Text)?;
+        self.selection.apply(&mut snapshot, Needs::from(Format::Text).without_findings())?;
         let info = snapshot.info.clone().unwrap_or_default();
         if std::mem::replace(&mut self.started_unix_ns, info.started_unix_ns) != info.started_unix_ns {
             self.baselines.clear();
@@ -133,6 +134,7 @@ impl Analyzer {
             self.baselines.push(Baseline { taken_ns: info.taken_ns, readings: readings.clone() });
         }
         self.latest = readings;
-        Ok(Analysis { snapshot, stack_hashes, growth, window_ns })
+        let own = OwnCode::of(&snapshot, &self.selection.own);
+        Ok(Analysis { snapshot, own, stack_hashes, growth, window_ns })
     }
 }

@@ -3,7 +3,7 @@
 use memtrace_proto::process;
 use memtrace_report::{
     domain::DomainKey,
-    process::{command_line, pid_label, rss, state_label},
+    process::{command_line, is_marked, pid_label, rss, state_label},
     units::{bytes, count, duration, mark_estimate},
 };
 use ratatui::{
@@ -97,7 +97,7 @@ fn draw_tree(screen: &mut Frame, area: Rect, state: &State) {
             process::State::Running | process::State::Unspecified => label.into(),
             _ => label.dim(),
         };
-        let mark = if process.gaps.is_empty() { "" } else { "! " };
+        let mark = if is_marked(process) { "! " } else { "" };
         let name = vec![row.branches.clone().dim(), mark.yellow(), untrusted(&command_line(process))];
         let figures = figures(&[row.index]);
         rows.push(table_row(pid, label, rss(process).map_or("-".into(), bytes), figures, name.into()));

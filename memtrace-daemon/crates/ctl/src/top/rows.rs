@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 use memtrace_proto::{Frame, Usage};
-use memtrace_report::{Amount, Group, View, frame::call_site};
+use memtrace_report::{Amount, Group, View};
 
 use super::analysis::{Analysis, Growth};
 
@@ -34,13 +34,13 @@ pub fn sum_by_group(
     view: View,
     wanted: impl Fn(&Usage) -> bool,
 ) -> Vec<Row> {
-    let Analysis { snapshot, stack_hashes, growth, .. } = analysis;
+    let Analysis { snapshot, own, stack_hashes, growth, .. } = analysis;
     let mut rows = Vec::<Row>::new();
     // Making a key copies a frame's names, so that is done once for each call site.
     let mut row_of_site = HashMap::new();
     let mut row_of_key = HashMap::new();
     for (index, usage) in snapshot.usages.iter().enumerate().filter(|(_, usage)| wanted(usage)) {
-        let site = call_site(&snapshot.stacks[usage.stack as usize], &snapshot.frames);
+        let site = group.site(&snapshot.stacks[usage.stack as usize], &snapshot.frames, own);
         let stack_hash = (group == Group::Stack).then(|| stack_hashes[usage.stack as usize]);
         let row_index = *row_of_site.entry((site, stack_hash, &usage.kind)).or_insert_with(|| {
             let frame = site.map(|at| group.key(&snapshot.frames[at as usize]));

@@ -20,7 +20,7 @@ use super::{
 };
 
 /// In the order in which `g` goes through them.
-const GROUPS: [Group; 4] = [Group::Line, Group::Function, Group::Module, Group::Stack];
+const GROUPS: [Group; 5] = [Group::Own, Group::Line, Group::Function, Group::Module, Group::Stack];
 /// How many rows PgUp and PgDn move.
 const PAGE: isize = 15;
 

@@ -36,7 +36,7 @@ PID  STATE     RSS      LIVE      PEAK  ALLOCATED  CALLS  PROCESS
  11  exited 3    -  3.00 MiB  6.00 MiB   12.0 MiB      8  └─ server: worker
 
 Gaps
-! pid 10: it was already running
+! pid 10 (server): it was already running
 
 Largest stacks by live bytes (heap: 3.00 MiB in 3 blocks)
 

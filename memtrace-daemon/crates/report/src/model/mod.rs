@@ -4,6 +4,7 @@
 
 pub mod domain;
 pub mod frame;
+mod gap;
 pub mod gpu;
 mod installed;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use memtrace_proto::{Gap, Process, process::State};
 
+pub use super::gap::{is_choice, is_marked};
 use super::{
     process::{has_exited, is_fork_before_exec, program, size},
     view::View,
@@ -18,17 +19,6 @@ const SMALL_RATIO: u64 = 10;
 const FEWEST_FOLDED: usize = 3;
 
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "env"];
-
-/// Whether the gap only states an option that the user chose.
-pub fn is_choice(gap: &Gap) -> bool {
-    // A heap that was turned off later has the same kind of gap. Its figures are stale, which needs the mark.
-    gap.kind == "heap_off" && gap.detail.ends_with("(--heap off)")
-}
-
-/// Whether the process has a gap that the user didn't choose, and so gets a `!`.
-pub fn is_marked(process: &Process) -> bool {
-    process.gaps.iter().any(|gap| !is_choice(gap))
-}
 
 /// Whether there are processes, and none of them runs. What they held at their peak then says more than what they left.
 pub fn job_has_ended(processes: &[Process]) -> bool {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use hashbrown::HashMap;
 use memtrace_proto::{Info, Process, Snapshot, process::State};
 
+pub use super::gap::is_marked;
 use super::{frame::base_name, timeline::TimeSpan, view::View};
 
 /// The process's label or, if it has none, the name of its program.
@@ -101,7 +102,7 @@ pub(crate) fn size(process: &Process, view: View) -> u64 {
 /// Whether the entry covers only the moment between a fork and an exec. Lists of processes hide such entries.
 pub fn is_fork_before_exec(process: &Process) -> bool {
     let is_small = size(process, View::Peak) < 1 << 20;
-    process.state() == State::Execed && process.parent_id != 0 && is_small && process.gaps.is_empty()
+    process.state() == State::Execed && process.parent_id != 0 && is_small && !is_marked(process)
 }
 
 /// The time for which it was traced.

@@ -50,8 +50,8 @@ impl Lists for Packed {
 }
 
 /// A smaller snapshot with the same processes. Its large usages are as they were. The small ones of each own line are
-/// summed, under the stack of the largest, and those that hold nothing now or at the peak are gone. It has every detail
-/// but PyTorch's events, and its stacks have all their frames.
+/// summed, under the stack of the largest, and those that hold nothing now or at the peak, and never failed, are gone. It
+/// has every detail but PyTorch's events, and its stacks have all their frames.
 pub struct Digest {
     pub snapshot: Snapshot,
     pub own: OwnCode,
@@ -111,7 +111,7 @@ impl Digest {
             let counters = usage.counters.unwrap_or_default();
             if highest(usage) >= least_apart {
                 snapshot.usages.push(usage.clone());
-            } else if counters.live_bytes > 0 || counters.peak_bytes > 0 {
+            } else if counters.live_bytes > 0 || counters.peak_bytes > 0 || counters.failed_count > 0 {
                 let key =
                     (usage.process, usage.domain, usage.kind.clone(), line_of_stack[usage.stack as usize]);
                 let place = *places.entry(key).or_insert(lines.len());

@@ -20,6 +20,8 @@ pub enum Reason {
     NoSuchDomainInProcesses,
     #[error("no stack has a frame that matches \"{0}\"")]
     NoMatch(String),
+    #[error("--own \"{0}\" matches no frame. It is tried on each function, file:line and module")]
+    NoOwnCode(String),
     #[error("this format shows each process's own addresses. Leave out --merge-workers")]
     CannotMergeWorkers,
     #[error(

@@ -37,4 +37,9 @@ impl Needs {
         opens_on_peak: false,
         check: |_| Ok(()),
     };
+
+    /// The same, without the work of looking for findings.
+    pub fn without_findings(self) -> Self {
+        Self { findings: false, ..self }
+    }
 }

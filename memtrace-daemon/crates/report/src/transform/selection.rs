@@ -20,6 +20,7 @@ use crate::{
     display::paint::Paint,
     model::{
         domain::{DomainKey, primary_domain},
+        frame,
         noise::job_has_ended,
         view::View,
     },
@@ -135,6 +136,10 @@ impl Selection {
             device: self.device.as_deref(),
         };
         asked.check(snapshot)?;
+        let is_found = |pattern| snapshot.frames.iter().any(|it| frame::matches(it, pattern));
+        if !self.own.is_empty() && !self.own.iter().any(is_found) {
+            return Err(Reason::NoOwnCode(self.own[0].to_string()).into());
+        }
         if needs.findings {
             Filter { domain: None, device: None, ..asked }.apply(snapshot);
             let found = findings::find(snapshot, &self.own);
@@ -224,6 +229,8 @@ mod tests {
     fn refuses_what_is_not_there() {
         let refusal = |selection| select(selection).unwrap_err().to_string();
         assert!(refusal(Selection { pid: vec![12], ..Selection::default() }).contains("process 12 is not"));
+        let own = vec![Regex::new("my_app").unwrap()];
+        assert!(refusal(Selection { own, ..Selection::default() }).contains("\"my_app\" matches no frame"));
         assert!(
             refusal(Selection { domain: Some("hep".into()), ..Selection::default() })
                 .ends_with("It has: heap")

@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub fn write_diff(diff: &Diff, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
-    let layout = Layout::new(selection);
+    let layout = Layout::new(selection, &diff.snapshot);
     let sides = [("Before", diff.before()), ("After", diff.after())];
     let headlines = sides.each_ref().map(|(name, side)| {
         let processes = count(side.processes.len() as u64, "process", "processes");

@@ -74,7 +74,7 @@ pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -
     shown.reverse();
     shown.extend(earlier);
     let more = shown.split_off(shown.len().min(limit)).len();
-    let holder_layout = Layout { max_frames: Some(5), ..*layout };
+    let holder_layout = Layout { max_frames: Some(5), ..layout.clone() };
     for OutOfMemory { request, holders } in shown {
         let process = &snapshot.processes[request.process as usize];
         let device = printable(

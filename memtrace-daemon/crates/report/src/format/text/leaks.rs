@@ -34,7 +34,7 @@ const CHART_WIDTH: usize = 24;
 /// Writes the stacks that keep growing in each domain, the likeliest leak first.
 pub fn write_leaks(leaks: &Leaks, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
     let snapshot = leaks.snapshot;
-    let layout = Layout::new(selection);
+    let layout = Layout::new(selection, snapshot);
     let info = snapshot.info.clone().unwrap_or_default();
     writeln!(out, "{}", headline(&info))?;
     findings::write(&info, layout.paint, out)?;

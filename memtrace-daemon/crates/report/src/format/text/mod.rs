@@ -15,7 +15,7 @@ mod tree;
 
 use std::io::{self, Write};
 
-use memtrace_proto::{Packed, Process, Snapshot};
+use memtrace_proto::{Findings, Info, Packed, Process, Snapshot};
 
 pub(super) use self::diff::write_diff;
 use self::layout::Layout;
@@ -32,6 +32,7 @@ use crate::{
         view::View,
     },
     transform::{
+        findings::{find, find_in_packed},
         fold::{Frames, fold},
         largest::largest_at_peak,
         selection::Selection,
@@ -41,9 +42,10 @@ use crate::{
 /// How many stacks of each domain the summary shows.
 const SUMMARY_STACKS: usize = 3;
 
-/// The whole report: the process tree, what is resident, the gaps, and then the largest stacks.
+/// The whole report: the findings, the process tree, what is resident, the gaps, and then the largest stacks.
 pub(super) fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Write) -> io::Result<()> {
-    let layout = Layout { view: selection.opening_view(&snapshot.processes), ..Layout::new(selection) };
+    let layout =
+        Layout { view: selection.opening_view(&snapshot.processes), ..Layout::new(selection, snapshot) };
     let info = snapshot.info.clone().unwrap_or_default();
     writeln!(out, "{}", headline(&info))?;
     findings::write(&info, layout.paint, out)?;
@@ -75,7 +77,15 @@ fn heap_explains_little(process: &Process) -> bool {
 ///
 /// It ranks stacks by their peak, which says more than what a program left at its exit.
 pub fn write_summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
-    let mut snapshot = snapshot.clone();
+    write_summary_of(snapshot.clone(), find(snapshot, &[]), out)
+}
+
+/// The same for a packed snapshot, of which little more than the stacks that are shown is unpacked.
+pub fn write_packed_summary(snapshot: &Packed, out: &mut dyn Write) -> io::Result<()> {
+    write_summary_of(largest_at_peak(snapshot, SUMMARY_STACKS), find_in_packed(snapshot, &[]), out)
+}
+
+fn write_summary_of(mut snapshot: Snapshot, found: Findings, out: &mut dyn Write) -> io::Result<()> {
     fold(&mut snapshot, Frames::Merged);
     let selection =
         Selection { view: Some(View::Peak), paint: Paint::for_stream(&io::stderr()), ..Selection::default() };
@@ -83,12 +93,17 @@ pub fn write_summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()>
         max_processes: 8,
         max_gaps: 5,
         max_stacks: SUMMARY_STACKS,
+        min_percent: 1,
         max_frames: Some(5),
-        ..Layout::new(&selection)
+        ..Layout::new(&selection, &snapshot)
     };
+    // Those findings say whose the pages are. Their first touchers would only be taken for the culprits.
+    let explains_pages =
+        found.findings.iter().any(|it| matches!(&*it.kind, "python_objects" | "fragmentation"));
+    findings::write(&Info { findings: Some(found), ..Info::default() }, layout.paint, out)?;
     writeln!(out)?;
     let shown = processes::write(&snapshot, &layout, out)?;
-    let shows_resident = shown.into_iter().any(heap_explains_little);
+    let shows_resident = !explains_pages && shown.into_iter().any(heap_explains_little);
     write_gpus_and_remarks(&snapshot, &layout, out)?;
     for key in domain_keys(&snapshot.processes) {
         if !is_of_pages(key.name) || key.name == "resident" && shows_resident {
@@ -98,18 +113,14 @@ pub fn write_summary(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()>
     writeln!(out)
 }
 
-/// The same for a packed snapshot, of which only the stacks that are shown are unpacked.
-pub fn write_packed_summary(snapshot: &Packed, out: &mut dyn Write) -> io::Result<()> {
-    write_summary(&largest_at_peak(snapshot, SUMMARY_STACKS), out)
-}
-
 /// Writes every process, its GPUs and its gaps, with no stacks.
 pub fn write_processes(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io::Result<()> {
     let layout = Layout {
         paint,
         max_processes: usize::MAX,
+        folds_minor: false,
         max_gaps: usize::MAX,
-        ..Layout::new(&Selection::default())
+        ..Layout::new(&Selection::default(), snapshot)
     };
     processes::write(snapshot, &layout, out)?;
     gpu::write_table(snapshot, paint, out)?;

@@ -12,7 +12,7 @@ use crate::{
     },
     model::{
         domain::DomainKey,
-        process::{command_line, pid_list},
+        process::{command_line, pid_list, program},
     },
 };
 
@@ -41,12 +41,16 @@ pub fn list_pids(processes: &[&Process]) -> String {
 
 /// The processes' pids and the first one's command line, such as `pid 10, 11 (server --port 80)`.
 pub fn list_processes(processes: &[&Process]) -> String {
-    let name = processes.first().map(|it| command_line(it)).unwrap_or_default();
-    let names_differ = processes.iter().any(|it| command_line(it) != name);
-    format!(
-        "{} ({}{})",
-        list_pids(processes),
-        shorten(&printable(&name), 50),
-        if names_differ { ", …" } else { "" }
-    )
+    list_named(processes, command_line)
+}
+
+/// The same with no arguments, such as `pid 10, 11 (server)`.
+pub fn list_programs(processes: &[&Process]) -> String {
+    list_named(processes, |process| program(process).into())
+}
+
+fn list_named(processes: &[&Process], name_of: fn(&Process) -> String) -> String {
+    let name = processes.first().map(|it| name_of(it)).unwrap_or_default();
+    let others = if processes.iter().any(|it| name_of(it) != name) { ", …" } else { "" };
+    format!("{} ({}{others})", list_pids(processes), shorten(&printable(&name), 50))
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use hashbrown::HashSet;
 use memtrace_proto::{Counters, Domain, Process, Snapshot};
 
 use super::{layout::Layout, tree::process_tree};
@@ -13,8 +14,10 @@ use crate::{
     },
     model::{
         domain::primary_domain,
-        process::{command_line, is_fork_before_exec, pid_label, rss, size, state_label},
+        noise::{describe_minor, is_marked, minor_processes},
+        process::{command_line, is_fork_before_exec, peak_rss, pid_label, rss, size, state_label},
         sum::add_counters,
+        view::View,
     },
 };
 
@@ -52,16 +55,23 @@ pub fn write<'a>(
         let remark = if on_devices { ", summed over devices, whose peaks need not coincide" } else { "" };
         writeln!(out, "{}", paint.bold(&format!("Processes ({}{remark})", printable(name))))?;
     }
-    let eligible = |process: &Process| all.len() == 1 || !is_fork_before_exec(process);
+    let is_listed = |process: &Process| all.len() == 1 || !is_fork_before_exec(process);
+    let is_minor = if layout.folds_minor { minor_processes(all) } else { vec![false; all.len()] };
+    let minor = all.iter().zip(is_minor).filter(|&(process, is_minor)| is_minor && is_listed(process));
+    let minor = Vec::from_iter(minor.map(|(process, _)| process));
+    let minor_ids = HashSet::<_>::from_iter(minor.iter().map(|it| it.id));
+    let eligible = |process: &Process| is_listed(process) && !minor_ids.contains(&process.id);
     let shown = process_tree(all, layout.max_processes, |process| size(process, layout.view), eligible);
 
     let calls = if primary == Some("resident") { "PAGES" } else { "CALLS" };
+    let (rss_title, rss): (_, fn(&Process) -> _) =
+        if layout.view == View::Peak { ("PEAK RSS", peak_rss) } else { ("RSS", rss) };
     let mut rows =
-        vec![paint.header(&["PID", "STATE", "RSS", "LIVE", "PEAK", "ALLOCATED", calls, "PROCESS"])];
+        vec![paint.header(&["PID", "STATE", rss_title, "LIVE", "PEAK", "ALLOCATED", calls, "PROCESS"])];
     for row in &shown {
         let process = &all[row.index];
         let name = shorten(&printable(&command_line(process)), 70);
-        let mark = if process.gaps.is_empty() { String::new() } else { paint.warning(" !") };
+        let mark = if is_marked(process) { paint.warning(" !") } else { String::new() };
         let state = if process.oom_killed { paint.bad(&state_label(process)) } else { state_label(process) };
         let first =
             [printable(&pid_label(process)).into_owned(), state, rss(process).map_or("-".into(), bytes)];
@@ -79,6 +89,9 @@ pub fn write<'a>(
     table::write(out, 0, "><>>>>><", &rows)?;
     if let hidden @ 1.. = all.iter().filter(|process| eligible(process)).count() - shown.len() {
         writeln!(out, "… and {}", count(hidden as u64, "smaller process", "smaller processes"))?;
+    }
+    if !minor.is_empty() {
+        writeln!(out, "{}", paint.dim(&format!("… and {}", printable(&describe_minor(&minor)))))?;
     }
     if all.iter().any(|process| process.copies > 0) {
         writeln!(

@@ -1,26 +1,42 @@
 //! Gaps, which say why figures are incomplete, and notes. Each is shown once, with the processes that have it.
 
 use std::{
-    cmp::Reverse,
     collections::BTreeMap,
     io::{self, Write},
 };
 
 use memtrace_proto::{Info, Process};
 
-use super::{layout::Layout, phrases::list_pids};
-use crate::display::{escape::printable, units::count};
+use super::{layout::Layout, phrases::list_programs};
+use crate::{
+    display::{escape::printable, units::count},
+    model::noise::{SharedGap, choices, is_choice, minor_processes, ranked_gaps},
+};
 
+/// What the processes that lack the recorder are told, if others have it.
+const NO_RECORDER: &str = "it has no recorder, so the probes traced its heap. That is as exact, but slower";
+
+/// Writes the notes of all but wrappers and small helpers.
 pub fn write_notes(processes: &[Process], out: &mut dyn Write) -> io::Result<()> {
+    let has_recorder = processes.iter().any(|it| it.heap_source == "recorder");
     let mut by_note = BTreeMap::<_, Vec<_>>::new();
-    for process in processes {
-        process.notes.iter().for_each(|note| by_note.entry(&note.detail).or_default().push(process));
+    for (process, _) in processes.iter().zip(minor_processes(processes)).filter(|(_, is_minor)| !is_minor) {
+        let has_fallen_back = has_recorder && process.heap_source == "probes" && is_busy(process);
+        let notes = process.notes.iter().map(|it| &*it.detail).chain(has_fallen_back.then_some(NO_RECORDER));
+        notes.for_each(|note| by_note.entry(note).or_default().push(process));
     }
     by_note.iter().try_for_each(|(note, affected)| {
-        writeln!(out, "\nNote, {}: {}", list_pids(affected), printable(note))
+        writeln!(out, "\nNote, {}: {}", list_programs(affected), printable(note))
     })
 }
 
+/// Whether it has made enough calls for the probes' cost to be felt.
+fn is_busy(process: &Process) -> bool {
+    let heap = process.domains.iter().find(|it| it.name == "heap").and_then(|it| it.counters);
+    heap.is_some_and(|it| it.allocated_count >= 10_000)
+}
+
+/// Writes the options that leave something out, and then the gaps that nobody chose.
 pub fn write_gaps(
     title: &str,
     info: &Info,
@@ -28,13 +44,14 @@ pub fn write_gaps(
     layout: &Layout,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let mut by_kind = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
-    for process in processes {
-        for gap in &process.gaps {
-            by_kind.entry(&gap.kind).or_default().entry(&gap.detail).or_default().push(process);
-        }
+    for SharedGap { gap, processes: affected } in choices(processes) {
+        let is_of_all = affected.len() == processes.len();
+        let whose = if is_of_all { String::new() } else { format!(" for {}", list_programs(&affected)) };
+        writeln!(out, "\n{}", layout.paint.dim(&format!("As asked{whose}, {}.", printable(&gap.detail))))?;
     }
-    if by_kind.is_empty() && info.lost_events == 0 && info.folded_gaps.is_empty() {
+    let gaps = ranked_gaps(processes);
+    let folded_gaps = Vec::from_iter(info.folded_gaps.iter().filter(|gap| !is_choice(gap)));
+    if gaps.is_empty() && info.lost_events == 0 && folded_gaps.is_empty() {
         return Ok(());
     }
     let mark = layout.paint.warning("!");
@@ -42,18 +59,10 @@ pub fn write_gaps(
     if info.lost_events > 0 {
         writeln!(out, "{mark} {} lost in all", count(info.lost_events, "event", "events"))?;
     }
-    info.folded_gaps.iter().try_for_each(|gap| writeln!(out, "{mark} {}", printable(&gap.detail)))?;
-    // Show the commonest gap of every kind before the second of any, so that the limit hides no kind.
-    let mut gaps = Vec::new();
-    for by_detail in by_kind.into_values() {
-        let mut commonest_first = Vec::from_iter(by_detail);
-        commonest_first.sort_by_key(|(_, affected)| Reverse(affected.len()));
-        gaps.extend(commonest_first.into_iter().enumerate());
+    for SharedGap { gap, processes } in gaps.iter().take(layout.max_gaps) {
+        writeln!(out, "{mark} {}: {}", list_programs(processes), printable(&gap.detail))?;
     }
-    gaps.sort_by_key(|(rank_in_kind, _)| *rank_in_kind);
-    for (_, (detail, affected)) in gaps.iter().take(layout.max_gaps) {
-        writeln!(out, "{mark} {}: {}", list_pids(affected), printable(detail))?;
-    }
+    folded_gaps.iter().try_for_each(|gap| writeln!(out, "{mark} {}", printable(&gap.detail)))?;
     match gaps.len().saturating_sub(layout.max_gaps) {
         0 => Ok(()),
         hidden => writeln!(out, "{mark} … and {hidden} more, which --pid or --format json shows"),

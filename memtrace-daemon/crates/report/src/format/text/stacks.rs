@@ -20,7 +20,7 @@ use crate::{
         units::{bytes, count, duration, mark_estimate},
     },
     model::{
-        domain::{DomainKey, domain_of},
+        domain::{DomainKey, domain_of, is_of_pages},
         sum::add_counters,
         view::{Amount, View},
     },
@@ -86,6 +86,13 @@ pub fn write(
     let heading = format!("Largest {}s by {}", group.noun(), view.measure());
     writeln!(out, "\n{} ({})", paint.bold(&heading), totals.describe(key, view))?;
 
+    if is_of_pages(key.name) {
+        let who = if key.name == "resident" { "first touched a page" } else { "mapped a range" };
+        let caveat =
+            format!("This is the code that {who}. If that is an allocator's, other code may hold it.");
+        writeln!(out, "{}", paint.dim(&caveat))?;
+    }
+
     let is_shown = |usage: &&Usage| {
         DomainKey::of_usage(snapshot, usage) == key && view.of(usage.counters) != Amount::default()
     };
@@ -99,6 +106,9 @@ pub fn write(
     let mut rows = Vec::new();
     for (rank, usage) in (1..).zip(usages.iter().take(limit)) {
         let amount = view.of(usage.counters);
+        if rank > 1 && amount.bytes < total.bytes / 100 * layout.min_percent {
+            break;
+        }
         let share = format!("{:.0}%", 100.0 * amount.bytes as f64 / total.bytes.max(1) as f64);
         let size = mark_estimate(domain_of(snapshot, usage).estimated, bytes(amount.bytes));
         let size = paint.bold(&size) + &kind_suffix(&usage.kind);

@@ -3,7 +3,11 @@
 //! Each kind has a file with a function `find`, which reads a [`Digest`]. A wrong finding is worse than none, so each
 //! file's tests have healthy programs that look alike.
 
+mod gpu_fragmentation;
+mod holders;
+mod out_of_memory;
 mod sentence;
+mod spike;
 
 use std::cmp::Reverse;
 
@@ -17,7 +21,7 @@ use crate::model::process::program;
 const MAX_FINDINGS: usize = 5;
 
 /// The function that looks for each kind.
-const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[];
+const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[out_of_memory::find, gpu_fragmentation::find, spike::find];
 
 /// What a finding is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,11 +69,26 @@ impl Finding {
     /// A failure comes first. Then size decides, but what grows will come to more, and a spike is over.
     fn importance(&self) -> (bool, u64) {
         let weight = match self.kind {
-            Kind::Leak | Kind::PythonObjects => 16,
+            Kind::Leak | Kind::PythonObjects => 64,
             Kind::OutOfMemory | Kind::Fragmentation | Kind::CopyOnWrite | Kind::GpuFragmentation => 8,
-            Kind::Spike => 0,
+            Kind::Spike => 1,
         };
         (self.kind == Kind::OutOfMemory, self.bytes.saturating_mul(weight))
+    }
+
+    /// Whether it only tells part of what `other` does about the same line. A table that doubles makes a spike each
+    /// time, and is the lesser part of the objects that it keeps.
+    fn repeats(&self, other: &Self, digest: &Digest) -> bool {
+        let is_part = matches!(
+            (self.kind, other.kind),
+            (Kind::Spike, Kind::Leak | Kind::PythonObjects | Kind::Fragmentation)
+                | (Kind::Leak, Kind::PythonObjects)
+        );
+        let line = |it: &Self| it.stack.map(|stack| holders::line_of(digest, stack));
+        is_part
+            && self.bytes / 2 <= other.bytes
+            && other.processes.contains(&self.processes[0])
+            && line(self).is_some_and(|own| Some(own) == line(other))
     }
 
     fn into_message(self, digest: &Digest) -> proto::Finding {
@@ -104,6 +123,8 @@ pub fn find_in_packed(snapshot: &Packed, own: &[Regex]) -> Findings {
 
 pub(crate) fn of_digest(digest: &Digest) -> Findings {
     let mut found = Vec::from_iter(FINDERS.iter().flat_map(|find| find(digest)));
+    let repeats = Vec::from_iter(found.iter().map(|it| found.iter().any(|other| it.repeats(other, digest))));
+    found = found.into_iter().zip(repeats).filter_map(|(it, repeats)| (!repeats).then_some(it)).collect();
     found.sort_by_key(|it| Reverse(it.importance()));
     found.truncate(MAX_FINDINGS);
     Findings {

@@ -1,7 +1,8 @@
 //! The phrases that findings share. They have untrusted names, which each format makes safe.
 
-use memtrace_proto::{Process, Snapshot};
+use memtrace_proto::{Frame, Process, Snapshot};
 
+use super::holders::Holder;
 use crate::{
     display::{table::shorten, units::duration},
     model::{
@@ -26,7 +27,26 @@ pub fn own_line(digest: &Digest, stack: u32) -> String {
     let Some(line) = digest.own.line(&digest.snapshot.stacks[stack as usize].frames) else {
         return "code with no stack".into();
     };
-    let line = &digest.snapshot.frames[line as usize];
+    name(&digest.snapshot.frames[line as usize])
+}
+
+/// The same with its caller, as in `hold (etl.py:4) under enrich (etl.py:7)`.
+pub fn line_and_caller(digest: &Digest, holder: Holder) -> String {
+    let line = own_line(digest, holder.stack);
+    match holder.caller.map(|it| &digest.snapshot.frames[it as usize]) {
+        // That a script or `main` has called it is no news.
+        Some(caller) if caller.function.as_deref().is_some_and(|it| !is_entry(it)) => {
+            format!("{line} under {}", name(caller))
+        }
+        _ => line,
+    }
+}
+
+fn is_entry(function: &str) -> bool {
+    matches!(function, "<module>" | "main") || function.ends_with("::main")
+}
+
+fn name(line: &Frame) -> String {
     let function = frame::function(line);
     let function = without_return_type(&function);
     let parameters = function.find('(').filter(|&at| at > 0 && !function[..at].ends_with([':', '.']));
