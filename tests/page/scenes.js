@@ -1,53 +1,22 @@
-// What a reader does with each report of tests/e2e/page.rs, and must see. Usage: scenes.js SCENE PAGE [JSON]
+// What a reader does with each report of tests/e2e/page, and must see. Usage: scenes.js SCENE PAGE [JSON]
 
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { drawn, withReport } from "./browser.js";
+import { JOB_SCENES } from "./job.js";
+import { HOSTILE, box, chooseView, hasNoForeignElement, press, shows, widthOf } from "./steps.js";
 import { wander } from "./wander.js";
 
 /** @typedef {import("./browser.js").Page} Page */
 
 const [scene, file, jsonFile] = process.argv.slice(2);
 
-/** The hostile name, with its control characters spelled out. */
-const HOSTILE = String.raw`</script><img src=x onerror=alert(1)>"';\n\u{1b}[2J\u{202e}<!--`;
-
-/** @param {Page} page @param {string} selector @param {(string | RegExp)[]} expected */
-async function shows(page, selector, ...expected) {
-  const text = (await page.locator(selector).allInnerTexts()).join(" ").replace(/\s+/g, " ");
-  for (const it of expected) {
-    assert.ok(typeof it === "string" ? text.includes(it) : it.test(text), `${selector} lacks ${it}: ${text}`);
-  }
-}
-
-/** @param {Page} page @param {string} name */
-function press(page, name) {
-  return page.getByRole("button", { name, exact: true }).click();
-}
-
-/** @param {Page} page @param {string} text */
-function box(page, text) {
-  return page.locator(".box", { hasText: text }).first();
-}
-
-/** A box's share of the flame graph's width. @param {Page} page @param {string} text */
-async function widthOf(page, text) {
-  const [part, whole] = [await box(page, text).boundingBox(), await page.locator(".boxes").boundingBox()];
-  return (part?.width ?? NaN) / (whole?.width ?? NaN);
-}
-
-/** @param {Page} page */
-async function hasNoForeignElement(page) {
-  assert.equal(await page.locator("img").count(), 0);
-  assert.equal(await page.locator("script").count(), 2);
-}
-
 /** @param {Page} page */
 async function viewsEqualTheJson(page) {
   const { domains } = JSON.parse(readFileSync(jsonFile, "utf8")).processes[0];
   const heap = domains.find((/** @type {{domain: string}} */ it) => it.domain === "heap");
   for (const view of ["Peak", "Allocated", "Temporary", "Live"]) {
-    await page.locator("#views").getByRole("button", { name: view }).click();
+    await chooseView(page, view);
     const [size, blocks] = ["bytes", "count"].map((figure) => heap[`${view.toLowerCase()}_${figure}`]);
     const mebibytes = `${(size / 2 ** 20).toPrecision(3)} MiB`;
     await shows(page, "#summary", `${mebibytes} of heap in ${blocks.toLocaleString("en-US")} blocks`);
@@ -100,6 +69,8 @@ async function sortsAndOpensLines(page) {
 
 /** @type {Record<string, (page: Page) => Promise<void>>} */
 const SCENES = {
+  ...JOB_SCENES,
+
   async trace(page) {
     await shows(page, "nav", /python3.*exited 3.*exec'd.*true.*exited 0/, HOSTILE);
     await page.locator(".process", { hasText: "exec'd" }).click();
@@ -141,8 +112,8 @@ const SCENES = {
   },
 
   async gpu(page) {
-    await shows(page, ".alert.gaps", "heap_off");
-    await page.getByText("asked for 1.95 GiB on cuda:0").click();
+    await shows(page, ".alert.notes", "heap_off");
+    await page.locator("summary", { hasText: "asked for 1.95 GiB on cuda:0" }).click();
     await shows(page, ".alert.errors", "too_much", "33.0 MiB was held by");
     await page.locator(".tile", { hasText: /torch\s*cuda:0/ }).click();
     await shows(page, "#timeline", "reserved");
@@ -158,12 +129,15 @@ const SCENES = {
   },
 
   async everyField(page) {
+    await shows(page, "#heading", "killed for lack of memory");
+    await page.locator(".process", { hasText: "All processes" }).click();
     await shows(page, "#alerts", "5 events lost", "killed 1 process for lack of memory", HOSTILE);
     await shows(page, "#timeline", "RSS");
     await shows(page, "nav", "2 small processes ended", "4×", "OOM");
     await page.locator(".process", { hasText: "OOM" }).click();
+    await chooseView(page, "Live");
     await shows(page, "#heading", "4 identical processes", "node-7", "db.service", "0123456789ab");
-    await shows(page, "#footprint", "Resident set: 100 MiB", "Live heap 50.0 MiB", "Unexplained −2.00 MiB");
+    await shows(page, "#footprint", "Resident set: 100 MiB", "Live heap ≤ 50.0 MiB", "Unexplained −2.00 MiB");
     await shows(page, ".tile", "estimated", "≈ 30.0 MiB");
     assert.equal(await page.locator(".mark.oom").count(), 1);
     await page.locator(".chart").hover();
@@ -176,8 +150,9 @@ const SCENES = {
   },
 
   async version1(page) {
+    await chooseView(page, "Live");
     await shows(page, "tr.line >> nth=0", "open_session leaky_workers.c:18", "2,400");
-    await page.locator(".process").last().click();
+    await page.locator(".process").nth(2).click();
     await shows(page, "#summary", "4.71 MiB");
     assert.ok(await page.locator("#footprint").isHidden());
     await page.locator(".chart").hover({ position: { x: 300, y: 80 } });

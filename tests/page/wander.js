@@ -11,7 +11,7 @@ export async function wander(page, clicks) {
       ".choice button",
       ".box",
       "th button, tr.line",
-      ".link, .more, .toggle",
+      ".link, .more, .toggle, .minor",
       "summary, .strip, .chart",
     ];
     for (let click = 0, seed = 7; click < clicks; click++) {
@@ -21,7 +21,9 @@ export async function wander(page, clicks) {
       const control = group[(seed >> 8) % group.length];
       const { x, y, width } = control.getBoundingClientRect();
       for (const type of ["mousemove", "click"]) {
-        control.dispatchEvent(new MouseEvent(type, { bubbles: true, clientX: x + width / 2, clientY: y + 5 }));
+        control.dispatchEvent(
+          new MouseEvent(type, { bubbles: true, cancelable: true, clientX: x + width / 2, clientY: y + 5 }),
+        );
       }
       const markup = [...document.querySelectorAll("#page, #tip")].map((it) =>
         new XMLSerializer().serializeToString(it),

@@ -8,9 +8,13 @@ use serde::Serialize;
 
 const MARKUP: &str = include_str!("page.html");
 
+/// It comes first and stands alone, so that it runs even if the rest of the file is missing.
+const GUARD: &str = include_str!("js/guard.js");
+
 const STYLES: &[&str] = &[
     include_str!("css/theme.css"),
     include_str!("css/layout.css"),
+    include_str!("css/findings.css"),
     include_str!("css/charts.css"),
     include_str!("css/stacks.css"),
 ];
@@ -20,11 +24,18 @@ const SCRIPTS: &[&str] = &[
     include_str!("js/format.js"),
     include_str!("js/dom.js"),
     include_str!("js/data.js"),
+    include_str!("js/opening.js"),
+    include_str!("js/address.js"),
     include_str!("js/state.js"),
     include_str!("js/scope.js"),
     include_str!("js/series.js"),
+    include_str!("js/charge.js"),
     include_str!("js/stack.js"),
+    include_str!("js/links.js"),
+    include_str!("js/keys.js"),
     include_str!("js/header.js"),
+    include_str!("js/findings.js"),
+    include_str!("js/remarks.js"),
     include_str!("js/alerts.js"),
     include_str!("js/tree.js"),
     include_str!("js/overview.js"),
@@ -32,9 +43,12 @@ const SCRIPTS: &[&str] = &[
     include_str!("js/marks.js"),
     include_str!("js/plot.js"),
     include_str!("js/timeline.js"),
+    include_str!("js/segments.js"),
     include_str!("js/gpu.js"),
+    include_str!("js/summary.js"),
     include_str!("js/toolbar.js"),
     include_str!("js/flame.js"),
+    include_str!("js/columns.js"),
     include_str!("js/lines.js"),
     include_str!("js/main.js"),
 ];
@@ -64,6 +78,7 @@ fn after_imports(script: &str) -> &str {
 pub fn write(data: &Packed, out: &mut dyn Write) -> io::Result<()> {
     for line in MARKUP.lines() {
         match line.trim() {
+            "<!-- guard -->" => writeln!(out, "<script>\n{GUARD}</script>")?,
             "<!-- styles -->" => writeln!(out, "<style>\n{}</style>", STYLES.concat())?,
             "<!-- data -->" => {
                 writeln!(out, "<script id=\"data\" type=\"text/plain\">{}</script>", data.text)?

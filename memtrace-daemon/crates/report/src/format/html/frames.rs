@@ -4,7 +4,10 @@ use memtrace_proto::Frame;
 use serde::{Serialize, Serializer};
 
 use super::escape::page_text;
-use crate::model::frame::{self, is_python, is_runtime};
+use crate::model::{
+    frame::{self, is_python, is_runtime},
+    own::Rank,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -27,10 +30,11 @@ pub struct Line {
     module: String,
     /// Whether it only allocates for its caller.
     pub is_runtime: bool,
+    pub rank: Rank,
 }
 
 impl Line {
-    pub fn of(frame: &Frame) -> Self {
+    pub fn of(frame: &Frame, rank: Rank) -> Self {
         let native = if frame.inlined { Kind::Inlined } else { Kind::Native };
         let or_empty = |text: Option<&str>| page_text(text.unwrap_or_default());
         Self {
@@ -40,6 +44,7 @@ impl Line {
             file: or_empty(frame.file.as_deref()),
             module: or_empty(frame.module.as_deref()),
             is_runtime: is_runtime(frame),
+            rank,
         }
     }
 
@@ -51,6 +56,7 @@ impl Line {
             file: String::new(),
             module: String::new(),
             is_runtime: false,
+            rank: Rank::Runtime,
         }
     }
 }
@@ -58,7 +64,7 @@ impl Line {
 /// As a list, since keys would be repeated for each of many thousand frames.
 impl Serialize for Line {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.kind, &self.function, &self.location, &self.file, &self.module, self.is_runtime)
-            .serialize(serializer)
+        let Self { kind, function, location, file, module, is_runtime, rank } = self;
+        (kind, function, location, file, module, is_runtime, *rank as u8).serialize(serializer)
     }
 }

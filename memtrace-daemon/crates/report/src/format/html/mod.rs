@@ -4,7 +4,10 @@ mod diff;
 mod document;
 mod domains;
 mod escape;
+mod findings;
+mod footprint;
 mod frames;
+mod gaps;
 mod gpu;
 mod processes;
 mod rows;
@@ -25,7 +28,10 @@ use self::{
     rows::{Columns, Row},
     stacks::{MergeLevel, Stacks, Table},
 };
-use crate::transform::{diff::Diff, selection::Selection};
+use crate::{
+    model::own::OwnCode,
+    transform::{diff::Diff, selection::Selection},
+};
 
 /// What a page may hold, so that it can be mailed and opens at once.
 #[derive(Clone, Copy)]
@@ -51,6 +57,7 @@ struct Data<'a> {
     rows: Columns<'a>,
     gpus: Vec<Value>,
     errors: Vec<Value>,
+    pins: Vec<Value>,
     /// What was merged or left out to meet the budget, in sentences.
     #[serde(rename = "merged")]
     notices: Vec<String>,
@@ -67,19 +74,22 @@ pub fn write_diff(diff: &Diff, selection: &Selection, out: &mut dyn Write) -> io
     // The page lists no processes, and so none of their GPUs.
     let Snapshot { frames, stacks, .. } = &diff.snapshot;
     let only_stacks = Snapshot { frames: frames.clone(), stacks: stacks.clone(), ..Snapshot::default() };
-    document::write(&pack(&only_stacks, &domains, &overview, &diff::rows(diff), &[], BUDGET)?, out)
+    let own = OwnCode::of(&diff.snapshot, &selection.own);
+    document::write(&pack(&only_stacks, &own, &domains, &overview, &diff::rows(diff), &[], BUDGET)?, out)
 }
 
 fn pack_snapshot(snapshot: &Snapshot, selection: &Selection, budget: Budget) -> io::Result<Packed> {
     let domains = Domains::of(snapshot);
     let mut notices = Vec::new();
     let overview = processes::overview(snapshot, &domains, selection, &mut notices);
-    pack(snapshot, &domains, &overview, &rows::of_snapshot(snapshot, &domains), &notices, budget)
+    let own = OwnCode::of(snapshot, &selection.own);
+    pack(snapshot, &own, &domains, &overview, &rows::of_snapshot(snapshot, &domains), &notices, budget)
 }
 
 /// Merges more and more of the small stacks, until the data fits.
 fn pack(
     snapshot: &Snapshot,
+    own: &OwnCode,
     domains: &Domains,
     overview: &Value,
     rows: &[Row],
@@ -87,9 +97,10 @@ fn pack(
     budget: Budget,
 ) -> io::Result<Packed> {
     let mut weights = rows::weights(rows, snapshot.stacks.len());
-    // The stacks of an out-of-memory error are the last to be merged.
-    gpu::stacks_of_errors(snapshot).for_each(|stack| weights[stack as usize] = f64::INFINITY);
-    let stacks = Stacks::new(snapshot, &weights);
+    // The stacks of an out-of-memory error, and those that pin free pages, are the last to be merged.
+    let of_pins = footprint::largest_pins(snapshot).filter_map(|pin| pin.stack);
+    gpu::stacks_of_errors(snapshot).chain(of_pins).for_each(|stack| weights[stack as usize] = f64::INFINITY);
+    let stacks = Stacks::new(snapshot, own, &weights);
     let mut level =
         MergeLevel { whole_stacks: snapshot.stacks.len().min(budget.rows), keeps_call_sites: true };
     loop {
@@ -102,6 +113,7 @@ fn pack(
             rows: Columns::new(rows, &table, &weights),
             gpus: gpu::pools(snapshot, domains, &table, &mut notices),
             errors: gpu::errors(snapshot, domains, &table),
+            pins: footprint::pins(snapshot, &table),
             notices,
         };
         let share = |used: usize, allowed: usize| used as f64 / allowed as f64;

@@ -1,20 +1,25 @@
 //! What the page knows about the trace as a whole, and about each process.
 
-use memtrace_proto::{Domain, Footprint, Gap, Process, Snapshot};
+use memtrace_proto::{Domain, Process, Snapshot};
 use serde_json::{Value, json};
 
 use super::{
     domains::Domains,
     escape::page_text,
+    findings,
+    footprint::footprint,
+    gaps::Gaps,
     rows::figures,
     series::{Series, microseconds},
 };
 use crate::{
     model::{
-        process::{command_line, is_fork_before_exec, parent_indexes, state_name},
+        gpu::out_of_memory_errors,
+        noise::{describe_minor, is_marked, minor_processes},
+        process::{command_line, is_fork_before_exec, parent_indexes, peak_rss, program, size, state_name},
         view::View,
     },
-    transform::selection::Selection,
+    transform::{fold::Frames, selection::Selection},
 };
 
 /// The most points in all processes' timelines together.
@@ -32,8 +37,9 @@ pub fn overview(
         notices.push(format!("Timelines have wider intervals, up to {limit} each. They keep their peaks."));
     }
     let limit = limit.unwrap_or(usize::MAX);
-    let processes = snapshot.processes.iter().zip(parent_indexes(&snapshot.processes));
-    let processes: Vec<_> = processes.map(|(it, parent)| process(it, parent, domains, limit)).collect();
+    let minor = minor(snapshot);
+    let processes = snapshot.processes.iter().zip(parent_indexes(&snapshot.processes)).zip(&minor);
+    let processes = processes.map(|((it, parent), &is_minor)| process(it, parent, is_minor, domains, limit));
     let info = snapshot.info.clone().unwrap_or_default();
     let names =
         domains.0.iter().map(|key| json!({"name": page_text(key.name), "device": key.device.map(page_text)}));
@@ -42,13 +48,16 @@ pub fn overview(
         "host": page_text(&info.host),
         "startedUnixMs": info.started_unix_ns / 1_000_000,
         "taken": microseconds(info.taken_ns),
-        "lostEvents": info.lost_events,
+        "findings": findings::findings(snapshot, domains, selection),
+        "allClear": findings::all_clear(snapshot),
+        "remarks": Gaps::of(&info, &snapshot.processes),
+        "hasAllFrames": selection.frames == Frames::All,
         "view": View::ALL.iter().position(|&view| view == selection.opening_view(&snapshot.processes)),
         "domains": Value::from_iter(names),
-        "processes": processes,
+        "processes": Value::from_iter(processes),
+        "minorLine": minor_line(&snapshot.processes, &minor),
         "folded": {
             "processes": info.folded_processes,
-            "gaps": gaps(&info.folded_gaps),
             "totals": Value::from_iter(info.folded_domains.iter().map(|it| total(it, domains, 1))),
         },
         "comparison": null,
@@ -65,16 +74,26 @@ fn points_per_timeline(snapshot: &Snapshot) -> Option<usize> {
     (!fits(usize::MAX)).then(|| [256, 128, 64, 32, 16, 8].into_iter().find(|&limit| fits(limit)).unwrap_or(4))
 }
 
-/// A gap or a note.
-pub fn remark(kind: &str, detail: &str) -> Value {
-    json!({"kind": page_text(kind), "detail": page_text(detail)})
+/// For each process, whether the tree folds it into one line. It never folds one that has something to show.
+fn minor(snapshot: &Snapshot) -> Vec<bool> {
+    let mut minor = minor_processes(&snapshot.processes);
+    for (minor, process) in minor.iter_mut().zip(&snapshot.processes) {
+        *minor &= !findings::is_named(snapshot, process.id);
+    }
+    out_of_memory_errors(snapshot).for_each(|it| minor[it.request.process as usize] = false);
+    minor
 }
 
-fn gaps(gaps: &[Gap]) -> Value {
-    gaps.iter().map(|gap| remark(&gap.kind, &gap.detail)).collect()
+/// That line, if there is one.
+fn minor_line(processes: &[Process], minor: &[bool]) -> Option<String> {
+    let listed = processes.iter().zip(minor).filter(|(it, minor)| **minor && !is_fork_before_exec(it));
+    let listed = Vec::from_iter(listed.map(|(process, _)| process));
+    (!listed.is_empty()).then(|| page_text(&describe_minor(&listed)))
 }
 
-fn process(it: &Process, parent: Option<usize>, domains: &Domains, limit: usize) -> Value {
+fn process(it: &Process, parent: Option<usize>, is_minor: bool, domains: &Domains, limit: usize) -> Value {
+    let notes =
+        it.notes.iter().map(|it| json!({"kind": page_text(&it.kind), "detail": page_text(&it.detail)}));
     let labels = [
         ("host", it.host.clone()),
         ("uid", it.uid.map(|uid| uid.to_string()).unwrap_or_default()),
@@ -87,6 +106,7 @@ fn process(it: &Process, parent: Option<usize>, domains: &Domains, limit: usize)
     json!({
         "pid": it.pid,
         "parent": parent,
+        "program": page_text(program(it)),
         "name": page_text(&command_line(it)),
         "command": page_text(&it.command.join(" ")),
         "state": state_name(it),
@@ -96,10 +116,13 @@ fn process(it: &Process, parent: Option<usize>, domains: &Domains, limit: usize)
         "started": microseconds(it.started_ns),
         "ended": it.ended_ns.map(microseconds),
         "isPrelude": is_fork_before_exec(it),
+        "isMinor": is_minor,
+        "size": size(it, View::Peak),
         "copies": it.copies.max(1),
         "labels": Value::from_iter(labels),
-        "gaps": gaps(&it.gaps),
-        "notes": Value::from_iter(it.notes.iter().map(|note| remark(&note.kind, &note.detail))),
+        "hasGaps": is_marked(it),
+        "notes": Value::from_iter(notes),
+        "peakRss": peak_rss(it),
         "rss": Series::of(it.rss.as_ref(), limit),
         "footprint": it.footprint.as_ref().map(footprint),
         "totals": Value::from_iter(it.domains.iter().map(|domain| total(domain, domains, limit))),
@@ -115,20 +138,5 @@ fn total(it: &Domain, domains: &Domains, limit: usize) -> Value {
         "reserved": it.reserved_bytes,
         "kinds": Value::from_iter(it.kinds.iter().map(|kind| json!([page_text(&kind.kind), kind.live_bytes]))),
         "timeline": Series::of(it.timeline.as_ref(), limit),
-    })
-}
-
-fn footprint(it: &Footprint) -> Value {
-    json!({
-        "rss": it.rss_bytes,
-        "pss": it.pss_bytes,
-        "heapLive": it.heap_live_bytes,
-        "heapUntouched": it.heap_untouched_bytes,
-        "allocatorUnused": it.allocator_unused_bytes,
-        "otherPrivate": it.other_private_bytes,
-        "shared": it.shared_bytes,
-        "file": it.file_bytes,
-        "unexplained": it.unexplained_bytes,
-        "swapped": it.swapped_bytes,
     })
 }

@@ -90,7 +90,7 @@ pub fn weights(rows: &[Row], stacks: usize) -> Vec<f64> {
 pub fn merge_notice(rows: &[Row], table: &Table, level: MergeLevel) -> Option<String> {
     let merged = rows.iter().filter(|row| !table.is_whole(row.stack)).count();
     let kept = if level.keeps_call_sites {
-        "They keep the line that allocated, and the outer frames that they share with larger stacks"
+        "They keep their own line, the line that allocated, and the outer frames that they share with larger stacks"
     } else {
         "They keep only the outer frames that they share with larger stacks"
     };

@@ -1,13 +1,14 @@
 //! The page's stacks, and the merging of small ones.
 //!
-//! A merged stack keeps the outer frames that it shares with a whole one, and the line that allocated. So the
-//! totals of every box of the flame graph down to there, and those of the table of lines, stay exact.
+//! A merged stack keeps the outer frames that it shares with a whole one, its own line and the line that allocated.
+//! So the totals of every box of the flame graph down to there, and those of the table of lines, stay exact.
 
 use hashbrown::HashMap;
 use memtrace_proto::{Snapshot, Stack};
 use serde::Serialize;
 
 use super::frames::{Kind, Line};
+use crate::model::own::OwnCode;
 
 /// The index of the line that replaces the frames that merging took out.
 const MERGED: u32 = 0;
@@ -91,7 +92,7 @@ fn common_prefix(a: &[u32], b: &[u32]) -> usize {
 
 impl<'a> Stacks<'a> {
     /// The stacks with the highest `weights` are the last to be merged.
-    pub fn new(snapshot: &'a Snapshot, weights: &[f64]) -> Self {
+    pub fn new(snapshot: &'a Snapshot, own: &OwnCode, weights: &[f64]) -> Self {
         let mut lines = Vec::new();
         let mut known = HashMap::new();
         let mut intern = |line: Line| {
@@ -101,7 +102,8 @@ impl<'a> Stacks<'a> {
             })
         };
         intern(Line::remark("smaller stacks, merged"));
-        let of_frame: Vec<_> = snapshot.frames.iter().map(|frame| intern(Line::of(frame))).collect();
+        let of_frame: Vec<_> =
+            (0..).zip(&snapshot.frames).map(|(at, frame)| intern(Line::of(frame, own.rank(at)))).collect();
         let path = |stack: &Stack| {
             let remark = match &*stack.truncation {
                 "" => stack.frames.is_empty().then(|| "no frames of this kind".into()),
@@ -165,13 +167,15 @@ impl<'a> Stacks<'a> {
     }
 
     /// Keeps the outermost `common` lines of a path. If the level keeps call sites, also the innermost line, the
-    /// innermost outside the runtime libraries, and the innermost of Python.
+    /// innermost outside the runtime libraries, the innermost of Python, and the own line.
     fn merge(&self, path: &[u32], common: usize, level: MergeLevel) -> Vec<u32> {
         let python = path.iter().rposition(|&line| self.lines[line as usize].kind == Kind::Python);
-        let own = path.iter().rposition(|&line| !self.lines[line as usize].is_runtime);
+        let allocating = path.iter().rposition(|&line| !self.lines[line as usize].is_runtime);
+        let own = (0..path.len()).max_by_key(|&at| self.lines[path[at] as usize].rank);
         let stays = |at: usize| {
             at < common
-                || (level.keeps_call_sites && (at + 1 == path.len() || [own, python].contains(&Some(at))))
+                || (level.keeps_call_sites
+                    && (at + 1 == path.len() || [allocating, python, own].contains(&Some(at))))
         };
         let mut merged = Vec::new();
         for (at, &line) in path.iter().enumerate() {

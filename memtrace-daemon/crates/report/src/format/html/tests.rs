@@ -4,9 +4,15 @@ use std::collections::BTreeMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use flate2::read::GzDecoder;
-use memtrace_proto::{Counters, Detail, Frame, Pool, Stack, Timeline, Usage, detail::Kind, sample::sample};
+use memtrace_proto::{
+    Counters, Detail, Finding, Frame, Pool, ProcessRef, Stack, Timeline, Usage, detail::Kind, sample::sample,
+};
 
 use super::*;
+use crate::{
+    Format,
+    model::made_up::{self, MIB, python},
+};
 
 fn unpack(packed: &Packed) -> Value {
     serde_json::from_reader(GzDecoder::new(&STANDARD.decode(&packed.text).unwrap()[..])).unwrap()
@@ -89,6 +95,47 @@ fn merging_keeps_the_largest_stack_and_the_totals_of_lines_and_outer_frames() {
     assert_eq!(totals(&merged), totals(&whole));
     assert!(merged.contains(whole.iter().max_by_key(|row| row.1).unwrap()));
     assert!(merged.iter().map(|row| row.0.len()).sum::<usize>() <= 90_000);
+}
+
+#[test]
+fn a_merged_stack_keeps_its_own_line_and_own_can_be_chosen() {
+    let mut snapshot = made_up::job("python3 app.py", 10);
+    let library = |name| python(name, "/usr/lib/python3.11/json/decoder.py");
+    let frames = [library("scan"), library("decode"), python("parse", "/srv/app.py"), library("run")];
+    made_up::add_usage(&mut snapshot, "heap", &frames, made_up::timeline([(MIB, MIB)]));
+    let kept = |patterns: &[&str]| {
+        let patterns = Vec::from_iter(patterns.iter().map(|it| regex_lite::Regex::new(it).unwrap()));
+        let stacks = Stacks::new(&snapshot, &OwnCode::of(&snapshot, &patterns), &[1.0]);
+        let table = stacks.table(MergeLevel { whole_stacks: 0, keeps_call_sites: true });
+        let frames = serde_json::to_value(table).unwrap()["frames"].take();
+        Vec::from_iter(frames.as_array().unwrap().iter().skip(1).map(|it| format!("{} {}", it[1], it[6])))
+    };
+    assert_eq!(kept(&[]), [r#""parse" 4"#, r#""scan" 2"#]);
+    assert_eq!(kept(&["^decode$"]), [r#""decode" 4"#, r#""scan" 2"#]);
+}
+
+#[test]
+fn a_finding_keeps_its_line_and_refers_only_to_what_the_page_has() {
+    let mut snapshot = sample();
+    let selection = Selection { frames: crate::Frames::Python, ..Selection::default() };
+    selection.apply(&mut snapshot, Format::Html).unwrap();
+    let named = |id| ProcessRef { id, ..ProcessRef::default() };
+    let native = |name| made_up::native(name, "/srv/fast.so");
+    let finding = Finding {
+        processes: vec![named(999), named(snapshot.processes[1].id)],
+        frames: vec![native("grow"), native("keep"), python("main", "/srv/app.py")],
+        own_frame: Some(1),
+        domain: Some("torch".into()),
+        ..Finding::default()
+    };
+    snapshot.info.as_mut().unwrap().findings.as_mut().unwrap().findings = vec![finding];
+    let data = unpack(&pack_snapshot(&snapshot, &selection, BUDGET).unwrap());
+    let finding = &data["findings"][0];
+    let names = Vec::from_iter(finding["frames"].as_array().unwrap().iter().map(|frame| &frame[1]));
+    assert_eq!(names, ["main", "keep"]);
+    assert_eq!(finding["ownFrame"], 1);
+    assert_eq!(numbers(&finding["processes"]), [1]);
+    assert_eq!(finding["domain"], Value::Null);
 }
 
 #[test]

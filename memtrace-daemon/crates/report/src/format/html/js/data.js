@@ -4,6 +4,8 @@ import { byId } from "./dom.js";
 
 /** @returns {Promise<Packed>} */
 async function unpack() {
+  // guard.js looks for this.
+  document.documentElement.dataset.started = "yes";
   try {
     const text = atob(byId("data").textContent ?? "");
     const gzip = new Uint8Array(text.length);
@@ -18,15 +20,15 @@ async function unpack() {
 export const data = await unpack();
 export const { rows, comparison } = data;
 
-/** @type {Frame[]} */
-export const frames = data.frames.map(([kind, name, location, file, module, isRuntime]) => ({
-  kind,
-  name,
-  location,
-  file,
-  module,
-  isRuntime,
-}));
+/** @param {PackedFrame} packed @returns {Frame} */
+export function unpackFrame([kind, name, location, file, module, isRuntime, rank]) {
+  return { kind, name, location, file, module, isRuntime, rank };
+}
+
+export const frames = data.frames.map(unpackFrame);
+
+/** In place of a process's index. */
+export const ALL = -1;
 
 export const hasPython = frames.some((frame) => frame.kind === "python");
 
@@ -79,6 +81,16 @@ export function unitOf(domain) {
 /** @param {Process} process @param {number} domain */
 export function totalOf(process, domain) {
   return process.totals.find((total) => total.domain === domain);
+}
+
+/** Whether its program has ended, by an exit or by an exec. @param {Process} process */
+export function hasEnded(process) {
+  return process.state === "exited" || process.state === "execed";
+}
+
+/** Whether the kernel killed it for lack of memory, or a GPU refused it some. @param {number} process */
+export function ranOut(process) {
+  return data.processes[process].oomKilled || data.errors.some((error) => error.process === process);
 }
 
 /** @param {Process} process */

@@ -1,6 +1,7 @@
 // Making elements. Strings only ever become text or the value of an attribute, and are never parsed.
 
 /** @typedef {Node | string | false | null | undefined} Child */
+/** @typedef {{clientX: number, clientY: number}} Point */
 /** @typedef {Record<string, string | number | boolean | undefined | ((event: any) => void)>} Attributes */
 
 /** @template {Element} E @param {E} element @param {Attributes} attributes @param {Child[]} children */
@@ -70,7 +71,7 @@ export function facts(pairs) {
   return html("dl", {}, ...pairs.flatMap((pair) => (pair ? [html("dt", {}, pair[0]), html("dd", {}, pair[1])] : [])));
 }
 
-/** Shows the tooltip beside the pointer. @param {MouseEvent} event @param {Child[]} children */
+/** Shows the tooltip beside the pointer. @param {Point} event @param {Child[]} children */
 export function showTip(event, ...children) {
   fill("tip", ...children);
   const tip = byId("tip");

@@ -1,10 +1,12 @@
 // The flame graph. Only the boxes that are wide enough to see are ever worked out.
 
+import { hasOwnCode, ownFrames, pythonFrames } from "./charge.js";
 import { VIEWS, byFramePointers, comparison, data, frames, hasPython, rows, stacks, unitOf } from "./data.js";
 import { byId, choice, facts, fill, hideTip, html, showTip, titled } from "./dom.js";
 import { bytes, count, percent, signed } from "./format.js";
+import { rove } from "./keys.js";
 import { chosenRows, matches, roughly, sums, valueOf, weightOf } from "./scope.js";
-import { hashOf, pythonFrames, shortName } from "./stack.js";
+import { hashOf, shortName } from "./stack.js";
 import { redraw, state, update } from "./state.js";
 
 /** @typedef {{frame: number, parent: Box | null, depth: number, rows: number[], weight: number, value: number, left: number}} Box */
@@ -13,11 +15,29 @@ import { redraw, state, update } from "./state.js";
 const [ROOT, NARROW] = [-1, -2];
 const [LEVEL_HEIGHT, NARROWEST, FIRST_LEVELS] = [21, 3, 18];
 
+/** A search opens the branches that lead to a match down to here. */
+const SEARCHED_LEVELS = 200;
+
 let levelsShown = FIRST_LEVELS;
 
 /** @param {number} row */
 function stackOf(row) {
-  return state.onlyPython ? pythonFrames(rows.stack[row]) : stacks[rows.stack[row]];
+  const stack = rows.stack[row];
+  return state.frames === "all" ? stacks[stack] : state.frames === "python" ? pythonFrames(stack) : ownFrames(stack);
+}
+
+/** Whether a frame that matches the search is among those that come after a box. @param {Box} box */
+function leadsToHit({ rows: some, depth }) {
+  const hits = matches();
+  const rest = (/** @type {Uint32Array} */ stack) =>
+    state.inverted ? stack.subarray(0, Math.max(0, stack.length - depth)) : stack.subarray(depth);
+  return (
+    hits !== null &&
+    some.some(
+      (row) =>
+        hits.stacks[rows.stack[row]] && weightOf(row) > 0 && rest(stackOf(row)).some((frame) => hits.frames[frame]),
+    )
+  );
 }
 
 /** A box's callees or, inverted, its callers; the largest first. @param {Box} parent */
@@ -44,7 +64,8 @@ function layOut(top, least) {
   let isCut = false;
   for (const box of boxes) {
     const children = box.frame === NARROW ? [] : childrenOf(box);
-    if (box.depth - top.depth >= levelsShown) {
+    const level = box.depth - top.depth;
+    if (level >= levelsShown && !(level < SEARCHED_LEVELS && leadsToHit(box))) {
       isCut ||= children.some((child) => child.weight >= least);
       continue;
     }
@@ -62,7 +83,7 @@ function layOut(top, least) {
 /** @param {Box} box @returns {Frame} */
 function frameOf(box) {
   const name = box.frame === ROOT ? "all" : "frames too narrow to draw";
-  return frames[box.frame] ?? { kind: "remark", name, location: "", file: "", module: "" };
+  return frames[box.frame] ?? { kind: "remark", name, location: "", file: "", module: "", isRuntime: false, rank: 0 };
 }
 
 /** Python is cool and native code is warm, with a shade for each file. A change is red or blue. @param {Box} box */
@@ -73,7 +94,7 @@ function tint(box) {
   return `--hue:${Math.round(kind === "python" ? 200 + 100 * shade : 30 + 60 * shade)}`;
 }
 
-/** @param {MouseEvent} event @param {Box} box @param {Box} root */
+/** @param {import("./dom.js").Point} event @param {Box} box @param {Box} root */
 function describeBox(event, box, root) {
   const { kind, name, location, file, module } = frameOf(box);
   const { value, after, blocks } = sums(box.rows);
@@ -104,8 +125,26 @@ function describeBox(event, box, root) {
   );
 }
 
-/** @param {Box} box @param {Box} top @param {number} width */
-function boxView(box, top, width) {
+/**
+ * The boxes that stand in for a match that is not drawn, since it is too narrow or too deep, or of a kind that is hidden.
+ * @param {Box[]} boxes Each comes after its parent.
+ */
+function hidingHits(boxes) {
+  const hits = matches();
+  if (!hits) return new Set();
+  /** The last box of each matching row, or null once one of its boxes is a match. @type {Map<number, Box | null>} */
+  const last = new Map();
+  for (const box of boxes) {
+    for (const row of box.rows) {
+      if (hits.stacks[rows.stack[row]] && weightOf(row) > 0 && last.get(row) !== null)
+        last.set(row, hits.frames[box.frame] ? null : box);
+    }
+  }
+  return new Set(last.values());
+}
+
+/** @param {Box} box @param {Box} top @param {number} width @param {boolean} hidesHit */
+function boxView(box, top, width, hidesHit) {
   const { kind, location } = frameOf(box);
   const hits = matches();
   const share = Math.min(1, box.weight / top.weight);
@@ -113,16 +152,22 @@ function boxView(box, top, width) {
     box.frame === ROOT ? "root" : kind,
     box.depth < top.depth && "above",
     hits?.frames[box.frame] && "hit",
+    hidesHit && "hides",
     hits && !box.rows.some((row) => hits.stacks[rows.stack[row]]) && "missed",
   ];
+  const size = roughly() + (comparison ? signed(box.value) : bytes(box.value));
   const place = `left:${(100 * box.left) / top.weight}%;width:${100 * share}%;top:${box.depth * LEVEL_HEIGHT}px`;
   return html(
     ["button.box", ...classes.filter(Boolean)].join("."),
-    { style: `${place};${tint(box)}`, tabindex: share < 0.05 ? -1 : 0, "data-key": `box ${box.depth} ${box.frame}` },
+    {
+      style: `${place};${tint(box)}`,
+      "aria-label": `${frameOf(box).name} ${location} ${size}`,
+      "data-key": `box ${pathTo(box)} ${box.frame}`,
+    },
     ...(share * width > (box.frame === NARROW ? 200 : 28)
       ? [html("span.label", {}, shortName(frameOf(box)), location && html("span.location", {}, location))]
       : []),
-    share * width > 260 && html("span.size", {}, roughly() + (comparison ? signed(box.value) : bytes(box.value))),
+    share * width > 260 && html("span.size", {}, size),
   );
 }
 
@@ -131,19 +176,30 @@ function pathTo(box) {
   return box.parent ? [...pathTo(box.parent), ...(box.frame === NARROW ? [] : [box.frame])] : [];
 }
 
+/** Where an arrow key leads from a box. @param {Box[]} boxes Level by level. @param {number} at @param {string} key */
+function boxBeside(boxes, at, key) {
+  const { parent, depth } = boxes[at];
+  if (key === "ArrowUp") return parent ? boxes.indexOf(parent) : -1;
+  if (key === "ArrowDown") return boxes.findIndex((box) => box.parent === boxes[at]);
+  const next = at + (key === "ArrowLeft" ? -1 : 1);
+  return boxes[next]?.depth === depth ? next : -1;
+}
+
 /** @param {Box} root */
 function graph(root) {
   const above = [];
   let top = root;
   for (const frame of state.zoom) {
     const child = childrenOf(top).find((it) => it.frame === frame);
-    if (!child) break;
+    if (!child || child.weight === 0) break;
     above.push(top);
     top = child;
   }
   const width = Math.max(100, byId("explorer").clientWidth - 32);
   const { boxes, isCut } = layOut(top, (top.weight * NARROWEST) / width);
-  const views = new Map([...above, ...boxes].map((box) => [boxView(box, top, width), box]));
+  const all = [...above, ...boxes];
+  const hiding = hidingHits(all);
+  const views = new Map(all.map((box) => [boxView(box, top, width, hiding.has(box)), box]));
   const boxUnder = (/** @type {{target: HTMLElement}} */ { target }) => views.get(target.closest(".box") ?? target);
   const area = html("div.boxes", {
     style: `height:${(boxes[boxes.length - 1].depth + 1) * LEVEL_HEIGHT}px`,
@@ -152,12 +208,20 @@ function graph(root) {
       const box = boxUnder(event);
       return box ? describeBox(event, box, root) : hideTip();
     },
+    onfocusout: hideTip,
+    onfocusin: (event) => {
+      const box = event.target.matches(":focus-visible") && boxUnder(event);
+      const { left, bottom } = event.target.getBoundingClientRect();
+      if (box) describeBox({ clientX: left, clientY: bottom }, box, root);
+    },
     onclick: (event) => {
       const box = boxUnder(event);
       if (box) update({ zoom: pathTo(box) });
     },
   });
-  for (const view of views.keys()) area.append(view);
+  const buttons = [...views.keys()];
+  for (const button of buttons) area.append(button);
+  rove(buttons, buttons[above.length], (at, key) => boxBeside(all, at, key));
   const deepen = () => {
     levelsShown *= 3;
     redraw(drawFlame);
@@ -167,32 +231,28 @@ function graph(root) {
 
 export function drawFlame() {
   if (data.domains.length === 0) return fill("flame");
-  const chosen = chosenRows().filter((row) => weightOf(row) > 0);
+  // A stack that has not changed takes no room, but it counts in Before and After.
+  const chosen = chosenRows().filter((row) => comparison || weightOf(row) > 0);
   const root = { ...sums(chosen), frame: ROOT, parent: null, depth: 0, rows: chosen, left: 0 };
   /** @type {[boolean, string, string][]} */
   const directions = [
     [false, "Top down", "Start from the outermost callers"],
     [true, "Inverted", "Start from the lines that allocate"],
   ];
+  /** @type {[typeof state.frames, string, string?][]} */
+  const shown = [["all", "All frames"]];
+  if (hasPython) shown.push(["python", "Python"]);
+  if (hasOwnCode) shown.push(["own", "Own code", "Leave out the frames of libraries"]);
   fill(
     "flame",
     titled(
       "Flame graph",
       comparison ? "Width is the bytes that changed: red grew, and blue shrank" : "Click a frame to zoom",
       state.zoom.length > 0 && html("button.link", { onclick: () => update({ zoom: [] }) }, "Reset zoom"),
-      hasPython &&
-        choice(
-          "Frames",
-          [
-            [false, "All frames"],
-            [true, "Python"],
-          ],
-          state.onlyPython,
-          (onlyPython) => update({ onlyPython }),
-        ),
+      shown.length > 1 && choice("Frames", shown, state.frames, (frames) => update({ frames })),
       choice("Direction", directions, state.inverted, (inverted) => update({ inverted })),
     ),
-    ...(chosen.length > 0
+    ...(root.weight > 0
       ? graph(root)
       : [html("p.empty", {}, comparison ? "Nothing changed in this view." : "No stack has bytes in this view.")]),
   );

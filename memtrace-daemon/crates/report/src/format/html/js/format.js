@@ -65,3 +65,11 @@ export function sum(items, value) {
 export function largest(items, value) {
   return items.reduce((most, item) => Math.max(most, value(item)), 0);
 }
+
+/** @template T @param {T[]} items @param {(item: T) => string} keyOf */
+export function grouped(items, keyOf) {
+  /** @type {Map<string, T[]>} */
+  const groups = new Map();
+  for (const item of items) groups.get(keyOf(item))?.push(item) ?? groups.set(keyOf(item), [item]);
+  return [...groups.values()];
+}

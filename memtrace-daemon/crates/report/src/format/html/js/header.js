@@ -9,7 +9,8 @@ export function drawHeader() {
     ? ["Comparison of two snapshots"]
     : [data.host, moment(data.startedUnixMs + data.taken / 1000), `traced for ${duration(data.taken)}`];
   fill("about", ...about.map((text) => text && html("span", {}, text)));
-  document.title = `${comparison ? "Comparison" : (data.processes[0]?.name.slice(0, 60) ?? "Report")} · memtrace`;
+  const main = data.processes.find((process) => !process.isMinor);
+  document.title = `${comparison ? "Comparison" : (main?.name.slice(0, 60) ?? "Report")} · memtrace`;
 
   byId("theme").addEventListener("click", () => {
     const { style } = document.documentElement;

@@ -1,67 +1,38 @@
 // The table of lines, each of which opens to its largest stacks.
 
-import { ALLOCATED, BLOCKS, LIVE, VIEWS, comparison, data, frames, hasPython, rows, stacks, unitOf } from "./data.js";
-import { choice, fill, html, meter, titled } from "./dom.js";
-import { bytes, count, largest, number, signed, sum } from "./format.js";
+import { CHARGES } from "./charge.js";
+import { columnsOf, fitColumns } from "./columns.js";
+import { ALL, LIVE, comparison, data, frames, hasPython, rows, stacks, unitOf } from "./data.js";
+import { byId, choice, facts, fill, html, meter, titled } from "./dom.js";
+import { bytes, count, grouped, largest, signed, sum } from "./format.js";
+import { pidLinks } from "./links.js";
 import { chosenProcesses, chosenRows, matching, roughly, sums, valueOf, weightOf } from "./scope.js";
 import { sample, spanOf, sparkline } from "./series.js";
-import { frameLabel, ownLine, pythonLine, stackView } from "./stack.js";
-import { ALL, redraw, state } from "./state.js";
+import { frameLabel, stackView } from "./stack.js";
+import { redraw, state, update } from "./state.js";
 
-/** @typedef {"python" | "innermost" | "every"} Charge */
-/** @typedef {{name: string, hint?: string, value: (row: number) => number, format: (value: number) => string, leads?: boolean}} Column */
-/** @typedef {{frame: number, key: number}} Line */
+/** @typedef {import("./columns.js").Column} Column */
+/** @typedef {{frame: number, key: number, value: number}} Line */
 
 const FIRST_LINES = 20;
 
 const table = {
-  /** @type {Charge} */
-  charge: "python",
   /** A column's name, or "" for that of the view. */
   sort: "",
   reversed: false,
   limit: FIRST_LINES,
-  /** @type {Set<number>} */
-  open: new Set(),
+  /** In a comparison. */
+  showsUnchanged: false,
 };
-
-/** @returns {Column[]} */
-function columnsOf() {
-  const { view } = state;
-  const size = (/** @type {number} */ value) => (value === 0 ? "–" : bytes(value));
-  const units = `${unitOf(state.domain).replace(/^./, (first) => first.toUpperCase())}s`;
-  const blocks = (/** @type {number} */ row) => valueOf(row, view + BLOCKS);
-  if (comparison) {
-    return [
-      { name: "Change", value: (row) => valueOf(row), format: signed, leads: true },
-      { name: "Before", value: (row) => rows.before[view][row], format: size },
-      { name: "After", value: (row) => rows.figures[view][row], format: size },
-      { name: units, value: blocks, format: (value) => signed(value, number) },
-    ];
-  }
-  return [
-    ...VIEWS.map(({ name, hint }, at) => ({
-      name,
-      hint,
-      value: (/** @type {number} */ row) => valueOf(row, at),
-      format: size,
-      leads: at === view,
-    })),
-    { name: units, hint: "In the chosen view", value: blocks, format: number },
-    ...(view === ALLOCATED || unitOf(state.domain) === "page"
-      ? []
-      : [{ name: "Calls", value: (/** @type {number} */ row) => valueOf(row, ALLOCATED + BLOCKS), format: number }]),
-  ];
-}
 
 /** Calls `charge` once for each line that a row counts for. @param {number[]} some @param {(frame: number, row: number) => void} charge */
 function chargeLines(some, charge) {
   const lastRow = new Int32Array(frames.length).fill(-1);
   for (const row of some) {
-    const stack = stacks[rows.stack[row]];
-    if (table.charge !== "every") charge(table.charge === "python" ? pythonLine(stack) : ownLine(stack), row);
+    const stack = rows.stack[row];
+    if (state.charge !== "every") charge(CHARGES[state.charge](stack), row);
     else {
-      for (const frame of stack) {
+      for (const frame of stacks[stack]) {
         if (lastRow[frame] !== row) charge(frame, row);
         lastRow[frame] = row;
       }
@@ -73,7 +44,11 @@ function chargeLines(some, charge) {
 function sortedLines(some, column) {
   /** @type {Line[]} */
   const byFrame = new Array(frames.length);
-  chargeLines(some, (frame, row) => ((byFrame[frame] ??= { frame, key: 0 }).key += column?.value(row) ?? 0));
+  chargeLines(some, (frame, row) => {
+    const line = (byFrame[frame] ??= { frame, key: 0, value: 0 });
+    line.key += column?.value(row) ?? 0;
+    line.value += valueOf(row);
+  });
   const { compare } = new Intl.Collator("en", { numeric: true });
   const label = (/** @type {Line} */ { frame }) => `${frames[frame].name} ${frames[frame].location}`;
   const lines = byFrame
@@ -94,18 +69,21 @@ function trend(some) {
   return sparkline(sample(tracks, spanOf(chosenProcesses()), 40));
 }
 
-/** @param {number[]} some */
+/** One stack in several processes is one entry. @param {number[]} some */
 function largestStacks(some) {
   const inView = some.filter((row) => weightOf(row) > 0);
-  const sorted = (inView.length > 0 ? inView : some).toSorted((a, b) => weightOf(b) - weightOf(a));
-  const views = sorted.slice(0, 3).flatMap((row) => {
-    const { value, blocks } = sums([row]);
-    const process = state.process === ALL && !comparison && data.processes[rows.process[row]];
+  const byWeight = (inView.length > 0 ? inView : some).toSorted((a, b) => weightOf(b) - weightOf(a));
+  const entries = grouped(byWeight, (row) => `${rows.stack[row]} ${rows.kind[row]}`).map((same) => ({
+    same,
+    ...sums(same),
+  }));
+  entries.sort((a, b) => b.weight - a.weight);
+  const views = entries.slice(0, 3).flatMap(({ same, value, blocks }) => {
     const size = roughly() + (comparison ? signed(value) : `${bytes(value)} in ${count(blocks, unitOf(state.domain))}`);
-    const owner = [rows.kind[row], process && `pid ${process.pid} ${process.name}`].filter(Boolean).join(" · ");
-    return [html("h3", {}, size, html("span.muted", {}, owner)), stackView(rows.stack[row])];
+    const owners = state.process === ALL && !comparison && pidLinks(same.map((row) => rows.process[row]));
+    return [html("h3", {}, size, html("span.muted", {}, rows.kind[same[0]], owners)), stackView(rows.stack[same[0]])];
   });
-  return [...views, sorted.length > 3 && html("p.muted", {}, `and ${count(sorted.length - 3, "smaller stack")}`)];
+  return [...views, entries.length > 3 && html("p.muted", {}, `and ${count(entries.length - 3, "smaller stack")}`)];
 }
 
 /** @param {Partial<typeof table>} change */
@@ -114,15 +92,12 @@ function changeTable(change) {
   redraw(drawLines);
 }
 
-/** @param {Map<number, number[]>} shown Each line's rows. @param {Column[]} columns */
-function tableBody(shown, columns) {
+/** @param {Map<number, number[]>} shown Each line's rows. @param {Column[]} columns @param {Column[]} others Those that don't fit. @param {boolean} hasTrend */
+function tableBody(shown, columns, others, hasTrend) {
   const most = largest([...shown.values()], (some) => Math.abs(sums(some).value));
   return [...shown].flatMap(([frame, some]) => {
-    const isOpen = table.open.has(frame);
-    const onclick = () => {
-      if (!table.open.delete(frame)) table.open.add(frame);
-      changeTable({});
-    };
+    const isOpen = state.open.includes(frame);
+    const onclick = () => update({ open: isOpen ? state.open.filter((it) => it !== frame) : [...state.open, frame] });
     const name = html(
       "button.frame",
       { "aria-expanded": isOpen, "data-key": `line ${frame}` },
@@ -139,13 +114,24 @@ function tableBody(shown, columns) {
       "tr.line",
       { onclick },
       html("td", {}, name),
-      !comparison && html("td.trend", {}, trend(some)),
+      hasTrend && html("td.trend", {}, trend(some)),
       ...cells,
     );
-    return isOpen
-      ? [line, html("tr.opened", {}, html("td", { colspan: line.children.length }, ...largestStacks(some)))]
-      : [line];
+    if (!isOpen) return [line];
+    const rest = others.length > 0 && facts(others.map(({ name, value, format }) => [name, format(sum(some, value))]));
+    return [line, html("tr.opened", {}, html("td", { colspan: line.children.length }, rest, ...largestStacks(some)))];
   });
+}
+
+function offeredCharges() {
+  /** @type {[typeof state.charge, string, string][]} */
+  const charges = [
+    ["own", "Own line", "Charge each stack to its innermost line in your own code"],
+    ["python", "Python line", "Charge each stack to its innermost line, in Python if it has any"],
+    ["allocating", "Allocating line", "Charge each stack to the line that called the allocator"],
+    ["every", "With callees", "Charge each stack to every line in it"],
+  ];
+  return charges.filter(([it]) => it !== "python" || hasPython);
 }
 
 export function drawLines() {
@@ -153,14 +139,18 @@ export function drawLines() {
     !comparison || rows.figures[state.view][row] + rows.before[state.view][row] > 0;
   const chosen = matching(chosenRows()).filter(inView);
   if (chosen.length === 0) return fill("lines");
-  const columns = columnsOf();
+  const every = columnsOf();
   const sortedBy =
-    table.sort === "Line"
-      ? undefined
-      : (columns.find((it) => it.name === table.sort) ?? columns.find((it) => it.leads));
-  const lines = sortedLines(chosen, sortedBy);
+    table.sort === "Line" ? undefined : (every.find((it) => it.name === table.sort) ?? every.find((it) => it.leads));
+  const { columns, hasTrend } = fitColumns(every, sortedBy, byId("explorer").clientWidth - 32);
+  const others = every.filter((it) => !columns.includes(it));
+  const sorted = sortedLines(chosen, sortedBy);
+  const hidesUnchanged = comparison && !table.showsUnchanged && state.search.trim() === "";
+  const lines = hidesUnchanged ? sorted.filter((line) => line.value !== 0) : sorted;
+  // A link can open a line that is further down.
+  const listed = lines.filter(({ frame }, place) => place < table.limit || state.open.includes(frame));
   /** @type {Map<number, number[]>} */
-  const shown = new Map(lines.slice(0, table.limit).map(({ frame }) => [frame, []]));
+  const shown = new Map(listed.map(({ frame }) => [frame, []]));
   chargeLines(chosen, (frame, row) => shown.get(frame)?.push(row));
 
   /** @param {{name: string, hint?: string, leads?: boolean}} column */
@@ -175,44 +165,32 @@ export function drawLines() {
     "tr",
     {},
     heading({ name: "Line" }),
-    !comparison && html("th.trend", {}, "Live over time"),
+    hasTrend && html("th.trend", {}, "Live over time"),
     ...columns.map(heading),
   );
-  /** @type {[Charge, string, string][]} */
-  const charges = [
-    [
-      "python",
-      hasPython ? "Python line" : "Allocating line",
-      "Charge each stack to its innermost line, in Python if it has any",
-    ],
-    ["innermost", "Allocating line", "Charge each stack to the line that called the allocator"],
-    ["every", "With callees", "Charge each stack to every line in it"],
-  ];
   const more = () => changeTable({ limit: table.limit * 4 });
   fill(
     "lines",
     titled(
-      count(lines.length, "line"),
+      count(lines.length, hidesUnchanged ? "changed line" : "line"),
       [state.search.trim() && "In the stacks that match.", roughly() && "Estimated.", "Click one for its stacks"]
         .filter(Boolean)
         .join(" "),
-      choice(
-        "Charge",
-        charges.filter(([it]) => hasPython || it !== "innermost"),
-        table.charge,
-        (charge) => changeTable({ charge }),
+      choice("Charge", offeredCharges(), state.charge, (charge) => update({ charge })),
+    ),
+    lines.length > 0 &&
+      html("table", {}, html("thead", {}, head), html("tbody", {}, ...tableBody(shown, columns, others, hasTrend))),
+    lines.length > listed.length && html("button.more", { onclick: more, "data-key": "more lines" }, "Show more lines"),
+    sorted.length > lines.length &&
+      html(
+        "button.more",
+        { onclick: () => changeTable({ showsUnchanged: true }) },
+        `Show ${count(sorted.length - lines.length, "unchanged line")}`,
       ),
-    ),
-    html(
-      "div.scrolls",
-      {},
-      html("table", {}, html("thead", {}, head), html("tbody", {}, ...tableBody(shown, columns))),
-    ),
-    lines.length > table.limit && html("button.more", { onclick: more, "data-key": "more lines" }, "Show more lines"),
   );
 }
 
 /** After a change of view or scope, the table starts again from the largest lines. */
 export function resetLines() {
-  Object.assign(table, { sort: "", reversed: false, limit: FIRST_LINES });
+  Object.assign(table, { sort: "", reversed: false, limit: FIRST_LINES, showsUnchanged: false });
 }

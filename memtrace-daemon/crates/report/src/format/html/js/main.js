@@ -2,33 +2,41 @@
 
 import { drawAlerts } from "./alerts.js";
 import { byId } from "./dom.js";
+import { drawFindings } from "./findings.js";
 import { drawFlame } from "./flame.js";
 import { drawFootprint } from "./footprint.js";
 import { drawGpu } from "./gpu.js";
 import { drawHeader } from "./header.js";
+import { listenToKeys } from "./keys.js";
 import { drawLines, resetLines } from "./lines.js";
+import { revealLine } from "./links.js";
 import { chosenDomains, drawDomains, drawHeading } from "./overview.js";
-import { readAddress, state, update, watch } from "./state.js";
+import { chosenKinds } from "./scope.js";
+import { followAddress, state, update, watch } from "./state.js";
+import { drawSummary } from "./summary.js";
 import { drawTimeline, resetTimeline } from "./timeline.js";
-import { drawSummary, drawViews, listenToKeys } from "./toolbar.js";
+import { drawSearch, drawViews } from "./toolbar.js";
 import { drawTree } from "./tree.js";
 
-/** A process need not have the domain that was chosen for another. */
-function settleDomain() {
+/** A process need not have the domain that was chosen for another. The choice holds for the next that has it. */
+function settleScope() {
   const domains = chosenDomains();
-  if (!domains.includes(state.domain)) state.domain = domains[0] ?? state.domain;
+  state.domain = domains.includes(state.wantedDomain) ? state.wantedDomain : (domains[0] ?? 0);
+  if (state.kind !== "" && !chosenKinds().includes(state.kind)) state.kind = "";
 }
 
 byId("loading").remove();
 byId("page").hidden = false;
-readAddress();
+followAddress();
 drawHeader();
 listenToKeys();
 addEventListener("resize", () => innerWidth !== state.width && update({ width: innerWidth }));
 
 /** @type {import("./state.js").Key[]} */
 const SCOPE = ["process", "domain"];
-watch(["process"], settleDomain);
+watch([...SCOPE, "kind"], settleScope);
+watch(["search"], drawSearch);
+watch([], drawFindings);
 watch([...SCOPE, "view"], drawTree);
 watch(["process"], drawHeading);
 watch(["process"], drawAlerts);
@@ -39,6 +47,7 @@ watch([...SCOPE, "width"], drawTimeline);
 watch(SCOPE, drawGpu);
 watch([...SCOPE, "view", "kind"], drawViews);
 watch([...SCOPE, "view", "kind", "search"], drawSummary);
-watch([...SCOPE, "view", "kind", "search", "inverted", "onlyPython", "zoom", "width"], drawFlame);
+watch([...SCOPE, "view", "kind", "search", "inverted", "frames", "zoom", "width"], drawFlame);
 watch([...SCOPE, "view"], resetLines);
-watch([...SCOPE, "view", "kind", "search"], drawLines);
+watch([...SCOPE, "view", "kind", "search", "charge", "open", "width"], drawLines);
+if (state.open.length > 0) revealLine(state.open[state.open.length - 1]);

@@ -1,10 +1,10 @@
 // The moments that a timeline points out: execs, exits, and running out of memory.
 
-import { data, stateOf } from "./data.js";
+import { ALL, data, stateOf } from "./data.js";
 import { svg } from "./dom.js";
 import { bytes } from "./format.js";
 import { inScope } from "./scope.js";
-import { ALL, state } from "./state.js";
+import { state } from "./state.js";
 
 /** @typedef {{time: number, kind: "oom" | "exec" | "exit", text: string}} Mark */
 
@@ -20,7 +20,7 @@ export function chosenMarks() {
   }
   data.processes.forEach((process, index) => {
     const { pid, parent, started, ended } = process;
-    if (!inScope(index)) return;
+    if (!inScope(index) || (state.process === ALL && process.isMinor)) return;
     const before = parent === null ? null : data.processes[parent];
     if (state.process !== ALL && before?.state === "execed" && before.pid === pid) {
       marks.push({ time: started, kind: "exec", text: `pid ${pid} exec'd this program` });

@@ -1,15 +1,15 @@
 // The heading of the chosen process, and a tile for each of its domains.
 
-import { DOMAIN_HINTS, LIVE, PEAK, VIEWS, comparison, data, stateOf, totalOf } from "./data.js";
+import { ALL, DOMAIN_HINTS, LIVE, PEAK, VIEWS, comparison, data, hasEnded, stateOf, totalOf } from "./data.js";
 import { fill, html } from "./dom.js";
 import { bytes, count, duration, largest, moment, signed, sum } from "./format.js";
 import { chosenProcesses, chosenTotals, roughly } from "./scope.js";
 import { sample, spanOf, sparkline, tracksOf } from "./series.js";
-import { ALL, state, update } from "./state.js";
+import { state, update } from "./state.js";
 
 /** @param {string} name @param {string} text */
 function chip(name, text) {
-  return html("span.chip", {}, name && html("span.muted", {}, name), text);
+  return html("span.chip", {}, name && html("span.muted", {}, `${name} `), text);
 }
 
 /** @param {string} title @param {import("./dom.js").Child[]} chips */
@@ -28,9 +28,15 @@ export function drawHeading() {
     const running = sum(data.processes, (process) => (process.state === "running" ? process.copies : 0));
     const ended = sum(data.processes, (process) => process.copies) - running + data.folded.processes;
     const title = data.processes.length > 0 ? "All processes" : "No process is followed";
+    const peakRss = largest(data.processes, (process) => process.peakRss ?? 0);
     return fill(
       "heading",
-      headline(title, running > 0 && chip("", `${running} running`), ended > 0 && chip("", `${ended} ended`)),
+      headline(
+        title,
+        running > 0 && chip("", `${running} running`),
+        ended > 0 && chip("", `${ended} ended`),
+        peakRss > 0 && chip("largest peak RSS", bytes(peakRss)),
+      ),
     );
   }
   const process = data.processes[state.process];
@@ -41,6 +47,7 @@ export function drawHeading() {
       process.name,
       chip("pid", String(process.pid)),
       chip("", stateOf(process)),
+      process.peakRss !== null && chip("peak RSS", bytes(process.peakRss)),
       chip("traced for", duration(to - from)),
       process.copies > 1 && chip("sum of", `${process.copies} identical processes`),
       ...process.labels.map(([name, text]) => chip(name, text)),
@@ -69,18 +76,16 @@ function figuresOfTile(domain) {
   const peak = about + bytes(largest(totals, (total) => total.figures[PEAK]));
   const tracks = tracksOf(processes, (process) => totalOf(process, domain)?.timeline);
   const areSummed = processes.some((process) => process.copies > 1 && totalOf(process, domain));
-  const isOver = processes.every((process) => process.state === "exited" || process.state === "execed");
+  const live = about + bytes(sum(totals, (total) => total.figures[LIVE]));
+  const liveName = processes.every(hasEnded) ? "not freed" : "live";
+  const peakName = `${totals.length > 1 ? `largest ${areSummed ? "group's " : ""}` : ""}${areSummed ? "peaks" : "peak"}`;
+  const onPeak = state.view === PEAK;
   return [
-    html(
-      "span.figure",
-      {},
-      html("b", {}, about + bytes(sum(totals, (total) => total.figures[LIVE]))),
-      isOver ? "not freed" : "live",
-    ),
+    html("span.figure", {}, html("b", {}, onPeak ? peak : live), onPeak ? peakName : liveName),
     html(
       "span.muted",
       {},
-      `${totals.length > 1 ? `largest ${areSummed ? "group's " : ""}` : ""}${areSummed ? "peaks" : "peak"} ${peak}`,
+      onPeak ? `${live} ${liveName}` : `${peakName} ${peak}`,
       failed > 0 && ` · ${count(failed, "call")} failed`,
     ),
     sparkline(sample(tracks, spanOf(processes), 80)),

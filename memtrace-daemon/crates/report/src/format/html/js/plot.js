@@ -9,7 +9,7 @@ import { corners } from "./series.js";
 import { state } from "./state.js";
 
 /** @typedef {import("./series.js").Span} Span */
-/** @typedef {{name: string, colour: string, values: number[], first: number, shown?: boolean}} Curve */
+/** @typedef {{name: string, colour: string, values: number[], first: number, shown?: boolean, process?: Process}} Curve */
 
 export const PLOT = { height: 150, left: 62, right: 14, top: 28, bottom: 24 };
 

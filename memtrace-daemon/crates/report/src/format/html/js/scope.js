@@ -1,8 +1,8 @@
 // The processes and rows that the reader's choices select, and their sums.
 
-import { BLOCKS, comparison, data, frames, rows, stacks } from "./data.js";
+import { ALL, BLOCKS, comparison, data, frames, rows, stacks } from "./data.js";
 import { sum } from "./format.js";
-import { ALL, state } from "./state.js";
+import { state } from "./state.js";
 
 /** @param {number} process */
 export function inScope(process) {
@@ -23,6 +23,12 @@ export function chosenTotals(domain) {
 export function roughly(domain = state.domain) {
   const isEstimated = comparison?.estimated[domain] ?? chosenTotals(domain).some((total) => total.estimated);
   return isEstimated ? "≈ " : "";
+}
+
+/** The kinds that the chosen processes' memory has in the chosen domain. */
+export function chosenKinds() {
+  const isChosen = (/** @type {number} */ row) => rows.domain[row] === state.domain && inScope(rows.process[row]);
+  return [...new Set(rows.kind.filter((kind, row) => kind && isChosen(row)))].sort();
 }
 
 export function chosenRows() {
@@ -54,6 +60,13 @@ export function sums(some) {
   };
 }
 
+/** Whether there is a search, and it finds this frame. @param {Frame} frame */
+export function isHit({ name, location, file, module }) {
+  const search = state.search.trim().toLowerCase();
+  const line = /:\d+$/.exec(location)?.[0] ?? "";
+  return search !== "" && `${name} ${location}\n${file}${line}\n${module}`.toLowerCase().includes(search);
+}
+
 let found = { search: "", frames: new Uint8Array(), stacks: new Uint8Array() };
 
 /** Which frames match the search, and which stacks have one of them; null if there is no search. */
@@ -61,9 +74,7 @@ export function matches() {
   const search = state.search.trim().toLowerCase();
   if (search === "") return null;
   if (found.search !== search) {
-    const hits = Uint8Array.from(frames, ({ name, location, file, module }) =>
-      Number(`${name} ${location}\n${file}\n${module}`.toLowerCase().includes(search)),
-    );
+    const hits = Uint8Array.from(frames, (frame) => Number(isHit(frame)));
     found = { search, frames: hits, stacks: Uint8Array.from(stacks, (it) => Number(it.some((frame) => hits[frame]))) };
   }
   return found;

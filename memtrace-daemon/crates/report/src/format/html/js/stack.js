@@ -1,8 +1,10 @@
 // Showing one frame, or one stack.
 
-import { byFramePointers, frames, hasPython, stacks } from "./data.js";
+import { OWN_CODE, ownPlace } from "./charge.js";
+import { byFramePointers, frames, stacks } from "./data.js";
 import { html } from "./dom.js";
 import { count } from "./format.js";
+import { isHit } from "./scope.js";
 
 /** @param {string} text */
 export function hashOf(text) {
@@ -23,71 +25,106 @@ export function shortName({ kind, name }) {
   return short.replaceAll("(anonymous namespace)::", "");
 }
 
-/** The function, and where it is. @param {Frame} frame */
+/** The function, and where it is. A long place loses its start, and keeps the line's number. @param {Frame} frame */
 export function frameLabel(frame) {
   return [
     html(`span.name.${frame.kind}`, { title: frame.name }, shortName(frame)),
-    frame.location && html("span.location", { title: frame.file || frame.module }, frame.location),
+    frame.location &&
+      html(
+        "span.location",
+        { title: frame.file || frame.module, dir: "rtl" },
+        html("bdi", { dir: "ltr" }, frame.location),
+      ),
   ];
 }
 
-/** @type {Uint32Array[]} */
-const withoutNative = new Array(stacks.length);
-
-/** A stack's Python frames and remarks, or all its frames if none is Python's. @param {number} stack */
-export function pythonFrames(stack) {
-  const all = stacks[stack];
-  return (withoutNative[stack] ??= all.some((frame) => frames[frame].kind === "python")
-    ? all.filter((frame) => frames[frame].kind === "python" || frames[frame].kind === "remark")
-    : all);
+/**
+ * Which frames a shortened stack keeps: the one that allocated, the own line with what it calls, the user's next ones,
+ * and whatever the search finds.
+ * @param {Frame[]} path Innermost first. @param {number} own The place of the own line. @param {number} limit
+ */
+function keptFrames(path, own, limit) {
+  if (path.length <= limit) return path.map(() => true);
+  const kept = new Set([
+    0,
+    path.findIndex((frame) => !frame.isRuntime),
+    path.findIndex((frame) => frame.kind === "python"),
+    own - 1,
+    own,
+  ]);
+  kept.delete(-1);
+  // A stack with none of the user's code keeps the callers of its line, whoever's they are.
+  const least = path[own].rank >= OWN_CODE ? OWN_CODE : 0;
+  for (let at = own; at < path.length && kept.size < limit; at++) if (path[at].rank >= least) kept.add(at);
+  return path.map((frame, at) => kept.has(at) || frame.kind === "remark" || isHit(frame));
 }
 
-/** The innermost Python frame, or else the innermost. @param {Uint32Array} stack */
-export function pythonLine(stack) {
-  return (hasPython ? stack.findLast((frame) => frames[frame].kind === "python") : null) ?? ownLine(stack);
+/** One item that opens to several. @param {HTMLElement[]} items @param {string} noun */
+function foldedItems(items, noun) {
+  if (items.length < 2) return items;
+  const onclick = () => {
+    item.replaceWith(...items);
+    items[0].tabIndex = -1;
+    items[0].focus({ preventScroll: true });
+  };
+  const item = html("li", {}, html("button.link", { onclick }, `… ${count(items.length, noun)}`));
+  return [item];
 }
 
-/** The innermost frame outside the allocator and the language's libraries. @param {Uint32Array} stack */
-export function ownLine(stack) {
-  const last = stack[stack.length - 1];
-  if (frames[last].kind === "remark") return last;
-  return stack.findLast((frame) => !frames[frame].isRuntime && frames[frame].kind !== "remark") ?? last;
+/** Innermost first, with recursion shown once. A long stack starts shortened. @param {Frame[]} outermostFirst */
+export function framesView(outermostFirst, limit = 10, ownFrame = outermostFirst[ownPlace(outermostFirst)]) {
+  /** @type {Frame[]} */
+  const path = [];
+  /** @type {number[]} */
+  const times = [];
+  for (const frame of outermostFirst.toReversed()) {
+    const last = path.at(-1);
+    if (
+      last &&
+      last.name === frame.name &&
+      last.location === frame.location &&
+      last.kind === frame.kind &&
+      frame !== ownFrame
+    )
+      times[times.length - 1]++;
+    else {
+      path.push(frame);
+      times.push(1);
+    }
+  }
+  const own = Math.max(0, path.indexOf(ownFrame));
+  const items = path.map((frame, at) => {
+    const remarks = [frame.kind === "inlined" && "inlined", times[at] > 1 && `×${times[at]}`];
+    const classes = [frame.rank >= OWN_CODE && "own", at === own && "charged", isHit(frame) && "hit"];
+    return html(
+      ["li", ...classes.filter(Boolean)].join("."),
+      {},
+      ...frameLabel(frame),
+      ...remarks.map((text) => text && html("span.tag", {}, text)),
+    );
+  });
+  const kept = keptFrames(path, own, limit);
+  const list = html("ol.stack");
+  for (let from = 0, at = 0; at <= path.length; at++) {
+    if (at < path.length && !kept[at]) continue;
+    const areLibrary = path.slice(from, at).every((frame) => frame.rank < OWN_CODE);
+    list.append(
+      ...foldedItems(items.slice(from, at), areLibrary ? "library frame" : "more frame"),
+      ...items.slice(at, at + 1),
+    );
+    from = at + 1;
+  }
+  return list;
 }
 
-/** Innermost first, with recursion shown once. A long stack starts folded. @param {number | null} stack */
+/** The same for one of the page's stacks. @param {number | null} stack */
 export function stackView(stack, limit = 10) {
   if (stack === null) return html("p.muted", {}, "Its stack is not known.");
-  /** @type {{frame: number, times: number}[]} */
-  const runs = [];
-  for (const frame of stacks[stack].toReversed()) {
-    const last = runs.at(-1);
-    if (last?.frame === frame) last.times++;
-    else runs.push({ frame, times: 1 });
-  }
-  const items = runs.map(({ frame, times }) => {
-    const remarks = [frames[frame].kind === "inlined" && "inlined", times > 1 && `×${times}`];
-    return html("li", {}, ...frameLabel(frames[frame]), ...remarks.map((text) => text && html("span.tag", {}, text)));
-  });
-  /** @param {HTMLElement[]} hidden @param {string} noun */
-  const folded = (hidden, noun) => {
-    if (hidden.length < 2) return hidden;
-    const item = html(
-      "li",
-      {},
-      html("button.link", { onclick: () => item.replaceWith(...hidden) }, `… ${count(hidden.length, noun)}`),
-    );
-    return [item];
-  };
-  // A library can have dozens of frames inside the Python line, which must stay in sight.
-  const python = runs.findIndex(({ frame }) => frames[frame].kind === "python");
-  const first = python > limit / 2 ? python - 1 : 0;
-  return html(
-    "ol.stack",
-    {},
-    ...folded(items.slice(0, first), "native frame"),
-    ...items.slice(first, first + limit),
-    ...folded(items.slice(first + limit), "more frame"),
-    byFramePointers.has(stack) &&
-      html("li.caveat", {}, "Partly unwound by frame pointers, so a caller may be missing."),
+  const list = framesView(
+    Array.from(stacks[stack], (frame) => frames[frame]),
+    limit,
   );
+  if (byFramePointers.has(stack))
+    list.append(html("li.caveat", {}, "Partly unwound by frame pointers, so a caller may be missing."));
+  return list;
 }

@@ -1,34 +1,24 @@
-// What the reader has chosen, and redrawing the parts that depend on it.
+// What the reader has chosen, keeping it in the browser's history, and redrawing the parts that depend on it.
 
-import { data } from "./data.js";
+import { addressOf, choicesIn } from "./address.js";
 import { hideTip } from "./dom.js";
-
-/** In place of a process's index. */
-export const ALL = -1;
+import { OPENING } from "./opening.js";
 
 export const state = {
-  process: data.processes.length === 1 && data.folded.processes === 0 ? 0 : ALL,
-  domain: 0,
-  view: data.view,
-  /** One kind of the domain's memory, or "" for all. */
-  kind: "",
-  search: "",
-  inverted: false,
-  /** Whether the flame graph leaves out the native frames of stacks that have Python ones. */
-  onlyPython: false,
-  /** The frames that lead to the box that fills the flame graph. @type {number[]} */
-  zoom: [],
-  /** The window's, which the charts are drawn for. */
+  ...OPENING,
+  /** The domain that was chosen last. `domain` is another while the chosen process lacks it. */
+  wantedDomain: OPENING.domain,
+  /** The window's, which the charts and the table are drawn for. */
   width: innerWidth,
 };
 
 /** @typedef {keyof typeof state} Key */
 
-/** These are kept in the address, so that a reload or a link shows the same. @type {Key[]} */
-const LINKED = ["process", "domain", "view", "search", "inverted"];
-
 /** @type {{keys: Key[], draw: () => void}[]} */
 const parts = [];
+
+/** Whether the last change was to the search. Back undoes a whole search, and not each letter. */
+let isTyping = false;
 
 /** Draws a part now, and again whenever one of the keys changes. @param {Key[]} keys @param {() => void} draw */
 export function watch(keys, draw) {
@@ -39,37 +29,50 @@ export function watch(keys, draw) {
 /** Redraws, and gives the focus back to the control that had it. @param {() => void} draw */
 export function redraw(draw) {
   const [key, top] = [document.activeElement?.getAttribute("data-key"), scrollY];
-  hideTip();
   draw();
   const control = key && document.querySelector(`[data-key="${CSS.escape(key)}"]`);
   if (control instanceof HTMLElement) control.focus({ preventScroll: true });
+  hideTip();
   scrollTo({ top });
 }
 
 /** @param {Partial<typeof state>} change */
+function apply(change) {
+  Object.assign(state, change, "domain" in change && { wantedDomain: change.domain });
+  redraw(() => parts.filter(({ keys }) => keys.some((key) => key in change)).forEach(({ draw }) => draw()));
+}
+
+function currentAddress() {
+  return addressOf({ ...state, domain: state.wantedDomain });
+}
+
+/** Makes a change, as a step that Back undoes. @param {Partial<typeof state>} change */
 export function update(change) {
   const moved = "process" in change || "domain" in change;
-  const all = {
+  const before = currentAddress();
+  apply({
     ...(moved && { kind: "" }),
-    ...((moved || "inverted" in change || "onlyPython" in change) && { zoom: [] }),
+    ...((moved || "inverted" in change || "frames" in change) && { zoom: [] }),
     ...change,
-  };
-  Object.assign(state, all);
-  redraw(() => parts.filter(({ keys }) => keys.some((key) => key in all)).forEach(({ draw }) => draw()));
+  });
+  const address = currentAddress();
+  if (address === before) return;
+  const only = Object.keys(change).join();
+  const isSmallStep = only === "open" || (only === "search" && isTyping);
+  isTyping = only === "search" && state.search !== "";
   try {
-    history.replaceState(null, "", `#${new URLSearchParams(LINKED.map((key) => [key, String(state[key])]))}`);
+    history[isSmallStep ? "replaceState" : "pushState"](null, "", address);
   } catch {
     // A viewer that shows the page in a sandboxed frame refuses that.
   }
 }
 
-export function readAddress() {
-  const linked = new URLSearchParams(location.hash.slice(1));
-  const limits = { process: data.processes.length, domain: data.domains.length, view: 4 };
-  for (const key of /** @type {const} */ (["process", "domain", "view"])) {
-    const index = Number(linked.get(key) ?? NaN);
-    if (Number.isInteger(index) && index >= 0 && index < limits[key]) state[key] = index;
-  }
-  state.search = linked.get("search") ?? "";
-  state.inverted = linked.get("inverted") === "true";
+/** Takes the choices from the address: now, after Back or Forward, and when a link is opened in this tab. */
+export function followAddress() {
+  const read = () => {
+    isTyping = false;
+    apply(choicesIn(location.hash));
+  };
+  addEventListener("popstate", read);
+  read();
 }

@@ -3,6 +3,7 @@
 import { PEAK, comparison, data, domainName, totalOf } from "./data.js";
 import { byId, fill, html, swatch, titled } from "./dom.js";
 import { count, largest, sum } from "./format.js";
+import { processLink } from "./links.js";
 import { PLOT, plot } from "./plot.js";
 import { chosenProcesses, inScope, roughly } from "./scope.js";
 import { sample, spanOf, tracksOf } from "./series.js";
@@ -34,15 +35,17 @@ function areasOf(span, columns) {
   const tracks = tracksOf(chosenProcesses(), (process) => totalOf(process, state.domain)?.timeline);
   tracks.sort((a, b) => peak(b.process) - peak(a.process));
   const alone = tracks.length === 1;
-  const coloured = tracks.slice(0, COLOURED_PROCESSES).sort((a, b) => a.process.started - b.process.started);
+  const coloured = tracks.filter(({ process }) => alone || !process.isMinor).slice(0, COLOURED_PROCESSES);
+  coloured.sort((a, b) => a.process.started - b.process.started);
   /** @type {Curve[]} */
   const areas = coloured.map((track, place) => ({
     name: alone ? domainName(state.domain) : `${track.process.pid} ${track.process.name}`,
     colour: `var(--series-${place})`,
     values: sample([track], span, columns, alone),
     first: 0,
+    process: track.process,
   }));
-  const rest = tracks.slice(COLOURED_PROCESSES);
+  const rest = tracks.filter((track) => !coloured.includes(track));
   const values = sample(rest, span, columns, false);
   return rest.length > 0
     ? [...areas, { name: count(rest.length, "other"), colour: "var(--series-rest)", values, first: 0 }]
@@ -88,8 +91,13 @@ export function drawTimeline() {
     const attributes = { onclick, "aria-pressed": shown, "data-key": `line ${name}`, title: "Show or hide" };
     return html("li", {}, html("button.toggle", attributes, html("i.dash", { style: `color:${colour}` }), name));
   });
-  const keys = areas.map(({ name, colour }) =>
-    html("li", { title: name }, swatch(colour), html("span.name", {}, name)),
+  const keys = areas.map(({ name, colour, process }) =>
+    html(
+      "li",
+      { title: name },
+      swatch(colour),
+      html("span.name", {}, process ? processLink(data.processes.indexOf(process), name) : name),
+    ),
   );
   const summed = sum(chosenProcesses(), (process) => Number(process.rss !== null)) > 1;
   const remarks = [

@@ -1,45 +1,69 @@
 // The process tree at the side.
 
-import { VIEWS, comparison, data, domainName, stateOf, totalOf } from "./data.js";
+import { ALL, VIEWS, comparison, data, domainName, ranOut, stateOf, totalOf } from "./data.js";
 import { byId, fill, html, meter } from "./dom.js";
 import { bytes, count, largest } from "./format.js";
-import { ALL, redraw, state, update } from "./state.js";
+import { rove, upAndDown } from "./keys.js";
+import { redraw, state, update } from "./state.js";
 
 /** Deeper generations are drawn at this depth. */
 const MAX_INDENT = 6;
 
-const listing = { limit: 200, filter: "" };
+const listing = { limit: 200, filter: "", showsMinor: false };
+
+/** Each process's place among all: those that ran out of memory, then those with a finding, then the largest. */
+function rankProcesses() {
+  const named = new Set(data.findings.flatMap((finding) => finding.processes));
+  const urgency = data.processes.map((_, index) => (ranOut(index) ? 2 : Number(named.has(index))));
+  const order = [...data.processes.keys()].sort(
+    (a, b) => urgency[b] - urgency[a] || data.processes[b].size - data.processes[a].size,
+  );
+  const places = new Array(order.length);
+  order.forEach((index, place) => (places[index] = place));
+  return /** @type {number[]} */ (places);
+}
+
+const processRanks = rankProcesses();
+
+/** The best rank of each process and its descendants. Parents come before their children in the data. */
+const familyRanks = [...processRanks];
+for (const [index, { parent }] of [...data.processes.entries()].reverse()) {
+  if (parent !== null) familyRanks[parent] = Math.min(familyRanks[parent], familyRanks[index]);
+}
 
 /** @param {Process} process */
 function sizeOf(process) {
   return totalOf(process, state.domain)?.figures[state.view] ?? 0;
 }
 
-/** The largest of the processes that pass the filter, each under its nearest ancestor that is shown. */
+/** @param {Process} process */
+function isListed({ pid, name, command, labels, isPrelude, isMinor }) {
+  if (listing.filter !== "")
+    return `${pid} ${name} ${command} ${labels.map(([, text]) => text)}`.toLowerCase().includes(listing.filter);
+  return isPrelude ? listing.limit === Infinity : listing.showsMinor || !isMinor;
+}
+
+/** The listed processes, each under its nearest ancestor that is shown. The branch that matters most comes first. */
 function arrange() {
   const { processes } = data;
-  const passes = (/** @type {Process} */ it) =>
-    listing.filter === ""
-      ? listing.limit === Infinity || !it.isPrelude
-      : `${it.pid} ${it.name} ${it.command} ${it.labels.map(([, text]) => text)}`
-          .toLowerCase()
-          .includes(listing.filter);
-  const ranked = processes.filter(passes).sort((a, b) => sizeOf(b) - sizeOf(a));
-  const shown = new Set([...ranked.slice(0, listing.limit), processes[state.process]]);
+  const ranked = [...processes.keys()].filter((index) => isListed(processes[index]));
+  ranked.sort((a, b) => processRanks[a] - processRanks[b]);
+  const shown = new Set([...ranked.slice(0, listing.limit), state.process]);
   /** @type {number[][]} */
   const children = Array.from({ length: processes.length + 1 }, () => []);
   /** @type {number[]} */
   const anchors = [];
   processes.forEach((process, index) => {
     const anchor = process.parent === null ? processes.length : anchors[process.parent];
-    anchors.push(shown.has(process) ? index : anchor);
-    if (shown.has(process)) children[anchor].push(index);
+    anchors.push(shown.has(index) ? index : anchor);
+    if (shown.has(index)) children[anchor].push(index);
   });
   const order = [];
   const pending = [{ index: processes.length, depth: -1 }];
   for (let next; (next = pending.pop());) {
     order.push(next);
-    for (const index of children[next.index].reverse()) pending.push({ index, depth: next.depth + 1 });
+    const lastFirst = children[next.index].sort((a, b) => familyRanks[b] - familyRanks[a]);
+    for (const index of lastFirst) pending.push({ index, depth: next.depth + 1 });
   }
   return order.slice(1);
 }
@@ -56,7 +80,6 @@ function drawListing() {
   const items = order.map(({ index, depth }) => {
     const process = data.processes[index];
     const total = totalOf(process, state.domain);
-    const ranOut = process.oomKilled || data.errors.some((error) => error.process === index);
     return treeButton(
       index,
       { title: process.command, style: `--depth:${Math.min(depth, MAX_INDENT)}` },
@@ -65,8 +88,8 @@ function drawListing() {
       html(
         "span.state",
         {},
-        ranOut && html("b.badge.errors", { title: "It ran out of memory" }, "OOM"),
-        process.gaps.length > 0 && html("b.badge.gaps", { title: "Its figures have gaps" }, "!"),
+        ranOut(index) && html("b.badge.errors", { title: "It ran out of memory" }, "OOM"),
+        process.hasGaps && html("b.badge.gaps", { title: "Its figures have gaps" }, "!"),
         [process.labels.find(([name]) => name === "host")?.[1], process.pid, stateOf(process)]
           .filter(Boolean)
           .join(" · "),
@@ -74,10 +97,19 @@ function drawListing() {
       meter(sizeOf(process), most),
     );
   });
-  const hidden = data.processes.length - order.length;
-  const showAll = () => {
-    listing.limit = Infinity;
+  const listed = new Set(order.map(({ index }) => index));
+  const isFolded = (/** @type {Process} */ it) => it.isMinor && !it.isPrelude && !listing.showsMinor;
+  const hidden = data.processes.filter((process, index) => !listed.has(index) && !isFolded(process)).length;
+  /** @param {Partial<typeof listing>} change */
+  const changeListing = (change) => {
+    Object.assign(listing, change);
     redraw(drawListing);
+  };
+  const showAll = () => changeListing({ limit: Infinity, showsMinor: true });
+  const toggle = {
+    "aria-expanded": listing.showsMinor,
+    "data-key": "minor",
+    onclick: () => changeListing({ showsMinor: !listing.showsMinor }),
   };
   fill(
     "listing",
@@ -88,8 +120,11 @@ function drawListing() {
       html("span.size.muted", {}, String(data.processes.length)),
     ),
     html("div", {}, ...items),
+    listing.filter === "" && data.minorLine !== null && html("button.minor", toggle, data.minorLine),
+    // The moments between forks and execs are offered only once the wrappers that made most of them are shown.
     hidden > 0 &&
       listing.filter === "" &&
+      (data.minorLine === null || listing.showsMinor || order.length >= listing.limit) &&
       html("button.link", { onclick: showAll }, `Show ${count(hidden, "small one")}`),
     data.folded.processes > 0 &&
       html(
@@ -97,6 +132,12 @@ function drawListing() {
         {},
         `${count(data.folded.processes, "small process", "small processes")} ended and left only totals. See --keep-exited.`,
       ),
+  );
+  const buttons = [...byId("listing").querySelectorAll("button")];
+  rove(
+    buttons,
+    buttons.find((it) => it.getAttribute("aria-pressed") === "true"),
+    upAndDown(buttons),
   );
 }
 
@@ -117,7 +158,7 @@ export function drawTree() {
   fill(
     "processes",
     html("div.title", {}, html("h2", {}, "Processes"), html("span.muted", {}, measure)),
-    data.processes.length > 12 && html("input", { ...filter, oninput }),
+    data.processes.length > 12 && html("input", { ...filter, oninput, "data-key": "filter" }),
     html("div", { id: "listing" }),
   );
   drawListing();

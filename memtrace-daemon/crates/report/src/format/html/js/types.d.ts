@@ -17,6 +17,33 @@ interface Remark {
   detail: string;
 }
 
+/** The same, with all the processes that have it. */
+interface SharedRemark extends Remark {
+  /** The largest first. Empty if it is about the trace as a whole, or about processes that are no longer listed. */
+  processes: number[];
+  /** Their programs and pids in words, for a comparison, which lists no processes. */
+  who: string;
+}
+
+interface Remarks {
+  /** Those of the largest processes come first. */
+  gaps: SharedRemark[];
+  /** The options that the user chose, and that leave something out. */
+  choices: SharedRemark[];
+}
+
+interface Finding {
+  kind: string;
+  text: string;
+  /** Those that the page has, the most affected first. */
+  processes: number[];
+  domain: number | null;
+  /** Outermost first. */
+  frames: PackedFrame[];
+  /** Where among them the line is that the text names. */
+  ownFrame: number | null;
+}
+
 /** One domain of one process. */
 interface Total {
   domain: number;
@@ -28,13 +55,29 @@ interface Total {
   timeline: Series | null;
 }
 
+/** How a figure relates to the truth. */
+type Bound = "estimate" | "atLeast" | "atMost" | "unknown";
+
+/** A stack whose live blocks keep `size` free bytes from going back to the kernel. */
+interface Pin {
+  process: number;
+  size: number;
+  live: number;
+  blocks: number;
+  stack: number | null;
+}
+
 interface Footprint {
   rss: number;
   pss: number | null;
   heapLive: number | null;
   heapUntouched: number;
+  heapUntouchedBound: Bound;
   allocatorUnused: number;
+  allocatorUnusedBound: Bound;
+  pinned: number | null;
   otherPrivate: number;
+  inherited: number;
   shared: number;
   file: number;
   unexplained: number;
@@ -44,6 +87,7 @@ interface Footprint {
 interface Process {
   pid: number;
   parent: number | null;
+  program: string;
   name: string;
   command: string;
   state: "running" | "exited" | "execed" | "unfollowed";
@@ -54,10 +98,16 @@ interface Process {
   ended: number | null;
   /** Whether it is only the moment between a fork and an exec. */
   isPrelude: boolean;
+  /** Whether it is a wrapper or a small ended helper. */
+  isMinor: boolean;
+  /** The peak of its largest domain. */
+  size: number;
   copies: number;
   labels: [name: string, text: string][];
-  gaps: Remark[];
+  /** Whether it has a gap that the user didn't choose. */
+  hasGaps: boolean;
   notes: Remark[];
+  peakRss: number | null;
   rss: Series | null;
   footprint: Footprint | null;
   totals: Total[];
@@ -119,7 +169,7 @@ interface Side {
   host: string;
   takenUnixMs: number;
   processes: number;
-  gaps: Remark[];
+  remarks: Remarks;
   /** For each domain. */
   totals: Figures[];
 }
@@ -134,20 +184,39 @@ interface Frame {
   module: string;
   /** Whether it only allocates for its caller. */
   isRuntime: boolean;
+  /** Whose code it is, from 0 for a runtime's to 4 for the user's. It is `Rank` in model/own. */
+  rank: number;
 }
+
+type PackedFrame = [
+  kind: FrameKind,
+  name: string,
+  location: string,
+  file: string,
+  module: string,
+  isRuntime: boolean,
+  rank: number,
+];
 
 interface Packed {
   version: string;
   host: string;
   startedUnixMs: number;
   taken: number;
-  lostEvents: number;
+  findings: Finding[];
+  /** What to say if there are none. */
+  allClear: string;
+  remarks: Remarks;
+  /** Whether it was written with `--frames all`. */
+  hasAllFrames: boolean;
   view: number;
   domains: { name: string; device: string | null }[];
   processes: Process[];
-  folded: { processes: number; gaps: Remark[]; totals: Total[] };
+  /** What stands for the minor processes. */
+  minorLine: string | null;
+  folded: { processes: number; totals: Total[] };
   comparison: { sides: [before: Side, after: Side]; estimated: boolean[] } | null;
-  frames: [kind: FrameKind, name: string, location: string, file: string, module: string, isRuntime: boolean][];
+  frames: PackedFrame[];
   /** For each: 1 if by frame pointers, the frames shared with the one before, the number of others, and those. */
   stacks: number[];
   /** The sum of the stacks' depths. */
@@ -155,5 +224,6 @@ interface Packed {
   rows: Rows;
   gpus: Pool[];
   errors: OutOfMemory[];
+  pins: Pin[];
   merged: string[];
 }

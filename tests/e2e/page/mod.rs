@@ -1,8 +1,11 @@
-//! The HTML report, driven in headless Chromium. tests/page/scenes.js has what each page must show.
+//! The HTML report, driven in headless Chromium. tests/page/scenes.js and job.js have what each page must show.
+
+mod job;
 
 use std::{env, fs};
 
 use memtrace_proto::{process::State, *};
+use memtrace_report::{Format, Selection};
 use prost::Message;
 
 use crate::support::{Sandbox, repository, skip, succeed, text, tool};
@@ -16,12 +19,16 @@ fn file(name: &str) -> String {
 
 /// Has memtracectl write a page, and plays a scene on it.
 fn play(sandbox: &Sandbox, scene: &str, arguments: &[&str]) {
+    succeed(sandbox.ctl(arguments).args(["-o", "page.html"]));
+    play_on_page(sandbox, scene);
+}
+
+fn play_on_page(sandbox: &Sandbox, scene: &str) {
     let node = need!(tool("node"));
     let chromium = need!(tool("chromium"));
     if !repository().join("node_modules/playwright-core").exists() {
         need!(skip("it needs playwright-core, which `cargo xtask test` installs"))
     }
-    succeed(sandbox.ctl(arguments).args(["-o", "page.html"]));
     let mut node = sandbox.command(node);
     succeed(node.args([&file("page/scenes.js"), scene, "page.html", "out.json"]).env("CHROMIUM", chromium));
 }
@@ -39,6 +46,38 @@ fn save(sandbox: &Sandbox, snapshot: &Snapshot) {
         [1, piece.len() as u32, crc32fast::hash(&piece), 0].map(u32::to_le_bytes);
     let contents = [&b"MEMTRACE"[..], &version, &length, &checksum, &piece, &end, &checksum].concat();
     fs::write(sandbox.path("out.memtrace"), contents).unwrap();
+}
+
+/// Plays a scene on the made-up job, with these findings in place of those that a report would look for.
+fn play_job(scene: &str, findings: impl Fn(&Snapshot) -> Findings) {
+    let mut snapshot = job::snapshot(100 * MIB);
+    let selection = Selection::default();
+    selection.apply(&mut snapshot, Format::Html).unwrap();
+    snapshot.info.as_mut().unwrap().findings = Some(findings(&snapshot));
+    let sandbox = Sandbox::without_root();
+    let mut page = fs::File::create(sandbox.path("page.html")).unwrap();
+    memtrace_report::write(snapshot, Format::Html, &selection, &mut page).unwrap();
+    play_on_page(&sandbox, scene);
+}
+
+#[test]
+fn a_crowded_job_leads_with_its_findings_by_mouse_keyboard_and_link_at_any_width() {
+    play_job("job", |snapshot| Findings { findings: job::findings(snapshot), all_clear: String::new() });
+}
+
+#[test]
+fn a_job_with_no_findings_says_so_and_opens_on_the_gpu_that_ran_out() {
+    play_job("jobGpu", |_| Findings { findings: Vec::new(), all_clear: "Nothing stands out.".into() });
+}
+
+#[test]
+fn a_diff_counts_the_stacks_that_did_not_change_and_has_every_gap() {
+    let sandbox = Sandbox::without_root();
+    save(&sandbox, &job::snapshot(40 * MIB));
+    fs::rename(sandbox.path("out.memtrace"), sandbox.path("before.memtrace")).unwrap();
+    save(&sandbox, &job::snapshot(100 * MIB));
+    play(&sandbox, "jobDiff", &["diff", "before.memtrace", "out.memtrace"]);
+    play(&sandbox, "jobDiffOfOneStack", &["diff", "before.memtrace", "out.memtrace", "--top=1"]);
 }
 
 #[test]
