@@ -52,6 +52,8 @@ kernel_offsets! {
     mm_flags = "mm_struct" "flags",
     signal_live = "signal_struct" "live",
     signal_exit_code = "signal_struct" "group_exit_code",
+    signal_peak_pages = "signal_struct" "maxrss",
+    mm_peak_pages = "mm_struct" "hiwater_rss",
     mm_arg_start = "mm_struct" "arg_start",
     mm_arg_end = "mm_struct" "arg_end",
     mm_start_code = "mm_struct" "start_code",

@@ -221,6 +221,8 @@ pub struct Paging {
     pub stack: u64,
     /// When the system call began. What another thread has mapped or touched since is not what it released.
     pub began: u64,
+    /// The most pages that the process had when it last gave any back.
+    pub peak_pages: u64,
     /// The process's private, shared and file pages, as far as the CPUs have added them up; all 0 if not known.
     pub resident: [u32; 3],
     /// One of [`action`].
@@ -331,6 +333,10 @@ pub struct Fork {
     pub pid: u64,
     /// The child's.
     pub standing: Standing,
+    /// The pages that the child starts with, as in [`Paging::resident`].
+    pub resident: [u32; 3],
+    /// Always 0.
+    pub padding: u32,
 }
 
 /// A process has replaced its program. The header's image is the one that ends.
@@ -347,6 +353,8 @@ pub struct Exec {
     pub uid: u32,
     /// Not 0 if it has rights that this user lacks, as a set-uid program has.
     pub privileged: u32,
+    /// See [`Exit::peak_pages`].
+    pub peak_pages: u64,
     /// How many of the bytes that follow hold the arguments, each ended by a NUL.
     pub arguments_len: u64,
 }
@@ -359,6 +367,8 @@ pub struct Exit {
     pub header: Header,
     /// The status, as `wait` gives it.
     pub status: u64,
+    /// The most pages that were resident in any program that the process has run, as getrusage gives it.
+    pub peak_pages: u64,
 }
 
 /// The room for a path in a [`Mapping`].

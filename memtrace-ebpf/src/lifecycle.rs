@@ -14,6 +14,7 @@ use crate::{
     kernel::{current_task, field, offset, opaque, untyped},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
+    paging::count_resident,
     preemption::{Program, first_program},
     python,
     ring::{Priority, Ring, Wake, emit, header, wake_soon},
@@ -83,8 +84,13 @@ fn on_fork(context: &impl EbpfContext, task: u64, new_tid: u32, clone_flags: u64
         count_loss(parent.image, Loss::ProcessesFull);
         return 0;
     }
-    emit(parent.image, Priority::Lifecycle, Wake::WhenFilling, |record| {
-        *record = Fork { header, child: image, pid: pid.into(), standing: standing(&child) };
+    emit(parent.image, Priority::Lifecycle, Wake::WhenFilling, |record: &mut Fork| {
+        record.header = header;
+        record.child = image;
+        record.pid = pid.into();
+        record.standing = standing(&child);
+        record.padding = 0;
+        count_resident(field!(task, task_mm), &mut record.resident);
     });
     tasks::send(kind::FORK, &child, [pid, pid, tid]);
     0
@@ -143,6 +149,7 @@ fn on_exec(old_tid: u32, program: Program) -> u32 {
         header: header(kind::EXEC, scope_flag(task), process.image, tid),
         next: new_id(),
         standing: standing(process),
+        peak_pages: field!(field!(task, task_signal), signal_peak_pages),
         arguments_len: field!(mm, mm_arg_end).wrapping_sub(start),
     };
     process.image = exec.next;
@@ -209,7 +216,8 @@ fn on_exit(program: Program) -> u32 {
             status => status,
         };
         emit(image, Priority::Lifecycle, Wake::WhenFilling, |record| {
-            *record = Exit { header: header(kind::EXIT, 0, image, tid), status: status.into() };
+            let peak_pages = field!(signal, signal_peak_pages);
+            *record = Exit { header: header(kind::EXIT, 0, image, tid), status: status.into(), peak_pages };
         });
     }
     0

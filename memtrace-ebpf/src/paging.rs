@@ -51,6 +51,16 @@ pub fn backing_of(file: u64, shared: bool) -> u16 {
     if shared { backing::SHARED } else { backing::ANONYMOUS }
 }
 
+/// Fills in [`Paging::resident`] from the address of a `struct mm_struct`.
+#[inline(always)]
+pub fn count_resident(mm: u64, pages: &mut [u32; 3]) {
+    let mm = if offset!(mm_private_pages) == 0 { 0 } else { mm };
+    // The kernel's counts lag behind each CPU's own, so one can be negative.
+    pages[0] = field!(mm, mm_private_pages as i64).max(0) as u32;
+    pages[1] = field!(mm, mm_shared_pages as i64).max(0) as u32;
+    pages[2] = field!(mm, mm_file_pages as i64).max(0) as u32;
+}
+
 /// Sends the change and, if it wants one, the stack from which the thread has entered the kernel. The time since
 /// `started` is charged to the process's tree.
 #[inline(always)]
@@ -79,11 +89,9 @@ pub fn send(process: &Process, tid: u32, change: &PageChange, stack: u64) {
         record.stack = stack;
         record.action = change.action;
         record.backing = change.backing;
-        let mm = if offset!(mm_private_pages) == 0 { 0 } else { field!(current_task(), task_mm) };
-        // The kernel's counts lag behind each CPU's own, so one can be negative.
-        record.resident[0] = field!(mm, mm_private_pages as i64).max(0) as u32;
-        record.resident[1] = field!(mm, mm_shared_pages as i64).max(0) as u32;
-        record.resident[2] = field!(mm, mm_file_pages as i64).max(0) as u32;
+        let mm = field!(current_task(), task_mm);
+        record.peak_pages = field!(mm, mm_peak_pages);
+        count_resident(mm, &mut record.resident);
     });
     crate::recorder::note_trap(process);
 }

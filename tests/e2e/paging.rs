@@ -98,6 +98,22 @@ fn the_resident_set_is_reconciled_with_the_heap() {
 }
 
 #[test]
+fn the_peak_rss_is_the_kernels_however_a_process_ends() {
+    let sandbox = need!(Sandbox::new());
+    let output = succeed(&mut sandbox.traced(&["--heap=off"], &[&sandbox.program("peaks")]));
+    let printed = crate::support::text(&output.stdout);
+    let report = sandbox.report();
+    assert_eq!(printed.lines().count(), 3);
+    for line in printed.lines() {
+        let (pid, kibibytes) = line.split_once(' ').unwrap();
+        let process = report.processes.iter().rfind(|it| it.pid.to_string() == pid).unwrap();
+        let theirs = kibibytes.parse::<u64>().unwrap() << 10;
+        let ours = process.peak_rss_bytes.unwrap();
+        assert!(theirs > 20 * MIB && ours.abs_diff(theirs) < 2 * MIB, "{ours} for {line}");
+    }
+}
+
+#[test]
 fn a_forked_python_worker_that_only_reads_is_shown_to_copy() {
     let sandbox = need!(Sandbox::new());
     let example = repository().join("examples/reading_worker.py");

@@ -131,6 +131,7 @@ pub fn rss(pid: u32) -> Option<Rss> {
             shared: bytes(status.rssshmem)?,
             file: bytes(status.rssfile)?,
             swapped: bytes(status.vmswap),
+            peak: bytes(status.vmhwm).unwrap_or(0),
         })
     })
 }

@@ -12,6 +12,8 @@ pub fn footprint(image: &Summary) -> Option<Footprint> {
     let heap =
         statement(Domain::Heap).filter(|_| image.heap.stopped.is_none()).map(|heap| heap.total.live.bytes);
     let (live, allocator) = heap.map_or((0, 0), |live| (live, image.allocator_pages.min(private)));
+    // Each private page of a forked child is one that it has made since, or one that it got.
+    let inherited = rss.private.saturating_sub(private).min(image.rss.private_at_fork);
     Some(Footprint {
         rss_bytes: rss.total(),
         pss_bytes: None,
@@ -22,7 +24,9 @@ pub fn footprint(image: &Summary) -> Option<Footprint> {
         other_private_bytes: private - allocator,
         shared_bytes: rss.shared,
         file_bytes: rss.file,
-        unexplained_bytes: rss.private as i64 - private as i64,
+        inherited_bytes: inherited,
+        private_at_fork_bytes: image.rss.private_at_fork,
+        unexplained_bytes: rss.private as i64 - (private + inherited) as i64,
         swapped_bytes: rss.swapped,
         ..Footprint::default()
     })

@@ -208,6 +208,7 @@ impl Session {
             gaps: gaps.iter().map(gaps::describe).collect(),
             domains: image.domains.iter().map(|summary| self.domain(image, summary)).collect(),
             rss: Some(self.timeline(&image.rss.timeline)),
+            peak_rss_bytes: image.rss.peak,
             footprint: footprint::footprint(image),
             heap_source: heap_source(image.heap),
             ..self.identity(identity, image.end)

@@ -24,7 +24,7 @@ pub enum Body<'a> {
     StackPage(&'a StackPage, &'a [u8]),
     Fork(&'a Fork),
     Exec(&'a Exec, &'a [u8]),
-    Exit(u32),
+    Exit(&'a Exit),
     ThreadExit,
     Mapping(&'a Mapping),
     MappingMissed,
@@ -89,7 +89,7 @@ impl<'a> Record<'a> {
                 let (exec, rest) = split::<Exec>(bytes)?;
                 Body::Exec(exec, rest.get(..exec.arguments_len as usize)?)
             }
-            kind::EXIT => Body::Exit(whole::<Exit>(bytes)?.status as u32),
+            kind::EXIT => Body::Exit(whole(bytes)?),
             kind::THREAD_EXIT => Body::ThreadExit,
             kind::MAPPING => Body::Mapping(whole(bytes)?),
             kind::MAPPING_MISSED => Body::MappingMissed,

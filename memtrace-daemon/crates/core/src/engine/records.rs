@@ -8,6 +8,7 @@ use std::{
 };
 
 use memtrace_common::{
+    PAGE_SIZE,
     maps::{FileStamp, Loss},
     record::{self, action, flag},
     site::domain,
@@ -139,6 +140,7 @@ impl Engine {
                     self.files.unmap(image, record);
                 }
                 if let Some(rss) = Rss::from_pages(record.resident) {
+                    let rss = Rss { peak: record.peak_pages.saturating_mul(PAGE_SIZE as u64), ..rss };
                     self.alerts.note_rss(image, at.time, rss, effects);
                     self.report_due_incidents();
                 }
@@ -174,6 +176,7 @@ impl Engine {
                 self.start(child, header.flags, Gap::AttachedLate);
             }
             Body::Exec(exec, arguments) => {
+                image.memory.rss.end(exec.peak_pages);
                 let next = image.exec(exec, arguments);
                 self.start(next, header.flags, Gap::ProbesDropped);
                 self.close(id, End::Exec, at.time);
@@ -182,7 +185,10 @@ impl Engine {
                 image.memory.end_thread(at);
                 image.stacks.end_thread(header.tid);
             }
-            Body::Exit(status) => self.close(id, End::Exit(Some(status)), at.time),
+            Body::Exit(exit) => {
+                image.memory.rss.end(exit.peak_pages);
+                self.close(id, End::Exit(Some(exit.status as u32)), at.time);
+            }
             Body::Candidate => {}
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     HeapMode, ImageId, TreeId,
-    domain::{Domain, Memory},
+    domain::{Domain, Memory, RssHistory},
     file::{Part, UsedFile},
     heap_mode,
     ledger::Books,
@@ -95,7 +95,7 @@ impl Image {
         );
         child.code = self.code.forked(record.header.time);
         child.heap.has_objects = self.heap.has_objects;
-        child.memory.rss.last = self.memory.rss.last;
+        child.memory.rss = self.memory.rss.forked(record.header.time, record.resident);
         child.gaps.extend(self.gaps.iter().filter(|gap| gap.survives_fork(child.identity.heap)).cloned());
         child
     }
@@ -111,6 +111,7 @@ impl Image {
             ..self.successor(record.next, record.standing, record.header.time)
         };
         let mut next = Self::new(identity, Role::Program);
+        next.memory.rss = RssHistory::after_exec(record.peak_pages);
         next.gaps.extend(self.gaps.iter().filter(|gap| gap.survives_exec(next.identity.heap)).cloned());
         next
     }

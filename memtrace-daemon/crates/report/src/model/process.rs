@@ -82,7 +82,7 @@ pub fn rss(process: &Process) -> Option<u64> {
     process.footprint.map(|it| it.rss_bytes).or_else(|| process.rss.as_ref()?.end_bytes.last().copied())
 }
 
-/// The most that was resident while it was traced, in bytes. For a sum of workers, the most at one time.
+/// The most that has been resident, in bytes. For a sum of workers, the most at one time.
 pub fn peak_rss(process: &Process) -> Option<u64> {
     let of_timeline = || process.rss.as_ref()?.max_bytes.iter().max().copied();
     process.peak_rss_bytes.or_else(of_timeline).max(rss(process))

@@ -76,3 +76,20 @@ fn many_pages_outside_the_heaps_blocks_are_noted_with_the_module_that_touched_th
     assert_eq!([outside.size, outside.resident], [48 * MIB, 88 * MIB]);
     assert_eq!(outside.module, Some((PLUGIN.path.into(), 48 * MIB)));
 }
+
+#[test]
+fn the_peak_of_a_process_is_not_taken_for_that_of_its_later_program_or_its_child() {
+    let (mut harness, parent) = Harness::with_process();
+    harness.count_pages(parent, 900 * MIB);
+    harness.count_pages(parent, 50 * MIB);
+    let child = harness.fork(parent);
+    let small = harness.exec(child, "small", |record| record.peak_pages = 70 * MIB / 4096);
+    harness.count_pages(small, 2 * MIB);
+    let large = harness.exec(small, "large", |record| record.peak_pages = 70 * MIB / 4096);
+    harness.exit_with_peak(large, 9, 80 * MIB);
+    // What a process ran before it was found is not known.
+    harness.exit_with_peak(parent, 0, 2000 * MIB);
+    let peaks = [parent, child, small, large].map(|it| harness.summary(it).rss.peak.unwrap() / MIB);
+    assert_eq!(peaks, [900, 70, 2, 80]);
+    assert_eq!([child, small].map(|it| harness.summary(it).rss.private_at_fork), [50 * MIB, 0]);
+}

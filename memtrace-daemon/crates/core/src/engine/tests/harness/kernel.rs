@@ -89,7 +89,8 @@ impl Harness {
         let child = Process { image, books, pid, tid: pid, ..parent };
         self.followed.insert(image, child);
         let header = self.header(parent, kind::FORK, flags);
-        self.send(Fork { header, child: image.0, pid: pid.into(), standing: child.standing() }, &[]);
+        let standing = child.standing();
+        self.send(Fork { header, child: image.0, pid: pid.into(), standing, ..Fork::zeroed() }, &[]);
         child
     }
 
@@ -114,6 +115,7 @@ impl Harness {
             standing: next.standing(),
             uid: USER,
             privileged: 0,
+            peak_pages: 0,
             arguments_len: arguments.len() as u64,
         };
         adjust(&mut record);
@@ -122,9 +124,14 @@ impl Harness {
     }
 
     pub fn exit(&mut self, process: Process, status: u64) {
+        self.exit_with_peak(process, status, 0);
+    }
+
+    /// `peak` is what getrusage would give, in bytes.
+    pub fn exit_with_peak(&mut self, process: Process, status: u64, peak: u64) {
         self.followed.remove(&process.image);
         let header = self.header(process, kind::EXIT, 0);
-        self.send(Exit { header, status }, &[]);
+        self.send(Exit { header, status, peak_pages: peak / 4096 }, &[]);
     }
 
     /// Maps a file's code.
@@ -259,7 +266,7 @@ impl Harness {
         let header = self.header(process, kind::PAGING, 0);
         let backing = backing::ANONYMOUS;
         let record =
-            Paging { header, address, len, stack, began: header.time, resident: [0; 3], action, backing };
+            Paging { header, address, len, stack, began: header.time, action, backing, ..Paging::zeroed() };
         self.send(record, &[]);
     }
 
