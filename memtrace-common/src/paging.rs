@@ -21,6 +21,13 @@ pub const fn sampled_page(address: u64) -> u64 {
     window * WINDOW + (mix(SEED, window) >> 32) % WINDOW_PAGES * PAGE_SIZE as u64
 }
 
+/// How many of the bytes below `address` are on sampled pages.
+#[inline(always)]
+pub fn sampled_bytes_below(address: u64) -> u64 {
+    let page = PAGE_SIZE as u64;
+    address / WINDOW * page + address.saturating_sub(sampled_page(address)).min(page)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

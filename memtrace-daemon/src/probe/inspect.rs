@@ -17,7 +17,7 @@ use object::{Object, ObjectSection};
 
 use super::{
     catalogue::{
-        self, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, Function, GO_SECTION, JEMALLOC, JEMALLOC_BINS,
+        self, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, Function, GLIBC, GO_SECTION, JEMALLOC, JEMALLOC_BINS,
         JEMALLOC_SUFFIX, TRACES,
     },
     inlining::inlined_slow_paths,
@@ -107,6 +107,7 @@ fn inspect_elf(code: &Code, tables: &[Symbols; 2], part: Part) -> Allocators {
         found.refusal = Some(format!("it has more than {MAX_PREFIXES} copies of jemalloc"));
         present.retain(|(_, prefix)| prefix.is_empty());
     }
+    found.is_glibc = matches!(&present[..], [(only, _)] if only.name == GLIBC.name);
     let index = LazyCell::new(|| Symbols::index(tables));
     let mut is_malloc_refused = false;
     for (allocator, prefix) in &present {

@@ -84,10 +84,12 @@ impl Session {
                     tables.packer.add_usage(&usage);
                 }
                 let base = proto::Detail { process, domain, ..Default::default() };
-                for detail in devices::details(self, |stack| stacks.index(stack, &mut tables), summary, base)
-                {
-                    tables.packer.add_detail(detail);
-                }
+                let index = |stack: &_| stacks.index(stack, &mut tables);
+                let details = match summary.domain {
+                    Domain::Heap => footprint::pins(image, &gaps, index, base),
+                    _ => devices::details(self, index, summary, base),
+                };
+                details.into_iter().for_each(|detail| tables.packer.add_detail(detail));
             }
             gaps.extend(tables.gaps_in_names(image));
             processes.push(self.process(image, &gaps));
@@ -209,7 +211,7 @@ impl Session {
             domains: image.domains.iter().map(|summary| self.domain(image, summary)).collect(),
             rss: Some(self.timeline(&image.rss.timeline)),
             peak_rss_bytes: image.rss.peak,
-            footprint: footprint::footprint(image),
+            footprint: footprint::footprint(image, gaps),
             heap_source: heap_source(image.heap),
             ..self.identity(identity, image.end)
         }

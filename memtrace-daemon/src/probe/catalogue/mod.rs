@@ -7,7 +7,7 @@ use memtrace_common::site::{NO_ARGUMENT, Site, domain, manner, role, shape};
 use memtrace_core::file::Part;
 
 pub use self::heap::{
-    ANY_ALLOCATOR, DYNAMIC_LINKER, GO_SECTION, JEMALLOC, JEMALLOC_BINS, JEMALLOC_SUFFIX, TRACES,
+    ANY_ALLOCATOR, DYNAMIC_LINKER, GLIBC, GO_SECTION, JEMALLOC, JEMALLOC_BINS, JEMALLOC_SUFFIX, TRACES,
 };
 
 pub struct Allocator {
@@ -77,7 +77,7 @@ const fn frees(domain: u8) -> Site {
 
 /// Those that take the place of the C library's malloc come before it, since a static program can have both.
 const HEAP: &[Allocator] =
-    &[JEMALLOC, heap::TCMALLOC, heap::MIMALLOC, heap::GLIBC, heap::MUSL, heap::RECORDER];
+    &[JEMALLOC, heap::TCMALLOC, heap::MIMALLOC, GLIBC, heap::MUSL, heap::RECORDER];
 
 const DEVICES: &[Allocator] =
     &[devices::CUDA_RUNTIME, devices::CUDA_DRIVER, devices::TORCH, devices::TORCH_CUDA];

@@ -11,7 +11,7 @@ use rangemap::RangeSet;
 
 use super::Rss;
 use crate::{
-    ledger::{At, Backing, Lifted, MergePlan, Pages, Ranges},
+    ledger::{At, Backing, Books, HeapPage, Lifted, MergePlan, Occupancy, Pages, Ranges},
     stack::StackRef,
 };
 
@@ -181,6 +181,21 @@ impl AddressSpace {
     /// The resident bytes in the heap's arenas.
     pub fn allocator_pages(&self) -> u64 {
         self.arenas.iter().map(|arena| self.resident.private_in(arena.clone())).sum()
+    }
+
+    /// How `heap` lies on its pages. It has every block that was allocated from `since` on.
+    pub fn occupancy(
+        &self,
+        heap: &Books<StackRef>,
+        since: u64,
+        is_glibc: impl Fn(u64) -> bool,
+    ) -> Occupancy<StackRef> {
+        let pages = (0..).zip(self.arenas.iter()).flat_map(|(arena, range)| {
+            let samples = self.resident.samples_in(range.clone(), since);
+            samples.map(move |(address, is_known)| HeapPage { address, arena, is_known })
+        });
+        let ends = Vec::from_iter(self.arenas.iter().map(|range| range.end));
+        Occupancy::of(heap, &Vec::from_iter(pages), &ends, is_glibc)
     }
 
     /// See [`Pages::outside_at_peak`].

@@ -70,7 +70,7 @@ impl Engine {
         let ended = processes.ended.iter().filter(|summary| query.wants(&summary.identity)).cloned();
         let running = processes.visible().filter(|image| query.wants(&image.identity));
         let running = running.map(|image| {
-            let mut summary = image.summary(processes.losses.of(image.identity.id));
+            let mut summary = image.summary(processes.losses.of(image.identity.id), self.now);
             if self
                 .parking
                 .waits_since(image.identity.id)

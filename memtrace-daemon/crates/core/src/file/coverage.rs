@@ -27,6 +27,8 @@ pub struct Allocators {
     pub sites: Vec<ProbeSite>,
     /// Why it has an allocator that can't be probed.
     pub refusal: Option<String>,
+    /// Whether its only allocator is glibc's malloc.
+    pub is_glibc: bool,
     /// Whether it has one of which only large blocks can be counted.
     pub large_only: bool,
     /// Whether it has PyTorch's allocator for CUDA, with no trace of its own.

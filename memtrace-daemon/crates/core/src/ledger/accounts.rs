@@ -178,6 +178,16 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         self.table.get(charge.account).map(|account| &account.stack)
     }
 
+    /// What the charge's stack holds in all.
+    pub fn live_of(&self, charge: Charge) -> Amount {
+        self.table.get(charge.account).map_or_else(Amount::default, |account| account.counters().live)
+    }
+
+    /// When the charge was made, or up to a tick before.
+    pub fn birth_of(&self, charge: Charge) -> u64 {
+        self.origin.unwrap_or(0) + (u64::from(charge.born) << TICK_BITS)
+    }
+
     pub fn backing_of(&self, charge: Charge) -> Option<Backing> {
         self.table.get(charge.account)?.backing
     }

@@ -1,6 +1,6 @@
 //! The books of a domain whose memory comes in blocks.
 
-use std::{hash::Hash, num::NonZeroU64};
+use std::{hash::Hash, num::NonZeroU64, ops::Range};
 
 use hashbrown::HashMap;
 use memtrace_common::{
@@ -230,6 +230,18 @@ impl<S: Clone + Eq + Hash> Books<S> {
             .chain(young)
             .chain(of_threads)
             .for_each(|block| renumbering.apply(&mut block.charge));
+    }
+
+    /// The live blocks, in no order, without the samples that stand for others.
+    pub(super) fn whole_blocks(&self) -> impl Iterator<Item = (Range<u64>, Charge)> {
+        let young = self.young.iter().filter(|entry| entry.0 != 0);
+        let resizing = self.threads.values().filter_map(|it| it.resizing.and_then(|(at, it)| Some((at, it?))));
+        let blocks = self.blocks.iter().chain(young).copied().chain(resizing);
+        blocks.filter_map(|(address, Block { bits, charge })| {
+            let size = bits % SAMPLED;
+            let is_whole = bits & SAMPLED == 0 || self.interval.is_none_or(|interval| size >= interval);
+            is_whole.then(|| (address..address.saturating_add(size), charge))
+        })
     }
 
     pub fn block_count(&self) -> usize {

@@ -6,6 +6,7 @@ mod accounts;
 mod blocks;
 mod books;
 mod counters;
+mod occupancy;
 mod pages;
 mod pool;
 mod ranges;
@@ -16,12 +17,14 @@ mod timeline;
 pub use self::{
     accounts::{Account, Backing, Figures, Statement},
     counters::{Amount, Counters},
+    occupancy::{Occupancy, Pin},
     pool::{Action, Extent, ExtentKind, Pool, PoolEvent},
     timeline::{Point, Timeline},
 };
 pub(crate) use self::{
     accounts::{Accounts, MergePlan},
     books::Books,
+    occupancy::HeapPage,
     pages::{Lifted, Pages},
     ranges::Ranges,
 };

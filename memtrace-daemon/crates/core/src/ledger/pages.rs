@@ -130,6 +130,16 @@ impl<S: Clone + Eq + Hash> Pages<S> {
         self.pages.range(range).filter(|(_, page)| is_private(page)).count() as u64 * WINDOW
     }
 
+    /// The addresses of the private samples in `range`, each with whether it was made empty at `since` or later.
+    pub fn samples_in(&self, range: Range<u64>, since: u64) -> impl Iterator<Item = (u64, bool)> {
+        self.pages.range(range).filter_map(move |(&address, page)| match self.accounts.backing_of(page.charge) {
+            Some(Backing::Shared) => None,
+            backing => {
+                Some((address, backing == Some(Backing::Anonymous) && self.accounts.birth_of(page.charge) >= since))
+            }
+        })
+    }
+
     /// About how much memory they take.
     pub fn weight(&self) -> usize {
         self.pages.len() * 48 + self.accounts.weight()

@@ -72,6 +72,11 @@ impl<S: Clone + Eq + Hash> Ranges<S> {
         Some((range.clone(), self.accounts.backing_of(piece.charge)?))
     }
 
+    /// The stack that has mapped `address`.
+    pub fn stack_at(&self, address: u64) -> Option<&S> {
+        self.accounts.stack_of(self.pieces.get(&address)?.charge)
+    }
+
     /// About how much memory they take.
     pub fn weight(&self) -> usize {
         self.pieces.len() * 80 + self.accounts.weight()

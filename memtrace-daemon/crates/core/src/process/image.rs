@@ -7,15 +7,15 @@ use memtrace_common::{
 
 use super::{
     Attach, DomainTotals, End, Gap, Gaps, HeapHistory, Identity, LoadedCode, OutsideHeap, Summary, Totals,
-    missing::Evidence,
+    missing::Evidence, survey::Survey,
 };
 use crate::{
     HeapMode, ImageId, TreeId,
     domain::{Domain, Memory, RssHistory},
     file::{Part, UsedFile},
     heap_mode,
-    ledger::Books,
-    stack::ImageStacks,
+    ledger::{Books, Occupancy},
+    stack::{ImageStacks, StackRef},
     text,
 };
 
@@ -43,6 +43,7 @@ pub struct Image {
     pub ended: Option<(End, u64)>,
     /// See [`Summary::skipped_runs`].
     pub skipped_runs: u64,
+    survey: Survey,
 }
 
 impl Image {
@@ -59,6 +60,7 @@ impl Image {
             gaps: Gaps::default(),
             ended: None,
             skipped_runs: 0,
+            survey: Survey::default(),
         }
     }
 
@@ -198,7 +200,11 @@ impl Image {
         }
     }
 
-    pub fn summary(&self, losses: Losses) -> Summary {
+    pub fn summary(&self, losses: Losses, now: u64) -> Summary {
+        self.summary_with(losses, self.survey.occupancy(&self.memory, &self.code, self.heap, now))
+    }
+
+    fn summary_with(&self, losses: Losses, occupancy: Option<Occupancy<StackRef>>) -> Summary {
         let has_whole_heap = self.identity.heap.is_on() && self.heap.started.is_none();
         Summary {
             identity: self.identity.clone(),
@@ -211,6 +217,7 @@ impl Image {
             attach: self.code.attach,
             rss: self.memory.rss.clone(),
             allocator_pages: self.memory.space.allocator_pages(),
+            occupancy,
             outside_heap: has_whole_heap.then(|| OutsideHeap::of(&self.memory.space, &self.code)).flatten(),
             jit: self.code.jit.clone(),
             domains: if self.code.is_32_bit() {
@@ -224,9 +231,10 @@ impl Image {
 
     /// Closes the books, and lets go of the files that neither a frame nor a gap can need.
     pub fn close(mut self, end: End, time: u64, losses: Losses) -> Summary {
+        let occupancy = self.survey.occupancy(&self.memory, &self.code, self.heap, time);
         // The heap can have a million accounts, so they are moved and not copied.
         let heap = std::mem::take(&mut self.memory.heap).accounts.into_statement();
-        let mut summary = Summary { end: Some((end, time)), ..self.summary(losses) };
+        let mut summary = Summary { end: Some((end, time)), ..self.summary_with(losses, occupancy) };
         if let Some(domain) = summary.domains.iter_mut().find(|it| it.domain == Domain::Heap) {
             domain.statement = heap;
         }

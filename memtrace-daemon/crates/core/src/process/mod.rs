@@ -11,6 +11,7 @@ mod missing;
 mod outside_heap;
 mod python;
 mod summary;
+mod survey;
 
 pub use self::{
     capture::Capture,

@@ -10,7 +10,7 @@ use crate::{
     FileId,
     domain::{Domain, DomainSummary, RssHistory},
     file::UsedFile,
-    ledger::{Account, Counters, MergePlan},
+    ledger::{Account, Counters, MergePlan, Occupancy},
     stack::{StackRef, distinct_frames},
 };
 
@@ -36,6 +36,8 @@ pub struct Summary {
     pub rss: RssHistory,
     /// The resident bytes in the heap's arenas.
     pub allocator_pages: u64,
+    /// How its heap's blocks lie on those, if the heap is being traced.
+    pub occupancy: Option<Occupancy<StackRef>>,
     /// Set if many of its pages are in no block of its heap.
     pub outside_heap: Option<OutsideHeap>,
     /// Set if any of its stacks has had code that is in no file.
@@ -84,7 +86,8 @@ impl Summary {
 
     /// Every stack that it refers to. One can come up many times.
     pub fn stacks(&self) -> impl Iterator<Item = &StackRef> {
-        self.domains.iter().flat_map(DomainSummary::stacks)
+        let pins = self.occupancy.iter().flat_map(|it| &it.pins).map(|pin| &pin.stack);
+        self.domains.iter().flat_map(DomainSummary::stacks).chain(pins)
     }
 
     /// The addresses of its frames that are in no file.

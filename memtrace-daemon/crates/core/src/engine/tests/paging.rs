@@ -93,3 +93,99 @@ fn the_peak_of_a_process_is_not_taken_for_that_of_its_later_program_or_its_child
     assert_eq!(peaks, [900, 70, 2, 80]);
     assert_eq!([child, small].map(|it| harness.summary(it).rss.private_at_fork), [50 * MIB, 0]);
 }
+
+/// Allocates and writes 200 bodies of 100,000 bytes, with a session after each, and frees the bodies.
+fn fragment(harness: &mut Harness, process: Process) {
+    const STRIDE: u64 = 100_016 + 112;
+    harness.paging(process, PARSE, action::TOUCH, BASE, (200 * STRIDE).next_multiple_of(4096));
+    for body in (0..200).map(|n| BASE + 16 + n * STRIDE) {
+        harness.malloc(process, PARSE, body, 100_000);
+        harness.malloc(process, RENDER, body + 100_016, 96);
+        harness.free(process, body);
+    }
+}
+
+/// What is pinned and what is untouched, to the nearest MiB, and the live bytes of each stack that pins over one.
+fn occupancy(harness: &Harness, process: Process) -> ([u64; 2], Vec<u64>) {
+    let it = harness.summary(process).occupancy.clone().unwrap();
+    let pins = it.pins.iter().filter(|pin| pin.pinned > MIB).map(|pin| pin.live.bytes);
+    ([it.pinned, it.untouched].map(|bytes| (bytes + MIB / 2) / MIB), pins.collect())
+}
+
+#[test]
+fn free_pages_are_pinned_by_the_blocks_above_them_whatever_is_untouched_and_after_the_exit() {
+    let (mut harness, process) = Harness::with_process();
+    fragment(&mut harness, process);
+    assert_eq!(occupancy(&harness, process), ([19, 0], vec![200 * 96]));
+    harness.malloc(process, PARSE, BASE + 1024 * MIB + 16, 400 * MIB);
+    harness.exit(process, 0);
+    assert_eq!(occupancy(&harness, process), ([19, 400], vec![200 * 96]));
+}
+
+#[test]
+fn nothing_pins_the_top_of_an_arena_or_what_was_given_back() {
+    let (mut harness, process) = Harness::with_process();
+    fragment(&mut harness, process);
+    harness.paging(process, &[], action::DISCARD, BASE, 20 * MIB);
+    for arena in [BASE + 64 * MIB, BASE + 128 * MIB] {
+        harness.paging(process, PARSE, action::TOUCH, arena, 10 * MIB);
+        harness.malloc(process, RENDER, arena + 16, 96);
+        harness.malloc(process, PARSE, arena + 128, 10 * MIB - 128);
+        harness.free(process, arena + 128);
+    }
+    assert_eq!(occupancy(&harness, process), ([0, 0], vec![]));
+}
+
+#[test]
+fn the_headers_of_small_blocks_are_not_free_and_a_block_that_is_being_resized_is_live() {
+    let (mut harness, process) = Harness::with_process();
+    harness.paging(process, PARSE, action::TOUCH, BASE, 10 * MIB);
+    harness.malloc(process, PARSE, BASE + 16, 8 * MIB - 16);
+    (0..2 * MIB / 32).for_each(|n| harness.malloc(process, RENDER, BASE + 8 * MIB + 16 + n * 32, 1));
+    harness.begin_realloc(process, BASE + 16);
+    assert_eq!(occupancy(&harness, process), ([0, 0], vec![]));
+}
+
+#[test]
+fn in_another_allocator_a_block_pins_only_its_own_page() {
+    let (mut harness, process) = Harness::with_process();
+    harness.load(process, JEMALLOC);
+    fragment(&mut harness, process);
+    assert!(harness.summary(process).occupancy.as_ref().unwrap().pinned < 2 * MIB);
+
+    let slabs = BASE + 64 * MIB;
+    harness.paging(process, PARSE, action::TOUCH, slabs, 16 * MIB);
+    (0..4096).for_each(|page| harness.malloc(process, PARSE, slabs + page * 4096 + 64, 16));
+    let ([pinned, _], pins) = occupancy(&harness, process);
+    assert!((16..=17).contains(&pinned) && pins[0] == 4096 * 16, "{pinned} {pins:?}");
+}
+
+#[test]
+fn pages_from_before_the_heap_was_traced_can_hold_unknown_blocks_and_are_not_free() {
+    let (mut harness, process) = Harness::with_process();
+    let follow = |harness: &mut Harness, heap| {
+        let pids = [process.pid].into();
+        harness.engine.restart_heaps(&pids);
+        harness.engine.reassign(&pids, process.tree, heap);
+        let now = harness.advance();
+        harness.engine.finish_attach(process.tree, now, None);
+    };
+    follow(&mut harness, HeapMode::Off);
+    harness.paging(process, PARSE, action::TOUCH, BASE, 20 * MIB);
+    assert!(harness.summary(process).occupancy.is_none());
+    follow(&mut harness, HeapMode::Exact);
+    fragment(&mut harness, process);
+    let it = harness.summary(process).occupancy.clone().unwrap();
+    assert_eq!([it.pinned, it.doubtful / MIB], [0, 19]);
+}
+
+#[test]
+fn a_heap_of_many_blocks_is_gone_through_again_once_it_has_changed_much() {
+    let (mut harness, process) = Harness::with_process();
+    harness.paging(process, PARSE, action::TOUCH, BASE, 32 * MIB);
+    harness.malloc(process, PARSE, BASE + 16, 24 * MIB - 16);
+    (0..8 * MIB / 32).for_each(|n| harness.malloc(process, RENDER, BASE + 24 * MIB + 16 + n * 32, 24));
+    assert_eq!(occupancy(&harness, process), ([0, 0], vec![]));
+    harness.free(process, BASE + 16);
+    assert_eq!(occupancy(&harness, process), ([24, 0], vec![6 * MIB]));
+}

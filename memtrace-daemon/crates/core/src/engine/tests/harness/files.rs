@@ -93,7 +93,7 @@ impl File {
             Part::Devices => [CUDART, C10_CUDA].contains(&self),
         };
         let site = has_one.then(|| ProbeSite { file_offset: 0x200, site: Site::zeroed() });
-        Allocators { sites: site.into_iter().collect(), ..Allocators::default() }
+        Allocators { sites: site.into_iter().collect(), is_glibc: self == LIBC, ..Allocators::default() }
     }
 
     pub fn table(self) -> TableRead {
