@@ -15,6 +15,7 @@ mod files;
 mod findings;
 mod fleet;
 mod foresight;
+mod free_and_copied;
 mod grpc;
 mod guest;
 mod heap;

@@ -15,12 +15,18 @@ fn has_unprobed_calls(gaps: &[Gap]) -> bool {
 
 /// The heap's occupancy, if the books have every live block on the pages that it takes to be known.
 fn exact_occupancy<'a>(image: &'a Summary, gaps: &[Gap]) -> Option<&'a Occupancy<StackRef>> {
-    let has_losses = gaps.iter().any(|gap| matches!(gap.kind(), "lost_events" | "daemon_failed" | "resident_off"));
+    let has_losses =
+        gaps.iter().any(|gap| matches!(gap.kind(), "lost_events" | "daemon_failed" | "resident_off"));
     image.occupancy.as_ref().filter(|_| !image.heap.was_sampled && !has_losses && !has_unprobed_calls(gaps))
 }
 
 /// The details that say what pins the heap's free pages. `base` has the indexes of the process and of its heap.
-pub fn pins(image: &Summary, gaps: &[Gap], mut index: impl FnMut(&StackRef) -> u32, base: Detail) -> Vec<Detail> {
+pub fn pins(
+    image: &Summary,
+    gaps: &[Gap],
+    mut index: impl FnMut(&StackRef) -> u32,
+    base: Detail,
+) -> Vec<Detail> {
     let pins = exact_occupancy(image, gaps).into_iter().flat_map(|it| &it.pins);
     pins.map(|pin| Detail {
         kind: Kind::Pin.into(),
@@ -65,7 +71,8 @@ pub fn footprint(image: &Summary, gaps: &[Gap]) -> Option<Footprint> {
         (live, occupancy.untouched.clamp(live.saturating_sub(allocator), live), allocator)
     });
     let unused = allocator - (live - untouched);
-    let [untouched_bound, unused_bound] = if heap.is_some() { bounds(image, gaps) } else { [Bound::Unknown; 2] };
+    let [untouched_bound, unused_bound] =
+        if heap.is_some() { bounds(image, gaps) } else { [Bound::Unknown; 2] };
     // Each private page of a forked child is one that it has made since, or one that it got.
     let inherited = rss.private.saturating_sub(private).min(image.rss.private_at_fork);
     Some(Footprint {

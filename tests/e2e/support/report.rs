@@ -78,6 +78,7 @@ pub struct Footprint {
     pub heap_live_bytes: Option<u64>,
     pub heap_untouched_bytes: u64,
     pub allocator_unused_bytes: u64,
+    pub pinned_bytes: Option<u64>,
     pub other_private_bytes: u64,
     pub inherited_bytes: u64,
     pub shared_bytes: u64,
@@ -123,6 +124,15 @@ pub struct Domain {
     pub unseen_bytes: Option<u64>,
     pub largest_free_bytes: Option<u64>,
     pub out_of_memory: Vec<OutOfMemory>,
+    #[serde(default)]
+    pub pins: Vec<Pin>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Pin {
+    pub pinned_bytes: u64,
+    pub live_bytes: u64,
+    pub frames: Vec<Frame>,
 }
 
 #[derive(Debug, Deserialize)]

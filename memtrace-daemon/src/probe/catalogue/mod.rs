@@ -76,8 +76,7 @@ const fn frees(domain: u8) -> Site {
 }
 
 /// Those that take the place of the C library's malloc come before it, since a static program can have both.
-const HEAP: &[Allocator] =
-    &[JEMALLOC, heap::TCMALLOC, heap::MIMALLOC, GLIBC, heap::MUSL, heap::RECORDER];
+const HEAP: &[Allocator] = &[JEMALLOC, heap::TCMALLOC, heap::MIMALLOC, GLIBC, heap::MUSL, heap::RECORDER];
 
 const DEVICES: &[Allocator] =
     &[devices::CUDA_RUNTIME, devices::CUDA_DRIVER, devices::TORCH, devices::TORCH_CUDA];

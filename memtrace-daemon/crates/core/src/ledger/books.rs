@@ -235,7 +235,8 @@ impl<S: Clone + Eq + Hash> Books<S> {
     /// The live blocks, in no order, without the samples that stand for others.
     pub(super) fn whole_blocks(&self) -> impl Iterator<Item = (Range<u64>, Charge)> {
         let young = self.young.iter().filter(|entry| entry.0 != 0);
-        let resizing = self.threads.values().filter_map(|it| it.resizing.and_then(|(at, it)| Some((at, it?))));
+        let resizing =
+            self.threads.values().filter_map(|it| it.resizing.and_then(|(at, it)| Some((at, it?))));
         let blocks = self.blocks.iter().chain(young).copied().chain(resizing);
         blocks.filter_map(|(address, Block { bits, charge })| {
             let size = bits % SAMPLED;

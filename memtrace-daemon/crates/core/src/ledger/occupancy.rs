@@ -103,7 +103,11 @@ fn lay_out(pages: &[HeapPage], blocks: impl Iterator<Item = (Range<u64>, Charge)
         if let Some(lowest) = below.map(|index| &mut contents[index].lowest)
             && lowest.is_none_or(|it| block.start < it.address)
         {
-            *lowest = Some(Neighbour { address: block.start, is_small: block.end - block.start < PAGE / 2, charge });
+            *lowest = Some(Neighbour {
+                address: block.start,
+                is_small: block.end - block.start < PAGE / 2,
+                charge,
+            });
         }
     });
     (contents, sampled)
@@ -132,7 +136,8 @@ impl<S: Clone + Eq + Hash> Occupancy<S> {
             }
             let free = PAGE.saturating_sub(contents.taken);
             // Size classes can leave a fifth of a full page unused, and most of a large block's last one.
-            let is_sparse = |it: &Neighbour| free > PAGE / 2 && it.is_small && it.address - page.address < PAGE;
+            let is_sparse =
+                |it: &Neighbour| free > PAGE / 2 && it.is_small && it.address - page.address < PAGE;
             if let Some(pin) = above.filter(|it| free > 0 && (is_sparse(it) || is_glibc(page.address)))
                 && let Some(stack) = heap.accounts.stack_of(pin.charge)
             {

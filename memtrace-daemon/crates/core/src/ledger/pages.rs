@@ -132,10 +132,13 @@ impl<S: Clone + Eq + Hash> Pages<S> {
 
     /// The addresses of the private samples in `range`, each with whether it was made empty at `since` or later.
     pub fn samples_in(&self, range: Range<u64>, since: u64) -> impl Iterator<Item = (u64, bool)> {
-        self.pages.range(range).filter_map(move |(&address, page)| match self.accounts.backing_of(page.charge) {
-            Some(Backing::Shared) => None,
-            backing => {
-                Some((address, backing == Some(Backing::Anonymous) && self.accounts.birth_of(page.charge) >= since))
+        self.pages.range(range).filter_map(move |(&address, page)| {
+            match self.accounts.backing_of(page.charge) {
+                Some(Backing::Shared) => None,
+                backing => Some((
+                    address,
+                    backing == Some(Backing::Anonymous) && self.accounts.birth_of(page.charge) >= since,
+                )),
             }
         })
     }

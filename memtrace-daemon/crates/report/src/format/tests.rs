@@ -94,7 +94,7 @@ fn with_pages(resident: u64) -> Snapshot {
 fn pages_follow_the_heap_and_are_marked_as_estimates() {
     let text = render(with_pages(4), Format::Text).split_whitespace().collect::<Vec<_>>().join(" ");
     let parts = [
-        "11 9.00 MiB - 3.00 MiB ~-1.00 MiB 0 B 0 B 0 B 8.00 MiB ~-1.00 MiB",
+        "11 9.00 MiB - 3.00 MiB ~-1.00 MiB ≥0 B 0 B 0 B 8.00 MiB ~-1.00 MiB",
         "(heap: 3.00 MiB",
         "(resident, estimated: ~4.00 MiB in 1 page; ~1.00 MiB shared)",
         "~1.00 MiB shared (25%)",

@@ -37,8 +37,12 @@ fn untouched(it: &Footprint) -> Part {
     let figure = if bound == Bound::Unknown { "?".into() } else { estimate("-", it.heap_untouched_bytes) };
     let meaning = match bound {
         Bound::Estimate | Bound::Unknown => "of the live heap is on pages that were never touched",
-        Bound::AtMost => "of the live heap is on pages that are untouched, or older than the attach or the fork",
-        Bound::AtLeast | Bound::Unspecified => "or more of the live heap is on no page that it was seen to touch",
+        Bound::AtMost => {
+            "of the live heap is on pages that are untouched, or older than the attach or the fork"
+        }
+        Bound::AtLeast | Bound::Unspecified => {
+            "or more of the live heap is on no page that it was seen to touch"
+        }
     };
     Part { title: "UNTOUCHED", figure: it.heap_live_bytes.map(|_| figure), meaning }
 }
@@ -137,7 +141,9 @@ pub fn write_one(process: &Process, paint: Paint, out: &mut dyn Write) -> io::Re
     let rows = parts
         .chain([row(paint.bold(&bytes(it.rss_bytes)), &paint.bold("RSS"))])
         .chain(it.pss_bytes.map(|pss| row(bytes(pss), "PSS, which divides each shared page among its users")))
-        .chain(pinned.map(|size| row(estimate("", size), "of what the allocator holds is free, and pinned by live blocks")))
+        .chain(pinned.map(|size| {
+            row(estimate("", size), "of what the allocator holds is free, and pinned by live blocks")
+        }))
         .chain(it.swapped_bytes.filter(|&it| it > 0).map(|it| row(bytes(it), "in swap, and so not in RSS")));
     table::write(out, 2, "><", &Vec::from_iter(rows))
 }

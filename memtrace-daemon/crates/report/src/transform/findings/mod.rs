@@ -3,10 +3,13 @@
 //! Each kind has a file with a function `find`, which reads a [`Digest`]. A wrong finding is worse than none, so each
 //! file's tests have healthy programs that look alike.
 
+mod copy_on_write;
+mod fragmentation;
 mod gpu_fragmentation;
 mod holders;
 mod out_of_memory;
 mod sentence;
+mod shares;
 mod spike;
 
 use std::cmp::Reverse;
@@ -21,7 +24,7 @@ use crate::model::process::program;
 const MAX_FINDINGS: usize = 5;
 
 /// The function that looks for each kind.
-const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[out_of_memory::find, gpu_fragmentation::find, spike::find];
+const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[out_of_memory::find, fragmentation::find, copy_on_write::find, gpu_fragmentation::find, spike::find];
 
 /// What a finding is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

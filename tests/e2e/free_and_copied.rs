@@ -1,0 +1,112 @@
+//! Fragmentation and copy-on-write, against malloc's and the kernel's own figures, and healthy programs that look alike.
+
+use serde_json::Value;
+
+use crate::support::{Daemon, Report, Sandbox, Server, repository, stdout, succeed, text};
+
+const MIB: u64 = 1 << 20;
+
+/// Within 10%, and a few samples.
+fn is_near(ours: u64, theirs: u64) -> bool {
+    ours.abs_diff(theirs) <= theirs / 10 + MIB
+}
+
+/// A JSON report's findings of one kind, each with its bytes and its text.
+fn findings(json: &str, kind: &str) -> Vec<(u64, String)> {
+    let report: Value = serde_json::from_str(json).unwrap();
+    let of_kind = report["findings"].as_array().unwrap().iter().filter(|it| it["kind"] == kind);
+    of_kind.map(|it| (it["bytes"].as_u64().unwrap(), it["text"].as_str().unwrap().into())).collect()
+}
+
+fn saved_findings(sandbox: &Sandbox, kind: &str) -> Vec<(u64, String)> {
+    findings(&stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--format=json"])), kind)
+}
+
+#[test]
+fn what_malloc_holds_free_is_charged_to_the_blocks_that_pin_it_beside_an_untouched_reserve() {
+    let sandbox = need!(Sandbox::new());
+    let output = succeed(&mut sandbox.traced(&[], &[&sandbox.program("holes"), "rfw"]));
+    let theirs: u64 = text(&output.stdout).trim().parse().unwrap();
+    let process = sandbox.report().processes.remove(0);
+    let it = process.footprint.as_ref().unwrap();
+    let pin = &process.heap().pins[0];
+    assert_eq!((pin.frames[0].function.as_deref(), pin.live_bytes), (Some("open_session"), 200 * 96));
+    let [(found, sentence)] = &saved_findings(&sandbox, "fragmentation")[..] else { panic!("{it:?}") };
+    for ours in [it.allocator_unused_bytes, it.pinned_bytes.unwrap(), pin.pinned_bytes, *found] {
+        assert!(theirs > 50 * MIB && is_near(ours, theirs), "{ours} for {theirs} in {it:?}");
+    }
+    assert!(it.heap_untouched_bytes.abs_diff(400 * MIB) < 3 * MIB, "{it:?}");
+    assert!(sentence.contains("from open_session (holes.c:"), "{sentence}");
+    assert!(text(&output.stderr).contains("open_session (holes.c:"));
+}
+
+#[test]
+fn fragmentation_shows_after_an_attach_and_goes_with_a_trim() {
+    let sandbox = need!(Sandbox::new());
+    let mut server = Server::spawn(&mut sandbox.command(sandbox.program("holes")));
+    let _daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
+    let snapshot = || stdout(&mut sandbox.ctl(&["snapshot", "--format=json"]));
+    let theirs: u64 = server.order("fw").parse().unwrap();
+    let [(ours, sentence)] = &findings(&snapshot(), "fragmentation")[..] else { panic!("{}", snapshot()) };
+    assert!(is_near(*ours, theirs) && sentence.contains("open_session"), "{sentence} for {theirs}");
+    server.order("t");
+    let trimmed = snapshot();
+    let it = Report::parse(&trimmed).processes.remove(0).footprint.unwrap();
+    assert!(it.pinned_bytes.unwrap() < 4 * MIB && findings(&trimmed, "fragmentation").is_empty(), "{it:?}");
+}
+
+#[test]
+fn a_sampled_heap_has_its_free_memory_and_names_no_pin() {
+    let sandbox = need!(Sandbox::new());
+    let output = succeed(&mut sandbox.traced(&["--heap=sampled"], &[&sandbox.program("holes"), "rfw"]));
+    let theirs: u64 = text(&output.stdout).trim().parse().unwrap();
+    let process = sandbox.report().processes.remove(0);
+    let it = process.footprint.as_ref().unwrap();
+    assert!(it.pinned_bytes.is_none() && process.heap().pins.is_empty());
+    assert!((theirs / 2..theirs + 4 * MIB).contains(&it.allocator_unused_bytes), "{theirs} in {it:?}");
+    assert!(saved_findings(&sandbox, "fragmentation").iter().all(|(_, text)| text.contains("--heap exact")));
+}
+
+#[test]
+fn free_memory_that_is_used_again_or_given_back_is_no_finding() {
+    let sandbox = need!(Sandbox::new());
+    let program = sandbox.program("holes");
+    // A pool; a heap with nothing to pin it, and a reserve; and frees just before the exit.
+    let script = format!("{program} faaw & {program} raw & {program} f; wait");
+    let report = sandbox.trace(&["sh", "-c", &script]);
+    let pinned = report.processes.iter().filter_map(|it| it.footprint.as_ref()?.pinned_bytes);
+    assert_eq!(pinned.filter(|&size| size > 50 * MIB).count(), 2);
+    assert_eq!(saved_findings(&sandbox, "fragmentation"), []);
+}
+
+/// Returns what the workers say that they have copied between them.
+fn run_readers(sandbox: &Sandbox, data: &str) -> u64 {
+    let script = repository().join("tests/programs/forked_readers.py");
+    let command = ["/usr/bin/python3", script.to_str().unwrap(), data];
+    stdout(&mut sandbox.traced(&["--heap=off"], &command)).lines().map(|it| it.parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+fn workers_that_read_an_inherited_list_are_one_finding() {
+    let sandbox = need!(Sandbox::new());
+    let theirs = run_readers(&sandbox, "list");
+    let [(ours, sentence)] = &saved_findings(&sandbox, "copy_on_write")[..] else { panic!() };
+    assert!(theirs > 90 * MIB && is_near(*ours, theirs), "{sentence} for {theirs}");
+    assert!(sentence.starts_with("2 forked workers") && sentence.contains("read_all (forked_readers.py:"));
+}
+
+#[test]
+fn workers_that_leave_an_inherited_array_alone_have_it_as_inherited_and_no_finding() {
+    let sandbox = need!(Sandbox::new());
+    for data in ["array", "file"] {
+        run_readers(&sandbox, data);
+        assert_eq!(saved_findings(&sandbox, "copy_on_write"), [], "{data}");
+        for worker in &sandbox.report().processes[1..3] {
+            let it = worker.footprint.as_ref().unwrap();
+            assert!((44 * MIB..60 * MIB).contains(&it.inherited_bytes), "{it:?}");
+            assert!(it.unexplained_bytes.unsigned_abs() < 3 * MIB, "{it:?}");
+        }
+    }
+}
+
+again_with_fast!(what_malloc_holds_free_is_charged_to_the_blocks_that_pin_it_beside_an_untouched_reserve);
