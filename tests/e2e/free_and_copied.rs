@@ -1,7 +1,5 @@
 //! Fragmentation and copy-on-write, against malloc's and the kernel's own figures, and healthy programs that look alike.
 
-use serde_json::Value;
-
 use crate::support::{Daemon, Report, Sandbox, Server, repository, stdout, succeed, text};
 
 const MIB: u64 = 1 << 20;
@@ -11,15 +9,13 @@ fn is_near(ours: u64, theirs: u64) -> bool {
     ours.abs_diff(theirs) <= theirs / 10 + MIB
 }
 
-/// A JSON report's findings of one kind, each with its bytes and its text.
-fn findings(json: &str, kind: &str) -> Vec<(u64, String)> {
-    let report: Value = serde_json::from_str(json).unwrap();
-    let of_kind = report["findings"].as_array().unwrap().iter().filter(|it| it["kind"] == kind);
-    of_kind.map(|it| (it["bytes"].as_u64().unwrap(), it["text"].as_str().unwrap().into())).collect()
+/// The findings of one kind, each with its bytes and its text.
+fn findings(report: &Report, kind: &str) -> Vec<(u64, String)> {
+    report.findings.iter().filter(|it| it.kind == kind).map(|it| (it.bytes, it.text.clone())).collect()
 }
 
 fn saved_findings(sandbox: &Sandbox, kind: &str) -> Vec<(u64, String)> {
-    findings(&stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--format=json"])), kind)
+    findings(&sandbox.report(), kind)
 }
 
 #[test]
@@ -38,20 +34,22 @@ fn what_malloc_holds_free_is_charged_to_the_blocks_that_pin_it_beside_an_untouch
     assert!(it.heap_untouched_bytes.abs_diff(400 * MIB) < 3 * MIB, "{it:?}");
     assert!(sentence.contains("from open_session (holes.c:"), "{sentence}");
     assert!(text(&output.stderr).contains("open_session (holes.c:"));
+    let report = stdout(&mut sandbox.ctl(&["report", "out.memtrace"]));
+    let (_, pins) = report.split_once("by 200 live blocks (18.8 KiB), pid").expect(&report);
+    assert!(pins.lines().nth(1).unwrap().contains("open_session"), "{report}");
 }
 
 #[test]
 fn fragmentation_shows_after_an_attach_and_goes_with_a_trim() {
     let sandbox = need!(Sandbox::new());
     let mut server = Server::spawn(&mut sandbox.command(sandbox.program("holes")));
-    let _daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
-    let snapshot = || stdout(&mut sandbox.ctl(&["snapshot", "--format=json"]));
+    let daemon = Daemon::start(&sandbox, &["--follow-pid", &server.pid]);
     let theirs: u64 = server.order("fw").parse().unwrap();
-    let [(ours, sentence)] = &findings(&snapshot(), "fragmentation")[..] else { panic!("{}", snapshot()) };
+    let [(ours, sentence)] = &findings(&daemon.snapshot(), "fragmentation")[..] else { panic!() };
     assert!(is_near(*ours, theirs) && sentence.contains("open_session"), "{sentence} for {theirs}");
     server.order("t");
-    let trimmed = snapshot();
-    let it = Report::parse(&trimmed).processes.remove(0).footprint.unwrap();
+    let trimmed = daemon.snapshot();
+    let it = trimmed.processes[0].footprint.as_ref().unwrap();
     assert!(it.pinned_bytes.unwrap() < 4 * MIB && findings(&trimmed, "fragmentation").is_empty(), "{it:?}");
 }
 

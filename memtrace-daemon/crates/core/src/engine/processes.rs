@@ -104,13 +104,13 @@ impl Processes {
         users: &mut FileUsers,
         effects: &mut Effects,
     ) -> Option<Image> {
-        let mut image = self.running.remove(&id)?;
+        let image = self.running.remove(&id)?;
         if image.code.python.is_some() {
             effects.update(MapUpdate::SetInterpreter(id, None));
         }
         image.code.files_in_use().for_each(|file| users.remove(image.identity.tree, file.id, time));
         self.trees.leave(image.identity.tree, image.identity.events_of, effects);
-        effects.forget_samples(id, image.memory.heap.freeze());
+        effects.forget_samples(id, image.memory.heap.samples());
         Some(image)
     }
 

@@ -208,11 +208,17 @@ impl<S: Clone + Eq + Hash> Books<S> {
 
     /// Forgets the blocks, and keeps the figures as they are. Returns the addresses of the sampled ones.
     pub fn freeze(&mut self) -> Vec<u64> {
+        let samples = self.samples();
         self.threads.clear();
         self.young = Vec::new();
-        let blocks = std::mem::take(&mut self.blocks);
+        self.blocks = Blocks::default();
+        samples
+    }
+
+    /// The addresses of the sampled blocks.
+    pub fn samples(&self) -> Vec<u64> {
         let sampled =
-            blocks.iter().filter(|(_, block)| block.bits & SAMPLED != 0).map(|&(address, _)| address);
+            self.blocks.iter().filter(|(_, block)| block.bits & SAMPLED != 0).map(|&(address, _)| address);
         if self.interval.is_none() { Vec::new() } else { sampled.collect() }
     }
 

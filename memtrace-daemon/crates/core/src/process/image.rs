@@ -233,7 +233,8 @@ impl Image {
     pub fn close(mut self, end: End, time: u64, losses: Losses) -> Summary {
         let occupancy = self.survey.occupancy(&self.memory, &self.code, self.heap, time);
         // The heap can have a million accounts, so they are moved and not copied.
-        let heap = std::mem::take(&mut self.memory.heap).accounts.into_statement();
+        let heap = std::mem::take(&mut self.memory.heap).accounts;
+        let heap = heap.into_statement();
         let mut summary = Summary { end: Some((end, time)), ..self.summary_with(losses, occupancy) };
         if let Some(domain) = summary.domains.iter_mut().find(|it| it.domain == Domain::Heap) {
             domain.statement = heap;

@@ -1,15 +1,19 @@
 //! What a process's resident set consists of.
 
-use std::io::{self, Write};
+use std::{
+    cmp::Reverse,
+    io::{self, Write},
+};
 
-use memtrace_proto::{Footprint, Process, footprint::Bound, process::State};
+use memtrace_proto::{Footprint, Process, Snapshot, detail::Kind, footprint::Bound, process::State};
 
+use super::{frames::write_stack, layout::Layout};
 use crate::{
     display::{
         escape::printable,
         paint::Paint,
         table,
-        units::{bytes, mark_estimate},
+        units::{bytes, count, mark_estimate},
     },
     model::process::pid_label,
 };
@@ -24,7 +28,7 @@ struct Part {
 }
 
 /// Every heap has a little that is pinned.
-const NOTABLE_PINNED: u64 = 1 << 20;
+const NOTABLE_PINNED: u64 = 8 << 20;
 
 const INHERITED: &str = "INHERITED";
 
@@ -146,4 +150,27 @@ pub fn write_one(process: &Process, paint: Paint, out: &mut dyn Write) -> io::Re
         }))
         .chain(it.swapped_bytes.filter(|&it| it > 0).map(|it| row(bytes(it), "in swap, and so not in RSS")));
     table::write(out, 2, "><", &Vec::from_iter(rows))
+}
+
+/// The stacks whose live blocks pin the most free memory, if any pins much.
+pub fn write_pins(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -> io::Result<()> {
+    let pins = snapshot.details.iter().filter(|it| it.kind() == Kind::Pin && it.size >= NOTABLE_PINNED);
+    let mut pins = Vec::from_iter(pins);
+    if pins.is_empty() || layout.has_pattern || layout.max_stacks_of_pages == 0 {
+        return Ok(());
+    }
+    pins.sort_by_key(|pin| Reverse(pin.size));
+    writeln!(out, "\n{}", layout.paint.bold("What pins the allocator's free memory"))?;
+    for pin in pins.iter().take(layout.max_stacks_of_pages) {
+        writeln!(
+            out,
+            "\n  {} by {} ({}), pid {}",
+            estimate("", pin.size),
+            count(pin.count, "live block", "live blocks"),
+            bytes(pin.requested_size),
+            printable(&pid_label(&snapshot.processes[pin.process as usize]))
+        )?;
+        pin.stack.map_or(Ok(()), |stack| write_stack(snapshot, stack, layout, out))?;
+    }
+    Ok(())
 }

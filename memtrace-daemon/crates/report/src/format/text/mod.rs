@@ -55,6 +55,7 @@ pub(super) fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Wr
         [only] => footprint::write_one(only, layout.paint, out)?,
         _ => footprint::write_table(&shown, layout.paint, out)?,
     }
+    footprint::write_pins(snapshot, &layout, out)?;
     write_gpus_and_remarks(snapshot, &layout, out)?;
     let domains = domain_keys(&snapshot.processes);
     let has_heap = domains.iter().any(|key| key.name == "heap");

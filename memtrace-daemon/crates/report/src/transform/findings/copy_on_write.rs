@@ -6,8 +6,8 @@ use memtrace_proto::{Process, Snapshot, Usage, process::State};
 
 use super::{
     Finding, Kind,
-    sentence::who,
-    shares::{Part, Share, at_one_time, largest_line, total},
+    sentence::{line_and_caller, who},
+    shares::{Share, at_one_time, largest_line, part_of, total},
 };
 use crate::{
     display::units::bytes,
@@ -59,10 +59,10 @@ fn share(snapshot: &Snapshot, copies: &[&Usage]) -> Option<Share> {
         let counters = usage.counters.unwrap_or_default();
         // It may have unmapped them as it ended.
         let before = if has_exited(process) { counters.peak_bytes } else { 0 };
-        Part { stack: usage.stack, bytes: counters.live_bytes.max(before) }
+        (usage.stack, counters.live_bytes.max(before))
     };
     let parts = Vec::from_iter(copies.iter().map(part));
-    let copied = total(parts.iter().map(|part| part.bytes));
+    let copied = total(parts.iter().map(|&(_, bytes)| bytes));
     let bytes = match footprint.private_at_fork_bytes {
         0 if copied >= LEAST_EACH && was_forked_before_attach(snapshot, process) => copied,
         // A write to a private mapping of a file copies a page too, but leaves as many inherited.
@@ -108,7 +108,7 @@ fn describe(digest: &Digest, shares: &[Share]) -> Option<Finding> {
     if copied < LEAST_BYTES.max(size_of_job(&workers) / LEAST_SHARE) {
         return None;
     }
-    let line = largest_line(digest, shares.iter().flat_map(|share| &share.parts))?;
+    let line = largest_line(digest, shares)?;
     let who = who(snapshot, &processes);
     let what = match shares.len() as u64 {
         1 => format!(
@@ -121,18 +121,14 @@ fn describe(digest: &Digest, shares: &[Share]) -> Option<Finding> {
             bytes(copied / many),
         ),
     };
-    let part = if line.bytes >= copied - copied / 10 {
-        String::new()
-    } else {
-        format!("{} of it ", bytes(line.bytes))
-    };
-    let stack = line.largest.stack;
+    let part = part_of(line, copied);
+    let stack = line.stack;
     Some(Finding {
         kind: Kind::CopyOnWrite,
         processes,
         domain: Some(shares[0].domain),
         bytes: copied,
-        text: format!("{what}, {part}at {}. {}", line.name, next_step(snapshot, stack)),
+        text: format!("{what}, {part}at {}. {}", line_and_caller(digest, line), next_step(snapshot, stack)),
         stack: Some(stack),
     })
 }

@@ -6,8 +6,9 @@ use memtrace_proto::{Detail, Domain, Process, Snapshot, Timeline, detail};
 
 use super::{
     Finding, Kind,
-    sentence::{own_line, who},
-    shares::{Part, Share, at_one_time, largest_line, total},
+    holders::line_of,
+    sentence::{line_and_caller, who},
+    shares::{Share, at_one_time, largest_line, part_of, total},
 };
 use crate::{
     display::units::{bytes, count},
@@ -37,7 +38,8 @@ pub(super) fn find(digest: &Digest) -> Vec<Finding> {
     let snapshot = &digest.snapshot;
     let mut by_line = BTreeMap::<_, Vec<_>>::new();
     for share in (0..snapshot.processes.len() as u32).filter_map(|process| share(snapshot, process)) {
-        by_line.entry(largest_line(digest, &share.parts).map(|line| line.name)).or_default().push(share);
+        let line = largest_line(digest, std::slice::from_ref(&share)).map(|line| line_of(digest, line.stack));
+        by_line.entry(line).or_default().push(share);
     }
     by_line.into_values().map(|shares| describe(digest, &at_one_time(digest, shares))).collect()
 }
@@ -57,7 +59,7 @@ fn share(snapshot: &Snapshot, index: u32) -> Option<Share> {
     let not_own = [footprint.inherited_bytes, footprint.shared_bytes, footprint.file_bytes];
     let own = footprint.rss_bytes.saturating_sub(total(not_own));
     let stands_out = free >= LEAST_BYTES.max(own / LEAST_SHARE) && has_lasted(snapshot, process, heap, free);
-    let parts = || pins(snapshot, index).map(|(stack, pin)| Part { stack, bytes: pin.size }).collect();
+    let parts = || pins(snapshot, index).map(|(stack, pin)| (stack, pin.size)).collect();
     stands_out.then(|| Share { process: index, domain, bytes: free, parts: parts() })
 }
 
@@ -113,22 +115,20 @@ fn describe(digest: &Digest, shares: &[Share]) -> Finding {
     let processes = Vec::from_iter(shares.iter().map(|share| share.process));
     let free = total(shares.iter().map(|share| share.bytes));
     let opening = format!("In {}, malloc holds {} free", who(snapshot, &processes), bytes(free));
-    let line = largest_line(digest, shares.iter().flat_map(|share| &share.parts));
-    let text = match &line {
+    let line = largest_line(digest, shares);
+    let text = match line {
         None => format!(
             "{opening} and has not given it back to the kernel. A sampled heap can't show which blocks pin it: \
              trace it with --heap exact."
         ),
         Some(line) => {
             let pins = processes.iter().flat_map(|&process| pins(snapshot, process));
-            let pins = Vec::from_iter(pins.filter(|&(stack, _)| own_line(digest, stack) == line.name));
+            let pins = Vec::from_iter(
+                pins.filter(|&(stack, _)| line_of(digest, stack) == line_of(digest, line.stack)),
+            );
             let blocks = total(pins.iter().map(|(_, pin)| pin.count));
             let live = total(pins.iter().map(|(_, pin)| pin.requested_size));
-            let part = if line.bytes >= free - free / 10 {
-                String::new()
-            } else {
-                format!("{} of it ", bytes(line.bytes))
-            };
+            let part = part_of(line, free);
             let or_trim = if line.bytes / blocks.max(1) >= TRIMMABLE_HOLE {
                 ", or call malloc_trim(0) after the frees"
             } else {
@@ -139,11 +139,11 @@ fn describe(digest: &Digest, shares: &[Share]) -> Finding {
                  freed{or_trim}.",
                 count(blocks, "live block", "live blocks"),
                 bytes(live),
-                line.name,
+                line_and_caller(digest, line),
             )
         }
     };
-    let stack = line.map(|line| line.largest.stack);
+    let stack = line.map(|line| line.stack);
     Finding { kind: Kind::Fragmentation, processes, domain: Some(shares[0].domain), bytes: free, text, stack }
 }
 

@@ -24,7 +24,8 @@ use crate::model::process::program;
 const MAX_FINDINGS: usize = 5;
 
 /// The function that looks for each kind.
-const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[out_of_memory::find, fragmentation::find, copy_on_write::find, gpu_fragmentation::find, spike::find];
+const FINDERS: &[fn(&Digest) -> Vec<Finding>] =
+    &[out_of_memory::find, fragmentation::find, copy_on_write::find, gpu_fragmentation::find, spike::find];
 
 /// What a finding is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

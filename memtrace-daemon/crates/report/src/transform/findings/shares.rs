@@ -1,33 +1,17 @@
-//! Adding up what several processes, and several stacks, have contributed to one finding.
+//! Adding up what several processes have contributed to one finding.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::cmp::Reverse;
 
-use super::sentence::own_line;
-use crate::{model::process::traced_span, transform::digest::Digest};
-
-/// What one stack has contributed.
-#[derive(Clone, Copy)]
-pub struct Part {
-    pub stack: u32,
-    pub bytes: u64,
-}
+use super::holders::{self, Holder};
+use crate::{display::units::bytes, model::process::traced_span, transform::digest::Digest};
 
 /// What one process has contributed.
 pub struct Share {
     pub process: u32,
     pub domain: u32,
     pub bytes: u64,
-    /// They need not add up to `bytes`.
-    pub parts: Vec<Part>,
-}
-
-/// What the stacks of one own line have contributed.
-pub struct Line {
-    /// As a sentence names it.
-    pub name: String,
-    pub bytes: u64,
-    /// The stack that has contributed the most.
-    pub largest: Part,
+    /// Stacks and their bytes, which need not add up to those.
+    pub parts: Vec<(u32, u64)>,
 }
 
 pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
@@ -35,15 +19,13 @@ pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 /// The own line that has contributed the most.
-pub fn largest_line<'a>(digest: &Digest, parts: impl IntoIterator<Item = &'a Part>) -> Option<Line> {
-    let mut lines = BTreeMap::<_, (u64, Part)>::new();
-    for &part in parts {
-        let (bytes, largest) = lines.entry(own_line(digest, part.stack)).or_insert((0, part));
-        *bytes = bytes.saturating_add(part.bytes);
-        *largest = if part.bytes > largest.bytes { part } else { *largest };
-    }
-    let lines = lines.into_iter().map(|(name, (bytes, largest))| Line { name, bytes, largest });
-    lines.max_by_key(|line| line.bytes)
+pub fn largest_line(digest: &Digest, shares: &[Share]) -> Option<Holder> {
+    holders::largest(digest, shares.iter().flat_map(|share| &share.parts).copied())
+}
+
+/// Such as `80.0 MiB of it `, or nothing if the line accounts for nearly all.
+pub fn part_of(line: Holder, whole: u64) -> String {
+    if line.bytes >= whole - whole / 10 { String::new() } else { format!("{} of it ", bytes(line.bytes)) }
 }
 
 /// The shares of those processes that ran at one time and had the most between them, largest first. A sum over
