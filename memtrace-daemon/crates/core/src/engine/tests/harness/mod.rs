@@ -161,7 +161,7 @@ impl Harness {
     }
 
     /// Moves the clock on by a little, so that no two things happen at once. Returns the moment in between.
-    fn advance(&mut self) -> u64 {
+    pub fn advance(&mut self) -> u64 {
         self.now += 2;
         self.engine.set_time(self.now);
         self.now - 1
