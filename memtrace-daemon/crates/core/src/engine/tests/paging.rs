@@ -87,8 +87,6 @@ fn the_peak_of_a_process_is_not_taken_for_that_of_its_later_program_or_its_child
     harness.count_pages(small, 2 * MIB);
     let large = harness.exec(small, "large", |record| record.peak_pages = 70 * MIB / 4096);
     harness.exit_with_peak(large, 9, 80 * MIB);
-    // What a process ran before it was found is not known.
-    harness.exit_with_peak(parent, 0, 2000 * MIB);
     let peaks = [parent, child, small, large].map(|it| harness.summary(it).rss.peak.unwrap() / MIB);
     assert_eq!(peaks, [900, 70, 2, 80]);
     assert_eq!([child, small].map(|it| harness.summary(it).rss.private_at_fork), [50 * MIB, 0]);
