@@ -6,7 +6,7 @@ pub mod domain;
 pub mod frame;
 mod gap;
 pub mod gpu;
-mod installed;
+pub mod installed;
 #[cfg(test)]
 pub mod made_up;
 pub mod noise;

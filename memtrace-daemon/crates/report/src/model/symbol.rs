@@ -52,6 +52,15 @@ pub fn without_return_type(name: &str) -> &str {
     &name[start..]
 }
 
+/// A perf map's name without the tier of compilation, which V8 puts first: `JS:~f a.js:1` becomes `JS:*f a.js:1`. `None`
+/// if the name is not V8's.
+pub fn without_tier(name: &str) -> Option<&str> {
+    let (kind, rest) = name.split_once(':')?;
+    let is_script =
+        matches!(kind, "JS" | "LazyCompile" | "Function" | "InterpretedFunction") && !rest.starts_with(':');
+    is_script.then(|| rest.trim_start_matches(['~', '^', '+', '*', '\'']))
+}
+
 /// The paths that say whose function it is. Rust's `<Type as Trait>::method` has two, unless one is like `T` or `str`.
 fn owners(name: &str) -> Vec<&str> {
     let Some(inner) = name.strip_prefix('<') else { return vec![without_return_type(name)] };

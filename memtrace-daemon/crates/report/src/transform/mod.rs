@@ -12,5 +12,6 @@ pub mod largest;
 pub mod leaks;
 pub mod merge;
 pub mod needs;
+mod select_leaks;
 pub mod selection;
 mod workers;

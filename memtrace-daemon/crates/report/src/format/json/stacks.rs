@@ -37,6 +37,13 @@ pub struct Stack<'a> {
     call_stack: CallStack<'a>,
 }
 
+impl<'a> Stack<'a> {
+    /// Leaves it with no frames.
+    pub fn take_frames(&mut self) -> Frames<'a> {
+        std::mem::replace(&mut self.call_stack.frames, Frames { all: &[], indexes: &[] })
+    }
+}
+
 /// Names a process that is described elsewhere in the report.
 #[derive(Serialize)]
 pub struct ProcessRef<'a> {

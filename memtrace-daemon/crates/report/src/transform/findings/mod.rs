@@ -7,6 +7,7 @@ mod copy_on_write;
 mod fragmentation;
 mod gpu_fragmentation;
 mod holders;
+mod leak;
 mod out_of_memory;
 mod sentence;
 mod shares;
@@ -24,8 +25,14 @@ use crate::model::process::program;
 const MAX_FINDINGS: usize = 5;
 
 /// The function that looks for each kind.
-const FINDERS: &[fn(&Digest) -> Vec<Finding>] =
-    &[out_of_memory::find, fragmentation::find, copy_on_write::find, gpu_fragmentation::find, spike::find];
+const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[
+    out_of_memory::find,
+    leak::find,
+    fragmentation::find,
+    copy_on_write::find,
+    gpu_fragmentation::find,
+    spike::find,
+];
 
 /// What a finding is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

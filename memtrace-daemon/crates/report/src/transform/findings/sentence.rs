@@ -9,7 +9,7 @@ use crate::{
         frame,
         noise::is_marked,
         process::{command_line, pid_list, size, traced_span},
-        symbol::without_return_type,
+        symbol::{without_return_type, without_tier},
         view::View,
     },
     transform::{digest::Digest, leaks::MIN_TRACED_NS},
@@ -46,8 +46,12 @@ fn is_entry(function: &str) -> bool {
     matches!(function, "<module>" | "main") || function.ends_with("::main")
 }
 
-fn name(line: &Frame) -> String {
+/// Such as `remember (server.py:5)`.
+pub fn name(line: &Frame) -> String {
     let function = frame::function(line);
+    if let Some((function, script)) = without_tier(&function).and_then(|name| name.rsplit_once(' ')) {
+        return format!("{} ({})", shorten(function, 60), shorten(frame::base_name(script), 60));
+    }
     let function = without_return_type(&function);
     let parameters = function.find('(').filter(|&at| at > 0 && !function[..at].ends_with([':', '.']));
     let function = shorten(&function[..parameters.unwrap_or(function.len())], 60);

@@ -4,6 +4,8 @@
 //! that was live from then on. The floor is a ramp for a leak, and a single step for a cache. For a sawtooth, where
 //! memory builds up and is freed in cycles, it is flat apart from the last cycle.
 
+mod jumps;
+
 use memtrace_proto::Timeline;
 
 use crate::model::timeline::TimeSpan;
@@ -19,6 +21,8 @@ pub enum Shape {
     Slowing,
     /// It grew steadily until its whole process fell idle.
     Idle,
+    /// It rose at once, and has stayed. Only [`Trend::step`] finds it.
+    Step,
 }
 
 impl Shape {
@@ -29,6 +33,7 @@ impl Shape {
             Self::Recent => "recent",
             Self::Slowing => "slowing",
             Self::Idle => "idle",
+            Self::Step => "step",
         }
     }
 }
@@ -47,16 +52,22 @@ pub enum Ending {
 pub struct Trend {
     /// How it grows.
     pub shape: Shape,
-    /// How fast it grows.
+    /// Whether it is a table that doubles. Its rate is then the mean, since it gains nothing between two doublings.
+    pub doubles: bool,
+    /// How fast it grows. A step has no rate.
     pub bytes_per_minute: f64,
+    /// What the growth has added.
+    pub grown_bytes: u64,
     /// From when the growth began until it was last seen.
     pub span: TimeSpan,
 }
 
+/// Growth that has lasted for less than this is a moment, and has no rate.
+const MIN_GROWING_NS: f64 = 1.5e9;
 /// A floor that rises fewer times than this has steps, not growth.
 const MIN_RISES: usize = 4;
 /// The share of the traced time that steady growth must cover. A sawtooth's last cycle covers under half.
-const STEADY_SHARE: f64 = 0.6;
+pub(super) const STEADY_SHARE: f64 = 0.6;
 /// If bursts above the floor take more than this share of the traced time, they are the cycles of a sawtooth.
 const SAWTOOTH_SHARE: f64 = 0.3;
 /// The share of the traced time, at its end, in which an exiting process may be freeing its memory.
@@ -99,8 +110,12 @@ fn cut_teardown(points: &mut Vec<Point>, interval: f64, from: f64, to: f64) -> f
         points.truncate(at);
         return time;
     }
+    let before_it = before(at);
     points.truncate(at + 1);
-    points[at].end = points[at].max;
+    // A table that has just doubled held its old half too, for a moment. Any other maximum is what there was to free.
+    if points[at].end < 1.4 * before_it {
+        points[at].end = points[at].max;
+    }
     points[at].time
 }
 
@@ -144,9 +159,31 @@ fn sawtooth_troughs(points: &[Point], floor: &[f64], risen: &[usize], traced: f6
     if time_in_bursts > traced * SAWTOOTH_SHARE { troughs } else { 0 }
 }
 
+/// A timeline without its process's teardown.
+struct Curve {
+    points: Vec<Point>,
+    interval: f64,
+    from: f64,
+    to: f64,
+    /// From when the process may have been exiting. Infinite if it has not exited.
+    teardown_from: f64,
+}
+
 impl Trend {
     /// The trend of a timeline that was recorded over `traced`. `None` if there is no growth that lasts to the end.
     pub fn of(timeline: &Timeline, traced: TimeSpan, ending: Ending) -> Option<Self> {
+        let curve = Curve::new(timeline, traced, ending);
+        curve.doubling().unwrap_or_else(|| curve.ramp())
+    }
+
+    /// The largest step that the timeline took after its start-up, and has kept.
+    pub fn step(timeline: &Timeline, traced: TimeSpan, ending: Ending) -> Option<Self> {
+        Curve::new(timeline, traced, ending).step()
+    }
+}
+
+impl Curve {
+    fn new(timeline: &Timeline, traced: TimeSpan, ending: Ending) -> Self {
         let interval = timeline.interval_ns as f64;
         let from = traced.from_ns as f64;
         let mut to = traced.to_ns as f64;
@@ -157,23 +194,47 @@ impl Trend {
                 end: end as f64,
             })
             .collect();
+        let mut teardown_from = f64::INFINITY;
         if ending == Ending::Exit {
+            teardown_from = to - (to - from) * TEARDOWN_SHARE;
             to = cut_teardown(&mut points, interval, from, to);
         }
+        Self { points, interval, from, to, teardown_from }
+    }
+
+    fn span_from(&self, began: f64) -> TimeSpan {
+        TimeSpan { from_ns: began.max(self.from) as u64, to_ns: self.to as u64 }
+    }
+
+    /// Whether growth that began then covers enough of the trace to be steady.
+    fn is_long(&self, began: f64) -> bool {
+        self.to - began >= (self.to - self.from) * STEADY_SHARE
+    }
+
+    /// Growth in many small rises.
+    fn ramp(&self) -> Option<Trend> {
+        let &Self { ref points, interval, from, to, teardown_from } = self;
         // Take the floor of the maxima. The values at the ends of intervals can alias with a fast sawtooth, and look
         // like a ramp.
-        let highs = floor(&points, |point| point.max);
+        let highs = floor(points, |point| point.max);
         let mut risen: Vec<_> = (1..points.len()).filter(|&at| highs[at] > highs[at - 1]).collect();
-        risen.drain(..sawtooth_troughs(&points, &highs, &risen, to - from));
+        risen.drain(..sawtooth_troughs(points, &highs, &risen, to - from));
         let [first, .., second_last, last] = risen[..] else { return None };
+        // A process can take a while to exit, in which nothing grows.
+        let is_exiting = points[last].time >= teardown_from && to - points[last].time > interval;
+        let to = if is_exiting { points[last].time } else { to };
         let growth = highs[last] - highs[first - 1];
         let began = points[first].time - interval;
         let jitter =
             median(points.iter().zip(&highs).skip(first - 1).map(|(point, high)| point.max - high).collect());
         // A buffer that is larger each time, but is always freed, raises only the maxima. A leak raises the ends too.
-        let ends = floor(&points, |point| point.end);
-        let kept = ends[(first + (last - first) * 3 / 4).min(last)] - ends[0];
-        if risen.len() < MIN_RISES || growth < 4.0 * jitter || kept < growth / 8.0 {
+        let ends = floor(points, |point| point.end);
+        let is_kept = |twelfths: usize| {
+            let at = first + (last - first) * twelfths / 12;
+            ends[at] - ends[0] >= (highs[at] - highs[first - 1]) / 4.0
+        };
+        let is_moment = points[last].time - points[first].time < MIN_GROWING_NS;
+        if risen.len() < MIN_RISES || is_moment || growth < 4.0 * jitter || !is_kept(4) || !is_kept(9) {
             return None;
         }
 
@@ -190,21 +251,24 @@ impl Trend {
         if lowest <= usual / 20.0 {
             return None;
         }
-        let is_long = to - began >= (to - from) * STEADY_SHARE;
         // A short climb back to an earlier level is one more cycle of a sawtooth.
         let was_as_high = points[..first]
             .iter()
             .any(|point| point.max * 1.25 >= highs[last] && point.max - highs[first - 1] > growth / 2.0);
-        let (shape, rate) = match (is_long, lowest >= usual / 2.0) {
+        let (shape, rate) = match (self.is_long(began), lowest >= usual / 2.0) {
             (false, _) if was_as_high => return None,
             (_, false) => (Shape::Slowing, lowest),
             (true, true) => (Shape::Steady, usual),
             (false, true) => (Shape::Recent, usual),
         };
-        (rate > 0.0).then_some(Self {
+        // A step on the way, or the last tooth of a sawtooth, is no part of the growth.
+        let by_rate = usual * (to - began);
+        (rate > 0.0).then_some(Trend {
             shape,
+            doubles: false,
             bytes_per_minute: rate * 60e9,
-            span: TimeSpan { from_ns: began.max(from) as u64, to_ns: to as u64 },
+            grown_bytes: if growth > 1.15 * by_rate { by_rate } else { growth } as u64,
+            span: TimeSpan { to_ns: to as u64, ..self.span_from(began) },
         })
     }
 }
