@@ -148,3 +148,42 @@ pub fn add_stacks(snapshot: &mut Snapshot, lists: &impl Lists) -> Vec<u32> {
     });
     renumber(snapshot.stacks.iter_mut().flat_map(|stack| &mut stack.frames).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{
+        made_up::{MIB, add_usage, job, native, python, timeline},
+        view::View,
+    };
+
+    /// One large usage and a hundred small ones under one line, and one under another that holds nothing.
+    fn snapshot() -> Snapshot {
+        let mut snapshot = job("python app.py", 2);
+        let under = |path: u64, line| [native(&format!("path{path}"), "/usr/lib/libx.so"), python(line, "/job/app.py")];
+        add_usage(&mut snapshot, "heap", &under(0, "keep"), timeline([(MIB, MIB); 2]));
+        for path in 1..=100 {
+            add_usage(&mut snapshot, "heap", &under(path, "keep"), timeline([(0, 0), (path, path)]));
+        }
+        add_usage(&mut snapshot, "heap", &under(0, "scratch"), timeline([(500, 0), (0, 0)]));
+        snapshot
+    }
+
+    #[test]
+    fn small_usages_are_summed_by_line_under_the_stack_of_the_largest() {
+        let Digest { snapshot, .. } = Digest::of(&snapshot(), &[]);
+        snapshot.validate().unwrap();
+        let describe = |usage: &Usage| {
+            let innermost = &snapshot.frames[snapshot.stacks[usage.stack as usize].frames[0] as usize];
+            (innermost.function(), View::Live.of(usage.counters).bytes)
+        };
+        assert_eq!(Vec::from_iter(snapshot.usages.iter().map(describe)), [("path0", MIB), ("path100", 5050)]);
+        assert_eq!(snapshot.usages[1].timeline.as_ref().unwrap().end_bytes, [0, 5050]);
+    }
+
+    #[test]
+    fn a_packed_snapshot_has_the_same_digest() {
+        let packed = Packed::from(snapshot());
+        assert_eq!(Digest::of_packed(&packed, &[]).snapshot, Digest::of(&packed.unpack(), &[]).snapshot);
+    }
+}

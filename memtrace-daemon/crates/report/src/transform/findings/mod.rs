@@ -12,6 +12,7 @@ mod out_of_memory;
 mod sentence;
 mod shares;
 mod spike;
+mod unnamed;
 
 use std::cmp::Reverse;
 
@@ -109,11 +110,12 @@ impl Finding {
         let frames = self.stack.map_or(&[][..], |it| &snapshot.stacks[it as usize].frames);
         let named =
             |it: &&proto::Process| proto::ProcessRef { id: it.id, pid: it.pid, program: program(it).into() };
+        let hint = unnamed::hint(processes[0], frames.iter().map(|&it| &snapshot.frames[it as usize]));
         proto::Finding {
             kind: self.kind.name().into(),
             processes: processes.iter().map(named).collect(),
             bytes: self.bytes,
-            text: self.text,
+            text: hint.into_iter().fold(self.text, |text, hint| text + " " + &hint),
             frames: frames.iter().map(|&it| snapshot.frames[it as usize].clone()).collect(),
             own_frame: digest.own.place(frames).map(|at| at as u32),
             domain: domain.map(|it| it.name.clone()),
