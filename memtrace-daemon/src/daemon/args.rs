@@ -129,11 +129,15 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 
-    /// How many snapshots to keep there
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..))]
-    pub keep_snapshots: u32,
+    /// Also keep a history there: the events, and a snapshot this often and at the exit, thinned out with age
+    #[arg(long, value_name = "DURATION", value_parser = interval)]
+    pub snapshot_every: Option<Duration>,
 
-    /// How much they may take together. The newest is always kept
+    /// How many snapshots to keep there, incidents first [default: 32 incidents, and 500 of the history]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub keep_snapshots: Option<u32>,
+
+    /// How much they may take together. The newest incident is always kept
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
     pub max_state_size: u64,
 
@@ -250,6 +254,12 @@ fn threshold(text: &str) -> Result<u64, String> {
     Some(size(text)?)
         .filter(|&size| size >= 1_000_000)
         .ok_or("it must be at least 1 MB. Is its unit missing?".into())
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let range = Duration::from_millis(100)..=Duration::from_secs(7 * 24 * 3600);
+    let interval = humantime::parse_duration(text.trim()).ok().filter(|it| range.contains(it));
+    interval.ok_or_else(|| "give a duration from 100ms to 7d, such as 10m".into())
 }
 
 fn percent(text: &str) -> Result<f64, String> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod args;
 mod config;
+mod historian;
 mod state_dir;
 mod supervise;
 
@@ -31,7 +32,12 @@ use nix::{
 use sd_notify::NotifyState;
 use tracing::{error, info};
 
-use self::{args::Args, config::Options, state_dir::StateDir, supervise::Exit};
+use self::{
+    args::Args,
+    config::Options,
+    state_dir::{Occasion, StateDir},
+    supervise::Exit,
+};
 use crate::{
     bpf::{self, support},
     follow::Order,
@@ -91,6 +97,9 @@ fn check(args: &Args) -> anyhow::Result<()> {
     {
         bail!("can't use {} as the --state-dir: {} is not a folder", folder.display(), file.display());
     }
+    if args.snapshot_every.is_some() && args.state_dir.is_none() {
+        bail!("--snapshot-every needs a --state-dir to keep the history in");
+    }
     if let Some(flag) = args.fast.flag().filter(|_| args.command.is_empty()) {
         bail!(
             "{flag} needs a command to launch, as in `memtraced {flag} -- ./program`: it preloads a library, which a running \
@@ -114,14 +123,18 @@ fn run(args: &Args) -> anyhow::Result<ExitStatus> {
 
     let signals = Signals::block()?;
     let socket = Socket::claim(&args.socket)?;
-    let open = |folder| StateDir::open(folder, args.keep_snapshots as usize, args.max_state_size);
+    let open =
+        |folder| StateDir::open(folder, args.keep_snapshots.map(|it| it as usize), args.max_state_size);
     let state_dir = args.state_dir.as_deref().map(open).transpose()?.map(Arc::new);
     let server = Server::prepare(args.service_settings(), state_dir.clone().map(|it| it as _))?;
     let tracer = Arc::new(start_tracer(args, state_dir.clone())?);
     supervise::start(tracer.clone(), if launcher.is_some() { Exit::AfterCommand } else { Exit::AtOnce })?;
+    if let Some((state_dir, every)) = state_dir.as_ref().zip(args.snapshot_every) {
+        historian::start(&tracer, state_dir, every).context("can't start the history")?;
+    }
 
     let traced = trace(args, &tracer, server, &socket, &signals, launcher);
-    let status = shut_down(&tracer, traced, socket, output.as_ref(), state_dir.as_deref());
+    let status = shut_down(args, &tracer, traced, socket, output.as_ref(), state_dir.as_deref());
     exit::leave_stalled_files_behind();
     status
 }
@@ -201,6 +214,7 @@ fn follow_running(args: &Args, tracer: &Tracer) -> anyhow::Result<u32> {
 
 /// Takes the probes off, and writes the last snapshot wherever it is wanted. `traced` is the result of [`trace`].
 fn shut_down(
+    args: &Args,
     tracer: &Tracer,
     traced: anyhow::Result<Option<ExitStatus>>,
     socket: Socket,
@@ -210,7 +224,7 @@ fn shut_down(
     let take_snapshot = || tracer.snapshot(Query::default(), Subset::All);
     let ending = traced.and_then(|status| {
         // A command's snapshot is summarized on standard error, even with no --output.
-        let is_wanted = status.is_some() || output.is_some();
+        let is_wanted = status.is_some() || output.is_some() || args.snapshot_every.is_some();
         Ok((status, is_wanted.then(take_snapshot).transpose()?))
     });
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
@@ -226,7 +240,12 @@ fn shut_down(
             }
         }
         let (status, snapshot) = ending?;
-        let is_saved = snapshot
+        if let Some((state_dir, snapshot)) =
+            state_dir.zip(snapshot.as_ref()).filter(|_| args.snapshot_every.is_some())
+        {
+            state_dir.add_to_history(Occasion::Shutdown, snapshot);
+        }
+        let is_saved = (snapshot.filter(|_| status.is_some() || output.is_some()))
             .is_none_or(|snapshot| command::conclude(&snapshot, status.is_some(), output, Format::Snapshot));
         Ok(command::final_status(status.unwrap_or_default(), is_saved && !has_failed))
     })

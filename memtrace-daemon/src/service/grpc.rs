@@ -7,10 +7,11 @@ use memtrace_core::{HeapMode, TreeId};
 use memtrace_proto::{
     DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, Findings, FollowRequest,
     FollowResponse, GetFindingsRequest, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
-    ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot, UnfollowRequest,
-    UnfollowResponse, WatchEventsRequest, event, file, memtrace_server::Memtrace,
+    ListEventsRequest, ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot,
+    UnfollowRequest, UnfollowResponse, WatchEventsRequest, event, file, memtrace_server::Memtrace,
 };
 use memtrace_report::{self as report, Format, Selection, findings};
+use prost::Message;
 use regex_lite::{Regex, RegexBuilder};
 use tokio_stream::{
     Stream, StreamExt,
@@ -103,7 +104,7 @@ impl Service {
 
     fn saved(&self, caller: &Caller) -> Result<Arc<dyn SavedSnapshots>, Status> {
         if caller.user().is_some() {
-            let why = "saved snapshots hold every user's processes, so they are for root and --socket-group. Use sudo";
+            let why = "saved snapshots and events hold every user's processes, so they are for root and --socket-group. Use sudo";
             return Err(Status::permission_denied(why));
         }
         let missing =
@@ -118,6 +119,7 @@ impl Memtrace for Service {
     type ListProcessesStream = Pieces<Snapshot>;
     type GetSavedSnapshotStream = Pieces<Snapshot>;
     type ListSavedSnapshotsStream = Pieces<SavedSnapshot>;
+    type ListEventsStream = Pieces<Event>;
     type ExportStream = Pieces<ExportResponse>;
     type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<Event, Status>> + Send>>;
 
@@ -193,9 +195,46 @@ impl Memtrace for Service {
         &self,
         request: Request<ListSavedSnapshotsRequest>,
     ) -> Reply<Pieces<SavedSnapshot>> {
-        let (caller, _) = unpack(request)?;
+        let (caller, ListSavedSnapshotsRequest { with_history }) = unpack(request)?;
         let saved = self.saved(&caller)?;
-        self.0.outboxes.send(&caller, move || Ok(saved.list()?)).await.map(Response::new)
+        let list = move || {
+            let mut all = saved.list()?;
+            if with_history {
+                all.extend(saved.history()?);
+                all.sort_by_key(|it| it.time_unix_ns);
+            }
+            Ok(all)
+        };
+        self.0.outboxes.send(&caller, list).await.map(Response::new)
+    }
+
+    async fn list_events(&self, request: Request<ListEventsRequest>) -> Reply<Pieces<Event>> {
+        let (caller, ListEventsRequest { kinds, from_unix_ns, to_unix_ns }) = unpack(request)?;
+        let times = from_unix_ns..=to_unix_ns.unwrap_or(u64::MAX);
+        if times.is_empty() {
+            return Err(Status::invalid_argument("the window ends before it starts"));
+        }
+        let saved = self.saved(&caller)?;
+        let list = move || {
+            // They wait encoded, which takes a quarter of the memory.
+            let mut found = Vec::new();
+            let has_history = saved.for_each_event(&mut |it| {
+                let is_wanted =
+                    kinds.is_empty() || kinds.contains(&it.kind) || it.kind() == event::Kind::Missed;
+                if is_wanted && times.contains(&it.time_unix_ns) {
+                    found.push((it.time_unix_ns, it.encode_to_vec()));
+                }
+            })?;
+            if !has_history {
+                return Err(Status::failed_precondition(
+                    "the daemon stores no events. Start it with --snapshot-every",
+                ));
+            }
+            found.sort_by_key(|(time, _)| *time);
+            let size = found.iter().map(|(_, bytes)| bytes.len()).sum();
+            Ok(Unread::lazy(found.into_iter().filter_map(|(_, bytes)| Event::decode(&*bytes).ok()), size))
+        };
+        self.0.outboxes.send(&caller, list).await.map(Response::new)
     }
 
     async fn get_saved_snapshot(&self, request: Request<GetSavedSnapshotRequest>) -> Reply<Pieces<Snapshot>> {

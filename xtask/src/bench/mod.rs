@@ -2,6 +2,7 @@
 
 mod attach;
 mod attached;
+mod history;
 mod import_torch;
 mod launches;
 mod load;
@@ -48,6 +49,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("import-torch", import_torch::run),
     ("idle", attach::idle),
     ("launches", launches::run),
+    ("history", history::run),
     ("page", page::run),
     ("shutdown", shutdown::run),
     ("soak", soak::run),

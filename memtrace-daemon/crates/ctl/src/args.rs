@@ -6,6 +6,8 @@ use clap::{Parser, Subcommand, ValueEnum};
 use memtrace_proto::{DEFAULT_SOCKET, HeapMode, event::Kind};
 use memtrace_report::{DiffFormat, Format, Selection};
 
+use crate::when;
+
 /// Shows which code, in which process, holds memory: from a running memtraced, or from its snapshot files.
 #[derive(Parser)]
 #[command(name = "memtracectl", version)]
@@ -54,30 +56,27 @@ pub struct Address {
 pub enum Command {
     /// Report on what the daemon is tracing
     Snapshot {
-        /// Report on a snapshot that the daemon has saved: a name from `memtracectl saved`, or "latest"
-        #[arg(long, value_name = "NAME")]
-        saved: Option<String>,
+        /// Report on a saved snapshot: a name from `memtracectl saved`, "latest", or the nearest to an age or a time,
+        /// such as 8h or 03:00
+        #[arg(long, value_name = "WHEN", value_parser = Saved::parse)]
+        saved: Option<Saved>,
         #[command(flatten)]
         report: Report,
     },
     /// Run a command and have the daemon trace it from its first allocation; needs no root
     #[cfg(target_os = "linux")]
     Run(Run),
-    /// List the snapshots that the daemon saved when processes ran out of memory
+    /// List the snapshots that the daemon has saved: of incidents, and for its history
     Saved {
+        /// List each snapshot of the history, and not just their span
+        #[arg(long)]
+        history: bool,
         /// The output's format
         #[arg(long, default_value = "text")]
         format: Listing,
     },
     /// Print each process that starts, ends, grows or runs out of memory, until interrupted
-    Events {
-        /// Only events of this kind (repeatable)
-        #[arg(long, value_name = "KIND", value_delimiter = ',')]
-        kind: Vec<EventKind>,
-        /// The output's format; JSON has one event on each line
-        #[arg(long, default_value = "text")]
-        format: Listing,
-    },
+    Events(Events),
     /// Report on snapshot files, merged if there are several; needs no root, daemon or original binaries
     Report {
         /// Files from `memtraced --output` or `memtracectl snapshot -o FILE.memtrace`
@@ -171,6 +170,47 @@ pub struct Run {
     pub command: Vec<std::ffi::OsString>,
 }
 
+/// A choice among the daemon's saved snapshots.
+#[derive(Clone)]
+pub enum Saved {
+    Latest,
+    Named(String),
+    /// The nearest to this time, in nanoseconds since 1970.
+    At(u64),
+}
+
+impl Saved {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "latest" => Ok(Self::Latest),
+            // Every name is a time in UTC, a dash and a reason.
+            name if name.contains("Z-") => Ok(Self::Named(name.into())),
+            other => when::parse(other)
+                .map(Self::At)
+                .map_err(|why| format!("{why}; or a name from `memtracectl saved`")),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Events {
+    /// Only events of this kind (repeatable)
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub kind: Vec<EventKind>,
+
+    /// Begin with the stored events from this age or time on, such as 8h or 03:00
+    #[arg(long, value_name = "WHEN", value_parser = when::parse)]
+    pub from: Option<u64>,
+
+    /// Print only the stored events up to this age or time, or "now", and exit
+    #[arg(long, value_name = "WHEN", value_parser = when::parse)]
+    pub to: Option<u64>,
+
+    /// The output's format; JSON has one event on each line
+    #[arg(long, default_value = "text")]
+    pub format: Listing,
+}
+
 #[derive(clap::Args)]
 pub struct Report {
     /// The output's format [default: from the extension of -o, otherwise text]
@@ -188,10 +228,16 @@ pub struct Report {
 #[derive(clap::Args)]
 pub struct Diff {
     /// The earlier snapshot file
-    pub before: PathBuf,
+    #[arg(required_unless_present = "saved")]
+    pub before: Option<PathBuf>,
 
     /// The later one [default: the daemon's books as they are now]
     pub after: Option<PathBuf>,
+
+    /// In place of the files, compare a saved snapshot with the daemon's books, or with a second one: a name, "latest",
+    /// an age or a time
+    #[arg(long, value_name = "WHEN", value_parser = Saved::parse, conflicts_with = "before")]
+    pub saved: Vec<Saved>,
 
     /// Match frames without their line numbers, to compare two versions of a program
     #[arg(long)]
@@ -214,6 +260,10 @@ pub struct Leaks {
     /// Snapshot files, merged if there are several [default: the daemon's books]
     #[arg(value_name = "FILE")]
     pub files: Vec<PathBuf>,
+
+    /// Look at a saved snapshot: a name, "latest", an age or a time
+    #[arg(long, value_name = "WHEN", value_parser = Saved::parse, conflicts_with = "files")]
+    pub saved: Option<Saved>,
 
     /// The output's format [default: from the extension of -o, otherwise text]
     #[arg(long)]

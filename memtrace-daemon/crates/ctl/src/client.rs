@@ -5,8 +5,8 @@ use std::error::Error;
 use anyhow::{Context, anyhow};
 use memtrace_proto::{
     Event, FollowRequest, FollowResponse, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
-    ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot, Status,
-    UnfollowRequest, WatchEventsRequest, file, memtrace_client::MemtraceClient,
+    ListEventsRequest, ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot,
+    Status, UnfollowRequest, WatchEventsRequest, file, memtrace_client::MemtraceClient,
 };
 use tokio::runtime::Runtime;
 use tonic::{
@@ -141,15 +141,17 @@ impl Client {
         assemble(wait!(self, receive_all(self.service.list_processes(request)))?)
     }
 
+    /// Those of incidents and of the history, oldest first.
     pub fn saved_snapshots(&mut self) -> anyhow::Result<Vec<SavedSnapshot>> {
-        wait!(self, receive_all(self.service.list_saved_snapshots(ListSavedSnapshotsRequest {})))
+        let request = ListSavedSnapshotsRequest { with_history: true };
+        wait!(self, receive_all(self.service.list_saved_snapshots(request)))
     }
 
-    pub fn saved_snapshot(&mut self, name: &str) -> anyhow::Result<Snapshot> {
-        let name = match name {
-            "latest" => self.saved_snapshots()?.pop().context("the daemon has saved no snapshot")?.name,
-            name => name.into(),
-        };
+    pub fn stored_events(&mut self, request: ListEventsRequest) -> anyhow::Result<Vec<Event>> {
+        wait!(self, receive_all(self.service.list_events(request)))
+    }
+
+    pub fn saved_snapshot(&mut self, name: String) -> anyhow::Result<Snapshot> {
         let request = GetSavedSnapshotRequest { name, file_version: file::VERSION };
         assemble(wait!(self, receive_all(self.service.get_saved_snapshot(request)))?)
     }

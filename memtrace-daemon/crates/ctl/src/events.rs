@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use memtrace_proto::Event;
+use hashbrown::HashSet;
+use memtrace_proto::{Event, ListEventsRequest};
 use memtrace_report::{
     event::{describe, kind_name, time},
     json::write_value,
@@ -11,22 +12,36 @@ use memtrace_report::{
 use serde_json::{Value, json};
 
 use crate::{
-    args::{Address, EventKind, Listing},
+    args::{Address, Events, Listing},
     client::Client,
     destination::print,
 };
 
-/// Returns only with an error, such as that the daemon has exited.
-pub fn run(daemon: &Address, kinds: &[EventKind], format: Listing) -> anyhow::Result<()> {
+/// Without `--to`, it returns only with an error, such as that the daemon has exited.
+pub fn run(daemon: &Address, args: &Events) -> anyhow::Result<()> {
+    let kinds = Vec::from_iter(args.kind.iter().map(|&kind| kind as i32));
+    let write = |event: &Event, out: &mut dyn Write| match args.format {
+        Listing::Text => write_text(event, out),
+        Listing::Json => write_value(&to_json(event), out),
+    };
+    // Subscribe first, so that no event falls between the stored ones and the new.
     let mut client = Client::connect(daemon)?;
-    let mut next_event = client.events(kinds.iter().map(|&kind| kind as i32).collect())?;
+    let next_event = args.to.is_none().then(|| client.events(kinds.clone())).transpose()?;
+    let mut stored = Vec::new();
+    if args.from.or(args.to).is_some() {
+        let request = ListEventsRequest { kinds, from_unix_ns: args.from.unwrap_or(0), to_unix_ns: args.to };
+        stored = Client::connect(daemon)?.stored_events(request)?;
+        print(|out| stored.iter().try_for_each(|event| write(event, out)))?;
+    }
+    let Some(mut next_event) = next_event else { return Ok(()) };
+    let key = |event: &Event| (event.time_unix_ns, event.kind, event.process.as_ref().map(|it| it.id));
+    let printed = HashSet::<_>::from_iter(stored.into_iter().map(|event| key(&event)));
     let _ = writeln!(io::stderr(), "memtracectl: waiting for events");
     loop {
         let event = next_event()?;
-        print(|out| match format {
-            Listing::Text => write_text(&event, out),
-            Listing::Json => write_value(&to_json(&event), out),
-        })?;
+        if !printed.contains(&key(&event)) {
+            print(|out| write(&event, out))?;
+        }
     }
 }
 
@@ -49,7 +64,7 @@ pub fn to_json(event: &Event) -> Value {
     });
     json!({
         "kind": kind_name(event.kind()),
-        "time_unix_ns": process.is_some().then_some(event.time_unix_ns),
+        "time_unix_ns": (event.time_unix_ns != 0).then_some(event.time_unix_ns),
         "process": process,
         "detail": event.detail,
         "rss_bytes": event.rss_bytes,
@@ -58,8 +73,8 @@ pub fn to_json(event: &Event) -> Value {
 }
 
 fn write_text(event: &Event, out: &mut dyn Write) -> io::Result<()> {
-    // An event with no process is a notice about the stream itself, and has no time.
-    if event.process.is_some() {
+    // A notice about the stream itself has no time.
+    if event.time_unix_ns != 0 {
         write!(out, "{}  ", time(event))?;
     }
     write!(out, "{:7}  {}", kind_name(event.kind()), describe(event))?;

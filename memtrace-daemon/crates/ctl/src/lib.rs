@@ -20,6 +20,7 @@ pub mod shared;
 mod source;
 mod status;
 mod top;
+mod when;
 
 use std::{
     io::{self, Write},
@@ -51,8 +52,7 @@ pub fn main(hooks: &DaemonHooks) -> ExitCode {
 fn dispatch(Args { daemon, command }: Args, hooks: &DaemonHooks) -> anyhow::Result<ExitCode> {
     match command {
         Command::Snapshot { saved, report } => {
-            let source =
-                saved.as_deref().map_or(Source::Daemon(&daemon), |name| Source::Saved(&daemon, name));
+            let source = saved.as_ref().map_or(Source::Daemon(&daemon), |it| Source::Saved(&daemon, it));
             reports::report(source, report)?
         }
         Command::Report { files, report } => reports::report(Source::Files(&files), report)?,
@@ -61,8 +61,8 @@ fn dispatch(Args { daemon, command }: Args, hooks: &DaemonHooks) -> anyhow::Resu
         Command::Ps { pid, format } => reports::ps(&daemon, &pid, format)?,
         Command::Top(args) => top::run(&daemon, args)?,
         Command::Status { format } => status::run(&daemon, format)?,
-        Command::Saved { format } => saved::run(&daemon, format)?,
-        Command::Events { kind, format } => events::run(&daemon, &kind, format)?,
+        Command::Saved { history, format } => saved::run(&daemon, history, format)?,
+        Command::Events(args) => events::run(&daemon, &args)?,
         Command::Follow { pid, heap, duration } => follow::follow(&daemon, pid, heap, duration)?,
         Command::Unfollow { pid } => follow::unfollow(&daemon, pid)?,
         Command::Completions { shell, program } => {

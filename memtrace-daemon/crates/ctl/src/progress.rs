@@ -1,7 +1,7 @@
 //! A spinner on standard error that says what a slow command is doing.
 
 use std::{
-    io::{self, IsTerminal},
+    io::{self, IsTerminal, Write},
     sync::mpsc::{self, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
     time::Duration,
@@ -53,6 +53,11 @@ impl Progress {
 
     pub fn stage(&self, what: &str) {
         self.bar.set_message(printable(what).into_owned());
+    }
+
+    /// Prints a line that stays.
+    pub fn say(&self, remark: &str) {
+        let _ = self.bar.suspend(|| writeln!(io::stderr(), "memtracectl: {}", printable(remark)));
     }
 }
 

@@ -2,11 +2,17 @@
 
 use std::io::{self, Write};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::ValueEnum;
+use hashbrown::HashMap;
+use memtrace_proto::{Gap, Snapshot, process::State};
 use memtrace_report::{
-    Diff, DiffFormat, Format, LineNumbers, Paint, Selection, View, json, leaks::Leaks, printable,
-    process::gap_kinds, text,
+    Diff, DiffFormat, Format, LineNumbers, Paint, Selection, View, json,
+    leaks::Leaks,
+    printable,
+    process::{gap_kinds, rss},
+    text,
+    units::bytes,
 };
 
 use crate::{
@@ -48,8 +54,28 @@ pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// A restart empties the books, so that the memory of the processes that have outlived it would seem to have been freed.
+fn mark_restart(before: &Snapshot, after: &mut Snapshot) {
+    let started = |snapshot: &Snapshot| snapshot.info.as_ref().map(|info| info.started_unix_ns);
+    if started(before) == started(after) {
+        return;
+    }
+    let running = before.processes.iter().filter(|it| it.state() == State::Running);
+    let earlier = HashMap::<_, _>::from_iter(running.map(|it| ((it.pid, &it.command), it)));
+    for process in &mut after.processes {
+        let Some(&then) = earlier.get(&(process.pid, &process.command)) else { continue };
+        let sizes = rss(then).zip(rss(process)).map(|(then, now)| (bytes(then), bytes(now)));
+        let change =
+            sizes.map(|(then, now)| format!(". Its RSS went from {then} to {now}")).unwrap_or_default();
+        let detail = format!(
+            "the daemon was restarted in between, so stacks that seem to have shrunk may still hold it all{change}"
+        );
+        process.gaps.push(Gap { kind: "restarted".into(), detail });
+    }
+}
+
 pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
-    let args::Diff { before, after, ignore_lines, format, output, mut selection } = args;
+    let args::Diff { before, after, saved, ignore_lines, format, output, mut selection } = args;
     let destination = Destination::new(output.as_deref())?;
     let supported =
         |format| DiffFormat::value_variants().iter().copied().find(|&it| Format::from(it) == format);
@@ -60,8 +86,17 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
 
     let progress = Progress::start();
     // Ask for every process: one of --pid need only be in one of the two snapshots.
-    let before = Source::Files(&[before]).load(&[], &progress)?;
-    let after = Source::files_or_daemon(after.as_slice(), daemon).load(&[], &progress)?;
+    let (before, after) = match &saved[..] {
+        [] => (Source::Files(before.as_slice()), Source::files_or_daemon(after.as_slice(), daemon)),
+        [before] => (Source::Saved(daemon, before), Source::Daemon(daemon)),
+        [before, after] => (Source::Saved(daemon, before), Source::Saved(daemon, after)),
+        _ => bail!("a diff has two sides. Give --saved once or twice"),
+    };
+    let before = before.load(&[], &progress)?;
+    let mut after = after.load(&[], &progress)?;
+    if !saved.is_empty() {
+        mark_restart(&before, &mut after);
+    }
     progress.stage("Comparing");
     let line_numbers = if ignore_lines { LineNumbers::Ignore } else { LineNumbers::Compare };
     let diff = Diff::new(before, after, &selection, format, line_numbers)?;
@@ -73,7 +108,7 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
 }
 
 pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
-    let args::Leaks { files, format, output, mut selection } = args;
+    let args::Leaks { files, saved, format, output, mut selection } = args;
     ensure!(selection.view() == View::Live, "leaks are judged by their live bytes. Leave out --view");
     let destination = Destination::new(output.as_deref())?;
     let supported = |format| match format {
@@ -85,7 +120,9 @@ pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
     selection.paint = destination.paint();
 
     let progress = Progress::start();
-    let mut snapshot = Source::files_or_daemon(&files, daemon).load(&selection.pid, &progress)?;
+    let source =
+        saved.as_ref().map_or(Source::files_or_daemon(&files, daemon), |it| Source::Saved(daemon, it));
+    let mut snapshot = source.load(&selection.pid, &progress)?;
     progress.stage("Looking for growth");
     let leaks = Leaks::find(&mut snapshot, &selection)?;
     destination.write(progress, |out| match format {

@@ -4,14 +4,19 @@ use std::path::PathBuf;
 
 use memtrace_proto::{Snapshot, file};
 
-use crate::{args::Address, client::Client, progress::Progress};
+use crate::{
+    args::{Address, Saved},
+    client::Client,
+    progress::Progress,
+    saved,
+};
 
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
     /// What the daemon is tracing now.
     Daemon(&'a Address),
-    /// The snapshot that the daemon saved under this name.
-    Saved(&'a Address, &'a str),
+    /// A snapshot that the daemon has saved.
+    Saved(&'a Address, &'a Saved),
     /// Snapshot files, which are merged.
     Files(&'a [PathBuf]),
 }
@@ -28,7 +33,12 @@ impl<'a> Source<'a> {
                 progress.stage("Waiting for the daemon's snapshot");
                 Client::connect(address)?.snapshot(pids)
             }
-            Self::Saved(address, name) => Client::connect(address)?.saved_snapshot(name),
+            Self::Saved(address, choice) => {
+                let mut client = Client::connect(address)?;
+                let (name, remark) = saved::resolve(&mut client, choice)?;
+                remark.inspect(|remark| progress.say(remark));
+                client.saved_snapshot(name)
+            }
             Self::Files(paths) => {
                 let mut parts = Vec::new();
                 for (number, path) in (1..).zip(paths) {

@@ -57,6 +57,10 @@ fn add_status(scrape: &mut Scrape, status: &Status) {
 
 fn add_saved_snapshots(scrape: &mut Scrape, saved: &dyn SavedSnapshots) {
     scrape.counter("save_failures", "Snapshots that could not be saved", saved.failures());
+    if let Ok(history) = saved.history() {
+        scrape.gauge("history_snapshots", "Snapshots of --snapshot-every", history.len() as u64);
+        scrape.gauge("history_bytes", "The size of those", history.iter().map(|it| it.size_bytes).sum());
+    }
     if let Ok(sizes) = saved.sizes() {
         scrape.gauge("saved_snapshots", "Snapshots in --state-dir", sizes.len() as u64);
         scrape.gauge("saved_bytes", "Their size", sizes.iter().map(|(_, size)| size).sum());

@@ -160,7 +160,9 @@ mod tests {
     /// One large usage and a hundred small ones under one line, and one under another that holds nothing.
     fn snapshot() -> Snapshot {
         let mut snapshot = job("python app.py", 2);
-        let under = |path: u64, line| [native(&format!("path{path}"), "/usr/lib/libx.so"), python(line, "/job/app.py")];
+        let under = |path: u64, line| {
+            [native(&format!("path{path}"), "/usr/lib/libx.so"), python(line, "/job/app.py")]
+        };
         add_usage(&mut snapshot, "heap", &under(0, "keep"), timeline([(MIB, MIB); 2]));
         for path in 1..=100 {
             add_usage(&mut snapshot, "heap", &under(path, "keep"), timeline([(0, 0), (path, path)]));
