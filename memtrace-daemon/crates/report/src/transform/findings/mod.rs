@@ -9,6 +9,7 @@ mod gpu_fragmentation;
 mod holders;
 mod leak;
 mod out_of_memory;
+mod python_objects;
 mod sentence;
 mod shares;
 mod spike;
@@ -29,6 +30,7 @@ const MAX_FINDINGS: usize = 5;
 const FINDERS: &[fn(&Digest) -> Vec<Finding>] = &[
     out_of_memory::find,
     leak::find,
+    python_objects::find,
     fragmentation::find,
     copy_on_write::find,
     gpu_fragmentation::find,
@@ -81,6 +83,8 @@ impl Finding {
     /// A failure comes first. Then size decides, but what grows will come to more, and a spike is over.
     fn importance(&self) -> (bool, u64) {
         let weight = match self.kind {
+            // One that names its line is the more useful, and often the cause of one that can't.
+            Kind::Leak | Kind::PythonObjects if self.stack.is_none() => 16,
             Kind::Leak | Kind::PythonObjects => 64,
             Kind::OutOfMemory | Kind::Fragmentation | Kind::CopyOnWrite | Kind::GpuFragmentation => 8,
             Kind::Spike => 1,
