@@ -60,6 +60,7 @@ async function leadsWithFindings(page) {
 async function chargesOwnLines(page) {
   await visit(page, "#view=0");
   await shows(page, "tr.line >> nth=0", LEAK, "300 MiB");
+  await shows(page, "tr.line >> nth=3", "tiny", "56.2 KiB");
   await press(page, "Python line");
   await shows(page, "tr.line >> nth=0", "inner_1", "375 MiB");
   await press(page, "Own code");
@@ -75,7 +76,9 @@ async function foldsNoise(page) {
   await shows(page, ".minor", "31 wrappers and small helpers (sed ×29, bash, ldconfig)");
   assert.equal(await page.locator(".badge.gaps").count(), 2);
   assert.equal((await page.locator("#alerts").textContent())?.split("--heap off").length, 2);
-  await shows(page, ".alert.gaps", /libfast.so has no symbols ?python3 pid 1031 1 more of this kind 1 gap of wrappers/);
+  await shows(page, ".alert.gaps", /libfast.so has no symbols ?python3 pid 1031 1 more of this kind$/);
+  await page.getByText("1 gap of wrappers and small helpers").click();
+  await shows(page, ".alert.notes", /ldconfig has no symbols ?ldconfig pid 1001/);
   await page.click(".minor");
   assert.equal(await page.locator(".process").count(), 76);
   await page.click(".minor");

@@ -112,6 +112,9 @@ const SCENES = {
   },
 
   async gpu(page) {
+    await shows(page, ".finding >> nth=0", "Out of memory", "1.95 GiB");
+    await page.locator(".finding").first().getByRole("button", { name: "Stack" }).click();
+    await shows(page, ".finding .own", "too_much");
     await shows(page, ".alert.notes", "heap_off");
     await page.locator("summary", { hasText: "asked for 1.95 GiB on cuda:0" }).click();
     await shows(page, ".alert.errors", "too_much", "33.0 MiB was held by");

@@ -159,7 +159,7 @@ pub fn snapshot(leaked: u64) -> Snapshot {
         job.hold(worker, "anonymous", leak_stack(), leaked, leaked);
         job.hold(worker, "anonymous", deep_stack(python("cache", TRAIN, 30)), 20 * MIB, 20 * MIB);
         job.hold(worker, "copied", deep_stack(python("read_names", TRAIN, 40)), 5 * MIB, 5 * MIB);
-        job.hold(worker, "anonymous", deep_stack(python("tiny", TRAIN, 60)), 4096, 4096);
+        job.hold(worker, "anonymous", deep_stack(python("tiny", TRAIN, 60)), 19_200, 19_200);
     }
     job.0.processes[WORKERS[1]].gaps.push(gap("no_symbols", "libslow.so has no symbols"));
     job.add_footprint(WORKERS[0]);

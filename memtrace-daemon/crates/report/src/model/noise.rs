@@ -18,6 +18,9 @@ const SMALL_RATIO: u64 = 10;
 /// Fewer minor processes than this take no more room than the line that would stand for them.
 const FEWEST_FOLDED: usize = 3;
 
+/// Every heap has a little that is pinned, so less than this goes unsaid.
+pub const NOTABLE_PINNED: u64 = 8 << 20;
+
 const SHELLS: &[&str] = &["sh", "bash", "dash", "zsh", "env"];
 
 /// Whether there are processes, and none of them runs. What they held at their peak then says more than what they left.

@@ -4,6 +4,7 @@ use memtrace_proto::{Detail, Footprint, Snapshot, detail::Kind, footprint::Bound
 use serde_json::{Value, json};
 
 use super::stacks::Table;
+use crate::model::noise::NOTABLE_PINNED;
 
 /// The most pinning stacks that are shown for one process.
 const MAX_PINS: usize = 5;
@@ -17,7 +18,7 @@ pub fn footprint(it: &Footprint) -> Value {
         "heapUntouchedBound": bound_name(it.heap_untouched_bound()),
         "allocatorUnused": it.allocator_unused_bytes,
         "allocatorUnusedBound": bound_name(it.allocator_unused_bound()),
-        "pinned": it.pinned_bytes,
+        "pinned": it.pinned_bytes.filter(|&size| size >= NOTABLE_PINNED),
         "otherPrivate": it.other_private_bytes,
         "inherited": it.inherited_bytes,
         "shared": it.shared_bytes,
@@ -39,7 +40,8 @@ fn bound_name(bound: Bound) -> &'static str {
 /// The largest pins of each process.
 pub fn largest_pins(snapshot: &Snapshot) -> impl Iterator<Item = &Detail> {
     let of_processes = snapshot.details.chunk_by(|a, b| a.process == b.process);
-    of_processes.flat_map(|details| details.iter().filter(|it| it.kind() == Kind::Pin).take(MAX_PINS))
+    let is_notable = |it: &&Detail| it.kind() == Kind::Pin && it.size >= NOTABLE_PINNED;
+    of_processes.flat_map(move |details| details.iter().filter(is_notable).take(MAX_PINS))
 }
 
 pub fn pins(snapshot: &Snapshot, table: &Table) -> Vec<Value> {

@@ -15,7 +15,7 @@ use crate::{
         table,
         units::{bytes, count, mark_estimate},
     },
-    model::process::pid_label,
+    model::{noise::NOTABLE_PINNED, process::pid_label},
 };
 
 /// One part of the resident set.
@@ -26,9 +26,6 @@ struct Part {
     figure: Option<String>,
     meaning: &'static str,
 }
-
-/// Every heap has a little that is pinned.
-const NOTABLE_PINNED: u64 = 8 << 20;
 
 const INHERITED: &str = "INHERITED";
 

@@ -4,7 +4,7 @@ import { ALL, data, domainName } from "./data.js";
 import { fill, html } from "./dom.js";
 import { bytes, count, duration } from "./format.js";
 import { link, pidLinks } from "./links.js";
-import { choiceItems, gapItems, noteItems } from "./remarks.js";
+import { choiceItems, gapItems, minorGapItems, noteItems } from "./remarks.js";
 import { inScope } from "./scope.js";
 import { stackView } from "./stack.js";
 import { state } from "./state.js";
@@ -60,7 +60,7 @@ export function drawAlerts() {
     "alerts",
     alertBox("errors", "Out of memory", errorItems()),
     alertBox("gaps", "Gaps: these figures are incomplete", gapItems()),
-    alertBox("notes", "", [...choiceItems(), ...noteItems()]),
+    alertBox("notes", "", [...choiceItems(), ...noteItems(), ...minorGapItems()]),
     alertBox("merged", "Merged to keep this page small. JSON and snapshot files keep everything.", merged),
   );
 }

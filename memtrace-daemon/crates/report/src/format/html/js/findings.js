@@ -39,6 +39,11 @@ function tableLink({ kind, processes, domain }, line) {
   return lineLink(ownLine(rows.stack[largest]), scope, "Go to its line");
 }
 
+/** A sentence has commands between backticks. @param {string} text */
+function withCode(text) {
+  return text.split(/`([^`]+)`/).map((part, at) => (at % 2 === 1 ? html("code", {}, part) : part));
+}
+
 /** @param {Finding} finding */
 function findingItem(finding) {
   const { kind, text, processes, domain, ownFrame } = finding;
@@ -58,7 +63,7 @@ function findingItem(finding) {
     kind === "out_of_memory" ? "li.finding.errors" : "li.finding",
     {},
     html("b.kind", {}, FINDING_NAMES[kind] ?? kind),
-    html("div", {}, html("p", {}, text), html("p.links", {}, ...links), stack),
+    html("div", {}, html("p", {}, ...withCode(text)), html("p.links", {}, ...links), stack),
   );
 }
 

@@ -1,12 +1,18 @@
 // Numbers as people read them, and as the text report writes them.
 
+/** A tie goes to the even digit, as in the findings and the text report. @param {number} value @param {number} decimals */
+function fixed(value, decimals) {
+  const scaled = value * 10 ** decimals;
+  return (scaled % 2 === 0.5 ? Math.floor(scaled) / 10 ** decimals : value).toFixed(decimals);
+}
+
 /** Three significant digits, in binary units. @param {number} size @returns {string} */
 export function bytes(size) {
   if (size < 0) return `−${bytes(-size)}`;
   let value = size;
   for (const unit of ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]) {
     const decimals = unit === "B" || value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2;
-    if (value < 999.5) return `${value.toFixed(decimals)} ${unit}`;
+    if (value < 999.5) return `${fixed(value, decimals)} ${unit}`;
     value /= 1024;
   }
   return `${value.toFixed(2)} EiB`;

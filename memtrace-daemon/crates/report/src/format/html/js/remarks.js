@@ -39,16 +39,26 @@ function ofSides(sides, list) {
   }));
 }
 
+/** @param {SharedRemark} gap */
+function isOfMinor({ processes }) {
+  return state.process === ALL && processes.length > 0 && processes.every((index) => data.processes[index].isMinor);
+}
+
 export function gapItems() {
   if (comparison) return remarkItems(ofSides(comparison.sides, "gaps"));
-  const isOfMinor = (/** @type {SharedRemark} */ { processes }) =>
-    state.process === ALL && processes.length > 0 && processes.every((index) => data.processes[index].isMinor);
-  const gaps = ofChosen(data.remarks.gaps);
-  const items = remarkItems(gaps.filter((gap) => !isOfMinor(gap)).map(withPids));
-  const minor = gaps.filter(isOfMinor);
-  if (minor.length === 0) return items;
-  const summary = html("summary", {}, `${count(minor.length, "gap")} of wrappers and small helpers`);
-  return [...items, html("li", {}, html("details", {}, summary, html("ul", {}, ...remarkItems(minor.map(withPids)))))];
+  return remarkItems(
+    ofChosen(data.remarks.gaps)
+      .filter((gap) => !isOfMinor(gap))
+      .map(withPids),
+  );
+}
+
+/** The gaps that only wrappers and small helpers have, folded into one item. */
+export function minorGapItems() {
+  const gaps = data.remarks.gaps.filter(isOfMinor);
+  if (gaps.length === 0) return [];
+  const summary = html("summary", {}, `${count(gaps.length, "gap")} of wrappers and small helpers`);
+  return [html("li", {}, html("details", {}, summary, html("ul", {}, ...remarkItems(gaps.map(withPids)))))];
 }
 
 export function choiceItems() {
