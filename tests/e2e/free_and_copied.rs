@@ -40,6 +40,15 @@ fn what_malloc_holds_free_is_charged_to_the_blocks_that_pin_it_beside_an_untouch
 }
 
 #[test]
+fn pins_that_are_freed_just_before_the_exit_are_still_named_and_the_freed_bodies_are_not() {
+    let sandbox = need!(Sandbox::new());
+    let report = sandbox.trace(&[&sandbox.program("holes"), "fwwc"]);
+    let [only] = &report.findings[..] else { panic!("{:#?}", report.findings) };
+    assert_eq!((&*only.kind, only.own_function()), ("fragmentation", Some("open_session")));
+    assert!(is_near(only.bytes, 2000 * 30_000), "{}", only.text);
+}
+
+#[test]
 fn fragmentation_shows_after_an_attach_and_goes_with_a_trim() {
     let sandbox = need!(Sandbox::new());
     let mut server = Server::spawn(&mut sandbox.command(sandbox.program("holes")));

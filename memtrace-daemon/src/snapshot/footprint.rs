@@ -8,6 +8,8 @@ use memtrace_core::{
 };
 use memtrace_proto::{Detail, Footprint, detail::Kind, footprint::Bound};
 
+use super::Session;
+
 /// Whether some calls had no probes. Their blocks would pass for free memory.
 fn has_unprobed_calls(gaps: &[Gap]) -> bool {
     gaps.iter().any(|gap| matches!(gap.kind(), "probed_late" | "allocator_not_probed"))
@@ -22,12 +24,17 @@ fn exact_occupancy<'a>(image: &'a Summary, gaps: &[Gap]) -> Option<&'a Occupancy
 
 /// The details that say what pins the heap's free pages. `base` has the indexes of the process and of its heap.
 pub fn pins(
+    session: &Session,
     image: &Summary,
     gaps: &[Gap],
     mut index: impl FnMut(&StackRef) -> u32,
     base: Detail,
 ) -> Vec<Detail> {
-    let pins = exact_occupancy(image, gaps).into_iter().flat_map(|it| &it.pins);
+    let pins = exact_occupancy(image, gaps).into_iter().flat_map(|_| image.pins());
+    let base = match &image.before_teardown {
+        Some((time, it)) => Detail { time_ns: session.since_start(*time), total_allocated: it.live, ..base },
+        None => base,
+    };
     pins.map(|pin| Detail {
         kind: Kind::Pin.into(),
         stack: Some(index(&pin.stack)),

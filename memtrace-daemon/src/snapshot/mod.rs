@@ -86,7 +86,7 @@ impl Session {
                 let base = proto::Detail { process, domain, ..Default::default() };
                 let index = |stack: &_| stacks.index(stack, &mut tables);
                 let details = match summary.domain {
-                    Domain::Heap => footprint::pins(image, &gaps, index, base),
+                    Domain::Heap => footprint::pins(self, image, &gaps, index, base),
                     _ => devices::details(self, index, summary, base),
                 };
                 details.into_iter().for_each(|detail| tables.packer.add_detail(detail));

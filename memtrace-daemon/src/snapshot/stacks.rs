@@ -37,7 +37,7 @@ impl Stacks {
         let largest = heaps.max_by_key(|it| it.statement.accounts.len());
         let others = domains().filter(|&it| largest.is_none_or(|largest| !ptr::eq(it, largest)));
         let mut indexes = HashMap::new();
-        let pins = images.iter().flat_map(|image| &image.occupancy).flat_map(|it| &it.pins);
+        let pins = images.iter().flat_map(|image| image.pins());
         let repeated = others.flat_map(|it| it.stacks()).chain(pins.map(|pin| &pin.stack));
         repeated.for_each(|stack| _ = indexes.insert(stack.address(), None));
         Self { indexes, ..Self::default() }

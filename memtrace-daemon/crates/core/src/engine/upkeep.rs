@@ -24,6 +24,7 @@ pub struct Upkeep {
     pub definitions: Definitions,
     pub audit: Audit,
     next_second: u64,
+    next_watch: u64,
     next_sweep: u64,
 }
 
@@ -35,6 +36,7 @@ impl Upkeep {
             definitions: Definitions::default(),
             audit: Audit::default(),
             next_second: 0,
+            next_watch: 0,
             next_sweep: 0,
         }
     }
@@ -59,6 +61,10 @@ impl Upkeep {
         effects.push(Effect::Follower(Request::Tick));
         self.polling.read_resident_sets(processes, effects);
         self.audit.advance(complete_until, processes, effects);
+        if now >= self.next_watch {
+            let rests = processes.running.values_mut().map(|image| image.watch_heap(complete_until));
+            self.next_watch = now.saturating_add(rests.sum());
+        }
         if now < self.next_sweep {
             return;
         }

@@ -42,6 +42,8 @@ pub struct Pin<S> {
 /// Estimates, in bytes.
 #[derive(Clone)]
 pub struct Occupancy<S> {
+    /// The live heap.
+    pub live: u64,
     /// Of the live blocks, on no page that is known to be resident.
     pub untouched: u64,
     /// In no block of the books, on pages that can hold other blocks.
@@ -153,6 +155,7 @@ impl<S: Clone + Eq + Hash> Occupancy<S> {
             live: heap.accounts.live_of(pin.charge),
         };
         Self {
+            live: heap.accounts.total().live.bytes,
             untouched: sampled.saturating_sub(resident).saturating_mul(WINDOW_PAGES),
             doubtful,
             pinned: pins.iter().map(|(_, (pinned, _))| pinned).sum(),

@@ -200,6 +200,11 @@ impl Image {
         }
     }
 
+    /// See [`Survey::watch`].
+    pub fn watch_heap(&mut self, time: u64) -> u64 {
+        self.survey.watch(&self.memory, &self.code, self.heap, time)
+    }
+
     pub fn summary(&self, losses: Losses, now: u64) -> Summary {
         self.summary_with(losses, self.survey.occupancy(&self.memory, &self.code, self.heap, now))
     }
@@ -218,6 +223,7 @@ impl Image {
             rss: self.memory.rss.clone(),
             allocator_pages: self.memory.space.allocator_pages(),
             occupancy,
+            before_teardown: None,
             outside_heap: has_whole_heap.then(|| OutsideHeap::of(&self.memory.space, &self.code)).flatten(),
             jit: self.code.jit.clone(),
             domains: if self.code.is_32_bit() {
@@ -232,10 +238,12 @@ impl Image {
     /// Closes the books, and lets go of the files that neither a frame nor a gap can need.
     pub fn close(mut self, end: End, time: u64, losses: Losses) -> Summary {
         let occupancy = self.survey.occupancy(&self.memory, &self.code, self.heap, time);
+        let before_teardown = occupancy.as_ref().and_then(|last| self.survey.before_teardown(last));
         // The heap can have a million accounts, so they are moved and not copied.
         let heap = std::mem::take(&mut self.memory.heap).accounts;
         let heap = heap.into_statement();
-        let mut summary = Summary { end: Some((end, time)), ..self.summary_with(losses, occupancy) };
+        let mut summary =
+            Summary { end: Some((end, time)), before_teardown, ..self.summary_with(losses, occupancy) };
         if let Some(domain) = summary.domains.iter_mut().find(|it| it.domain == Domain::Heap) {
             domain.statement = heap;
         }

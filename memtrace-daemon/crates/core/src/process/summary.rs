@@ -10,7 +10,7 @@ use crate::{
     FileId,
     domain::{Domain, DomainSummary, RssHistory},
     file::UsedFile,
-    ledger::{Account, Counters, MergePlan, Occupancy},
+    ledger::{Account, Counters, MergePlan, Occupancy, Pin},
     stack::{StackRef, distinct_frames},
 };
 
@@ -38,6 +38,8 @@ pub struct Summary {
     pub allocator_pages: u64,
     /// How its heap's blocks lie on those, if the heap is being traced.
     pub occupancy: Option<Occupancy<StackRef>>,
+    /// The same from shortly before its end, with the time, if it then freed the blocks that pinned much.
+    pub before_teardown: Option<(u64, Occupancy<StackRef>)>,
     /// Set if many of its pages are in no block of its heap.
     pub outside_heap: Option<OutsideHeap>,
     /// Set if any of its stacks has had code that is in no file.
@@ -84,9 +86,15 @@ impl Summary {
         self.domains.iter_mut().for_each(|domain| domain.statement.merge(plan));
     }
 
+    /// What pins its heap's free memory, or did [before its teardown](Self::before_teardown).
+    pub fn pins(&self) -> &[Pin<StackRef>] {
+        let earlier = self.before_teardown.as_ref().map(|(_, it)| it);
+        earlier.or(self.occupancy.as_ref()).map_or(&[], |it| &it.pins)
+    }
+
     /// Every stack that it refers to. One can come up many times.
     pub fn stacks(&self) -> impl Iterator<Item = &StackRef> {
-        let pins = self.occupancy.iter().flat_map(|it| &it.pins).map(|pin| &pin.stack);
+        let pins = self.pins().iter().map(|pin| &pin.stack);
         self.domains.iter().flat_map(DomainSummary::stacks).chain(pins)
     }
 

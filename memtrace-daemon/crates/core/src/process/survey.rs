@@ -1,26 +1,38 @@
 //! Working out a heap's [`Occupancy`], sparingly: it takes a pass over the live blocks, on the engine's thread.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, collections::VecDeque};
+
+use memtrace_common::paging::WINDOW;
 
 use super::{Attach, HeapHistory, LoadedCode};
 use crate::{
     domain::Memory,
     file::{MappedFile, Part},
-    ledger::Occupancy,
+    ledger::{Occupancy, Pin},
     stack::StackRef,
 };
 
 /// With fewer blocks, a pass takes a few milliseconds at most.
 const MANY_BLOCKS: u64 = 200_000;
 
-/// A result is reused for this many nanoseconds for each block, which is some fifty times what the pass took.
-const REUSE_PER_BLOCK: u64 = 1000;
+/// After a pass, so many nanoseconds go by for each block and each sampled page. That is some fifty times what it took.
+const REST_PER_BLOCK: u64 = 1000;
+const REST_PER_PAGE: u64 = 5000;
 
-/// But only while the live heap and its pages stay within one part in this many.
+/// A result is only reused while the live heap and its pages stay within one part in this many.
 const REUSE_TOLERANCE: u64 = 64;
 
 /// glibc's malloc has at least so many frames above a system call. Another allocator has only libc's wrappers.
 const GLIBC_FRAMES: usize = 3;
+
+/// A running heap is watched if this much of it may be pinned.
+const WORTH_WATCHING: u64 = 32 << 20;
+
+/// About what headers and padding add to a block.
+const BLOCK_OVERHEAD: u64 = 16;
+
+/// How many results of watching are kept. The last may be from when the program had begun to free its data.
+const KEPT: usize = 3;
 
 struct Earlier {
     until: u64,
@@ -29,11 +41,47 @@ struct Earlier {
     occupancy: Occupancy<StackRef>,
 }
 
-/// The last result for a large heap.
+/// What is kept of the passes over one heap.
 #[derive(Default)]
-pub struct Survey(RefCell<Option<Earlier>>);
+pub struct Survey {
+    /// The last result for a large heap.
+    reusable: RefCell<Option<Earlier>>,
+    /// The latest results of [`Self::watch`], newest first, with their times.
+    watched: VecDeque<(u64, Occupancy<StackRef>)>,
+}
 
 impl Survey {
+    /// Notes the pins of a running heap, which may be gone by its exit. Returns for how many nanoseconds no other
+    /// watching should be done, so that it takes little of the engine's time.
+    pub fn watch(&mut self, memory: &Memory, code: &LoadedCode, heap: HeapHistory, time: u64) -> u64 {
+        let resident = memory.space.resident.accounts.total().live.bytes;
+        let total = memory.heap.accounts.total();
+        let has_freed = total.allocated.bytes - total.live.bytes >= WORTH_WATCHING;
+        if resident < WORTH_WATCHING || !has_freed || heap.was_sampled || heap.stopped.is_some() {
+            self.watched.clear();
+            return 0;
+        }
+        let pages = resident / WINDOW;
+        let in_use = total.live.bytes + total.live.count * BLOCK_OVERHEAD;
+        // With few blocks the pass is cheap, and finds the free memory that an untouched block hides from this test.
+        if total.live.count >= MANY_BLOCKS && memory.space.allocator_pages() < in_use + WORTH_WATCHING {
+            self.watched.clear();
+            return pages * REST_PER_PAGE;
+        }
+        self.watched.truncate(KEPT - 1);
+        self.watched.push_front((time, measure(memory, code, heap)));
+        total.live.count * REST_PER_BLOCK + pages * REST_PER_PAGE
+    }
+
+    /// The latest result whose largest pin has gone by the time of `last`, the result at the image's end.
+    pub fn before_teardown(&mut self, last: &Occupancy<StackRef>) -> Option<(u64, Occupancy<StackRef>)> {
+        let has_gone = |pin: &Pin<StackRef>| {
+            last.pins.iter().all(|it| it.stack != pin.stack || it.live.count < pin.live.count.div_ceil(2))
+        };
+        let mut watched = std::mem::take(&mut self.watched).into_iter();
+        watched.find(|(_, it)| it.pinned >= WORTH_WATCHING && it.pins.first().is_some_and(has_gone))
+    }
+
     /// `None` unless the heap is being traced.
     pub fn occupancy(
         &self,
@@ -42,7 +90,7 @@ impl Survey {
         heap: HeapHistory,
         now: u64,
     ) -> Option<Occupancy<StackRef>> {
-        let earlier = self.0.take();
+        let earlier = self.reusable.take();
         if !heap.was_traced || heap.stopped.is_some() {
             return None;
         }
@@ -54,11 +102,11 @@ impl Survey {
         let is_near = |(then, now): (&u64, u64)| then.abs_diff(now) <= sizes[1] / REUSE_TOLERANCE;
         let latest = earlier.filter(|it| now < it.until && it.sizes.iter().zip(sizes).all(is_near));
         let latest = latest.unwrap_or_else(|| Earlier {
-            until: now.saturating_add(blocks * REUSE_PER_BLOCK),
+            until: now.saturating_add(blocks * REST_PER_BLOCK),
             sizes,
             occupancy: measure(memory, code, heap),
         });
-        Some(self.0.borrow_mut().insert(latest).occupancy.clone())
+        Some(self.reusable.borrow_mut().insert(latest).occupancy.clone())
     }
 }
 

@@ -187,3 +187,19 @@ fn a_heap_of_many_blocks_is_gone_through_again_once_it_has_changed_much() {
     harness.free(process, BASE + 16);
     assert_eq!(occupancy(&harness, process), ([24, 0], vec![6 * MIB]));
 }
+
+#[test]
+fn pins_that_a_program_frees_as_it_ends_are_kept_from_before() {
+    let (mut harness, process) = Harness::with_process();
+    harness.paging(process, PARSE, action::TOUCH, BASE, 41 * MIB);
+    harness.malloc(process, PARSE, BASE + 16, 40 * MIB - 16);
+    harness.malloc(process, RENDER, BASE + 40 * MIB + 16, 96);
+    harness.free(process, BASE + 16);
+    harness.wait(3 * SECOND);
+    harness.free(process, BASE + 40 * MIB + 16);
+    harness.wait(SECOND);
+    harness.exit(process, 0);
+    let summary = harness.summary(process);
+    assert_eq!(occupancy(&harness, process), ([0, 0], vec![]));
+    assert_eq!([summary.pins()[0].pinned / MIB, summary.pins()[0].live.bytes], [40, 96]);
+}

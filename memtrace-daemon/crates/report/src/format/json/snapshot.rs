@@ -127,6 +127,8 @@ struct LiveStack<'a> {
 #[derive(Serialize)]
 struct Pin<'a> {
     pinned_bytes: u64,
+    /// Set if it is from before the process's end.
+    time_ns: Option<u64>,
     live_bytes: u64,
     live_count: u64,
     frames: Frames<'a>,
@@ -239,6 +241,7 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
     for pin in snapshot.details.iter().filter(|it| it.kind() == proto::detail::Kind::Pin) {
         processes[pin.process as usize].domains[pin.domain as usize].pins.push(Pin {
             pinned_bytes: pin.size,
+            time_ns: Some(pin.time_ns).filter(|&time| time != 0),
             live_bytes: pin.requested_size,
             live_count: pin.count,
             frames: frames(pin),

@@ -161,11 +161,12 @@ pub fn write_pins(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -> 
     for pin in pins.iter().take(layout.max_stacks_of_pages) {
         writeln!(
             out,
-            "\n  {} by {} ({}), pid {}",
+            "\n  {} by {} ({}), pid {}{}",
             estimate("", pin.size),
             count(pin.count, "live block", "live blocks"),
             bytes(pin.requested_size),
-            printable(&pid_label(&snapshot.processes[pin.process as usize]))
+            printable(&pid_label(&snapshot.processes[pin.process as usize])),
+            if pin.time_ns == 0 { "" } else { ", shortly before it ended" },
         )?;
         pin.stack.map_or(Ok(()), |stack| write_stack(snapshot, stack, layout, out))?;
     }

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     display::units::{bytes, count},
-    model::process::traced_span,
+    model::{
+        process::{has_exited, traced_span},
+        timeline::TimeSpan,
+    },
     transform::digest::Digest,
 };
 
@@ -55,12 +58,27 @@ fn share(snapshot: &Snapshot, index: u32) -> Option<Share> {
     let process = &snapshot.processes[index as usize];
     let footprint = process.footprint?;
     let (domain, heap) = (0..).zip(&process.domains).find(|(_, it)| it.name == "heap")?;
-    let free = footprint.pinned_bytes.or_else(|| free_in_sampled_heap(process, heap))?;
-    let not_own = [footprint.inherited_bytes, footprint.shared_bytes, footprint.file_bytes];
-    let own = footprint.rss_bytes.saturating_sub(total(not_own));
-    let stands_out = free >= LEAST_BYTES.max(own / LEAST_SHARE) && has_lasted(snapshot, process, heap, free);
+    let (free, own) = match pins(snapshot, index).next().filter(|(_, pin)| pin.time_ns != 0) {
+        // The process has freed these pins as it ended, so its footprint no longer has them.
+        Some((_, pin)) => {
+            let bytes = total(pins(snapshot, index).map(|(_, pin)| pin.size));
+            let resident = process.domains.iter().find(|it| it.name == "resident").and_then(|it| it.counters);
+            (
+                Free { bytes, live: pin.total_allocated, time_ns: pin.time_ns },
+                resident.map_or(0, |it| it.peak_bytes),
+            )
+        }
+        None => {
+            let bytes = footprint.pinned_bytes.or_else(|| free_in_sampled_heap(process, heap))?;
+            let not_own = total([footprint.inherited_bytes, footprint.shared_bytes, footprint.file_bytes]);
+            let free = Free { bytes, live: heap.counters?.live_bytes, time_ns: u64::MAX };
+            (free, footprint.rss_bytes.saturating_sub(not_own))
+        }
+    };
+    let stands_out = free.bytes >= LEAST_BYTES.max(own / LEAST_SHARE)
+        && free.has_lasted(heap.timeline.as_ref()?, traced_span(snapshot, process));
     let parts = || pins(snapshot, index).map(|(stack, pin)| (stack, pin.size)).collect();
-    stands_out.then(|| Share { process: index, domain, bytes: free, parts: parts() })
+    stands_out.then(|| Share { process: index, domain, bytes: free.bytes, parts: parts() })
 }
 
 /// A sampled heap has no pins. This is what its allocator holds beyond the live blocks, as far as it was seen to be freed.
@@ -72,55 +90,65 @@ fn free_in_sampled_heap(process: &Process, heap: &Domain) -> Option<u64> {
     is_known.then(|| free.min(counters.peak_bytes.saturating_sub(counters.live_bytes)))
 }
 
-/// How a heap has used the memory that is free now.
-#[derive(Default)]
-struct Use {
-    /// When it last had half of that in live blocks.
-    last_ns: Option<u64>,
-    /// The longest that it has left it free before, if it has used it again afterwards.
-    longest_pause_ns: Option<u64>,
+/// A heap's free memory at one moment.
+struct Free {
+    bytes: u64,
+    /// The live heap at that moment.
+    live: u64,
+    time_ns: u64,
 }
 
-fn use_of(timeline: &Timeline, live: u64, free: u64) -> Use {
-    let mut found = Use::default();
-    let mut before = 0;
-    let mut was_emptied = false;
-    for ((&start, &max), &end) in timeline.start_ns.iter().zip(&timeline.max_bytes).zip(&timeline.end_bytes) {
-        if max.max(before) >= live.saturating_add(free / 2) {
-            let pause = found.last_ns.filter(|_| was_emptied).map(|last| start.saturating_sub(last));
-            found.longest_pause_ns = found.longest_pause_ns.max(pause);
-            found.last_ns = Some(start.saturating_add(timeline.interval_ns));
-            was_emptied = false;
+impl Free {
+    /// Whether it has lain unused. A pool between two jobs has as much, and so has a program that is freeing its data.
+    fn has_lasted(&self, timeline: &Timeline, span: TimeSpan) -> bool {
+        let above = |part: u64| self.live.saturating_add(self.bytes / part);
+        // When half of it was last in live blocks; and the longest that the heap has done without it in between.
+        let mut last_used = None;
+        let mut longest_pause = None;
+        let mut was_emptied = false;
+        // From when the heap had come down to its size at the moment, until it left that again.
+        let mut from_ns = Some(span.from_ns);
+        let mut to_ns = span.to_ns;
+        let mut before = 0;
+        for ((&start, &max), &end) in
+            timeline.start_ns.iter().zip(&timeline.max_bytes).zip(&timeline.end_bytes)
+        {
+            let after = start.saturating_add(timeline.interval_ns);
+            if max.max(before) >= above(2) {
+                let pause = last_used.filter(|_| was_emptied).map(|last| start.saturating_sub(last));
+                longest_pause = longest_pause.max(pause);
+                last_used = Some(after);
+                was_emptied = false;
+                from_ns = None;
+            }
+            was_emptied |= end <= above(4);
+            from_ns = from_ns.or((end <= above(16)).then_some(after));
+            if after > self.time_ns && end < self.live.saturating_sub(self.bytes / 16) {
+                to_ns = to_ns.min(start);
+            }
+            before = end;
         }
-        was_emptied |= end <= live.saturating_add(free / 4);
-        before = end;
+        let least = match longest_pause {
+            Some(pause) => pause.saturating_mul(3).max(LONG_UNUSED),
+            None => (span.duration_ns() / 10).clamp(SECOND, LONG_UNUSED),
+        };
+        from_ns.is_some_and(|from_ns| to_ns.saturating_sub(from_ns) >= least)
     }
-    found
-}
-
-/// Whether the free memory has lain unused. A pool between two jobs has as much, and so has a program that is ending.
-fn has_lasted(snapshot: &Snapshot, process: &Process, heap: &Domain, free: u64) -> bool {
-    let Some((timeline, counters)) = heap.timeline.as_ref().zip(heap.counters) else { return false };
-    let span = traced_span(snapshot, process);
-    let used = use_of(timeline, counters.live_bytes, free);
-    let least = match used.longest_pause_ns {
-        Some(pause) => pause.saturating_mul(3).max(LONG_UNUSED),
-        None => (span.duration_ns() / 10).clamp(SECOND, LONG_UNUSED),
-    };
-    span.to_ns.saturating_sub(used.last_ns.unwrap_or(span.from_ns)) >= least
 }
 
 fn describe(digest: &Digest, shares: &[Share]) -> Finding {
     let snapshot = &digest.snapshot;
     let processes = Vec::from_iter(shares.iter().map(|share| share.process));
     let free = total(shares.iter().map(|share| share.bytes));
-    let opening = format!("In {}, malloc holds {} free", who(snapshot, &processes), bytes(free));
     let line = largest_line(digest, shares);
+    let has_ended = processes.iter().all(|&it| has_exited(&snapshot.processes[it as usize]));
+    let holds = if has_ended { "held" } else { "holds" };
+    let at_least = if line.is_none() { "at least " } else { "" };
+    let opening = format!("In {}, malloc {holds} {at_least}{} free", who(snapshot, &processes), bytes(free));
     let text = match line {
-        None => format!(
-            "{opening} and has not given it back to the kernel. A sampled heap can't show which blocks pin it: \
-             trace it with --heap exact."
-        ),
+        None => {
+            format!("{opening}. A sampled heap can't show which blocks pin that: trace it with --heap exact.")
+        }
         Some(line) => {
             let pins = processes.iter().flat_map(|&process| pins(snapshot, process));
             let pins = Vec::from_iter(
@@ -232,12 +260,26 @@ mod tests {
             ("a pool that uses it again", &[171, 1, 1, 171, 1, 1, 171, 1, 1, 1, 1, 1][..]),
             ("a program that frees all as it ends", &[60, 171, 171, 1]),
             ("the same after a long run", &long_job),
+            ("the same when that is slow", &[171, 150, 130, 110, 90, 70, 50, 30, 15, 1]),
             ("a small part of a large heap", &[2000, 2171, 2000, 2000, 2000]),
         ] {
             assert_eq!(texts(&server(live)), [""; 0], "{why}");
         }
         let idle_pool = [vec![171, 1, 171], vec![1; 70]].concat();
         assert_eq!(texts(&server(&idle_pool)).len(), 1);
+    }
+
+    #[test]
+    fn pins_from_before_a_teardown_count_unless_they_are_from_the_midst_of_it() {
+        let ended = |live: &[u64], second: usize| {
+            let mut snapshot = server(live);
+            snapshot.processes[0].footprint.as_mut().unwrap().pinned_bytes = Some(0);
+            snapshot.details[0].time_ns = second as u64 * SECOND + 1;
+            snapshot.details[0].total_allocated = live[second] * MIB;
+            texts(&snapshot)
+        };
+        assert!(ended(&[400, 230, 230, 230, 230, 0], 3)[0].contains("170 MiB free, pinned by 600"));
+        assert!(ended(&[400, 360, 320, 280, 230, 190, 150, 100, 50, 0], 4).is_empty());
     }
 
     #[test]
@@ -252,7 +294,7 @@ mod tests {
             texts(&snapshot)
         };
         let text = without_pins(FREED, true, "attached_late").remove(0);
-        assert!(text.contains("170 MiB free and has not") && text.ends_with("--heap exact."), "{text}");
+        assert!(text.contains("at least 170 MiB free. A") && text.ends_with("--heap exact."), "{text}");
         assert!(without_pins(FREED, true, "allocator_not_probed").is_empty());
         assert!(without_pins(FREED, false, "attached_late").is_empty());
         assert!(without_pins(&[9, 9, 9], true, "attached_late").is_empty());

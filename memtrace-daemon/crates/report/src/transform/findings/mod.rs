@@ -104,7 +104,8 @@ impl Finding {
         is_part
             && self.bytes / 2 <= other.bytes
             && other.processes.contains(&self.processes[0])
-            && line(self).is_some_and(|own| Some(own) == line(other))
+            // What a spike has freed is pinned by the blocks of another line.
+            && (other.kind == Kind::Fragmentation || line(self).is_some_and(|own| Some(own) == line(other)))
     }
 
     fn into_message(self, digest: &Digest) -> proto::Finding {
