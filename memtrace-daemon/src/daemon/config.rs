@@ -24,7 +24,14 @@ const ALTERNATIVES: [&str; 2] = ["all", "follow_cgroup"];
 pub struct Options {
     pub args: Args,
     /// The flags that the file has added to the command line.
-    pub from_file: Vec<OsString>,
+    pub from_file: Vec<FileFlag>,
+}
+
+/// A flag that a key of the file stands for.
+pub struct FileFlag {
+    pub word: OsString,
+    /// The file and the line.
+    pub location: String,
 }
 
 /// Parses a command line, together with the file that its `--config` names.
@@ -38,7 +45,7 @@ pub fn parse(mut words: Vec<OsString>) -> anyhow::Result<Options> {
         let text = text
             .with_context(|| format!("{} is not UTF-8, as TOML must be. Save it as that", path.display()))?;
         from_file = flags_from_file(text.trim_start_matches('\u{feff}'), path, &given)?;
-        words.splice(1..1, from_file.clone());
+        words.splice(1..1, from_file.iter().map(|flag| flag.word.clone()));
     }
     match (Args::try_parse_from(words), given.get_one::<PathBuf>("config")) {
         (Err(error), Some(path)) if error.use_stderr() => {
@@ -55,7 +62,7 @@ pub fn parse(mut words: Vec<OsString>) -> anyhow::Result<Options> {
 }
 
 /// Turns the keys in `text` into flags, apart from those that the command line or the environment has `given`.
-fn flags_from_file(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<OsString>> {
+fn flags_from_file(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Result<Vec<FileFlag>> {
     let location = |offset: usize| {
         format!(
             "{}, line {}",
@@ -80,7 +87,7 @@ fn flags_from_file(text: &str, path: &Path, given: &ArgMatches) -> anyhow::Resul
             .with_context(|| format!("{}: {}", at(), key.get_ref()))?;
         let id = option.get_id().as_str();
         if !(is_given(id) || ALTERNATIVES.contains(&id) && ALTERNATIVES.into_iter().any(is_given)) {
-            flags.extend(words);
+            flags.extend(words.into_iter().map(|word| FileFlag { word, location: at() }));
         }
     }
     Ok(flags)

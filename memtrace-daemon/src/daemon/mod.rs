@@ -7,7 +7,6 @@ mod state_dir;
 mod supervise;
 
 use std::{
-    ffi::OsString,
     io::{self, Write},
     iter,
     process::{ExitCode, ExitStatus},
@@ -34,7 +33,7 @@ use tracing::{error, info};
 
 use self::{
     args::Args,
-    config::Options,
+    config::{FileFlag, Options},
     state_dir::{Occasion, StateDir},
     supervise::Exit,
 };
@@ -56,7 +55,7 @@ const MAX_ANCESTORS: usize = 4096;
 pub fn main() -> ExitCode {
     let options = config::parse(std::env::args_os().collect());
     log::start("memtraced", options.as_ref().is_ok_and(|options| options.args.verbose));
-    let Options { args, from_file } = match options.and_then(|it| check(&it.args).map(|()| it)) {
+    let Options { args, from_file } = match options.and_then(|it| check(&it).map(|()| it)) {
         Ok(options) => options,
         Err(error) => {
             // clap prints its own errors, which include --help and --version.
@@ -66,7 +65,7 @@ pub fn main() -> ExitCode {
         }
     };
     if args.check_config {
-        let print = |flag: &OsString| writeln!(io::stdout(), "{}", printable(&flag.to_string_lossy()));
+        let print = |flag: &FileFlag| writeln!(io::stdout(), "{}", printable(&flag.word.to_string_lossy()));
         return from_file.iter().try_for_each(print).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     match run(&args) {
@@ -91,7 +90,7 @@ fn log_error(args: &Args, error: &anyhow::Error) {
 }
 
 /// Finds the mistakes in the options that show without starting anything.
-fn check(args: &Args) -> anyhow::Result<()> {
+fn check(Options { args, from_file }: &Options) -> anyhow::Result<()> {
     if let Some(folder) = &args.state_dir
         && let Some(file) = folder.ancestors().find(|it| it.exists()).filter(|it| !it.is_dir())
     {
@@ -101,8 +100,10 @@ fn check(args: &Args) -> anyhow::Result<()> {
         bail!("--snapshot-every needs a --state-dir to keep the history in");
     }
     if let Some(flag) = args.fast.flag().filter(|_| args.command.is_empty()) {
+        let key = from_file.iter().find(|it| it.word == flag);
+        let location = key.map(|it| format!("{}: ", it.location)).unwrap_or_default();
         bail!(
-            "{flag} needs a command to launch, as in `memtraced {flag} -- ./program`: it preloads a library, which a running \
+            "{location}{flag} needs a command to launch, as in `memtraced {flag} -- ./program`: it preloads a library, which a running \
              process can't be given. With a daemon that is running, use `memtracectl run {flag}`"
         );
     }

@@ -17,6 +17,16 @@ fn with_no_command_it_is_a_usage_error_that_says_why() {
 }
 
 #[test]
+fn that_error_names_the_line_of_a_configuration() {
+    let sandbox = need!(Sandbox::new());
+    std::fs::write(sandbox.path("fast.toml"), "heap = 'exact'\nfast = true\n").unwrap();
+    let output = sandbox.memtraced().arg("--config=fast.toml").output().unwrap();
+    let message = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    assert!(message.contains("fast.toml, line 2: --fast needs a command"), "{message}");
+}
+
+#[test]
 fn the_source_is_the_probes_without_the_flag_and_null_with_the_heap_off() {
     let plain = need!(Sandbox::new());
     let command = [&*plain.program("children"), "fork", "1"];
