@@ -100,6 +100,17 @@ fn agrees_with_valgrind(command: &[&str]) {
 }
 
 #[test]
+fn a_program_under_valgrind_has_a_gap() {
+    let sandbox = need!(Sandbox::new());
+    let valgrind = need!(tool("valgrind"));
+    for options in [&[][..], &["--fast"]] {
+        succeed(&mut sandbox.traced(options, &[valgrind.to_str().unwrap(), "--quiet", "/bin/echo"]));
+        let text = text(&succeed(&mut sandbox.ctl(&["report", "out.memtrace", "--format=json"])).stdout);
+        assert!(text.contains("valgrind runs a translated copy"), "{options:?}: {text}");
+    }
+}
+
+#[test]
 fn agrees_with_valgrind_on_sqlite() {
     let sqlite = need!(tool("sqlite3"));
     let script = "create table t(n, word); \

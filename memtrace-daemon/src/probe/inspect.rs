@@ -18,7 +18,7 @@ use object::{Object, ObjectSection};
 use super::{
     catalogue::{
         self, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, Function, GLIBC, GO_SECTION, JEMALLOC, JEMALLOC_BINS,
-        JEMALLOC_SUFFIX, TRACES,
+        JEMALLOC_SUFFIX, TRACES, VALGRIND,
     },
     inlining::inlined_slow_paths,
     sites::{Code, Returns},
@@ -131,7 +131,7 @@ fn inspect_elf(code: &Code, tables: &[Symbols; 2], part: Part) -> Allocators {
     }
     if part == Part::Heap && found.refusal.is_none() {
         found.refusal =
-            unknown_malloc(code.elf, tables, &present).or_else(|| hidden_allocator(code, &present));
+            unknown_malloc(code.elf, tables, &present).or_else(|| hidden_allocator(code, tables, &present));
     }
     found
 }
@@ -177,7 +177,10 @@ fn unknown_malloc(elf: &Elf, tables: &[Symbols; 2], present: &[(&Allocator, Stri
 }
 
 /// Such a program still calls the C library's malloc now and then, so its heap would look small and healthy.
-fn hidden_allocator(code: &Code, present: &[(&Allocator, String)]) -> Option<String> {
+fn hidden_allocator(code: &Code, tables: &[Symbols], present: &[(&Allocator, String)]) -> Option<String> {
+    if has(tables, VALGRIND) {
+        return Some("valgrind runs a translated copy of the program, in which no probe fires".into());
+    }
     if code.elf.section_by_name(GO_SECTION).is_some() {
         return Some(format!("Go's runtime has an allocator of its own. {ONLY_RESIDENT}"));
     }

@@ -24,6 +24,9 @@ pub const TRACES: [(&str, &[u8]); 3] =
 /// Every Go program has this section.
 pub const GO_SECTION: &str = ".go.buildinfo";
 
+/// The library that valgrind preloads with each of its tools defines this.
+pub const VALGRIND: &str = "_vgnU_freeres";
+
 const FREES: Site = frees(domain::HEAP);
 const NEW: Site = Site { manner: THROWING, ..allocates(0) };
 const DUPLICATES: Site = Site { role: role::ALLOCATE, shape: shape::STRING, ..NONE };

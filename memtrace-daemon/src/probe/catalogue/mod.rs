@@ -8,6 +8,7 @@ use memtrace_core::file::Part;
 
 pub use self::heap::{
     ANY_ALLOCATOR, DYNAMIC_LINKER, GLIBC, GO_SECTION, JEMALLOC, JEMALLOC_BINS, JEMALLOC_SUFFIX, TRACES,
+    VALGRIND,
 };
 
 pub struct Allocator {
