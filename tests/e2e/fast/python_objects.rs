@@ -118,3 +118,30 @@ fn a_large_object_is_counted_once_although_pymalloc_hands_it_to_malloc() {
         assert_near(sandbox.report().processes[0].heap().under("large").live_bytes, 200 * 70_000, 1, &python);
     }
 }
+
+#[test]
+fn they_are_still_counted_after_a_second_py_initialize() {
+    let sandbox = need!(Sandbox::new());
+    for python in pythons() {
+        let ask = |code: &str| {
+            let script = format!("from sysconfig import get_config_var as var; print({code})");
+            stdout(Command::new(&python).args(["-c", &script])).trim().to_owned()
+        };
+        let folder = ask("var('LIBDIR')");
+        let library = format!("{folder}/libpython{}.so", ask("var('LDVERSION')"));
+        if !fs::exists(&library).unwrap() {
+            eprintln!("{python} is passed over: it has no {library}");
+            assert_ne!(python, "/usr/bin/python3", "libpython3-dev is missing");
+            continue;
+        }
+        let flags = [format!("-I{}", ask("var('INCLUDEPY')")), format!("-Wl,-rpath,{folder}"), library];
+        let program = sandbox.build("embed_twice.c", "embed_twice", &flags.each_ref().map(String::as_str));
+        // With that variable, every version sets its allocators anew.
+        for allocator in ["", "debug"] {
+            let mut traced = sandbox.traced(&["--python-objects"], &[&program]);
+            stdout(traced.env("PYTHONHOME", ask("var('prefix')")).env("PYTHONMALLOC", allocator));
+            let kept = sandbox.report().processes[0].heap().under("second").live_count;
+            assert_near(kept, 20_000, 1, &format!("{python}, {allocator:?}"));
+        }
+    }
+}

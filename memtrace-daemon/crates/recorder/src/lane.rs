@@ -28,6 +28,18 @@ impl Lane {
     /// `None` leaves the call to the probes.
     #[inline(always)]
     pub fn of(link: Link, caller: Caller) -> Option<Self> {
+        Self::unless_busy(link, caller, |thread| thread.is_busy(caller))
+    }
+
+    /// The same if the heap is sampled, and `None` too where it would take a call to tell. So it needs no stack frame.
+    #[inline(always)]
+    pub fn sampled(caller: Caller) -> Option<Self> {
+        let lane = Self::unless_busy(Link::current()?, caller, Thread::has_mark)?;
+        (lane.is_sampled() && lane.thread.has_seed()).then_some(lane)
+    }
+
+    #[inline(always)]
+    fn unless_busy(link: Link, caller: Caller, is_busy: impl FnOnce(&Thread) -> bool) -> Option<Self> {
         let thread = thread::current();
         let state = link.shared().state.load(Acquire);
         let return_address = caller.return_address();
@@ -37,7 +49,7 @@ impl Lane {
         // Once the daemon has gone, another may attach.
         let is_over =
             state & state::MODE == heap::OFF || link.bulletin().life[0].load(Relaxed) & OWNER_DIED != 0;
-        (!may_be_nested && !is_over && !thread.is_busy(caller)).then_some(Self { link, thread, state })
+        (!may_be_nested && !is_over && !is_busy(thread)).then_some(Self { link, thread, state })
     }
 
     #[inline(always)]

@@ -96,7 +96,12 @@ impl Thread {
     /// Whether the thread is in the recorder already, as when a signal handler has interrupted that.
     #[inline(always)]
     pub fn is_busy(&self, caller: Caller) -> bool {
-        self.marked_slot.get() != 0 && !self.drop_stale_mark(caller.slot)
+        self.has_mark() && !self.drop_stale_mark(caller.slot)
+    }
+
+    #[inline(always)]
+    pub fn has_mark(&self) -> bool {
+        self.marked_slot.get() != 0
     }
 
     #[cold]
@@ -146,6 +151,12 @@ impl Thread {
         // SAFETY: it is that function, and the key is valid.
         unsafe { imports::pthread_setspecific?(KEY.load(Relaxed), serial as *const c_void) };
         Some(self.ring.get())
+    }
+
+    /// Whether [`Self::random`] has no need of the clock.
+    #[inline(always)]
+    pub fn has_seed(&self) -> bool {
+        self.random.get() != 0
     }
 
     /// A number that is evenly spread. This is the generator wyrand. Forked children inherit its state, and differ in `salt`.

@@ -4,7 +4,10 @@
 
 mod free_lists;
 
-use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use core::{
+    ptr::null_mut,
+    sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::Relaxed},
+};
 
 use memtrace_common::recorder::{Mark, entry};
 
@@ -36,6 +39,9 @@ const FREE: usize = 4;
 
 static WRAPPED: [[AtomicU64; 5]; DOMAINS.len()] = [const { [const { AtomicU64::new(0) }; 5] }; _];
 
+/// The pointer that `PyObject_Malloc` calls, once it has been found.
+static FIRST_ALLOCATOR: AtomicPtr<AtomicU64> = AtomicPtr::new(null_mut());
+
 probe_point! {
     /// For an object that the recorder leaves to the probes.
     memtrace_object_allocated(block, size)
@@ -53,23 +59,52 @@ pub fn hook(api: Api) -> bool {
     if !IS_DONE.load(Relaxed) && api.thread_state() == 0 {
         return false;
     }
-    let function = |name| api.object()?.symbol(name);
-    if !IS_DONE.swap(true, Relaxed)
-        && let (Some(get), Some(set)) = (function(c"PyMem_GetAllocator"), function(c"PyMem_SetAllocator"))
-    {
-        // SAFETY: they are those functions.
-        let [get, set] = [get, set]
-            .map(|at| unsafe { core::mem::transmute::<u64, extern "C" fn(u32, &mut Allocator)>(at) });
-        for (index, hooks) in [for_memory::HOOKS, for_objects::HOOKS].into_iter().enumerate() {
-            let mut allocator = [0; 5];
-            get(DOMAINS[index], &mut allocator);
-            WRAPPED[index].iter().zip(allocator).for_each(|(place, word)| place.store(word, Relaxed));
+    if !IS_DONE.swap(true, Relaxed) {
+        wrap(api, |wrapped, allocator| {
+            wrapped.iter().zip(allocator).for_each(|(place, &word)| place.store(word, Relaxed));
+            true
+        });
+    }
+    true
+}
+
+/// Puts the hooks in front of each allocator that is `accepted`, given its place in [`WRAPPED`].
+fn wrap(api: Api, accepted: impl Fn(&[AtomicU64; 5], &Allocator) -> bool) -> Option<()> {
+    let object = api.object()?;
+    // SAFETY: they are those functions.
+    let [get, set] = [object.symbol(c"PyMem_GetAllocator")?, object.symbol(c"PyMem_SetAllocator")?]
+        .map(|at| unsafe { core::mem::transmute::<u64, extern "C" fn(u32, &mut Allocator)>(at) });
+    for (index, hooks) in [for_memory::HOOKS, for_objects::HOOKS].into_iter().enumerate() {
+        let mut allocator = [0; 5];
+        get(DOMAINS[index], &mut allocator);
+        if accepted(&WRAPPED[index], &allocator) {
             // The context stays, so a thread that reads the structure meanwhile gets a valid one.
             allocator[MALLOC..].copy_from_slice(&hooks.map(|hook| hook as usize as u64));
             set(DOMAINS[index], &mut allocator);
         }
     }
-    true
+    Some(())
+}
+
+/// Wraps the allocators again if Python has put its own back, as a second `Py_Initialize` does. Any other that is found
+/// there may call our hooks, so it is left alone.
+#[inline(always)]
+pub fn keep_hooked() {
+    #[cold]
+    fn hook_again() -> Option<()> {
+        let api = Api::get().filter(|api| api.thread_state() != 0)?;
+        wrap(api, |wrapped, allocator| wrapped[MALLOC].load(Relaxed) == allocator[MALLOC])
+    }
+    // SAFETY: it is null, or leads to a static of the interpreter's.
+    let first = unsafe { FIRST_ALLOCATOR.load(Relaxed).as_ref() };
+    if first.is_some_and(|first| first.load(Relaxed) == WRAPPED[OBJECTS][MALLOC].load(Relaxed)) {
+        hook_again();
+    }
+}
+
+/// For when the interpreter has been unloaded.
+pub fn stop_watching() {
+    FIRST_ALLOCATOR.store(null_mut(), Relaxed);
 }
 
 macro_rules! hooks {
@@ -80,20 +115,36 @@ macro_rules! hooks {
             pub const HOOKS: [unsafe extern "C" fn(); 4] = [malloc, calloc, realloc, free];
 
             with_caller! { fn malloc(caller, context, size, _) {
-                if $domain == OBJECTS {
-                    free_lists::before_request(size);
+                // Most calls of a sampled heap end in a jump to Python's function. What the others need is kept out of line.
+                #[inline(never)]
+                extern "C" fn watch(context: u64, size: u64, is_chosen: bool, slot: u64, bp: u64, bx: u64) -> u64 {
+                    if $domain == OBJECTS {
+                        free_lists::before_request(size);
+                    }
+                    allocate(Caller { slot, bp, bx }, size, is_chosen, || call($domain, MALLOC, [context, size, 0]))
                 }
-                allocate(caller, size, || call($domain, MALLOC, [context, size, 0]))
+                let needs_upkeep = $domain == OBJECTS && free_lists::matter_for(size);
+                match Lane::sampled(caller).filter(|_| !needs_upkeep).map(|lane| lane.chooses(size)) {
+                    Some(false) => call($domain, MALLOC, [context, size, 0]),
+                    drawn => watch(context, size, drawn.is_some(), caller.slot, caller.bp, caller.bx),
+                }
             } }
             with_caller! { fn calloc(caller, context, count, size) {
-                allocate(caller, count.saturating_mul(size), || call($domain, CALLOC, [context, count, size]))
+                allocate(caller, count.saturating_mul(size), false, || call($domain, CALLOC, [context, count, size]))
             } }
             with_caller! { fn realloc(caller, context, block, size) {
                 resize(caller, block, size, || call($domain, REALLOC, [context, block, size]))
             } }
             with_caller! { fn free(caller, context, block, _) {
-                note_free(caller, block);
-                call($domain, FREE, [context, block, 0])
+                #[inline(never)]
+                extern "C" fn watch(context: u64, block: u64, _: u64, slot: u64, bp: u64, bx: u64) -> u64 {
+                    note_free(Caller { slot, bp, bx }, block);
+                    call($domain, FREE, [context, block, 0])
+                }
+                if Lane::sampled(caller).is_some_and(|lane| !lane.records_frees() && !lane.may_be_sample(block)) {
+                    return call($domain, FREE, [context, block, 0]);
+                }
+                watch(context, block, 0, caller.slot, caller.bp, caller.bx)
             } }
         }
     };
@@ -120,11 +171,12 @@ fn watching_malloc(call: impl FnOnce() -> u64) -> (u64, bool) {
     (block, block.wrapping_sub(last_block.get()) < MAX_HEADER)
 }
 
+/// `is_chosen` says that the call has already been drawn as a sample.
 #[inline(always)]
-fn allocate(caller: Caller, size: u64, call: impl FnOnce() -> u64) -> u64 {
+fn allocate(caller: Caller, size: u64, is_chosen: bool, call: impl FnOnce() -> u64) -> u64 {
     let (block, is_counted) = watching_malloc(call);
     if block != 0 && !is_counted {
-        note_allocation(caller, block, size);
+        note_allocation(caller, block, size, is_chosen);
     }
     block
 }
@@ -143,16 +195,16 @@ fn resize(caller: Caller, old: u64, size: u64, call: impl FnOnce() -> u64) -> u6
         note_free(caller, old);
     }
     if block != 0 && !is_counted {
-        note_allocation(caller, block, size);
+        note_allocation(caller, block, size, false);
     }
     block
 }
 
 #[inline(always)]
-fn note_allocation(caller: Caller, block: u64, size: u64) {
+fn note_allocation(caller: Caller, block: u64, size: u64, is_chosen: bool) {
     let by_recorder = |lane: Lane| {
         if lane.is_sampled() {
-            if lane.chooses(size) {
+            if is_chosen || lane.chooses(size) {
                 lane.thread.marked(caller, Mark::CHOSEN, || memtrace_object_allocated(block, size));
             }
             return Some(());

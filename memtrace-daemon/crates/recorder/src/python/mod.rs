@@ -43,9 +43,9 @@ impl Api {
         Self::get()
     }
 
-    /// See [`crate::stack::note_unload`].
-    pub fn note_unload(block: u64) {
-        let _ = OBJECT.compare_exchange(block, 0, Relaxed, Relaxed);
+    /// See [`crate::stack::note_unload`]. Says whether it is the interpreter that has gone.
+    pub fn note_unload(block: u64) -> bool {
+        OBJECT.compare_exchange(block, 0, Relaxed, Relaxed).is_ok()
     }
 
     pub fn object(self) -> Option<Object> {

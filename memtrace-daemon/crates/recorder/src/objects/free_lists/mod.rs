@@ -44,8 +44,13 @@ fn found() -> Option<&'static Found> {
 /// For the allocator of objects. A dict asks for its own memory just before it takes keys, and a float asks when its list
 /// has run out, so those are the requests at which the lists matter.
 #[inline(always)]
+pub fn matter_for(size: u64) -> bool {
+    size == DICT_SIZE || size == FLOAT_SIZE.load(Relaxed)
+}
+
+#[inline(always)]
 pub fn before_request(size: u64) {
-    if size == DICT_SIZE || size == FLOAT_SIZE.load(Relaxed) {
+    if matter_for(size) {
         in_allocator();
     }
 }
@@ -83,6 +88,7 @@ extern "C" fn start(_: u64) -> i32 {
         // SAFETY: this runs once, and nobody has the address yet.
         let found = unsafe { (*storage).insert(Found { python, places }) };
         FOUND.store(found, Release);
+        super::FIRST_ALLOCATOR.store(found.places.first_allocator.unwrap_or(0) as _, Relaxed);
         if found.python.minor >= 11 {
             FLOAT_SIZE.store(found.python.header + 8, Relaxed);
         }
