@@ -156,11 +156,41 @@ pub mod entry {
     pub const RESIZE: u64 = 4;
     /// Any word: the resize has freed its block, and returned no other.
     pub const RESIZE_FREED: u64 = 5;
-    /// A length in bytes, and then a [`record`](crate::record) of that length, which defines a stack or a part of one.
-    pub const DEFINE: u64 = 6;
+    /// A length in bytes, and then that many: a [`CodePiece`](crate::record::CodePiece) and its text.
+    pub const CODE: u64 = 6;
+    /// A [`StackChange`](super::StackChange), its new addresses, and its new Python frames. Both are innermost first.
+    pub const STACK: u64 = 7;
 
     /// Where the kind starts.
     pub const KIND_SHIFT: u32 = 56;
+}
+
+/// Defines a stack by how it differs from the last one that its ring has defined.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct StackChange {
+    /// As in a [`Walk`](crate::record::Walk).
+    pub id: u64,
+    /// Its native frames.
+    pub native: FrameCounts,
+    /// Its Python frames.
+    pub python: FrameCounts,
+    /// Why the native frames end, as one of [`end`](crate::end).
+    pub end: u16,
+    /// The same for the Python frames.
+    pub python_end: u16,
+    /// Not 0 if any frame was passed by its frame pointer.
+    pub guessed: u32,
+}
+
+/// How many frames of one kind a [`StackChange`] has.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct FrameCounts {
+    /// The outer ones, which the last stack had too.
+    pub kept: u16,
+    /// Those that are sent.
+    pub new: u16,
 }
 
 /// A call of the allocator, as the daemon has read it from an [`entry`].
@@ -187,8 +217,9 @@ pub const fn thread_of(ring: usize) -> u32 {
     1 << 31 | ring as u32
 }
 
-/// Whether a thread's id is from [`thread_of`].
+/// The inverse of [`thread_of`]. `None` for an id that the kernel has given.
 #[inline]
-pub const fn is_ring(thread: u32) -> bool {
-    thread >> 31 != 0
+pub const fn ring_of(thread: u32) -> Option<usize> {
+    let ring = (thread ^ thread_of(0)) as usize;
+    if ring < RINGS { Some(ring) } else { None }
 }

@@ -11,6 +11,7 @@ pub mod event;
 pub mod file;
 pub mod heap_mode;
 mod ids;
+mod index;
 pub mod ledger;
 pub mod process;
 pub mod question;

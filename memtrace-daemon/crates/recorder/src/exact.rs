@@ -5,16 +5,12 @@ use core::sync::atomic::{
     Ordering::{Acquire, Relaxed, Release},
 };
 
-use bytemuck::Zeroable;
-use memtrace_common::{
-    record::{Header, Walk, kind},
-    recorder::state,
-};
+use memtrace_common::recorder::{FrameCounts, StackChange, entry, state};
 
 use crate::{
     connection::Link,
     python,
-    ring::{Ring, definition_words, first_word},
+    ring::{Ring, first_word},
     stack,
     stamp::Stamper,
     thread::Thread,
@@ -30,6 +26,8 @@ pub struct Recorder {
     link: Link,
     ring: Ring,
     stamper: Stamper,
+    /// Names the Python frames of the stack that was last sent.
+    sent_python: Option<u64>,
     native: stack::Walker,
     python: python::Walker,
 }
@@ -73,6 +71,7 @@ impl Recorder {
             (&raw mut (*place).link).write(link);
             (&raw mut (*place).ring).write(Ring::new(link, index));
             (&raw mut (*place).stamper).write(Stamper::new(link, &link.tables::<Self>().alone.0, index));
+            (&raw mut (*place).sent_python).write(None);
             stack::Walker::set_up(&raw mut (*place).native, thread.stack());
             (*place).python.clear();
             Some(&mut *place)
@@ -128,7 +127,13 @@ impl Recorder {
     #[inline(always)]
     fn sent_slot(&self, id: u64) -> (&'static AtomicU64, u64) {
         let sent = &self.link.tables::<Self>().sent;
-        (&sent[(id >> 32) as usize % sent.len()], id ^ self.link.bulletin().epoch.0.load(Relaxed))
+        (&sent[(id >> 32) as usize % sent.len()], self.tag(id))
+    }
+
+    /// It changes when the daemon wants everything sent again.
+    #[inline(always)]
+    fn tag(&self, id: u64) -> u64 {
+        id ^ self.link.bulletin().epoch.0.load(Relaxed)
     }
 
     /// Sends the stack that was last taken, and leaves room for its call. `None` if there is none.
@@ -136,6 +141,37 @@ impl Recorder {
     #[inline(never)]
     fn define(&mut self, stack: StackId) -> Option<()> {
         self.native.find_frames()?;
+        let python_tag = Some(self.tag(self.python.hash()));
+        let python_kept = if python_tag == self.sent_python {
+            self.python.frames().len()
+        } else {
+            self.send_codes().map(|()| 0)?
+        };
+        let python = self.python.frames().get(python_kept..)?;
+        let (native_kept, addresses) = self.native.change();
+        let change = StackChange {
+            id: stack.0,
+            native: FrameCounts { kept: native_kept as u16, new: addresses.len() as u16 },
+            python: FrameCounts { kept: python_kept as u16, new: python.len() as u16 },
+            end: self.native.end() as u16,
+            python_end: self.python.end() as u16,
+            guessed: self.native.guessed().into(),
+        };
+        let words = 1 + (size_of_val(&change) + size_of_val(python)) / 8 + addresses.len();
+        self.ring.reserve(words as u64 + OUTCOME_WORDS).then_some(())?;
+
+        self.ring.put([first_word(entry::STACK, self.stamper.exact())]);
+        self.ring.put_bytes(bytemuck::bytes_of(&change));
+        self.ring.put_all(addresses);
+        self.ring.put_bytes(bytemuck::cast_slice(python));
+        self.ring.commit();
+        self.native.note_sent();
+        self.sent_python = python_tag;
+        Some(())
+    }
+
+    /// Sends those code objects of the last stack that the daemon lacks. `None` if there is no room.
+    fn send_codes(&mut self) -> Option<()> {
         for (index, frame) in self.python.frames().iter().enumerate() {
             let (slot, tag) = self.sent_slot(frame.code);
             if slot.load(Acquire) != tag {
@@ -144,34 +180,6 @@ impl Recorder {
                 slot.store(tag, Release);
             }
         }
-        let python: &[u8] = bytemuck::cast_slice(self.python.frames());
-        let python_len = size_of::<Header>() + python.len();
-        let addresses = self.native.addresses();
-        let native_len = size_of::<Walk>() + 8 * addresses.len();
-        let words = definition_words(python_len) + definition_words(native_len) + OUTCOME_WORDS;
-        self.ring.reserve(words).then_some(())?;
-
-        // The daemon fills in the rest of each header.
-        let header = |kind| Header { kind, ..Header::zeroed() };
-        let time = self.stamper.exact();
-        if !python.is_empty() {
-            self.ring.put_definition(time, python_len);
-            self.ring.put_bytes(bytemuck::bytes_of(&header(kind::PYTHON_STACK)));
-            self.ring.put_bytes(python);
-        }
-        let mut walk = Walk {
-            header: header(kind::STACK),
-            id: stack.0,
-            depth: addresses.len() as u32,
-            end: self.native.end(),
-            python_end: self.python.end(),
-            ..Walk::zeroed()
-        };
-        walk.registers.guesses = self.native.guessed().into();
-        self.ring.put_definition(time, native_len);
-        self.ring.put_bytes(bytemuck::bytes_of(&walk));
-        self.ring.put_all(addresses);
-        self.ring.commit();
         Some(())
     }
 }

@@ -94,11 +94,6 @@ impl Ring {
         });
     }
 
-    /// Starts an entry that holds a record of `len` bytes.
-    pub fn put_definition(&mut self, time: u64, len: usize) {
-        self.put([first_word(entry::DEFINE, time), len as u64]);
-    }
-
     /// Puts bytes, and fills up the last word.
     pub fn put_bytes(&mut self, bytes: &[u8]) {
         let (whole, rest) = bytes.as_chunks();
@@ -118,9 +113,4 @@ impl Ring {
 #[inline(always)]
 pub fn first_word(kind: u64, time: u64) -> u64 {
     kind << entry::KIND_SHIFT | time
-}
-
-/// The room for an entry that holds a record of `len` bytes.
-pub const fn definition_words(len: usize) -> u64 {
-    2 + len.div_ceil(8) as u64
 }

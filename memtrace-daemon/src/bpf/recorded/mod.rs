@@ -5,6 +5,7 @@
 
 mod bulletin;
 mod connection;
+mod last_stack;
 mod reader;
 mod streams;
 mod table;

@@ -1,7 +1,7 @@
 //! Emptying the recorders' rings, on the drain's thread.
 
 use std::sync::{
-    Arc,
+    Arc, Mutex,
     atomic::{
         AtomicBool,
         Ordering::{Acquire, Relaxed, Release},
@@ -14,7 +14,7 @@ use memtrace_common::{
     recorder::RING_WORDS,
 };
 
-use super::{Bulletin, Chunk, Connection};
+use super::{Bulletin, Chunk, Connection, last_stack::LastStack};
 
 /// For estimating how many events were in rings that are not read.
 const MEAN_ENTRY_BYTES: u64 = 24;
@@ -23,6 +23,8 @@ const MEAN_ENTRY_BYTES: u64 = 24;
 struct Reader {
     connection: Arc<Connection>,
     read: Vec<u64>,
+    /// For each ring's chunks.
+    last_stacks: Vec<Arc<Mutex<LastStack>>>,
     /// How many words each ring had when this round began.
     pending: Vec<u64>,
     /// Set when its entries turn out to make no sense.
@@ -65,6 +67,7 @@ impl RecorderRings {
             self.readers.push(Reader {
                 connection,
                 read: Vec::new(),
+                last_stacks: Vec::new(),
                 pending: Vec::new(),
                 is_damaged: Arc::default(),
                 was_open: true,
@@ -129,11 +132,18 @@ impl Reader {
 
     fn copy(&mut self, chunks: &mut Vec<Chunk>) {
         let connection = &self.connection;
+        self.last_stacks.resize_with(self.read.len(), Arc::default);
         for (ring, (read, &len)) in
             self.read.iter_mut().zip(&self.pending).enumerate().filter(|(_, (_, len))| **len > 0)
         {
             let words = connection.copy(ring, *read, len as usize);
-            chunks.push(Chunk { image: connection.image, ring, words, is_damaged: self.is_damaged.clone() });
+            chunks.push(Chunk {
+                image: connection.image,
+                ring,
+                words,
+                last_stack: self.last_stacks[ring].clone(),
+                is_damaged: self.is_damaged.clone(),
+            });
             *read = read.wrapping_add(len);
             connection.positions(ring).read.0.store(*read, Release);
             connection.was_used.store(true, Relaxed);

@@ -7,18 +7,18 @@ use std::{
     cmp::Reverse,
     collections::BinaryHeap,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use bytemuck::Zeroable;
 use hashbrown::HashMap;
 use memtrace_common::{
-    MAX_FRAMES,
-    record::{CodePiece, Header, PythonFrame, Walk, end, flag, kind},
+    record::{CodePiece, Header, flag, kind},
     recorder::{Call, entry, thread_of},
 };
+
+use super::last_stack::LastStack;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 
@@ -30,6 +30,8 @@ pub struct Chunk {
     pub image: u64,
     pub ring: usize,
     pub words: Vec<u64>,
+    /// What the ring's earlier chunks have left. Only the merge uses it.
+    pub last_stack: Arc<Mutex<LastStack>>,
     /// Tells the drain to read no more from this process.
     pub is_damaged: Arc<AtomicBool>,
 }
@@ -112,6 +114,7 @@ impl<'a> Streams<'a> {
                 image,
                 ring: cursor.chunk.ring,
                 words: cursor.words.into(),
+                last_stack: cursor.chunk.last_stack.clone(),
                 is_damaged: cursor.chunk.is_damaged.clone(),
             })
         };
@@ -133,12 +136,11 @@ impl Stream<'_> {
             let mut next_time = Some(time);
             while let Some(time) = next_time.filter(|&time| time < bound) {
                 let time = time.max(cursor.earliest);
-                cursor.words =
-                    output.take(cursor.words, thread_of(cursor.chunk.ring), time).unwrap_or_else(|| {
-                        cursor.chunk.is_damaged.store(true, Relaxed);
-                        output.note_damage(time);
-                        &[]
-                    });
+                cursor.words = output.take(cursor.words, cursor.chunk, time).unwrap_or_else(|| {
+                    cursor.chunk.is_damaged.store(true, Relaxed);
+                    output.note_damage(time);
+                    &[]
+                });
                 next_time = cursor.next_time();
             }
             self.next.extend(next_time.map(|time| Reverse((time, index))));
@@ -158,7 +160,9 @@ struct Output<'a, R> {
 impl<R: FnMut(&[u8])> Output<'_, R> {
     /// Takes the first entry, and returns the words after it. `None` if it makes no sense.
     #[inline]
-    fn take<'w>(&mut self, words: &'w [u64], thread: u32, time: u64) -> Option<&'w [u64]> {
+    fn take<'w>(&mut self, words: &'w [u64], chunk: &Chunk, time: u64) -> Option<&'w [u64]> {
+        let thread = thread_of(chunk.ring);
+        let header = |kind| Header { time, image: chunk.image, tid: thread, kind, flags: 0 };
         let kind = words.first()? >> entry::KIND_SHIFT;
         let (address, size, stack, rest) = match (kind, words) {
             (entry::ALLOCATE | entry::REALLOCATE, [_, address, size, stack, rest @ ..]) => {
@@ -166,9 +170,13 @@ impl<R: FnMut(&[u8])> Output<'_, R> {
             }
             (entry::FREE | entry::RESIZE, [_, address, rest @ ..]) if *address != 0 => (*address, 0, 0, rest),
             (entry::RESIZE_FREED, [_, _, rest @ ..]) => (0, 0, 0, rest),
-            (entry::DEFINE, [_, len, rest @ ..]) => {
-                let (definition, rest) = rest.split_at_checked(len.div_ceil(8) as usize)?;
-                return self.define(definition, *len as usize, thread, time).map(|()| rest);
+            (entry::CODE, [_, len, rest @ ..]) => {
+                let (piece, rest) = rest.split_at_checked(len.div_ceil(8) as usize)?;
+                return self.pass_on_code(piece, *len as usize, header(kind::CODE_PIECE)).map(|()| rest);
+            }
+            (entry::STACK, [_, rest @ ..]) => {
+                self.flush();
+                return chunk.last_stack.lock().ok()?.change(rest, header(kind::STACK), self.record);
             }
             _ => return None,
         };
@@ -190,15 +198,18 @@ impl<R: FnMut(&[u8])> Output<'_, R> {
         Some(rest)
     }
 
-    /// Passes on a record of `len` bytes, with nothing left in it that could reach beyond its own process.
-    fn define(&mut self, words: &[u64], len: usize, thread: u32, time: u64) -> Option<()> {
+    /// Passes on a piece of `len` bytes with the header `own`, so that it can't reach beyond its own process. `None` if no
+    /// recorder would have written it.
+    fn pass_on_code(&mut self, words: &[u64], len: usize, own: Header) -> Option<()> {
+        (len >= size_of::<CodePiece>()).then_some(())?;
         self.flush();
         self.buffer.extend_from_slice(words);
         let bytes = &mut bytemuck::cast_slice_mut(self.buffer)[..len];
-        let is_valid = sanitize(bytes, Header { time, image: self.image, tid: thread, kind: 0, flags: 0 });
-        is_valid.inspect(|()| (self.record)(bytes));
+        let piece: &mut CodePiece = bytemuck::from_bytes_mut(&mut bytes[..size_of::<CodePiece>()]);
+        piece.header = Header { flags: piece.header.flags & flag::LAST_PIECE, ..own };
+        let passed = matches!(piece.width, 1 | 2 | 4).then(|| (self.record)(bytes));
         self.buffer.clear();
-        is_valid
+        passed
     }
 
     fn flush(&mut self) {
@@ -221,39 +232,6 @@ impl<R: FnMut(&[u8])> Output<'_, R> {
     }
 }
 
-fn start_of<T: bytemuck::Pod>(bytes: &mut [u8]) -> Option<(&mut T, usize)> {
-    let (start, rest) = bytes.split_at_mut_checked(size_of::<T>())?;
-    Some((bytemuck::from_bytes_mut(start), rest.len()))
-}
-
-/// Gives a definition the header `own`, but for its kind. `None` if no recorder would have written it.
-fn sanitize(bytes: &mut [u8], own: Header) -> Option<()> {
-    let (header, rest) = start_of::<Header>(bytes)?;
-    *header = Header { kind: header.kind, flags: header.flags & flag::LAST_PIECE, ..own };
-    let is_list = |len: usize, item: usize| len.is_multiple_of(item) && len / item <= MAX_FRAMES;
-    let is_valid = match header.kind {
-        kind::STACK => {
-            let (walk, rest) = start_of::<Walk>(bytes)?;
-            let guesses = walk.registers.guesses;
-            // Rules are kept for all processes, so it can't be allowed to report one as missing.
-            *walk = Walk {
-                header: walk.header,
-                id: walk.id,
-                end: walk.end,
-                python_end: walk.python_end,
-                ..Walk::zeroed()
-            };
-            walk.registers.guesses = guesses;
-            walk.depth = (rest / 8) as u32;
-            is_list(rest, 8) && matches!(walk.end, end::WHOLE | end::TOO_DEEP | end::NO_UNWIND_INFO)
-        }
-        kind::PYTHON_STACK => is_list(rest, size_of::<PythonFrame>()),
-        kind::CODE_PIECE => matches!(start_of::<CodePiece>(bytes)?.0.width, 1 | 2 | 4),
-        _ => false,
-    };
-    is_valid.then_some(())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
@@ -265,7 +243,13 @@ mod tests {
     fn frees(ring: usize, frees: &[(u64, u64)]) -> Chunk {
         let words =
             frees.iter().flat_map(|&(time, address)| [entry::FREE << entry::KIND_SHIFT | time, address]);
-        Chunk { image: IMAGE, ring, words: words.collect(), is_damaged: Arc::default() }
+        Chunk {
+            image: IMAGE,
+            ring,
+            words: words.collect(),
+            last_stack: Arc::default(),
+            is_damaged: Arc::default(),
+        }
     }
 
     /// The time and the address of each call before `until`.
@@ -311,9 +295,9 @@ mod tests {
             entries in vec((0..8u64, 0..300u64, 0..40u64, vec(prop_oneof![0..5u64, any::<u64>()], 0..40)), 1..8),
         ) {
             let words = entries.into_iter().flat_map(|(kind, len, record_kind, rest)| {
-                [kind << entry::KIND_SHIFT, len, 99, 99, record_kind << 32].into_iter().chain(rest)
+                [kind << entry::KIND_SHIFT, len, (len % 5) << 16, record_kind % 4, record_kind << 32].into_iter().chain(rest)
             });
-            let held = [Chunk { image: IMAGE, ring: 3, words: words.collect(), is_damaged: Arc::default() }];
+            let held = [Chunk { image: IMAGE, ring: 3, words: words.collect(), last_stack: Arc::default(), is_damaged: Arc::default() }];
             let mut streams = Streams::new(&held, &[], 20..30);
             streams.pass_on_all(30, &mut |record| {
                 let header: &Header = bytemuck::from_bytes(&record[..size_of::<Header>()]);

@@ -82,7 +82,13 @@ impl<S> Default for Accounts<S> {
 }
 
 impl<S: Clone + Eq + Hash> Accounts<S> {
+    /// Says that a block is soon to be added for this stack.
     #[inline]
+    pub fn prefetch(&self, stack: &S) {
+        self.table.prefetch(stack, None);
+    }
+
+    #[inline(always)]
     pub fn add(&mut self, time: u64, stack: &S, backing: Option<Backing>, amount: Amount) -> Charge {
         let born =
             (time.saturating_sub(*self.origin.get_or_insert(time)) >> TICK_BITS).min(u32::MAX.into()) as u32;
@@ -96,7 +102,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         charge
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn subtract(&mut self, time: u64, charge: Charge, amount: Amount, temporary: bool) {
         self.shrink(time, charge, amount.bytes, |counters| {
             counters.live.remove(amount);
@@ -229,6 +235,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         }
     }
 
+    #[inline(always)]
     fn note_growth(&mut self, time: u64) {
         if self.total.live.bytes >= self.total.peak.bytes {
             self.total.peak = self.total.live;
@@ -237,7 +244,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn shrink(&mut self, time: u64, charge: Charge, bytes: u64, apply: impl Fn(&mut Counters)) {
         if self.at_peak {
             self.epoch += 1;
@@ -252,7 +259,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
     }
 
     /// Applies one change to a stack's account and to the total.
-    #[inline]
+    #[inline(always)]
     fn change(&mut self, time: u64, account: u32, births: u128, apply: impl Fn(&mut Counters)) {
         let Some(account) = self.table.figures_mut(account) else { return };
         if account.epoch != self.epoch {

@@ -7,6 +7,8 @@ use std::{hash::BuildHasher, ops::Range, sync::LazyLock};
 
 use memtrace_common::{PAGE_SIZE, hash::mix};
 
+use crate::index::prefetch;
+
 /// A table of this many blocks is split into `PARTS`.
 const SPLIT_AT: usize = 1 << 15;
 const PARTS: usize = 256;
@@ -62,15 +64,6 @@ impl<V: Copy + Default> Part<V> {
         }
         give_back(old.into_vec());
     }
-}
-
-#[inline]
-fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: any address will do, and every such processor has the instruction.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0)
-    };
 }
 
 /// Frees a table, and its pages too. glibc would keep them, in holes that are too small for the next table.

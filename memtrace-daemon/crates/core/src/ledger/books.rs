@@ -2,13 +2,12 @@
 
 use std::{hash::Hash, num::NonZeroU64, ops::Range};
 
-use hashbrown::HashMap;
 use memtrace_common::{
     hash::{SEED, mix},
     recorder,
 };
 
-use super::{Accounts, Amount, At, MergePlan, accounts::Charge, blocks::Blocks};
+use super::{Accounts, Amount, At, MergePlan, accounts::Charge, blocks::Blocks, threads::Threads};
 
 const SIZE_BITS: u32 = 48;
 const SAMPLED: u64 = 1 << SIZE_BITS;
@@ -31,10 +30,21 @@ struct Block {
 struct Thread {
     /// Its last two allocations.
     recent: [(u64, Block); 2],
+    /// Which of those is the older. Moving one that has just been written would stall the processor.
+    older: bool,
     /// The address that it is resizing, and the block there if we know it.
     resizing: Option<(u64, Option<Block>)>,
     /// What it has freed since it last allocated. `operator delete` passes each block on to `free`.
     freed: Option<NonZeroU64>,
+}
+
+impl Thread {
+    #[inline(always)]
+    fn note_allocation(&mut self, address: u64, block: Block) {
+        self.recent[usize::from(self.older)] = (address, block);
+        self.older = !self.older;
+        self.freed = None;
+    }
 }
 
 /// The books, for stacks that are named by an `S`.
@@ -44,7 +54,7 @@ pub struct Books<S> {
     /// A direct-mapped table of a recorder's latest blocks, most of which are freed before they would enter `blocks`. It is
     /// empty until there is one, and address 0 marks a free place.
     young: Vec<(u64, Block)>,
-    threads: HashMap<u32, Thread>,
+    threads: Threads<Thread>,
     /// Some of the addresses that were last freed, each with whether a recorder saw that. A probed `operator delete` can
     /// pass its block on to the recorder, which knows the thread by another id.
     freed: [(u64, bool); 16],
@@ -59,7 +69,7 @@ impl<S> Default for Books<S> {
             accounts: Accounts::default(),
             blocks: Blocks::default(),
             young: Vec::new(),
-            threads: HashMap::new(),
+            threads: Threads::default(),
             freed: Default::default(),
             serial: 0,
             interval: None,
@@ -90,9 +100,7 @@ impl<S: Clone + Eq + Hash> Books<S> {
         let block =
             Block { bits, charge: self.accounts.add(at.time, stack, None, self.amount(address, bits)) };
         self.blocks.insert(address, block);
-        let thread = self.threads.entry(at.thread).or_default();
-        thread.recent = [(address, block), thread.recent[0]];
-        thread.freed = None;
+        self.threads.entry(at.thread).note_allocation(address, block);
     }
 
     /// Like [`Self::allocate`], for a recorder's block. One at the same address whose free was lost may stay for longer.
@@ -116,12 +124,10 @@ impl<S: Clone + Eq + Hash> Books<S> {
         let charge = self.accounts.add(at.time, stack, None, amount);
         let block = Block { bits: amount.bytes | self.serial << (SIZE_BITS + 1), charge };
         self.young[place] = (address, block);
-        let thread = self.threads.entry(at.thread).or_default();
-        thread.recent = [(address, block), thread.recent[0]];
-        thread.freed = None;
+        self.threads.entry(at.thread).note_allocation(address, block);
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, address: u64) -> Option<Block> {
         match self.young.get_mut(young_place(address)) {
             Some(entry) if entry.0 == address && address != 0 => Some(std::mem::take(entry).1),
@@ -135,8 +141,8 @@ impl<S: Clone + Eq + Hash> Books<S> {
         let amount = Amount { bytes: size.min(SAMPLED - 1), count: 1 };
         let charge = self.accounts.add(at.time, stack, None, amount);
         self.accounts.subtract(freed, charge, amount, true);
-        let thread = self.threads.entry(at.thread).or_default();
-        thread.recent = [Default::default(), thread.recent[0]];
+        let thread = self.threads.entry(at.thread);
+        thread.note_allocation(0, Block::default());
         thread.freed = NonZeroU64::new(address);
     }
 
@@ -183,13 +189,13 @@ impl<S: Clone + Eq + Hash> Books<S> {
         // If the end of the last one was lost, it most likely succeeded.
         self.end_resize(at, true);
         let block = self.take(address);
-        self.threads.entry(at.thread).or_default().resizing = Some((address, block));
+        self.threads.entry(at.thread).resizing = Some((address, block));
     }
 
     /// Releases the block that was set aside, or puts it back.
     pub fn end_resize(&mut self, at: At, released: bool) {
         let Some((address, block)) =
-            self.threads.get_mut(&at.thread).and_then(|thread| thread.resizing.take())
+            self.threads.get_mut(at.thread).and_then(|thread| thread.resizing.take())
         else {
             return;
         };
@@ -203,13 +209,13 @@ impl<S: Clone + Eq + Hash> Books<S> {
 
     pub fn end_thread(&mut self, at: At) {
         self.end_resize(at, false);
-        self.threads.remove(&at.thread);
+        self.threads.remove(at.thread);
     }
 
     /// Forgets the blocks, and keeps the figures as they are. Returns the addresses of the sampled ones.
     pub fn freeze(&mut self) -> Vec<u64> {
         let samples = self.samples();
-        self.threads.clear();
+        self.threads = Threads::default();
         self.young = Vec::new();
         self.blocks = Blocks::default();
         samples
@@ -260,11 +266,11 @@ impl<S: Clone + Eq + Hash> Books<S> {
         self.blocks.weight() + size_of_val(&*self.young) + self.accounts.weight()
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, at: At, address: u64, block: Option<Block>) {
-        let thread = self.threads.entry(at.thread).or_default();
+        let thread = self.threads.entry(at.thread);
         let freed = NonZeroU64::new(address);
-        let by_recorder = recorder::is_ring(at.thread);
+        let by_recorder = recorder::ring_of(at.thread).is_some();
         let by_any_thread = &mut self.freed[(address.wrapping_mul(SEED) >> 60) as usize];
         let is_repeat = (std::mem::replace(&mut thread.freed, freed) == freed)
             | (std::mem::replace(by_any_thread, (address, by_recorder)) == (address, !by_recorder));

@@ -12,6 +12,7 @@ mod pool;
 mod ranges;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod timeline;
 
 pub use self::{

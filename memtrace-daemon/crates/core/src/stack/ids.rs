@@ -4,9 +4,10 @@
 
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
 
 use super::StackRef;
+use crate::index::Index;
 
 struct Definition {
     id: u64,
@@ -18,20 +19,26 @@ struct Definition {
 #[derive(Default)]
 pub struct StackIds {
     definitions: Vec<Definition>,
-    index: HashTable<u32>,
+    index: Index,
     hasher: DefaultHashBuilder,
 }
 
 impl StackIds {
     #[inline]
     fn place(&self, id: u64) -> Option<usize> {
-        let is_it = |&place: &u32| self.definitions[place as usize].id == id;
-        self.index.find(self.hasher.hash_one(id), is_it).map(|&place| place as usize)
+        let is_it = |place: u32| self.definitions[place as usize].id == id;
+        self.index.find(self.hasher.hash_one(id), is_it).map(|place| place as usize)
     }
 
     #[inline]
     pub fn get(&self, id: u64) -> Option<&StackRef> {
         self.place(id).map(|place| &self.definitions[place].stack)
+    }
+
+    /// Says that `id` is soon to be defined or looked up.
+    #[inline]
+    pub fn prefetch(&self, id: u64) {
+        self.index.prefetch(self.hasher.hash_one(id));
     }
 
     /// From `time` on, `id` names `stack`.
@@ -41,22 +48,19 @@ impl StackIds {
             self.definitions[place] = definition;
             return;
         }
-        if self.index.len() == self.index.capacity() {
-            self.rebuild_index(2 * self.definitions.len() + 1);
-        }
+        let place = self.definitions.len() as u32;
         self.definitions.push(definition);
-        self.add_to_index(self.definitions.len() - 1);
+        if self.index.has_room_for(place) {
+            self.index.insert(self.hasher.hash_one(id), place);
+        } else {
+            self.rebuild_index();
+        }
     }
 
-    /// Reading the list in order is much quicker than letting the index grow by itself.
-    fn rebuild_index(&mut self, capacity: usize) {
-        self.index = HashTable::with_capacity(capacity);
-        (0..self.definitions.len()).for_each(|place| self.add_to_index(place));
-    }
-
-    fn add_to_index(&mut self, place: usize) {
-        let hash = |&place: &u32| self.hasher.hash_one(self.definitions[place as usize].id);
-        self.index.insert_unique(hash(&(place as u32)), place as u32, hash);
+    #[cold]
+    fn rebuild_index(&mut self) {
+        let hashes = self.definitions.iter().map(|definition| self.hasher.hash_one(definition.id));
+        self.index = Index::new(self.definitions.len(), hashes.zip(0..));
     }
 
     pub fn stacks(&self) -> impl Iterator<Item = &StackRef> {
@@ -67,11 +71,11 @@ impl StackIds {
     pub fn forget_before(&mut self, time: u64) {
         self.definitions.retain(|definition| definition.time >= time);
         self.definitions.shrink_to_fit();
-        self.rebuild_index(self.definitions.len());
+        self.rebuild_index();
     }
 
     /// About how much memory they take, without their stacks.
     pub fn weight(&self) -> usize {
-        size_of_val(&*self.definitions) + self.index.allocation_size()
+        size_of_val(&*self.definitions) + self.index.weight()
     }
 }

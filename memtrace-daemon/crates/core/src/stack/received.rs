@@ -36,6 +36,12 @@ impl ImageStacks {
         if id == COPIED_STACK { self.copied.get(&tid) } else { self.by_id.get(id) }
     }
 
+    /// Says that `id` is soon to be defined or looked up.
+    #[inline]
+    pub fn prefetch(&self, id: u64) {
+        self.by_id.prefetch(id);
+    }
+
     /// Parts with another time belong to a walk that was never sent.
     fn parts(&mut self, header: &Header) -> &mut Parts {
         let parts = self.parts.entry(header.tid).or_default();

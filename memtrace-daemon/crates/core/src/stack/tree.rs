@@ -1,10 +1,11 @@
 //! Finding a stack in the tree of native frames, adding it there, and dropping it.
 
-use std::{hash::BuildHasher, hint::black_box};
+use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
 
 use super::{Frame, Path, Stack, StackRef, frames::Ending};
+use crate::index::Index;
 
 /// Where a stack leaves its parent, and how it goes on.
 #[derive(PartialEq, Eq, Hash)]
@@ -31,7 +32,9 @@ impl<'a> Fork<'a> {
 /// Every stack, by its fork. No two have the same one, so each sequence of frames has one place in the tree.
 #[derive(Default)]
 pub struct Tree {
-    stacks: HashTable<StackRef>,
+    /// Each comes after its parent.
+    stacks: Vec<StackRef>,
+    index: Index,
     hasher: DefaultHashBuilder,
     weight: usize,
 }
@@ -54,7 +57,8 @@ impl Tree {
             let next = frames.get(depth).map_or_else(|| Next::End(stack.ending()), |&it| Next::Frame(it));
             let fork = Fork { parent: branch, shared: depth, next };
             let hash = self.hasher.hash_one(&fork);
-            let found = match self.stacks.find(hash, |it| Fork::of(it) == fork) {
+            let place = self.index.find(hash, |place| Fork::of(&self.stacks[place as usize]) == fork);
+            let found = match place.map(|place| &self.stacks[place as usize]) {
                 Some(found) if depth < frames.len() => {
                     path.branches.push(found.clone());
                     continue;
@@ -72,29 +76,21 @@ impl Tree {
     }
 
     fn add(&mut self, hash: u64, stack: StackRef) -> StackRef {
-        if self.stacks.len() == self.stacks.capacity() {
-            self.resize(2 * self.stacks.len() + 1);
-        }
         self.weight += stack.weight();
-        self.stacks.insert_unique(hash, stack.clone(), |it| self.hasher.hash_one(Fork::of(it)));
+        let place = self.stacks.len() as u32;
+        self.stacks.push(stack.clone());
+        if self.index.has_room_for(place) {
+            self.index.insert(hash, place);
+        } else {
+            self.rebuild_index();
+        }
         stack
     }
 
-    /// Each stack is a miss in the processor's cache. Reading a batch before hashing it lets those misses overlap.
     #[cold]
-    fn resize(&mut self, capacity: usize) {
-        let hash = |stack: &StackRef| self.hasher.hash_one(Fork::of(stack));
-        let mut old = std::mem::replace(&mut self.stacks, HashTable::with_capacity(capacity)).into_iter();
-        let mut batch = Vec::new();
-        while old.len() > 0 {
-            batch.extend(old.by_ref().take(64));
-            black_box(
-                batch
-                    .iter()
-                    .fold(0, |sum, it| sum ^ u64::from(it.shared) ^ it.own().first().map_or(0, |it| it.0)),
-            );
-            batch.drain(..).for_each(|stack| _ = self.stacks.insert_unique(hash(&stack), stack, hash));
-        }
+    fn rebuild_index(&mut self) {
+        let hashes = self.stacks.iter().map(|stack| self.hasher.hash_one(Fork::of(stack)));
+        self.index = Index::new(self.stacks.len(), hashes.zip(0..));
     }
 
     pub fn len(&self) -> usize {
@@ -108,19 +104,16 @@ impl Tree {
 
     /// Drops the stacks that nothing refers to, and that no other branches off.
     pub fn sweep(&mut self) {
-        let mut unused = Vec::from_iter(self.stacks.extract_if(|stack| stack.references() == 1));
-        while let Some(stack) = unused.pop() {
-            self.weight -= stack.weight();
-            // The table has one reference to the parent, and this stack the other.
-            if let Some(parent) = stack.parent.as_ref().filter(|parent| parent.references() == 2)
-                && let Ok(entry) =
-                    self.stacks.find_entry(self.hasher.hash_one(Fork::of(parent)), |it| it == parent)
-            {
-                unused.push(entry.remove().0);
-            }
+        let before = self.stacks.len();
+        // Newest first, so that a stack's branches have gone when it has its turn.
+        self.stacks.reverse();
+        for unused in self.stacks.extract_if(.., |stack| stack.references() == 1) {
+            self.weight -= unused.weight();
         }
-        if self.stacks.len() < self.stacks.capacity() / 4 {
-            self.resize(self.stacks.len());
+        self.stacks.reverse();
+        if self.stacks.len() < before {
+            self.stacks.shrink_to(2 * self.stacks.len());
+            self.rebuild_index();
         }
     }
 }

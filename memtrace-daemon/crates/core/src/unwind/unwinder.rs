@@ -76,9 +76,12 @@ impl Unwinder {
         {
             self.rules.learn(file, offset, miss(walk), now, effects)?;
         }
+        image.stacks.prefetch(walk.id);
         self.locate(&image.code.mappings, walk, addresses, Cut::from_end(walk.end))?;
         let python = image.stacks.take_parts(&walk.header).python;
         let stack = self.assemble(image, walk, &python, effects);
+        // Most stacks are the heap's, and the call comes next.
+        image.memory.heap.accounts.prefetch(&stack);
         image.stacks.define(walk, stack);
         Ok(())
     }
@@ -177,8 +180,8 @@ impl Unwinder {
         let mut depth = 0;
         self.calls.clear();
         self.calls.extend(sent.iter().take(MAX_FRAMES).rev().map(|frame| {
-            if let Some(inside) = native.evaluators.get(frame.call as usize) {
-                depth = depth.max(native.frames.len() as u16 - inside);
+            if let Some(&evaluator) = native.evaluators.iter().nth_back(frame.call as usize) {
+                depth = depth.max(evaluator);
             }
             PythonCall { code: frame.code, instruction: frame.instruction, depth }
         }));

@@ -4,10 +4,11 @@ use memtrace_common::{
     hash::SEED,
     python::{Code, Interpreter, MAX_LOAD, Objects, part},
     record::{CodePiece, Header, flag, kind},
+    recorder::entry,
 };
 
 use crate::{
-    ring::{Ring, definition_words},
+    ring::{Ring, first_word},
     stack::fold,
 };
 
@@ -142,7 +143,7 @@ pub fn send(
         for offset in (0..bytes.len().max(1)).step_by(PIECE_LEN) {
             let end = bytes.len().min(offset + PIECE_LEN);
             let len = size_of::<CodePiece>() + end - offset;
-            ring.reserve(definition_words(len)).then_some(())?;
+            ring.reserve(2 + len.div_ceil(8) as u64).then_some(())?;
             let flags = if end == bytes.len() { flag::LAST_PIECE } else { 0 };
             let header = Header { time: 0, image: 0, tid: 0, kind: kind::CODE_PIECE, flags };
             let piece = CodePiece {
@@ -154,7 +155,7 @@ pub fn send(
                 width,
                 first_line,
             };
-            ring.put_definition(time, len);
+            ring.put([first_word(entry::CODE, time), len as u64]);
             ring.put_bytes(bytemuck::bytes_of(&piece));
             ring.put_bytes(bytes.get(offset..end)?);
             ring.commit();

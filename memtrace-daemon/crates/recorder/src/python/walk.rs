@@ -154,6 +154,11 @@ impl Walker {
         &self.frames[..self.depth.min(MAX_FRAMES)]
     }
 
+    /// A hash of those frames.
+    pub fn hash(&self) -> u64 {
+        if self.depth == 0 { SEED } else { self.hash }
+    }
+
     pub fn end(&self) -> u32 {
         self.end
     }

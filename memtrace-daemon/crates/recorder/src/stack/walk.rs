@@ -54,6 +54,8 @@ pub struct Walker {
     stack: Range<u64>,
     layout: u64,
     depth: usize,
+    /// How many outer frames have stayed as they were at [`Self::note_sent`].
+    unchanged: usize,
     /// One of [`end`].
     end: u32,
     /// Whether any frame was passed by its frame pointer.
@@ -90,6 +92,7 @@ impl Walker {
             (&raw mut (*place).context).write(Context::new_in());
             (*place).stack = stack;
             (*place).depth = 0;
+            (*place).unchanged = 0;
             (&raw mut (*place).unwalked).write(None);
             (*place).recent.clear();
         }
@@ -199,14 +202,23 @@ impl Walker {
             self.frames[(kept + index) % MAX_DEPTH] = caller;
         }
         self.depth = kept + count;
+        self.unchanged = self.unchanged.min(kept);
     }
 
-    /// The addresses of the last walk's frames, innermost first, as many as a stack holds.
-    pub fn addresses(&self) -> impl ExactSizeIterator<Item = u64> {
-        self.frames[..self.depth.min(MAX_DEPTH)].iter().rev().take(MAX_FRAMES).map(|frame| frame.pc)
+    /// The last walk's frames, as many as a stack holds: how many outer ones were in the stack that was last sent, and the
+    /// addresses of the others, innermost first.
+    pub fn change(&self) -> (usize, impl ExactSizeIterator<Item = u64>) {
+        let frames = &self.frames[..self.depth.min(MAX_DEPTH)];
+        let kept = if frames.len() > MAX_FRAMES { 0 } else { self.unchanged.min(frames.len()) };
+        (kept, frames[kept..].iter().rev().take(MAX_FRAMES).map(|frame| frame.pc))
     }
 
-    /// Why those end, as one of [`end`].
+    /// Notes that the daemon has been sent that change.
+    pub fn note_sent(&mut self) {
+        self.unchanged = if self.depth > MAX_FRAMES { 0 } else { self.depth };
+    }
+
+    /// Why the last walk's frames end, as one of [`end`].
     #[inline(always)]
     pub fn end(&self) -> u32 {
         if self.depth > MAX_FRAMES { end::TOO_DEEP } else { self.end }

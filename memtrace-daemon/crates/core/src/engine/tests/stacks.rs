@@ -95,6 +95,36 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
+    fn a_stack_is_the_same_whichever_came_before_it(
+        changes in vec(
+            (
+                0..12usize,
+                vec(select(vec![0xdead, RECORDER.at(0x100), APP.at(0x1000), APP.at(0x2000), PYTHON.at(EVALUATOR.start)]), 0..4),
+                0..2u64,
+            ),
+            1..20,
+        ),
+    ) {
+        let (mut harness, process) = Harness::with_process();
+        [PYTHON, RECORDER].into_iter().for_each(|file| harness.load(process, file));
+        let mut addresses = vec![APP.at(0x3000); 20];
+        let mut stacks = Vec::new();
+        for (dropped, inner, guesses) in changes {
+            addresses.splice(..(dropped / 3).min(addresses.len()), inner);
+            stacks.push((addresses.clone(), guesses));
+        }
+        let mut take_in = |addresses: &[u64], guesses| {
+            allocate(&mut harness, process, addresses, guesses);
+            harness.engine.processes.running.values().find_map(|image| image.stacks.get(0, 1)).cloned().unwrap()
+        };
+        let in_turn = Vec::from_iter(stacks.iter().map(|(addresses, guesses)| take_in(addresses, *guesses)));
+        for ((addresses, guesses), expected) in stacks.iter().zip(in_turn) {
+            take_in(&[START], 0);
+            prop_assert_eq!(take_in(addresses, *guesses), expected);
+        }
+    }
+
+    #[test]
     fn whatever_is_sent_as_a_stack_the_totals_are_right_and_it_can_be_merged(
         pieces in vec(([number(), number(), number(), number()], vec(any::<u8>(), 0..9)), 0..30),
         walks in vec(

@@ -88,8 +88,13 @@ impl<S> Account<S> {
         matches!(self.kept, Kept::Packed(_))
     }
 
+    /// Its figures, unless they are packed.
+    #[inline(always)]
+    pub(super) fn unpacked(&mut self) -> Option<&mut Figures> {
+        if let Kept::Unpacked(figures) = &mut self.kept { Some(figures) } else { None }
+    }
+
     /// Its figures, to be changed. If they are packed, they are unpacked into the `spare` if there is one.
-    #[inline]
     pub(super) fn unpack(&mut self, spare: &mut Option<Box<Figures>>) -> &mut Figures {
         if let Kept::Packed(bytes) = &self.kept {
             let mut figures = spare.take().unwrap_or_default();

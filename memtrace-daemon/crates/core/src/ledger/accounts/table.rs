@@ -5,9 +5,10 @@ use std::{
     hash::{BuildHasher, Hash},
 };
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
 
 use super::account::{ACCOUNT_WEIGHT, Account, Backing, Figures, UNPACKED_WEIGHT};
+use crate::index::Index;
 
 /// An account is packed again once this many others have been unpacked. One that is busy soon no longer fits, and then
 /// stays unpacked.
@@ -18,7 +19,7 @@ pub struct Table<S> {
     /// A place is empty once its account has been dropped, and is then among the `vacant`.
     accounts: Vec<Option<Account<S>>>,
     vacant: Vec<u32>,
-    index: HashTable<u32>,
+    index: Index,
     hasher: DefaultHashBuilder,
     /// The places of the accounts that were last unpacked, oldest first.
     recent: VecDeque<u32>,
@@ -31,7 +32,7 @@ impl<S> Default for Table<S> {
         Self {
             accounts: Vec::new(),
             vacant: Vec::new(),
-            index: HashTable::new(),
+            index: Index::default(),
             hasher: DefaultHashBuilder::default(),
             recent: VecDeque::new(),
             unpacked: 0,
@@ -45,35 +46,31 @@ impl<S: Clone + Eq + Hash> Table<S> {
         let unpacked = accounts.iter().filter(|account| !account.is_packed()).count();
         let mut table =
             Self { accounts: accounts.into_iter().map(Some).collect(), unpacked, ..Self::default() };
-        table.rebuild_index(0);
+        table.rebuild_index();
         table
     }
 
-    /// Makes an index with room for `more` accounts. Reading them in order is much quicker than letting it grow by itself.
-    fn rebuild_index(&mut self, more: usize) {
-        self.index = HashTable::new();
-        self.index.reserve(self.accounts.len() - self.vacant.len() + more, |_| 0);
-        for place in 0..self.accounts.len() {
-            self.add_to_index(place as u32);
-        }
+    #[cold]
+    fn rebuild_index(&mut self) {
+        let entry = |place| self.get(place).map(|it| (self.hash(&it.stack, it.backing), place));
+        self.index = Index::new(self.accounts.len(), (0..self.accounts.len() as u32).filter_map(entry));
     }
 
-    /// The index must have room.
-    fn add_to_index(&mut self, place: u32) {
-        let hash = |&place: &u32| {
-            let account = self.accounts[place as usize].as_ref();
-            account.map(|it| self.hasher.hash_one((&it.stack, it.backing)))
-        };
-        if let Some(own) = hash(&place) {
-            self.index.insert_unique(own, place, |other| hash(other).unwrap_or(0));
-        }
+    #[inline]
+    fn hash(&self, stack: &S, backing: Option<Backing>) -> u64 {
+        self.hasher.hash_one((stack, backing))
+    }
+
+    /// Says that an account is soon to be opened.
+    #[inline]
+    pub fn prefetch(&self, stack: &S, backing: Option<Backing>) {
+        self.index.prefetch(self.hash(stack, backing));
     }
 
     #[inline]
     pub fn find(&self, stack: &S, backing: Option<Backing>) -> Option<u32> {
-        let is_it =
-            |&place: &u32| self.get(place).is_some_and(|it| (&it.stack, it.backing) == (stack, backing));
-        self.index.find(self.hasher.hash_one((stack, backing)), is_it).copied()
+        let is_it = |place| self.get(place).is_some_and(|it| (&it.stack, it.backing) == (stack, backing));
+        self.index.find(self.hash(stack, backing), is_it)
     }
 
     /// The place of an account, which is opened if there is none.
@@ -84,15 +81,16 @@ impl<S: Clone + Eq + Hash> Table<S> {
 
     #[cold]
     fn open_new(&mut self, stack: &S, backing: Option<Backing>) -> u32 {
-        if self.index.len() == self.index.capacity() {
-            self.rebuild_index(self.index.len().max(1));
-        }
         let place = self.vacant.pop().unwrap_or_else(|| {
             self.accounts.push(None);
             self.accounts.len() as u32 - 1
         });
         self.accounts[place as usize] = Some(Account::new(stack.clone(), backing));
-        self.add_to_index(place);
+        if self.index.has_room_for(place) {
+            self.index.insert(self.hash(stack, backing), place);
+        } else {
+            self.rebuild_index();
+        }
         place
     }
 
@@ -101,12 +99,12 @@ impl<S: Clone + Eq + Hash> Table<S> {
         self.accounts.get(place as usize)?.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn figures_mut(&mut self, place: u32) -> Option<&mut Figures> {
         if self.get(place)?.is_packed() {
             self.unpack(place);
         }
-        Some(self.accounts[place as usize].as_mut()?.unpack(&mut None))
+        self.accounts[place as usize].as_mut()?.unpacked()
     }
 
     /// Unpacks an account, if it can in the memory of the one that was unpacked longest ago.
@@ -129,7 +127,7 @@ impl<S: Clone + Eq + Hash> Table<S> {
                 self.vacant.push(place);
             }
         }
-        self.rebuild_index(0);
+        self.rebuild_index();
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Account<S>> + Clone {
@@ -150,7 +148,7 @@ impl<S: Clone + Eq + Hash> Table<S> {
     }
 
     pub fn len(&self) -> usize {
-        self.index.len()
+        self.accounts.len() - self.vacant.len()
     }
 
     /// About how much memory it takes.
