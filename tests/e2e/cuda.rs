@@ -118,6 +118,21 @@ fn an_error_among_free_pieces_is_fragmentation_and_expandable_segments_mend_it()
 }
 
 #[test]
+fn a_missing_no_grad_is_one_leak_that_names_the_call_of_the_model() {
+    let torch = &need!(versions())[0];
+    let sandbox = need!(Sandbox::new());
+    succeed(torch.traced(&sandbox, &["--heap=off"], "kept_graphs.py").arg("6"));
+    let found = sandbox.report().findings;
+    let [leak] = &Vec::from_iter(found.iter().filter(|it| it.kind == "leak"))[..] else {
+        panic!("{found:#?}")
+    };
+    assert!(passes(&leak.frames, "kept_graphs.py", "evaluate"), "{leak:#?}");
+    assert!(leak.text.contains("evaluate (kept_graphs.py:") && leak.text.contains("no_grad"), "{leak:#?}");
+    let listed = stdout(&mut sandbox.ctl(&["leaks", "out.memtrace", "--domain=torch"]));
+    assert!(listed.contains("Growing (1 cause)"), "{listed}");
+}
+
+#[test]
 fn a_training_loop_with_spawned_workers() {
     let sandbox = need!(Sandbox::new());
     for torch in need!(versions()) {

@@ -55,6 +55,18 @@ fn a_leak_is_steady_and_has_its_rate() {
 }
 
 #[test]
+fn a_table_that_doubles_is_steady_until_it_is_overdue() {
+    for seconds in 20..70 {
+        let table = |full: f64| {
+            let entries = 1e6 * (1.0 + seconds as f64 / 37.0);
+            verdict(seconds, false, |t| ((entries * t.min(full)) as u64).next_power_of_two() as f64)
+        };
+        assert!(table(1.0).is_some_and(|it| it.shape == Shape::Steady && it.doubles), "{seconds}s");
+        assert!(table(0.3).is_none(), "{seconds}s: {:?}", table(0.3));
+    }
+}
+
+#[test]
 fn caches_sawtooths_and_noise_are_not() {
     for (seconds, ended) in (20..70).flat_map(|seconds| [(seconds, false), (seconds, true)]) {
         let shape = |live: &dyn Fn(f64) -> f64| verdict(seconds, ended, live).map(|it| it.shape);

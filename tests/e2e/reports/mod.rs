@@ -1,6 +1,7 @@
 //! memtracectl's reports, checked against the tools that read them and against planted leaks.
 
 mod comparing;
+mod leaks;
 mod terminal;
 mod tools;
 

@@ -5,6 +5,7 @@ mod attached;
 mod history;
 mod import_torch;
 mod launches;
+mod leaks;
 mod load;
 mod page;
 mod pairs;
@@ -50,6 +51,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("idle", attach::idle),
     ("launches", launches::run),
     ("history", history::run),
+    ("leaks", leaks::run),
     ("page", page::run),
     ("shutdown", shutdown::run),
     ("soak", soak::run),
@@ -64,8 +66,10 @@ pub fn run(names: &[OsString]) -> anyhow::Result<()> {
     );
     setup::build_tools()?;
     let bench = Bench { programs: build_release()?, scratch: tempfile::tempdir()? };
-    // The soak takes ten minutes, and has to be asked for.
-    let is_chosen = |name: &str| names.iter().any(|it| it == name) || (names.is_empty() && name != "soak");
+    // These two take ten minutes each, and have to be asked for.
+    let is_chosen = |name: &str| {
+        names.iter().any(|it| it == name) || (names.is_empty() && !["leaks", "soak"].contains(&name))
+    };
     let mut chosen = BENCHMARKS.iter().filter(|(name, _)| is_chosen(name));
     chosen.try_for_each(|(_, benchmark)| benchmark(&bench))
 }

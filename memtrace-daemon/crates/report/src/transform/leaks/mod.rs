@@ -6,12 +6,14 @@
 //! | `usage.rs` | The same for a usage, over the time for which its domain was traced |
 //! | `evidence.rs` | Whether a stack holds its bytes, or only extended an allocator's arena |
 //! | `lines.rs` | Which stacks are of one line |
-//! | `growth.rs` | What grows in one process |
+//! | `growth.rs` | The growth of one line in one domain of one process, and what is at stake |
+//! | `search.rs` | All that grows in one process |
 //! | `suspect.rs` | One entry for each cause, over domains and processes, and their ranking |
 
 mod evidence;
 mod growth;
 mod lines;
+mod search;
 mod suspect;
 #[cfg(test)]
 mod tests;

@@ -7,8 +7,9 @@ use memtrace_proto::{Domain, Process, Snapshot, Usage};
 
 use super::{
     evidence::is_python_arena,
-    growth::{Growth, in_process},
+    growth::Growth,
     lines::{LineId, Lines},
+    search::in_process,
     trend::{Shape, Trend},
     usage::{rise, usage_span},
 };

@@ -1,11 +1,12 @@
 //! Made-up leaks, and healthy programs that look like them.
 
-use memtrace_proto::{Frame, Gap, Process, Snapshot, Timeline, Usage};
+use memtrace_proto::{Frame, Gap, Process, Snapshot, Timeline, Usage, process::State};
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use super::{Leaks, Shape, Suspect, is_python_arena};
+use super::{Leaks, Lines, Shape, Suspect, is_python_arena, suspects};
 use crate::{
     model::made_up::{MIB, SECOND, add_usage, job, native, python, timeline},
-    transform::{findings, group::Group, selection::Selection},
+    transform::{digest::Digest, findings, group::Group, selection::Selection},
 };
 
 const SECONDS: u64 = 30;
@@ -280,6 +281,61 @@ fn growth_until_the_process_idles_is_a_finding_unless_it_may_be_start_up() {
     late.start_ns.iter_mut().for_each(|start| *start += SECONDS * SECOND);
     add_usage(&mut waited, "heap", &[own("serve")], late);
     assert_one_finding(&waited, &["serve", "60.0 MiB a minute until"]);
+}
+
+#[test]
+fn a_leak_shows_under_a_collectors_sawtooth_but_larger_batches_are_none() {
+    let collected = curve(|second| second % 3 * 20 * MIB + second * MIB);
+    assert_one_finding(&one_line(collected), &["at 60.0 MiB a minute"]);
+    assert_eq!(listed(&one_line(curve(|second| second % 3 * (10 + second) * MIB))), [""; 0]);
+    assert_eq!(listed(&one_line(curve(|second| second % 3 * 20 * MIB + second.min(15) * 2 * MIB))), [""; 0]);
+}
+
+#[test]
+fn a_sawtooth_that_begins_late_is_not_listed() {
+    // Its troughs rise a little, as a collector's do.
+    let live = |second: u64| second.checked_sub(19).map_or(0, |since| since % 4 * 10 * MIB + since * MIB / 4);
+    assert_eq!(listed(&one_line(curve(live))), [""; 0]);
+}
+
+#[test]
+fn a_leak_that_began_after_long_imports_is_steady() {
+    let mut snapshot = one_line(curve(|second| second.saturating_sub(22) * MIB));
+    assert_eq!((listed(&snapshot), found(&snapshot)), (vec!["line heap recent 8".into()], vec![]));
+    let importlib = Frame { internal: true, ..python("_find_and_load", "<frozen importlib._bootstrap>") };
+    let frames = [interpreter("r_object"), importlib, python("<module>", "/job/app.py")];
+    add_usage(&mut snapshot, "resident", &frames, curve(|second| second.min(22) * MIB)).kind =
+        "anonymous".into();
+    assert_eq!(listed(&snapshot), ["line heap steady 8"]);
+    assert_one_finding(&snapshot, &["8.00 MiB of heap in 8.0s"]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    /// A file can hold any numbers, in any order.
+    #[test]
+    fn no_growth_is_above_its_timelines_highest_point(
+        points in vec((0..40 * SECOND, prop_oneof![0..100 * MIB, any::<u64>()]), 0..40),
+        interval_ns in prop_oneof![0..2 * SECOND, any::<u64>()],
+        sorted in any::<[bool; 2]>(),
+        has_exited in any::<bool>(),
+    ) {
+        let (mut start_ns, mut bytes): (Vec<_>, Vec<_>) = points.into_iter().unzip();
+        [&mut start_ns, &mut bytes].into_iter().zip(sorted).filter(|it| it.1).for_each(|it| it.0.sort_unstable());
+        let most = bytes.iter().max().map_or(0.0, |&most| most as f64);
+        let timeline = Some(Timeline { interval_ns, start_ns, max_bytes: bytes.clone(), end_bytes: bytes });
+        let mut snapshot = server();
+        add_usage(&mut snapshot, "heap", &[own("line")], ramp(1)).timeline = timeline.clone();
+        snapshot.processes[0].domains[0].timeline = timeline;
+        if has_exited {
+            snapshot.processes[0].set_state(State::Exited);
+        }
+        let digest = Digest::of(&snapshot, &[]);
+        for suspect in suspects(&Lines::own(&digest.snapshot, &digest.own), None) {
+            prop_assert!(suspect.trend.grown_bytes as f64 <= most && suspect.trend.bytes_per_minute.is_finite());
+        }
+    }
 }
 
 fn generated(name: &str) -> Frame {

@@ -4,7 +4,7 @@ use memtrace_proto::{Domain, Process, Snapshot, Timeline, Usage};
 
 use super::trend::{Ending, Shape, Trend};
 use crate::model::{
-    domain::domain_of,
+    domain::{domain_of, is_of_pages},
     process::{has_exited, traced_span},
     timeline::TimeSpan,
 };
@@ -39,8 +39,8 @@ fn history<'a>(snapshot: &Snapshot, usage: &'a Usage) -> Option<(&'a Timeline, T
 pub fn trend(snapshot: &Snapshot, usage: &Usage) -> Option<Trend> {
     let (timeline, span, ending) = history(snapshot, usage)?;
     Trend::of(timeline, span, ending).or_else(|| {
-        // A server stops leaking when its load stops, so try again with the time for which its domain was changing.
-        let busy = busiest(domain_of(snapshot, usage).timeline.as_ref()?, span)?;
+        // A server stops leaking when its load stops, so try again with the time for which it was busy.
+        let busy = busiest(activity(snapshot, usage)?, span)?;
         if busy.to_ns >= span.to_ns || busy.duration_ns() < MIN_TRACED_NS {
             return None;
         }
@@ -67,6 +67,14 @@ pub fn trend(snapshot: &Snapshot, usage: &Usage) -> Option<Trend> {
 pub fn step(snapshot: &Snapshot, usage: &Usage) -> Option<Trend> {
     let (timeline, span, ending) = history(snapshot, usage)?;
     Trend::step(timeline, span, ending)
+}
+
+/// The timeline that best shows when a usage's process was busy. Its pages stand still as soon as malloc has enough.
+pub fn activity<'a>(snapshot: &'a Snapshot, usage: &Usage) -> Option<&'a Timeline> {
+    let domain = domain_of(snapshot, usage);
+    let mut domains = snapshot.processes[usage.process as usize].domains.iter();
+    let heap = domains.find(|it| it.name == "heap" && it.started_ns.is_none() && it.stopped_ns.is_none());
+    heap.filter(|_| is_of_pages(&domain.name)).unwrap_or(domain).timeline.as_ref()
 }
 
 /// The stretches in which a domain changed with no pause of `pause_ns`.

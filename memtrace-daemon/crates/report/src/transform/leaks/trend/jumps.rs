@@ -80,7 +80,10 @@ impl Curve {
         // One part of a climb is no step. Nor is a buffer that has been held as long before, and was freed.
         let shortly_before = points[..at].partition_point(|point| point.time < began - 2.0 * STEP_NS);
         let climb = levels[after - 1] - level_before(shortly_before);
-        let earlier = points[..=at].chunk_by(|point, _| point.end >= level_before(at) + size / 2.0);
+        let halfway = level_before(at) + size / 2.0;
+        let earlier = points[..=at].chunk_by(|point, next| {
+            point.end >= halfway || point.max >= halfway && next.time - point.time <= 1.5 * self.interval
+        });
         let longest_hold = earlier.map(|run| run[run.len() - 1].time - run[0].time).fold(0.0, f64::max);
         (size >= climb / 2.0 && longest_hold < (self.to - began) / 2.0).then(|| Trend {
             shape: Shape::Step,

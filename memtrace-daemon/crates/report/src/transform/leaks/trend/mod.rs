@@ -5,6 +5,7 @@
 //! memory builds up and is freed in cycles, it is flat apart from the last cycle.
 
 mod jumps;
+mod teeth;
 
 use memtrace_proto::Timeline;
 
@@ -68,7 +69,7 @@ const MIN_GROWING_NS: f64 = 1.5e9;
 const MIN_RISES: usize = 4;
 /// The share of the traced time that steady growth must cover. A sawtooth's last cycle covers under half.
 pub(super) const STEADY_SHARE: f64 = 0.6;
-/// If bursts above the floor take more than this share of the traced time, they are the cycles of a sawtooth.
+/// If bursts above the floor take more than this share of the time since the first rise, they are the cycles of a sawtooth.
 const SAWTOOTH_SHARE: f64 = 0.3;
 /// The share of the traced time, at its end, in which an exiting process may be freeing its memory.
 const TEARDOWN_SHARE: f64 = 0.15;
@@ -145,7 +146,7 @@ fn median_rate(rises: &[Rise]) -> f64 {
 
 /// How many of the first rises are only the troughs of a sawtooth, and so no part of the growth in its last cycle.
 /// `risen` has the indexes of the points at which the floor rises.
-fn sawtooth_troughs(points: &[Point], floor: &[f64], risen: &[usize], traced: f64) -> usize {
+fn sawtooth_troughs(points: &[Point], floor: &[f64], risen: &[usize], to: f64) -> usize {
     let mut time_in_bursts = 0.0;
     let mut troughs = 0;
     for (number, pair) in (1..).zip(risen.windows(2)) {
@@ -156,7 +157,8 @@ fn sawtooth_troughs(points: &[Point], floor: &[f64], risen: &[usize], traced: f6
             troughs = number;
         }
     }
-    if time_in_bursts > traced * SAWTOOTH_SHARE { troughs } else { 0 }
+    let rising = risen.first().map_or(0.0, |&at| to - points[at].time);
+    if time_in_bursts > rising * SAWTOOTH_SHARE { troughs } else { 0 }
 }
 
 /// A timeline without its process's teardown.
@@ -173,7 +175,7 @@ impl Trend {
     /// The trend of a timeline that was recorded over `traced`. `None` if there is no growth that lasts to the end.
     pub fn of(timeline: &Timeline, traced: TimeSpan, ending: Ending) -> Option<Self> {
         let curve = Curve::new(timeline, traced, ending);
-        curve.doubling().unwrap_or_else(|| curve.ramp())
+        curve.doubling().unwrap_or_else(|| curve.ramp().or_else(|| curve.rising_teeth()))
     }
 
     /// The largest step that the timeline took after its start-up, and has kept.
@@ -213,12 +215,12 @@ impl Curve {
 
     /// Growth in many small rises.
     fn ramp(&self) -> Option<Trend> {
-        let &Self { ref points, interval, from, to, teardown_from } = self;
+        let &Self { ref points, interval, to, teardown_from, .. } = self;
         // Take the floor of the maxima. The values at the ends of intervals can alias with a fast sawtooth, and look
         // like a ramp.
         let highs = floor(points, |point| point.max);
         let mut risen: Vec<_> = (1..points.len()).filter(|&at| highs[at] > highs[at - 1]).collect();
-        risen.drain(..sawtooth_troughs(points, &highs, &risen, to - from));
+        risen.drain(..sawtooth_troughs(points, &highs, &risen, to));
         let [first, .., second_last, last] = risen[..] else { return None };
         // A process can take a while to exit, in which nothing grows.
         let is_exiting = points[last].time >= teardown_from && to - points[last].time > interval;
