@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::{
-    Timestamp, Zoned,
+    Timestamp, ZonedDateTime,
     civil::{Date, Time},
     fmt::strtime,
     tz::TimeZone,
@@ -16,7 +16,7 @@ const HELP: &str = "give an age such as 8h, a time such as 03:00 or \"yesterday 
 
 /// For clap. Returns nanoseconds since 1970.
 pub fn parse(text: &str) -> Result<u64, String> {
-    let now = Zoned::now();
+    let now = ZonedDateTime::now();
     let moment = parse_at(text, &now)?;
     if moment > now.timestamp() {
         return Err(format!("{} is in the future", local(moment, now.time_zone())));
@@ -30,10 +30,10 @@ pub fn describe(unix_ns: u64) -> String {
 }
 
 fn local(moment: Timestamp, zone: &TimeZone) -> String {
-    moment.to_zoned(zone.clone()).strftime("%F %T %Z").to_string()
+    moment.to_zoned_datetime(zone.clone()).strftime("%F %T %Z").to_string()
 }
 
-fn parse_at(text: &str, now: &Zoned) -> Result<Timestamp, String> {
+fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     let text = Vec::from_iter(text.split_whitespace()).join(" ").to_uppercase();
     if text == "NOW" {
         return Ok(now.timestamp());
@@ -87,7 +87,7 @@ mod tests {
     /// It is 09:30 on 25 October 2026 in Berlin, whose clocks went back from 03:00 to 02:00 that night.
     fn utc(text: &str) -> Result<String, String> {
         let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        let now = "2026-10-25T08:30:00Z".parse::<Timestamp>().unwrap().to_zoned(zone);
+        let now = "2026-10-25T08:30:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(zone);
         parse_at(text, &now).map(|moment| moment.strftime("%d %T").to_string())
     }
 
