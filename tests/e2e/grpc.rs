@@ -79,6 +79,23 @@ fn grpcurl_finds_and_calls_every_method_through_reflection() {
         let refusal = text(&command(request, &["memtrace.v1.Memtrace/GetFindings"]).output().unwrap().stderr);
         assert!(refusal.contains("InvalidArgument"), "{request}: {refusal}");
     }
+    let earlier = call(
+        "GetSnapshot",
+        &format!(r#"{{"window": {{"to_ns": {}}}}}"#, snapshot["processes"][0]["startedNs"]),
+    );
+    assert!(earlier["info"]["window"].is_object() && !earlier.to_string().contains(r#""liveBytes":"4000""#));
+    for method in ["GetSnapshot", "GetFindings"] {
+        let late = command(
+            r#"{"window": {"from_ns": "1000000000000000"}}"#,
+            &[&format!("memtrace.v1.Memtrace/{method}")],
+        )
+        .output();
+        assert!(text(&late.unwrap().stderr).contains("OutOfRange"));
+    }
+    let outcome = |limit| {
+        call("CheckLimits", &format!(r#"{{"match": "in_main", "limits": {{"max_live_bytes": {limit}}}}}"#))["outcome"].clone()
+    };
+    assert_eq!([3999, 4000].map(outcome), ["OUTCOME_FAILED", "OUTCOME_UNKNOWN"]);
     assert_eq!(call("ListProcesses", "{}")["processes"].as_array().unwrap().len(), 3);
     assert_eq!(call("GetStatus", "{}")["runningProcesses"], "3");
     assert_eq!(call("Diagnose", "{}")["checks"][1]["result"], "RESULT_OK");

@@ -282,6 +282,6 @@ export const JOB_SCENES = {
 
   async jobDiffOfOneStack(page) {
     await page.locator(".tile", { hasText: "resident" }).click();
-    await shows(page, "#summary", "Before and After lack 75.0 MiB and 75.0 MiB");
+    await shows(page, "#summary", "Before and After lack 75.1 MiB and 75.1 MiB");
   },
 };

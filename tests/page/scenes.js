@@ -165,6 +165,43 @@ const SCENES = {
       .dragTo(page.locator(".chart"), { sourcePosition: { x: 700, y: 80 }, targetPosition: { x: 900, y: 80 } });
     await page.locator(".chart").hover({ position: { x: 300, y: 80 } });
     assert.ok(parseFloat(await page.locator("#tip b").innerText()) > parseFloat(before));
+    await shows(page, "#summary", /^≤ [\d.]+ MiB of heap/);
+  },
+
+  async spikes(page) {
+    const [traced] = JSON.parse(readFileSync(jsonFile, "utf8")).processes;
+    /** @type {{frames: {function: string}[], allocated_bytes: number, timeline: {start_ns: number[]}}[]} */
+    const large = traced.domains[0].stacks.filter((/** @type {any} */ it) => it.allocated_bytes > 5e7);
+    const drag = async (/** @type {string} */ name) => {
+      const times = large.find((it) => it.frames.some((frame) => frame.function === name))?.timeline.start_ns ?? [];
+      const width = ((await page.locator(".chart").boundingBox())?.width ?? NaN) - 76;
+      const [sourcePosition, targetPosition] = [times[0] - 2e8, times[1] + 2e8].map((time) => ({
+        x: 62 + (width * (time - traced.started_ns)) / (traced.ended_ns - traced.started_ns),
+        y: 80,
+      }));
+      await page.locator(".chart").dragTo(page.locator(".chart"), { sourcePosition, targetPosition });
+    };
+    await drag("export");
+    await shows(page, "#summary", /^11[56] MiB of heap .* at the window's peak, at .* Times are to within/);
+    await shows(page, "tr.line >> nth=0", "hold", "114 MiB");
+    assert.ok((await widthOf(page, "export")) > 0.95);
+
+    await page.reload();
+    await drawn(page);
+    assert.ok((await widthOf(page, "export")) > 0.95);
+    await chooseView(page, "Allocated");
+    await shows(page, "#summary", "114 MiB", "allocated from");
+    await chooseView(page, "Peak");
+    await press(page, "Whole trace");
+    assert.ok((await widthOf(page, "enrich")) > 0.95);
+    await drag("summarize");
+    await shows(page, "tr.line >> nth=0", "191 MiB");
+    await page.getByLabel("From").fill("0");
+    await page.keyboard.press("Enter");
+    await shows(page, "tr.line >> nth=0", "286 MiB");
+    await page.goBack();
+    await drawn(page);
+    assert.ok((await widthOf(page, "summarize")) > 0.95);
   },
 
   async empty(page) {

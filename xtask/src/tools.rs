@@ -41,7 +41,7 @@ const DEBIAN: &[&str] = &[
 /// Only unpacked, since installing it would start a service.
 const PROMETHEUS: &[&str] = &["prometheus"];
 
-const PYPI: &[&str] = &["grpcio-tools", "mypy", "ruff", "types-grpcio", "types-protobuf"];
+const PYPI: &[&str] = &["grpcio-tools", "mypy", "pytest", "ruff", "types-grpcio", "types-protobuf"];
 
 const CARGO_DEB: &str = "cargo-deb@3.8.0";
 

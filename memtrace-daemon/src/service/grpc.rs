@@ -3,16 +3,16 @@
 use std::{ffi::OsString, os::unix::ffi::OsStringExt, pin::Pin, sync::Arc, time::Duration};
 
 use clap::ValueEnum;
-use memtrace_core::{HeapMode, TreeId};
+use memtrace_core::HeapMode;
 use memtrace_proto::{
-    DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, Findings, FollowRequest,
-    FollowResponse, GetFindingsRequest, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
-    ListEventsRequest, ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot,
-    UnfollowRequest, UnfollowResponse, WatchEventsRequest, event, file, memtrace_server::Memtrace,
+    CheckLimitsRequest, DiagnoseRequest, Diagnosis, Event, ExportRequest, ExportResponse, Findings,
+    FollowRequest, FollowResponse, GetFindingsRequest, GetSavedSnapshotRequest, GetSnapshotRequest,
+    GetStatusRequest, ListEventsRequest, ListProcessesRequest, ListSavedSnapshotsRequest, Packed,
+    SavedSnapshot, Snapshot, UnfollowRequest, UnfollowResponse, Verdict, WatchEventsRequest, event, file,
+    memtrace_server::Memtrace,
 };
-use memtrace_report::{self as report, Format, Selection, findings};
+use memtrace_report::{self as report, Format, Selection, View, findings};
 use prost::Message;
-use regex_lite::{Regex, RegexBuilder};
 use tokio_stream::{
     Stream, StreamExt,
     wrappers::{BroadcastStream, errors::BroadcastStreamRecvError::Lagged},
@@ -23,13 +23,14 @@ use super::{
     State,
     access::Caller,
     outbox::{self, Pieces, Unread},
+    requests::{narrow, patterns, read_saved, selection_of, subset_of, take, unpack_saved},
     saved::SavedSnapshots,
 };
 use crate::{
     bpf::support,
     follow::{FollowError, Order},
     linux::{process, worker::Stopped},
-    tracer::{Query, SnapshotError, Subset, Tracer},
+    tracer::{Form, Query, SnapshotError, Subset, Tracer},
 };
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -53,29 +54,6 @@ fn pieces_of(snapshot: Packed, file_version: u32) -> Result<Unread<Snapshot>, St
     let mut bytes = Vec::new();
     file::write_packed(&snapshot, &mut bytes)?;
     Ok(Vec::from_iter(Snapshot { file: outbox::chunks(&bytes), ..Snapshot::default() }.into_pieces()).into())
-}
-
-fn subset_of(tree_id: u64) -> Subset {
-    if tree_id == 0 { Subset::All } else { Subset::Tree(TreeId(tree_id)) }
-}
-
-fn read_saved(saved: &dyn SavedSnapshots, name: &str) -> Result<Packed, Status> {
-    let missing =
-        || Status::not_found(format!("no snapshot is saved as {name:?}. `memtracectl saved` lists them"));
-    file::read_packed(&saved.find(name).ok_or_else(missing)?)
-        .map_err(|error| Status::data_loss(error.to_string()))
-}
-
-/// Compiles a caller's patterns. Each is tried on every frame, so their number and size are limited.
-fn own_patterns(patterns: &[String]) -> Result<Vec<Regex>, Status> {
-    if patterns.len() > 16 || patterns.iter().any(|it| it.len() > 256) {
-        return Err(Status::invalid_argument("`own` takes at most 16 patterns, of 256 bytes each"));
-    }
-    let compile = |pattern: &String| {
-        let compiled = RegexBuilder::new(pattern).size_limit(16 << 10).build();
-        compiled.map_err(|error| Status::invalid_argument(format!("`own` has {pattern:?}: {error}")))
-    };
-    patterns.iter().map(compile).collect()
 }
 
 impl Service {
@@ -124,9 +102,13 @@ impl Memtrace for Service {
     type WatchEventsStream = Pin<Box<dyn Stream<Item = Result<Event, Status>> + Send>>;
 
     async fn get_snapshot(&self, request: Request<GetSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, GetSnapshotRequest { pids, tree_id, file_version }) = unpack(request)?;
+        let (caller, GetSnapshotRequest { pids, tree_id, file_version, window, from_first_process }) =
+            unpack(request)?;
         self.snapshot(&caller, pids, move |tracer, query| {
-            pieces_of(tracer.snapshot(query, subset_of(tree_id))?, file_version)
+            pieces_of(
+                take(tracer, Form { from_first_process, ..Form::default() }, query, tree_id, window)?,
+                file_version,
+            )
         })
         .await
     }
@@ -140,8 +122,8 @@ impl Memtrace for Service {
     }
 
     async fn get_findings(&self, request: Request<GetFindingsRequest>) -> Reply<Findings> {
-        let (caller, GetFindingsRequest { pids, tree_id, own, saved: name }) = unpack(request)?;
-        let own = own_patterns(&own)?;
+        let (caller, GetFindingsRequest { pids, tree_id, own, saved: name, window }) = unpack(request)?;
+        let own = patterns("own", &own)?;
         if !name.is_empty() && (!pids.is_empty() || tree_id != 0) {
             return Err(Status::invalid_argument("`saved` can't be combined with `pids` or `tree_id`"));
         }
@@ -150,8 +132,8 @@ impl Memtrace for Service {
         let query = Query { pids, viewer: caller.user() };
         let find = move || {
             let snapshot = match saved {
-                Some(saved) => read_saved(&*saved, &name)?,
-                None => tracer.snapshot(query, subset_of(tree_id))?,
+                Some(saved) => read_saved(&tracer, &*saved, &name, window)?,
+                None => take(&tracer, Form::default(), query, tree_id, window)?,
             };
             let is_own = |frame| own.iter().any(|pattern| report::frame::matches(&frame, pattern));
             if !own.is_empty() && !snapshot.frames().any(is_own) {
@@ -164,8 +146,27 @@ impl Memtrace for Service {
         found.unwrap_or_else(|| Err(Status::internal("the findings were dropped"))).map(Response::new)
     }
 
+    async fn check_limits(&self, request: Request<CheckLimitsRequest>) -> Reply<Verdict> {
+        let (caller, request) = unpack(request)?;
+        let selection = selection_of(&request)?;
+        let CheckLimitsRequest { limits, pids, tree_id, window, baseline, .. } = request;
+        let saved = if baseline.is_empty() { None } else { Some(self.saved(&caller)?) };
+        let tracer = self.0.tracer.clone();
+        let query = Query { pids, viewer: caller.user() };
+        let check = move || {
+            let baseline =
+                saved.map(|saved| unpack_saved(&tracer, &read_saved(&tracer, &*saved, &baseline, None)?));
+            let snapshot = narrow(tracer.flat_snapshot(query, subset_of(tree_id))?, window)?;
+            let verdict =
+                report::check(snapshot, baseline.transpose()?, &limits.unwrap_or_default(), &selection);
+            Ok(vec![verdict.map_err(|error| Status::invalid_argument(error.to_string()))?])
+        };
+        let verdict = self.0.outboxes.send(&caller, check).await?.next().await;
+        verdict.unwrap_or_else(|| Err(Status::internal("the verdict was dropped"))).map(Response::new)
+    }
+
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
-        let (caller, ExportRequest { format, pids }) = unpack(request)?;
+        let (caller, ExportRequest { format, pids, window }) = unpack(request)?;
         let unknown = |_| {
             Status::invalid_argument(format!(
                 "there is no format {format:?}; try one of those of `memtracectl report`, such as \"torch\""
@@ -177,10 +178,13 @@ impl Memtrace for Service {
         let export = move || {
             let mut bytes = Vec::new();
             if format == Format::Snapshot {
-                file::write_packed(&tracer.snapshot(query, Subset::All)?, &mut bytes)?;
+                file::write_packed(&take(&tracer, Form::default(), query, 0, window)?, &mut bytes)?;
             } else {
-                let mut snapshot = tracer.flat_snapshot(query, Subset::All)?;
-                let selection = Selection::default();
+                let mut snapshot = narrow(tracer.flat_snapshot(query, Subset::All)?, window)?;
+                let view = window
+                    .filter(|it| !it.only_running && matches!(format, Format::Text | Format::Html))
+                    .map(|_| View::Peak);
+                let selection = Selection { view, ..Selection::default() };
                 selection
                     .apply(&mut snapshot, format)
                     .map_err(|error| Status::failed_precondition(error.to_string()))?;
@@ -238,9 +242,10 @@ impl Memtrace for Service {
     }
 
     async fn get_saved_snapshot(&self, request: Request<GetSavedSnapshotRequest>) -> Reply<Pieces<Snapshot>> {
-        let (caller, GetSavedSnapshotRequest { name, file_version }) = unpack(request)?;
+        let (caller, GetSavedSnapshotRequest { name, file_version, window }) = unpack(request)?;
         let saved = self.saved(&caller)?;
-        let read = move || pieces_of(read_saved(&*saved, &name)?, file_version);
+        let tracer = self.0.tracer.clone();
+        let read = move || pieces_of(read_saved(&tracer, &*saved, &name, window)?, file_version);
         self.0.outboxes.send(&caller, read).await.map(Response::new)
     }
 

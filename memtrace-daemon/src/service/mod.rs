@@ -12,6 +12,7 @@ mod metrics;
 mod outbox;
 mod profile;
 mod quota;
+mod requests;
 mod saved;
 mod settings;
 mod socket;

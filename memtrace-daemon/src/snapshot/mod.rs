@@ -10,6 +10,8 @@ mod stacks;
 mod tables;
 #[cfg(test)]
 mod trend_tests;
+#[cfg(test)]
+mod window_tests;
 
 use std::collections::BTreeMap;
 
@@ -17,7 +19,7 @@ use memtrace_common::maps::DAEMON_ID_BIT;
 use memtrace_core::{
     ImageId,
     domain::{Domain, DomainSummary},
-    ledger::{Backing, Counters, Figures, Timeline},
+    ledger::{Backing, Counters, Figures, Level, Moment, Timeline},
     process::{Capture, DomainTotals, End, Gap, Identity, Summary, Totals},
     text,
 };
@@ -36,6 +38,7 @@ use crate::{
 const LARGE: usize = 100_000;
 
 /// What holds for every snapshot of one run of the daemon.
+#[derive(Clone)]
 pub struct Session {
     pub started: u64,
     pub started_unix: u64,
@@ -46,6 +49,13 @@ pub struct Session {
 }
 
 impl Session {
+    /// The same as if the daemon had started with the capture's first process.
+    pub fn since_first_process(&self, capture: &Capture) -> Self {
+        let first = capture.images.iter().map(|image| image.identity.started).min();
+        let later = first.map_or(0, |time| self.since_start(time));
+        Self { started: self.started + later, started_unix: self.started_unix + later, ..self.clone() }
+    }
+
     /// A snapshot with no stacks.
     pub fn listing(&self, mut capture: Capture) -> Snapshot {
         sort(&mut capture);
@@ -81,6 +91,8 @@ impl Session {
                     self.fill_timeline(usage.timeline.get_or_insert_default(), &figures.timeline);
                     account.backing.map_or("", kind).clone_into(&mut usage.kind);
                     usage.live_age_ns = summary.statement.age(figures, now);
+                    usage.samples.clear();
+                    usage.samples.extend(figures.samples(&summary.statement.moments).map(sample));
                     tables.packer.add_usage(&usage);
                 }
                 let base = proto::Detail { process, domain, ..Default::default() };
@@ -92,7 +104,12 @@ impl Session {
                 details.into_iter().for_each(|detail| tables.packer.add_detail(detail));
             }
             gaps.extend(tables.gaps_in_names(image));
-            processes.push(self.process(image, &gaps));
+            let mut process = self.process(image, &gaps);
+            for (domain, DomainSummary { statement, .. }) in process.domains.iter_mut().zip(&image.domains) {
+                domain.moments = statement.moments.iter().map(|it| self.moment(it)).collect();
+                domain.moment_interval_ns = statement.moment_interval;
+            }
+            processes.push(process);
         }
         trim();
         tables.packer.finish(Some(self.info(&capture)), processes)
@@ -153,6 +170,7 @@ impl Session {
                 })
                 .collect(),
             findings: None,
+            window: None,
         }
     }
 
@@ -243,6 +261,16 @@ impl Session {
         }
     }
 
+    fn moment(&self, moment: &Moment) -> proto::Moment {
+        proto::Moment {
+            from_ns: self.since_start(moment.from),
+            until_ns: moment.until.map(|time| self.since_start(time)),
+            counters: Some(level(moment.total)),
+            low_bytes: moment.low,
+            high_bytes: moment.high,
+        }
+    }
+
     fn timeline(&self, timeline: &Timeline) -> proto::Timeline {
         let mut message = proto::Timeline::default();
         self.fill_timeline(&mut message, timeline);
@@ -299,6 +327,14 @@ fn totals(domain: Domain, total: &Counters, unknown_frees: u64) -> proto::Domain
         unknown_frees,
         ..proto::Domain::default()
     }
+}
+
+fn sample((moment, figures): (usize, Level)) -> proto::Sample {
+    proto::Sample { moment: moment as u32, counters: Some(level(figures)) }
+}
+
+fn level(Level { live, allocated, temporary }: Level) -> proto::Counters {
+    counters(&Counters { live, allocated, temporary, ..Counters::default() })
 }
 
 fn counters(counters: &Counters) -> proto::Counters {

@@ -41,6 +41,15 @@ use crate::{
 /// The part of `--max-memory` that a snapshot with flat stacks may take.
 const FLAT_SHARE: u64 = 3;
 
+/// How a snapshot is made.
+#[derive(Clone, Copy, Default)]
+pub struct Form {
+    /// If its stacks would take too much memory once they are flat, the smallest are merged.
+    pub is_for_unpacking: bool,
+    /// Its times count from the start of its first process.
+    pub from_first_process: bool,
+}
+
 pub struct Tracer {
     collector: Collector,
     fast: Fast,
@@ -98,27 +107,28 @@ impl Tracer {
 
     /// The books that `query` asks for, with all that has happened so far.
     pub fn snapshot(&self, query: Query, subset: Subset) -> Result<Packed, SnapshotError> {
-        self.snapshot_within(None, query, subset)
+        self.snapshot_with(Form::default(), query, subset)
     }
 
     /// The same with flat stacks, to write a report from. If those would take too much memory, the smallest are merged.
     pub fn flat_snapshot(&self, query: Query, subset: Subset) -> Result<Snapshot, SnapshotError> {
-        Ok(self.snapshot_within(Some((self.max_memory / FLAT_SHARE) as usize), query, subset)?.unpack())
+        Ok(self.snapshot_with(Form { is_for_unpacking: true, ..Form::default() }, query, subset)?.unpack())
     }
 
-    /// See [`Capture::fit_flat`](memtrace_core::process::Capture::fit_flat) for the `room`.
-    fn snapshot_within(
-        &self,
-        room: Option<usize>,
-        query: Query,
-        subset: Subset,
-    ) -> Result<Packed, SnapshotError> {
+    /// The most memory that a snapshot with flat stacks may take.
+    pub fn flat_room(&self) -> u64 {
+        self.max_memory / FLAT_SHARE
+    }
+
+    pub fn snapshot_with(&self, form: Form, query: Query, subset: Subset) -> Result<Packed, SnapshotError> {
         let collector = self.collector.clone();
+        let room = form.is_for_unpacking.then(|| self.flat_room() as usize);
         // On that thread, so that only one copy of the books is made at a time.
         let mut snapshot = self.symbols.call(move |names| {
             let snapshot = collector.capture(query, subset).map(|mut capture| {
                 room.into_iter().for_each(|room| capture.fit_flat(room));
-                collector.session.snapshot(capture, names)
+                let later = form.from_first_process.then(|| collector.session.since_first_process(&capture));
+                later.as_ref().unwrap_or(&collector.session).snapshot(capture, names)
             });
             names.shrink();
             snapshot

@@ -78,6 +78,11 @@ impl Packed {
         self.pieces.iter().map(|piece| piece.bytes.len() as u64).sum::<u64>() + largest
     }
 
+    /// About how much memory its lists take once they are unpacked.
+    pub fn unpacked_size(&self) -> u64 {
+        self.pieces.iter().fold(0, |sum, piece| piece.weight.saturating_add(sum))
+    }
+
     fn contents(&self, section: Section) -> impl Iterator<Item = Content> {
         self.pieces.iter().filter(move |piece| piece.section == section).map(Compressed::content)
     }
@@ -157,7 +162,7 @@ impl Packed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Counters, Timeline, sample::sample};
+    use crate::{Counters, Sample, Timeline, sample::sample};
 
     /// Enough of each list for several pieces.
     fn large() -> Snapshot {
@@ -184,6 +189,10 @@ mod tests {
                 timeline: (!n.is_multiple_of(11)).then_some(timeline),
                 kind: ["", "file", "shared"][n as usize % 3].into(),
                 live_age_ns: (!n.is_multiple_of(5)).then(|| random(n) << 7),
+                samples: Vec::from_iter((0..n % 3).map(|at| Sample {
+                    moment: at as u32 * 7,
+                    counters: Some(Counters { live_bytes: random(n + at) << 7, ..Counters::default() }),
+                })),
             }
         };
         Snapshot {

@@ -6,11 +6,12 @@
 use std::slice;
 
 use super::{MAX_VARIANTS, PIECE_SIZE, messages::Usages};
-use crate::{Counters, Timeline, Usage};
+use crate::{Counters, Sample, Timeline, Usage};
 
 const HAS_COUNTERS: u64 = 1;
 const HAS_TIMELINE: u64 = 2;
 const HAS_AGE: u64 = 4;
+const HAS_SAMPLES: u64 = 8;
 
 /// What a usage takes besides the numbers of its timeline and its text.
 const USAGE_WEIGHT: u64 = 256;
@@ -30,6 +31,15 @@ fn step_to(last: &mut u64, value: u64) -> i64 {
 fn step_by(last: &mut u64, step: i64) -> u64 {
     *last = last.wrapping_add_signed(step);
     *last
+}
+
+/// Makes small steps of either sign small numbers.
+fn zigzag(step: i64) -> u64 {
+    ((step << 1) ^ (step >> 63)) as u64
+}
+
+fn unzigzag(number: u64) -> i64 {
+    (number >> 1) as i64 ^ -((number & 1) as i64)
 }
 
 fn fields(counters: &mut Counters) -> [&mut u64; 9] {
@@ -65,7 +75,10 @@ pub struct UsageWriter {
 }
 
 impl UsageWriter {
-    pub fn add(&mut self, Usage { process, domain, stack, counters, timeline, kind, live_age_ns }: &Usage) {
+    pub fn add(
+        &mut self,
+        Usage { process, domain, stack, counters, timeline, kind, live_age_ns, samples }: &Usage,
+    ) {
         let Usages { stack_steps, figures, start_steps, age_steps, kinds } = &mut self.piece;
         stack_steps.push(step_to(&mut self.last.stack, (*stack).into()));
         let kind = kinds.iter().position(|it| it == kind).unwrap_or_else(|| {
@@ -74,7 +87,8 @@ impl UsageWriter {
         });
         let has = counters.map_or(0, |_| HAS_COUNTERS)
             | timeline.as_ref().map_or(0, |_| HAS_TIMELINE)
-            | live_age_ns.map_or(0, |_| HAS_AGE);
+            | live_age_ns.map_or(0, |_| HAS_AGE)
+            | if samples.is_empty() { 0 } else { HAS_SAMPLES };
         figures.extend([(*process).into(), (*domain).into(), kind as u64, has]);
         if let Some(mut counters) = *counters {
             figures.extend(fields(&mut counters).map(|field| *field));
@@ -90,6 +104,13 @@ impl UsageWriter {
             self.last.first_start = start_ns.first().copied().unwrap_or(self.last.first_start);
         }
         age_steps.extend(live_age_ns.map(|age| step_to(&mut self.last.age, age)));
+        figures.extend((!samples.is_empty()).then_some(samples.len() as u64));
+        let mut last = [0; 10];
+        for sample in samples {
+            let counters = fields(&mut sample.counters.unwrap_or_default()).map(|field| *field);
+            let numbers = [sample.moment.into()].into_iter().chain(counters);
+            figures.extend(last.iter_mut().zip(numbers).map(|(last, number)| zigzag(step_to(last, number))));
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -136,6 +157,16 @@ impl Reader<'_> {
             0 => None,
             _ => Some(step_by(&mut self.last.age, *self.ages.next()?)),
         };
+        usage.samples.clear();
+        let mut last = [0; 10];
+        for _ in 0..if has & HAS_SAMPLES == 0 { 0 } else { self.number()? } {
+            for last in &mut last {
+                step_by(last, unzigzag(self.number()?));
+            }
+            let mut counters = Counters::default();
+            fields(&mut counters).into_iter().zip(&last[1..]).for_each(|(field, number)| *field = *number);
+            usage.samples.push(Sample { moment: last[0].try_into().ok()?, counters: Some(counters) });
+        }
         Some(())
     }
 

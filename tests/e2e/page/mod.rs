@@ -66,6 +66,14 @@ fn a_crowded_job_leads_with_its_findings_by_mouse_keyboard_and_link_at_any_width
 }
 
 #[test]
+fn a_drag_chooses_the_window_of_each_spike_and_the_link_keeps_it() {
+    let sandbox = need!(Sandbox::new());
+    succeed(&mut sandbox.traced(&[], &["/usr/bin/python3", &file("programs/three_spikes.py")]));
+    succeed(&mut sandbox.ctl(&["report", "out.memtrace", "--domain=heap", "-o", "out.json"]));
+    play(&sandbox, "spikes", &["report", "out.memtrace"]);
+}
+
+#[test]
 fn a_job_with_no_findings_says_so_and_opens_on_the_gpu_that_ran_out() {
     play_job("jobGpu", |_| Findings { findings: Vec::new(), all_clear: "Nothing stands out.".into() });
 }

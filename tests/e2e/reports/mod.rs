@@ -1,9 +1,11 @@
 //! memtracectl's reports, checked against the tools that read them and against planted leaks.
 
+mod check;
 mod comparing;
 mod leaks;
 mod terminal;
 mod tools;
+mod windows;
 
 use serde_json::Value;
 
@@ -50,11 +52,12 @@ fn hostile_names_stay_text_in_every_format() {
     trace_hostile(&sandbox, 60);
     std::fs::copy(crate::support::repository().join("tests/formats/v1.memtrace"), sandbox.path("other"))
         .unwrap();
-    let commands: [(&[&str], &[&str]); 4] = [
+    let commands: [(&[&str], &[&str]); 5] = [
         (&["report", "out.memtrace", "--view=peak"], &["text", "json", "folded", "chrome"]),
         (&["report", "out.memtrace", "other", "--view=peak", "--group-by=module"], &["text", "folded"]),
         (&["diff", "other", "out.memtrace", "--view=peak"], &["text", "json", "folded"]),
         (&["leaks", "out.memtrace"], &["text", "json"]),
+        (&["report", "out.memtrace", "--from=1s", "--view=peak"], &["text", "json", "folded"]),
     ];
     for (command, formats) in commands {
         for format in formats {

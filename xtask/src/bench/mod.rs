@@ -14,6 +14,7 @@ mod python;
 mod scale;
 mod shutdown;
 mod soak;
+mod steady;
 mod torch;
 
 use std::{ffi::OsString, path::PathBuf, process::Command};
@@ -52,6 +53,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("launches", launches::run),
     ("history", history::run),
     ("leaks", leaks::run),
+    ("steady", steady::run),
     ("page", page::run),
     ("shutdown", shutdown::run),
     ("soak", soak::run),

@@ -2,11 +2,9 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use clap::{Parser, Subcommand, ValueEnum};
-use memtrace_proto::{DEFAULT_SOCKET, HeapMode, event::Kind};
-use memtrace_report::{DiffFormat, Format, Selection};
-
-use crate::when;
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
+use memtrace_proto::{DEFAULT_SOCKET, HeapMode, event::Kind, limits::MaxIncrease};
+use memtrace_report::{DiffFormat, Format, Selection, when};
 
 /// Shows which code, in which process, holds memory: from a running memtraced, or from its snapshot files.
 #[derive(Parser)]
@@ -91,6 +89,13 @@ pub enum Command {
     /// Rank the stacks that keep growing
     #[command(mut_arg("view", |it| it.hide(true)), mut_arg("merge_workers", |it| it.hide(true)))]
     Leaks(Leaks),
+    /// Judge a trace by limits, for CI: exits with 3 if one is passed, and with 4 if a gap leaves that open
+    #[command(mut_args(|it| match it.get_id().as_str() {
+        "top" | "frames" | "group_by" | "merge_workers" | "whole_stacks" => it.hide(true),
+        "view" => it.help("The figure that --max-increase compares [default: peak]"),
+        _ => it,
+    }))]
+    Check(Check),
     /// Watch processes and their largest and fastest-growing lines
     #[command(mut_arg("group_by", |it| it.default_value("line")), mut_arg("whole_stacks", |it| it.hide(true)))]
     Top(Top),
@@ -227,8 +232,8 @@ pub struct Report {
 
 #[derive(clap::Args)]
 pub struct Diff {
-    /// The earlier snapshot file
-    #[arg(required_unless_present = "saved")]
+    /// The earlier snapshot file; with --from and no other, the one whose window is compared from start to end
+    #[arg(required_unless_present_any = ["saved", "from"])]
     pub before: Option<PathBuf>,
 
     /// The later one [default: the daemon's books as they are now]
@@ -278,6 +283,68 @@ pub struct Leaks {
 }
 
 #[derive(clap::Args)]
+#[command(group = ArgGroup::new("limits").required(true).multiple(true))]
+pub struct Check {
+    /// Snapshot files, merged if there are several [default: the daemon's books]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    /// Judge a saved snapshot: a name, "latest", an age or a time
+    #[arg(long, value_name = "WHEN", value_parser = Saved::parse, conflicts_with = "files")]
+    pub saved: Option<Saved>,
+
+    /// The most that a process may hold at once; with --match, those stacks at their own peak
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "limits")]
+    pub max_peak: Option<u64>,
+
+    /// The most that a process may still hold at its end
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, group = "limits")]
+    pub max_live: Option<u64>,
+
+    /// Nothing may keep growing
+    #[arg(long, group = "limits")]
+    pub no_leaks: bool,
+
+    /// A snapshot file of an earlier run
+    #[arg(long, value_name = "FILE", requires = "max_increase", group = "limits")]
+    pub baseline: Option<PathBuf>,
+
+    /// By how much the peak, and that of each of your functions, may exceed the baseline's
+    #[arg(long, value_name = "PERCENT|SIZE", value_parser = parse_increase, requires = "baseline", group = "limits")]
+    pub max_increase: Option<MaxIncrease>,
+
+    /// The output's format [default: from the extension of -o, otherwise text]
+    #[arg(long)]
+    pub format: Option<Listing>,
+
+    /// Write to this file, atomically
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub selection: Selection,
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    parse_size::parse_size(text.trim()).map_err(|_| "give a size such as 512k, 200MiB or 1.5 GB")
+}
+
+fn parse_increase(text: &str) -> Result<MaxIncrease, &'static str> {
+    const HELP: &str = "give a percentage such as 5%, or a size such as 10MiB";
+    let text = text.trim().trim_start_matches('+');
+    match text.strip_suffix('%') {
+        Some(number) => {
+            let percent = number.trim().parse().ok().filter(|it: &f64| it.is_finite() && *it >= 0.0);
+            percent.map(MaxIncrease::MaxIncreasePercent).ok_or(HELP)
+        }
+        None if text.parse::<f64>().is_ok_and(|it| it != 0.0) => {
+            Err("a bare number could be either: write 5% or 5MiB")
+        }
+        None => parse_size(text).map(MaxIncrease::MaxIncreaseBytes).map_err(|_| HELP),
+    }
+}
+
+#[derive(clap::Args)]
 pub struct Top {
     /// Snapshot files, merged if there are several [default: the daemon's books, as they change]
     #[arg(value_name = "FILE")]
@@ -314,4 +381,14 @@ pub enum EventKind {
 pub enum Listing {
     Text,
     Json,
+}
+
+impl Listing {
+    pub fn of(format: Format) -> Option<Self> {
+        match format {
+            Format::Text => Some(Self::Text),
+            Format::Json => Some(Self::Json),
+            _ => None,
+        }
+    }
 }

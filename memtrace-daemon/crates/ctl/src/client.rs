@@ -122,13 +122,19 @@ impl Client {
 
     /// With no `pids`, it has every process.
     pub fn snapshot(&mut self, pids: &[u32]) -> anyhow::Result<Snapshot> {
-        let request = GetSnapshotRequest { pids: pids.into(), tree_id: 0, file_version: file::VERSION };
+        let request =
+            GetSnapshotRequest { pids: pids.into(), file_version: file::VERSION, ..Default::default() };
         assemble(wait!(self, receive_all(self.service.get_snapshot(request)))?)
     }
 
-    /// The processes that are or were in a tree.
+    /// The processes that are or were in a tree. Its times count from the start of the first.
     pub fn snapshot_of_tree(&mut self, tree_id: u64) -> anyhow::Result<Packed> {
-        let request = GetSnapshotRequest { pids: Vec::new(), tree_id, file_version: file::VERSION };
+        let request = GetSnapshotRequest {
+            tree_id,
+            file_version: file::VERSION,
+            from_first_process: true,
+            ..Default::default()
+        };
         Ok(match join(wait!(self, receive_all(self.service.get_snapshot(request)))?)? {
             Received::File(bytes) => file::decode_packed(&bytes)?,
             Received::Lists(snapshot) => (*snapshot).into(),
@@ -152,7 +158,7 @@ impl Client {
     }
 
     pub fn saved_snapshot(&mut self, name: String) -> anyhow::Result<Snapshot> {
-        let request = GetSavedSnapshotRequest { name, file_version: file::VERSION };
+        let request = GetSavedSnapshotRequest { name, file_version: file::VERSION, window: None };
         assemble(wait!(self, receive_all(self.service.get_saved_snapshot(request)))?)
     }
 

@@ -4,6 +4,7 @@
 //! the daemon's package, so that one `cargo install` gives both programs.
 
 mod args;
+mod check;
 mod client;
 mod connect;
 mod destination;
@@ -20,7 +21,6 @@ pub mod shared;
 mod source;
 mod status;
 mod top;
-mod when;
 
 use std::{
     io::{self, Write},
@@ -69,6 +69,7 @@ fn dispatch(Args { daemon, command }: Args, hooks: &DaemonHooks) -> anyhow::Resu
             manuals::completions((hooks.command_line)(), shell, program.as_deref())?
         }
         Command::Man { folder } => manuals::man_pages((hooks.command_line)(), &folder)?,
+        Command::Check(args) => return check::run(&daemon, args),
         Command::Doctor { format } => return doctor::run(&daemon, hooks.diagnose, format),
         #[cfg(target_os = "linux")]
         Command::Run(args) => return run::run(&daemon, &args),

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use clap::ValueEnum;
 use hashbrown::HashMap;
 use memtrace_proto::{Gap, Snapshot, process::State};
@@ -47,6 +47,8 @@ pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
     progress.stage("Sorting the stacks");
     selection.apply(&mut snapshot, format)?;
     let gaps = gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", ");
+    let window = snapshot.info.as_ref().and_then(|info| text::describe_window(info, &snapshot.processes));
+    window.iter().filter(|_| !format.shows_gaps()).for_each(|window| progress.say(window));
     destination.write(progress, |out| memtrace_report::write(snapshot, format, &selection, out))?;
     if !format.shows_gaps() {
         warn_of_gaps(&gaps);
@@ -85,21 +87,27 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
     selection.paint = destination.paint();
 
     let progress = Progress::start();
+    let mut sources = Vec::from_iter(saved.iter().map(|it| Source::Saved(daemon, it)));
+    sources.extend(before.iter().chain(&after).map(|path| Source::Files(std::slice::from_ref(path))));
+    ensure!(sources.len() <= 2, "a diff has two sides. Give --saved once or twice");
     // Ask for every process: one of --pid need only be in one of the two snapshots.
-    let (before, after) = match &saved[..] {
-        [] => (Source::Files(before.as_slice()), Source::files_or_daemon(after.as_slice(), daemon)),
-        [before] => (Source::Saved(daemon, before), Source::Daemon(daemon)),
-        [before, after] => (Source::Saved(daemon, before), Source::Saved(daemon, after)),
-        _ => bail!("a diff has two sides. Give --saved once or twice"),
+    let load = |at: usize| sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&[], &progress);
+    let diff = if sources.len() < 2 && selection.times.is_set() {
+        ensure!(
+            selection.times.from.is_some(),
+            "to compare two moments of one trace, give the earlier as --from and the later as --to"
+        );
+        Diff::within(load(0)?, &selection, format)?
+    } else {
+        let before = load(0)?;
+        let mut after = load(1)?;
+        if !saved.is_empty() {
+            mark_restart(&before, &mut after);
+        }
+        progress.stage("Comparing");
+        let line_numbers = if ignore_lines { LineNumbers::Ignore } else { LineNumbers::Compare };
+        Diff::new(before, after, &selection, format, line_numbers)?
     };
-    let before = before.load(&[], &progress)?;
-    let mut after = after.load(&[], &progress)?;
-    if !saved.is_empty() {
-        mark_restart(&before, &mut after);
-    }
-    progress.stage("Comparing");
-    let line_numbers = if ignore_lines { LineNumbers::Ignore } else { LineNumbers::Compare };
-    let diff = Diff::new(before, after, &selection, format, line_numbers)?;
     destination.write(progress, |out| memtrace_report::write_diff(&diff, format, &selection, out))?;
     if !Format::from(format).shows_gaps() {
         warn_of_gaps(&diff.gap_kinds().join(", "));
@@ -111,12 +119,7 @@ pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
     let args::Leaks { files, saved, format, output, mut selection } = args;
     ensure!(selection.view() == View::Live, "leaks are judged by their live bytes. Leave out --view");
     let destination = Destination::new(output.as_deref())?;
-    let supported = |format| match format {
-        Format::Text => Some(Listing::Text),
-        Format::Json => Some(Listing::Json),
-        _ => None,
-    };
-    let format = format.map_or_else(|| destination.guess_format(".txt or .json", supported), Ok)?;
+    let format = format.map_or_else(|| destination.guess_format(".txt or .json", Listing::of), Ok)?;
     selection.paint = destination.paint();
 
     let progress = Progress::start();

@@ -12,6 +12,7 @@ use memtrace_report::{
     json::write_value,
     printable, table,
     units::{bytes, count, duration},
+    when,
 };
 use serde_json::{Value, json};
 
@@ -19,7 +20,7 @@ use crate::{
     args::{Address, Listing, Saved},
     client::Client,
     destination::print,
-    events, when,
+    events,
 };
 
 pub fn run(daemon: &Address, lists_history: bool, format: Listing) -> anyhow::Result<()> {

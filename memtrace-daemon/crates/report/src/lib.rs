@@ -34,7 +34,7 @@
 //! | --- | --- |
 //! | `display` | Numbers, tables and colours for people, with no knowledge of snapshots |
 //! | `model` | Questions about a snapshot's processes, domains and frames, and sums of their figures |
-//! | `transform` | From snapshots to a smaller snapshot, a diff or a list of leaks |
+//! | `transform` | From snapshots to a smaller snapshot, a diff, a list of leaks or a verdict |
 //! | `format` | Writing those out, with a file or a folder for each format |
 
 mod display;
@@ -43,7 +43,7 @@ mod model;
 mod transform;
 
 pub use self::{
-    display::{escape::printable, paint::Paint, table, units},
+    display::{escape::printable, paint::Paint, table, units, when},
     format::{DiffFormat, Format, event, json, text, write, write_diff},
     model::{
         domain::{self, domain_rank, is_of_pages},
@@ -53,6 +53,7 @@ pub use self::{
         view::{Amount, View},
     },
     transform::{
+        check::check,
         diff::{Diff, LineNumbers},
         error::Error,
         findings,
@@ -62,5 +63,6 @@ pub use self::{
         merge::merge,
         needs::Needs,
         selection::Selection,
+        window::{Times, apply_window},
     },
 };

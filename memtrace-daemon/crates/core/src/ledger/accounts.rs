@@ -2,15 +2,20 @@
 
 mod account;
 mod merge;
+mod moments;
+mod samples;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::hash::Hash;
 
-use self::table::Table;
 pub use self::{
     account::{Account, Backing, Figures},
     merge::MergePlan,
+    moments::{Level, Moment},
 };
+use self::{moments::Moments, samples::Sampler, table::Table};
 use super::{Amount, Counters, Timeline};
 
 const DOMAIN_TIMELINE_POINTS: usize = 512;
@@ -26,6 +31,13 @@ pub struct Charge {
     born: u32,
 }
 
+/// By how much a change moves the live bytes.
+#[derive(Clone, Copy)]
+enum Change {
+    Grows(u64),
+    Shrinks(u64),
+}
+
 /// The figures of a domain, without the blocks behind them.
 #[derive(Clone)]
 pub struct Statement<S> {
@@ -37,6 +49,10 @@ pub struct Statement<S> {
     pub peak_time: u64,
     /// The live bytes over time.
     pub timeline: Timeline,
+    /// The moments at which the figures of the large stacks are known. The last is the present.
+    pub moments: Vec<Moment>,
+    /// Every interval of this length in which anything changed has one.
+    pub moment_interval: u64,
     /// The figures by stack.
     pub accounts: Vec<Account<S>>,
     /// When the first tick began.
@@ -54,9 +70,11 @@ impl<S> Statement<S> {
 /// The accounts of stacks that are named by an `S`.
 pub struct Accounts<S> {
     total: Counters,
-    pub unknown_frees: u64,
+    pub(crate) unknown_frees: u64,
     peak_time: u64,
     timeline: Timeline,
+    moments: Moments,
+    sampler: Sampler,
     table: Table<S>,
     /// When the first tick began.
     origin: Option<u64>,
@@ -73,6 +91,8 @@ impl<S> Default for Accounts<S> {
             unknown_frees: 0,
             peak_time: 0,
             timeline: Timeline::default(),
+            moments: Moments::default(),
+            sampler: Sampler::default(),
             table: Table::default(),
             origin: None,
             epoch: 0,
@@ -88,13 +108,14 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         self.table.prefetch(stack, None);
     }
 
+    /// Charges a new block to a stack.
     #[inline(always)]
     pub fn add(&mut self, time: u64, stack: &S, backing: Option<Backing>, amount: Amount) -> Charge {
         let born =
             (time.saturating_sub(*self.origin.get_or_insert(time)) >> TICK_BITS).min(u32::MAX.into()) as u32;
         let charge = Charge { account: self.table.open(stack, backing), born };
         let births = u128::from(amount.bytes) * u128::from(born);
-        self.change(time, charge.account, births, |counters| {
+        self.change(time, charge.account, Change::Grows(amount.bytes), births, |counters| {
             counters.live.add(amount);
             counters.allocated.add(amount);
         });
@@ -102,6 +123,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         charge
     }
 
+    /// Frees a block.
     #[inline(always)]
     pub fn subtract(&mut self, time: u64, charge: Charge, amount: Amount, temporary: bool) {
         self.shrink(time, charge, amount.bytes, |counters| {
@@ -133,7 +155,8 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         if true_total > live {
             self.origin.get_or_insert(time);
             let account = self.table.open(unseen, None);
-            self.change(time, account, 0, |counters| counters.live.bytes += true_total - live);
+            let more = true_total - live;
+            self.change(time, account, Change::Grows(more), 0, |counters| counters.live.bytes += more);
             self.note_growth(time);
         } else if let Some(account) = self.table.find(unseen, None).filter(|_| true_total < live) {
             let held = self.table.get(account).map_or(0, |it| it.counters().live.bytes);
@@ -142,14 +165,17 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         }
     }
 
-    /// Moves the figures of the stacks that hold nothing, now or at the peak, to `rest`. Says whether there were any.
+    /// Moves the figures of the small stacks that hold nothing, now or at the peak, to `rest`. Says whether there were any.
     pub fn shed(&mut self, rest: &S) -> bool {
         let mut sum = Counters::default();
         let before = self.table.len();
         self.table.retain(|account| {
             let (counters, epoch) = account.counters_and_epoch();
             let in_peak = !self.at_peak && epoch == self.epoch && counters.peak != Amount::default();
-            let is_idle = counters.live == Amount::default() && !in_peak && account.stack != *rest;
+            let is_idle = counters.live == Amount::default()
+                && !in_peak
+                && !account.has_samples()
+                && account.stack != *rest;
             if is_idle {
                 sum.fold(&Counters { peak: Amount::default(), ..counters });
             }
@@ -163,7 +189,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         true
     }
 
-    pub fn total(&self) -> &Counters {
+    pub(crate) fn total(&self) -> &Counters {
         &self.total
     }
 
@@ -176,11 +202,11 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         self.table.len()
     }
 
-    pub fn peak_time(&self) -> u64 {
+    pub(crate) fn peak_time(&self) -> u64 {
         self.peak_time
     }
 
-    pub fn stack_of(&self, charge: Charge) -> Option<&S> {
+    pub(crate) fn stack_of(&self, charge: Charge) -> Option<&S> {
         self.table.get(charge.account).map(|account| &account.stack)
     }
 
@@ -194,15 +220,16 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         self.origin.unwrap_or(0) + (u64::from(charge.born) << TICK_BITS)
     }
 
-    pub fn backing_of(&self, charge: Charge) -> Option<Backing> {
+    pub(crate) fn backing_of(&self, charge: Charge) -> Option<Backing> {
         self.table.get(charge.account)?.backing
     }
 
     /// About how much memory they take.
     pub fn weight(&self) -> usize {
-        self.table.weight()
+        self.table.weight() + self.moments.weight() + self.sampler.weight()
     }
 
+    /// A copy of the figures.
     pub fn statement(&self) -> Statement<S> {
         let mut accounts = Vec::with_capacity(self.table.len());
         accounts.extend(self.table.iter().cloned());
@@ -220,7 +247,9 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         let Self { total, unknown_frees, peak_time, .. } = *self;
         let timeline = self.timeline.clone();
         let origin = self.origin.unwrap_or(0);
-        Statement { total, unknown_frees, peak_time, timeline, accounts, origin }
+        let moments = self.moments.list(&total);
+        let moment_interval = self.moments.interval();
+        Statement { total, unknown_frees, peak_time, timeline, moments, moment_interval, accounts, origin }
     }
 
     /// Brings each account's share of the peak up to date, and packs it.
@@ -253,6 +282,7 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         self.change(
             time,
             charge.account,
+            Change::Shrinks(bytes),
             (u128::from(bytes) * u128::from(charge.born)).wrapping_neg(),
             apply,
         );
@@ -260,8 +290,21 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
 
     /// Applies one change to a stack's account and to the total.
     #[inline(always)]
-    fn change(&mut self, time: u64, account: u32, births: u128, apply: impl Fn(&mut Counters)) {
+    fn change(
+        &mut self,
+        time: u64,
+        account: u32,
+        change: Change,
+        births: u128,
+        apply: impl Fn(&mut Counters),
+    ) {
         let Some(account) = self.table.figures_mut(account) else { return };
+        let (grows, after) = match change {
+            Change::Grows(bytes) => (bytes, self.total.live.bytes.saturating_add(bytes)),
+            Change::Shrinks(bytes) => (0, self.total.live.bytes.saturating_sub(bytes)),
+        };
+        self.moments.before_change(time, &self.total, after);
+        self.sampler.before_change(account, grows, &self.moments);
         if account.epoch != self.epoch {
             account.counters.peak = account.counters.live;
             account.epoch = self.epoch;
@@ -271,5 +314,8 @@ impl<S: Clone + Eq + Hash> Accounts<S> {
         account.timeline.record(time, account.counters.live.bytes, STACK_TIMELINE_POINTS);
         apply(&mut self.total);
         self.timeline.record(time, self.total.live.bytes, DOMAIN_TIMELINE_POINTS);
+        if self.sampler.is_full() {
+            self.sampler.thin(self.table.unpacked_mut(), &self.moments.list(&self.total));
+        }
     }
 }

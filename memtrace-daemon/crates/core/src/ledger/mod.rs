@@ -15,19 +15,22 @@ mod tests;
 mod threads;
 mod timeline;
 
-pub use self::{
-    accounts::{Account, Backing, Figures, Statement},
-    counters::{Amount, Counters},
-    occupancy::{Occupancy, Pin},
-    pool::{Action, Extent, ExtentKind, Pool, PoolEvent},
-    timeline::{Point, Timeline},
-};
+// For tests that take made-up events all the way to a report.
+#[doc(hidden)]
+pub use self::accounts::Accounts;
 pub(crate) use self::{
-    accounts::{Accounts, MergePlan},
+    accounts::MergePlan,
     books::Books,
     occupancy::HeapPage,
     pages::{Lifted, Pages},
     ranges::Ranges,
+};
+pub use self::{
+    accounts::{Account, Backing, Figures, Level, Moment, Statement},
+    counters::{Amount, Counters},
+    occupancy::{Occupancy, Pin},
+    pool::{Action, Extent, ExtentKind, Pool, PoolEvent},
+    timeline::{Point, Timeline},
 };
 
 /// When, and on which thread, something happened.

@@ -43,9 +43,14 @@ const EVENT_WEIGHT: usize = 32;
 fn weight(summary: &Summary) -> usize {
     let timelines = summary.domains.iter().map(|domain| &domain.statement.timeline);
     let points: usize = timelines.chain([&summary.rss.timeline]).map(|it| size_of_val(it.points())).sum();
+    let moments: usize = summary.domains.iter().map(|domain| size_of_val(&*domain.statement.moments)).sum();
     let command: usize = summary.identity.command.iter().map(|word| word.len() + size_of::<String>()).sum();
     let events: usize = summary.domains.iter().map(|domain| domain.pool.events.len()).sum();
-    summary.accounts().map(Account::weight).sum::<usize>() + events * EVENT_WEIGHT + points + command
+    summary.accounts().map(Account::weight).sum::<usize>()
+        + events * EVENT_WEIGHT
+        + points
+        + moments
+        + command
 }
 
 /// How much a domain's peak counts towards keeping its image. Mapped ranges take no memory, and a few sampled pages

@@ -4,3 +4,4 @@ pub mod escape;
 pub mod paint;
 pub mod table;
 pub mod units;
+pub mod when;

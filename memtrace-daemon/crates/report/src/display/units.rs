@@ -57,6 +57,14 @@ pub fn duration(nanoseconds: u64) -> String {
     }
 }
 
+/// The same to the millisecond: `2.25s` or `1m 30s 40ms`.
+pub fn precise_duration(nanoseconds: u64) -> String {
+    match (nanoseconds.saturating_add(500_000)) / 1_000_000 {
+        millis @ ..60_000 => format!("{}s", millis as f64 / 1000.0),
+        millis => humantime::format_duration(Duration::from_millis(millis)).to_string(),
+    }
+}
+
 /// An estimate of overhead. Once tracing takes most of the time, the rest is too small to measure.
 pub fn percentage(percent: f64) -> String {
     if percent > 100.0 { "over 100%".into() } else { format!("~{percent:.1}%") }

@@ -83,7 +83,7 @@ impl From<Format> for Needs {
             Format::Text => Self { every_stack: true, ..for_people },
             Format::Json => Self { findings: true, ..Self::NONE },
             Format::Folded | Format::Pprof => Self { folded_frames: true, one_domain: true, ..Self::NONE },
-            Format::Html => for_people,
+            Format::Html => Self { samples: true, ..for_people },
             Format::Torch => Self { separate_processes: true, check: torch::check, ..Self::NONE },
             Format::Chrome => Self { separate_processes: true, ..Self::NONE },
             Format::Snapshot => Self { gap_if_filtered: true, ..Self::NONE },

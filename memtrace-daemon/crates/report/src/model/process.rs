@@ -105,10 +105,12 @@ pub fn is_fork_before_exec(process: &Process) -> bool {
     process.state() == State::Execed && process.parent_id != 0 && is_small && !is_marked(process)
 }
 
-/// The time for which it was traced.
+/// The time for which it was traced, within the window if there is one.
 pub fn traced_span(snapshot: &Snapshot, process: &Process) -> TimeSpan {
     let end = process.ended_ns.or(snapshot.info.as_ref().map(|info| info.taken_ns)).unwrap_or(0);
-    TimeSpan { from_ns: process.started_ns, to_ns: end.max(process.started_ns) }
+    let window = snapshot.info.as_ref().and_then(|info| info.window).unwrap_or_default();
+    let from_ns = process.started_ns.max(window.from_ns());
+    TimeSpan { from_ns, to_ns: end.max(from_ns) }
 }
 
 /// For each process, the index of its parent if that is in the list.

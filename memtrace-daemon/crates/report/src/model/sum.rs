@@ -1,8 +1,10 @@
 //! Adding up the figures of several stacks or processes. Sums saturate, since a file can hold any number.
 
-use memtrace_proto::{Counters, Domain, Footprint, Pool, Timeline, Usage, footprint::Bound};
+use memtrace_proto::{
+    Counters, Domain, Footprint, Pool, Resolution, Timeline, Usage, footprint::Bound, resolution::Accuracy,
+};
 
-use super::{domain::DomainKey, timeline};
+use super::{domain::DomainKey, past::sum_samples, timeline};
 
 /// The most points in the timeline of a sum of usages: twice as many as the daemon keeps for one.
 const MAX_USAGE_POINTS: usize = 64;
@@ -45,11 +47,20 @@ pub fn sum_usages(usages: &[&Usage]) -> Usage {
     let mut counters = Counters::default();
     usages.iter().for_each(|usage| add_counters(&mut counters, usage.counters));
     let timelines: Option<Vec<_>> = usages.iter().map(|usage| usage.timeline.as_ref()).collect();
+    let Some(Usage { process, domain, stack, kind, .. }) = usages.first().copied() else {
+        return Usage::default();
+    };
+    let is_alike = usages.iter().all(|it| (it.process, it.domain) == (*process, *domain));
+    let samples = Vec::from_iter(usages.iter().filter(|_| is_alike).map(|it| &*it.samples));
     Usage {
+        process: *process,
+        domain: *domain,
+        stack: *stack,
+        kind: kind.clone(),
+        samples: sum_samples(&samples),
         counters: Some(counters),
         timeline: timelines.and_then(|all| timeline::sum(&all, MAX_USAGE_POINTS)),
         live_age_ns: mean_age(usages),
-        ..usages.first().map(|&first| first.clone()).unwrap_or_default()
     }
 }
 
@@ -60,6 +71,21 @@ fn add_known(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 
 pub fn add_timelines(a: &Option<Timeline>, b: &Option<Timeline>) -> Option<Timeline> {
     timeline::sum(&Vec::from_iter(a.iter().chain(b)), MAX_TOTAL_POINTS)
+}
+
+pub fn add_resolutions(a: Resolution, b: Resolution) -> Resolution {
+    let add = |a, b| match (a, b) {
+        (Accuracy::Unspecified, other) | (other, Accuracy::Unspecified) => other,
+        _ if a == b => a,
+        _ => Accuracy::Estimate,
+    };
+    Resolution {
+        live: add(a.live(), b.live()).into(),
+        peak: add(a.peak(), b.peak()).into(),
+        allocated: add(a.allocated(), b.allocated()).into(),
+        time_ns: a.time_ns.max(b.time_ns),
+        peak_at_most_bytes: a.peak_at_most_bytes.saturating_add(b.peak_at_most_bytes),
+    }
 }
 
 fn add_pools(a: Pool, b: Pool) -> Pool {
@@ -114,6 +140,8 @@ pub fn add_domains(sums: &mut Vec<Domain>, more: &[Domain]) -> Vec<u32> {
         let sum = &mut sums[index];
         add_counters(sum.counters.get_or_insert_default(), more.counters);
         sum.estimated |= more.estimated;
+        sum.moments.clear();
+        sum.resolution = sum.resolution.zip(more.resolution).map(|(a, b)| add_resolutions(a, b));
         sum.reserved_bytes = add_known(sum.reserved_bytes, more.reserved_bytes);
         sum.unknown_frees = sum.unknown_frees.saturating_add(more.unknown_frees);
         sum.timeline = add_timelines(&sum.timeline, &more.timeline);

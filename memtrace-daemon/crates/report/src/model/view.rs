@@ -1,6 +1,6 @@
 //! Choosing among a stack's counters.
 
-use memtrace_proto::Counters;
+use memtrace_proto::{Counters, Resolution, resolution::Accuracy};
 
 /// An amount of memory. Amounts are ordered by their bytes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +53,26 @@ impl View {
             Self::Peak => "bytes at each process's peak",
             Self::Allocated => "bytes allocated",
             Self::Temporary => "temporary bytes",
+        }
+    }
+
+    /// How this view's figures for a window relate to the truth.
+    pub(crate) fn accuracy(self, resolution: Option<Resolution>) -> Accuracy {
+        let it = resolution.unwrap_or_default();
+        match self {
+            Self::Live => it.live(),
+            Self::Peak => it.peak(),
+            Self::Allocated | Self::Temporary => it.allocated(),
+        }
+    }
+
+    /// Puts a mark before one of this view's figures if it is an estimate, or a bound.
+    pub(crate) fn mark(self, estimated: bool, resolution: Option<Resolution>, figure: String) -> String {
+        match self.accuracy(resolution) {
+            Accuracy::Unspecified if !estimated => figure,
+            Accuracy::AtLeast if !estimated => format!("≥{figure}"),
+            Accuracy::AtMost if !estimated => format!("≤{figure}"),
+            _ => format!("~{figure}"),
         }
     }
 

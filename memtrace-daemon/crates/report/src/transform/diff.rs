@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use hashbrown::HashMap;
-use memtrace_proto::{Counters, Frame, Info, Process, Snapshot};
+use memtrace_proto::{Counters, Frame, Info, Process, Snapshot, Window, resolution::Accuracy};
 
 use super::{
     compact::dedup_frames,
@@ -11,6 +11,7 @@ use super::{
     merge::append,
     needs::Needs,
     selection::Selection,
+    window::{Times, apply_window},
 };
 use crate::model::{domain::DomainKey, frame::base_name, process::gap_kinds, sum::add_counters, view::View};
 
@@ -122,13 +123,19 @@ fn heap_was_off(snapshot: &Snapshot) -> bool {
 impl Diff {
     /// Compares what the `selection` leaves of two snapshots, for a [`DiffFormat`](crate::DiffFormat).
     pub fn new(
-        before: Snapshot,
-        after: Snapshot,
+        mut before: Snapshot,
+        mut after: Snapshot,
         selection: &Selection,
         format: impl Into<Needs>,
         line_numbers: LineNumbers,
     ) -> Result<Self, Error> {
         let needs = format.into();
+        for snapshot in [&mut before, &mut after] {
+            if let Some(window) = selection.times.window(snapshot)? {
+                apply_window(snapshot, window)?;
+            }
+        }
+        let selection = &Selection { times: Times::default(), ..selection.clone() };
         let info_before = before.info.clone().unwrap_or_default();
         let info_after = after.info.clone().unwrap_or_default();
         let heap_on_one_side = heap_was_off(&before) != heap_was_off(&after);
@@ -146,7 +153,10 @@ impl Diff {
             }
         }
         snapshot.details.clear();
-        snapshot.usages.iter_mut().for_each(|usage| usage.timeline = None);
+        for usage in &mut snapshot.usages {
+            usage.timeline = None;
+            usage.samples = Vec::new();
+        }
         if line_numbers == LineNumbers::Ignore {
             snapshot.frames.iter_mut().for_each(|frame| frame.line = None);
         }
@@ -155,7 +165,7 @@ impl Diff {
         dedup_frames(&mut snapshot, stable_key);
 
         let first_after = snapshot.processes.partition_point(|process| process.id <= last_id_before);
-        let mut domains = compare(&snapshot, first_after);
+        let mut domains = compare(&snapshot, first_after, selection.view());
         snapshot.usages = Vec::new();
         // A heap that one side did not trace would seem to have grown from nothing, or shrunk to it.
         if heap_on_one_side && domains.iter().any(|it| it.name == "heap") {
@@ -174,6 +184,28 @@ impl Diff {
             }
         }
         Ok(Self { view: selection.view(), snapshot, domains, infos: [info_before, info_after], first_after })
+    }
+
+    /// Compares the start of the selection's window with its end, in one snapshot. In the view `peak`, it compares the
+    /// highest moment before the window with the highest in it.
+    pub fn within(
+        mut after: Snapshot,
+        selection: &Selection,
+        format: impl Into<Needs>,
+    ) -> Result<Self, Error> {
+        let window = selection.times.window(&after)?.unwrap_or_default();
+        let view = selection.view();
+        let until = |to_ns| Window { to_ns, only_running: view == View::Live, ..Window::default() };
+        let mut before = after.clone();
+        // Such a window is passed on to be refused.
+        let is_backwards = window.to_ns.is_some_and(|to_ns| to_ns < window.from_ns());
+        apply_window(
+            &mut after,
+            if view == View::Peak || is_backwards { window } else { until(window.to_ns) },
+        )?;
+        apply_window(&mut before, until(Some(window.from_ns())))?;
+        let selection = Selection { times: Times::default(), ..selection.clone() };
+        Self::new(before, after, &selection, format, LineNumbers::Compare)
     }
 
     /// Each kind of gap that either snapshot has.
@@ -199,7 +231,7 @@ impl Diff {
 }
 
 /// Sums each domain and each stack on both sides. The processes from `first_after` on are the later snapshot's.
-fn compare(snapshot: &Snapshot, first_after: usize) -> Vec<DomainDiff> {
+fn compare(snapshot: &Snapshot, first_after: usize, view: View) -> Vec<DomainDiff> {
     let add = |sums: &mut BeforeAfter, process: usize, counters| {
         add_counters(if process < first_after { &mut sums.before } else { &mut sums.after }, counters);
     };
@@ -217,7 +249,8 @@ fn compare(snapshot: &Snapshot, first_after: usize) -> Vec<DomainDiff> {
                 });
                 domains.len() - 1
             });
-            domains[index].estimated |= domain.estimated;
+            domains[index].estimated |=
+                domain.estimated || view.accuracy(domain.resolution) != Accuracy::Unspecified;
             add(&mut domains[index].totals, process_index, domain.counters);
         }
     }

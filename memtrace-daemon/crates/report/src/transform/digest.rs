@@ -64,6 +64,10 @@ pub fn highest(usage: &Usage) -> u64 {
     maxima.chain([counters.live_bytes, counters.peak_bytes]).max().unwrap_or(0)
 }
 
+fn without_samples(usage: &Usage) -> Usage {
+    Usage { timeline: usage.timeline.clone(), kind: usage.kind.clone(), samples: Vec::new(), ..*usage }
+}
+
 /// The small usages of one line.
 #[derive(Default)]
 struct Line {
@@ -75,7 +79,7 @@ struct Line {
 impl Line {
     fn add(&mut self, usage: &Usage) {
         self.largest = self.largest.max((highest(usage), usage.stack));
-        self.parts.push(usage.clone());
+        self.parts.push(without_samples(usage));
         if self.parts.len() == BATCH {
             self.parts = vec![self.sum()];
         }
@@ -110,7 +114,7 @@ impl Digest {
         lists.for_each_usage(|usage| {
             let counters = usage.counters.unwrap_or_default();
             if highest(usage) >= least_apart {
-                snapshot.usages.push(usage.clone());
+                snapshot.usages.push(without_samples(usage));
             } else if counters.live_bytes > 0 || counters.peak_bytes > 0 || counters.failed_count > 0 {
                 let key =
                     (usage.process, usage.domain, usage.kind.clone(), line_of_stack[usage.stack as usize]);

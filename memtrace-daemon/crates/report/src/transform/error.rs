@@ -18,6 +18,20 @@ pub enum Reason {
         "the chosen processes have no such domain or device. Leave out --domain and --device to see theirs"
     )]
     NoSuchDomainInProcesses,
+    #[error("{0}")]
+    UnclearTime(String),
+    #[error("{asked} is outside the trace, which runs from {from} to {to}")]
+    OutsideTrace { asked: String, from: String, to: String },
+    #[error("the window ends at {to}, before it starts at {from}")]
+    Backwards { from: String, to: String },
+    #[error("none of the chosen processes was running at that time")]
+    NobodyRan,
+    #[error("there is no limit to check")]
+    NoLimit,
+    #[error("an increase needs a baseline")]
+    NoBaseline,
+    #[error("in the baseline: {0}")]
+    InBaseline(Box<Error>),
     #[error("no stack has a frame that matches \"{0}\"")]
     NoMatch(String),
     #[error("--own \"{0}\" matches no frame. It is tried on each function, file:line and module")]
@@ -35,6 +49,10 @@ pub enum Reason {
         "no process has used PyTorch's CUDA allocator in this trace, so there is nothing to write in its format{hint}"
     )]
     NoTorchProcess { hint: &'static str },
+    #[error(
+        "PyTorch's events no longer reach back to the end of that window, so its segments and blocks are not known"
+    )]
+    TorchEventsDropped,
     #[error("PyTorch's format holds one process. Choose with --pid: {}", .0.join(", "))]
     SeveralTorchProcesses(Vec<String>),
 }

@@ -67,20 +67,7 @@ impl Filter<'_> {
 
     /// Drops the other processes and domains, with their usages and details.
     pub fn apply(&self, snapshot: &mut Snapshot) {
-        let is_kept: Vec<_> = snapshot.processes.iter().map(|it| self.keeps_process(snapshot, it)).collect();
-        let new_domains: Vec<_> = (snapshot.processes.iter_mut())
-            .map(|it| retain_indexed(&mut it.domains, |_, domain| self.keeps_domain(domain)))
-            .collect();
-        let new_processes = retain_indexed(&mut snapshot.processes, |index, _| is_kept[index]);
-        let reindex = |process: &mut u32, domain: &mut u32| {
-            let Some(new_process) = new_processes[*process as usize] else { return false };
-            let Some(new_domain) = new_domains[*process as usize][*domain as usize] else { return false };
-            *process = new_process;
-            *domain = new_domain;
-            true
-        };
-        snapshot.usages.retain_mut(|it| reindex(&mut it.process, &mut it.domain));
-        snapshot.details.retain_mut(|it| reindex(&mut it.process, &mut it.domain));
+        retain(snapshot, |snapshot, it| self.keeps_process(snapshot, it), |it| self.keeps_domain(it));
 
         // The header sums the ended processes that the daemon no longer lists. They have no pid or host to match.
         let Some(info) = &mut snapshot.info else { return };
@@ -92,6 +79,32 @@ impl Filter<'_> {
             info.folded_processes = 0;
         }
     }
+}
+
+/// Drops the processes that are not wanted, with their usages and details.
+pub fn retain_processes(snapshot: &mut Snapshot, keeps: impl Fn(&Snapshot, &Process) -> bool) {
+    retain(snapshot, keeps, |_| true);
+}
+
+fn retain(
+    snapshot: &mut Snapshot,
+    keeps_process: impl Fn(&Snapshot, &Process) -> bool,
+    keeps_domain: impl Fn(&Domain) -> bool,
+) {
+    let is_kept: Vec<_> = snapshot.processes.iter().map(|it| keeps_process(snapshot, it)).collect();
+    let new_domains: Vec<_> = (snapshot.processes.iter_mut())
+        .map(|it| retain_indexed(&mut it.domains, |_, domain| keeps_domain(domain)))
+        .collect();
+    let new_processes = retain_indexed(&mut snapshot.processes, |index, _| is_kept[index]);
+    let reindex = |process: &mut u32, domain: &mut u32| {
+        let Some(new_process) = new_processes[*process as usize] else { return false };
+        let Some(new_domain) = new_domains[*process as usize][*domain as usize] else { return false };
+        *process = new_process;
+        *domain = new_domain;
+        true
+    };
+    snapshot.usages.retain_mut(|it| reindex(&mut it.process, &mut it.domain));
+    snapshot.details.retain_mut(|it| reindex(&mut it.process, &mut it.domain));
 }
 
 /// Keeps the usages whose stack has a frame that matches, and fails if there are none.
@@ -108,7 +121,7 @@ pub fn drop_matching(snapshot: &mut Snapshot, pattern: &Regex) {
 }
 
 /// Tries the pattern once for each frame, since most frames are in many stacks.
-fn matcher(snapshot: &Snapshot, pattern: &Regex) -> impl Fn(&Usage) -> bool + use<> {
+pub fn matcher(snapshot: &Snapshot, pattern: &Regex) -> impl Fn(&Usage) -> bool + use<> {
     let frames: Vec<_> = snapshot.frames.iter().map(|it| frame::matches(it, pattern)).collect();
     let stacks: Vec<_> =
         snapshot.stacks.iter().map(|stack| stack.frames.iter().any(|&it| frames[it as usize])).collect();

@@ -54,6 +54,9 @@ fn shift_times(snapshot: &mut Snapshot, offset_ns: u64) {
             shift(&mut domain.peak_ns);
             domain.started_ns.iter_mut().chain(&mut domain.stopped_ns).for_each(shift);
             shift_all(&mut domain.timeline);
+            for moment in &mut domain.moments {
+                moment.until_ns.iter_mut().chain([&mut moment.from_ns]).for_each(shift);
+            }
         }
     }
     snapshot.usages.iter_mut().for_each(|usage| shift_all(&mut usage.timeline));

@@ -1,5 +1,6 @@
 //! From snapshots to what a format writes: a smaller snapshot, a diff or a list of leaks.
 
+pub mod check;
 mod compact;
 pub mod diff;
 pub mod digest;
@@ -14,4 +15,5 @@ pub mod merge;
 pub mod needs;
 mod select_leaks;
 pub mod selection;
+pub mod window;
 mod workers;

@@ -22,6 +22,8 @@ pub struct Needs {
     pub(crate) findings: bool,
     /// Unless `--view` is given, rank the stacks of a job that has ended by its peak.
     pub(crate) opens_on_peak: bool,
+    /// Give every stack samples, so that the reader can choose a window.
+    pub(crate) samples: bool,
     /// The format's own check of the result, before anything is written.
     pub(crate) check: fn(&Snapshot) -> Result<(), Error>,
 }
@@ -35,6 +37,7 @@ impl Needs {
         gap_if_filtered: false,
         findings: false,
         opens_on_peak: false,
+        samples: false,
         check: |_| Ok(()),
     };
 

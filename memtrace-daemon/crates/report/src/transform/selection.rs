@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use hashbrown::HashMap;
-use memtrace_proto::{Gap, Process, Snapshot};
+use memtrace_proto::{Gap, Process, Snapshot, resolution::Accuracy};
 use regex_lite::Regex;
 
 use super::{
@@ -14,6 +14,7 @@ use super::{
     fold::{Frames, fold},
     group::Group,
     needs::Needs,
+    window::{Times, apply_window, sample_for_page},
     workers::merge_workers,
 };
 use crate::{
@@ -46,7 +47,11 @@ pub struct Selection {
     #[arg(long, value_name = "DEVICE")]
     pub device: Option<String>,
 
-    /// The figure by which stacks are ranked [default: live; in text and HTML, peak once the job has ended]
+    /// A moment or a window
+    #[command(flatten)]
+    pub times: Times,
+
+    /// The figure by which stacks are ranked [default: live; in text and HTML, peak for a window or once the job has ended]
     #[arg(long, value_name = "VIEW")]
     pub view: Option<View>,
 
@@ -96,6 +101,15 @@ impl Selection {
         if needs.gap_if_filtered && (self.top.is_some() || self.has_pattern()) {
             add_filtered_gap(snapshot);
         }
+        if needs.samples {
+            sample_for_page(snapshot);
+        }
+        if needs.one_domain {
+            // These formats have one figure, and one mark for it.
+            for domain in snapshot.processes.iter_mut().flat_map(|it| &mut it.domains) {
+                domain.estimated |= self.view().accuracy(domain.resolution) != Accuracy::Unspecified;
+            }
+        }
         if self.merge_workers {
             if needs.separate_processes {
                 return Err(Reason::CannotMergeWorkers.into());
@@ -121,9 +135,10 @@ impl Selection {
         self.view.unwrap_or_default()
     }
 
-    /// The same in a report for people, which opens on the peak of a job that has ended.
+    /// The same in a report for people, which opens on the peak of a window, or of a job that has ended.
     pub fn opening_view(&self, processes: &[Process]) -> View {
-        self.view.unwrap_or(if job_has_ended(processes) { View::Peak } else { View::Live })
+        let is_over = self.times.at.is_none() && (self.times.is_set() || job_has_ended(processes));
+        self.view.unwrap_or(if is_over { View::Peak } else { View::Live })
     }
 
     /// Drops the processes, domains and stacks that were not asked for. Findings are about the chosen processes as a
@@ -139,6 +154,13 @@ impl Selection {
         let is_found = |pattern| snapshot.frames.iter().any(|it| frame::matches(it, pattern));
         if !self.own.is_empty() && !self.own.iter().any(is_found) {
             return Err(Reason::NoOwnCode(self.own[0].to_string()).into());
+        }
+        if let Some(window) = self.times.window(snapshot)? {
+            Filter { domain: None, device: None, ..asked }.apply(snapshot);
+            apply_window(snapshot, window)?;
+            if snapshot.processes.is_empty() {
+                return Err(Reason::NobodyRan.into());
+            }
         }
         if needs.findings {
             Filter { domain: None, device: None, ..asked }.apply(snapshot);

@@ -83,6 +83,8 @@ pub fn merge_workers(snapshot: &mut Snapshot) {
         merged[it.process as usize].copies == 0
             || matches!(it.kind(), Kind::Error | Kind::LiveAtError | Kind::Pin)
     });
+    let sums = snapshot.usages.iter_mut().filter(|it| merged[it.process as usize].copies > 0);
+    sums.for_each(|usage| usage.samples = Vec::new());
     snapshot.processes = merged;
     dedup_usages(snapshot);
 }

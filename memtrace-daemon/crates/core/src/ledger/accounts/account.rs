@@ -1,5 +1,6 @@
 //! One stack's account. Most stacks allocate once or twice, so an account that is not in use is packed into a few bytes.
 
+use super::samples::Samples;
 use crate::ledger::{Amount, Counters, Point, Timeline};
 
 /// How many bytes packed figures may take. That is enough for two or three points of a timeline.
@@ -35,6 +36,8 @@ pub struct Figures {
     pub(super) births: u128,
     /// The peak that `counters.peak` belongs to. If a later one has passed, it found this stack as it is now.
     pub(super) epoch: u64,
+    /// Only a large stack has them, and it is never packed.
+    pub(super) samples: Option<Box<Samples>>,
 }
 
 #[derive(Clone)]
@@ -88,6 +91,10 @@ impl<S> Account<S> {
         matches!(self.kept, Kept::Packed(_))
     }
 
+    pub(super) fn has_samples(&self) -> bool {
+        matches!(&self.kept, Kept::Unpacked(it) if it.samples.is_some())
+    }
+
     /// Its figures, unless they are packed.
     #[inline(always)]
     pub(super) fn unpacked(&mut self) -> Option<&mut Figures> {
@@ -120,7 +127,11 @@ impl<S> Account<S> {
     pub(crate) fn weight(&self) -> usize {
         match &self.kept {
             Kept::Unpacked(it) => {
-                size_of::<Self>() + size_of::<Figures>() + size_of_val(it.timeline.points()) + 32
+                size_of::<Self>()
+                    + size_of::<Figures>()
+                    + size_of_val(it.timeline.points())
+                    + 32
+                    + it.samples.as_ref().map_or(0, |it| it.weight())
             }
             Kept::Packed(_) => size_of::<Self>(),
         }
@@ -128,7 +139,10 @@ impl<S> Account<S> {
 }
 
 /// `None` if they don't fit.
-fn pack(Figures { counters, timeline, births, epoch }: &Figures) -> Option<[u8; PACKED_SIZE]> {
+fn pack(Figures { counters, timeline, births, epoch, samples }: &Figures) -> Option<[u8; PACKED_SIZE]> {
+    if samples.is_some() {
+        return None;
+    }
     let mut packed = [0; PACKED_SIZE];
     let mut free = packed.iter_mut();
     let mut put = |mut number: u64| {
@@ -182,6 +196,7 @@ impl Reader<'_> {
     fn figures(mut self, figures: &mut Figures) {
         (figures.counters, figures.epoch) = self.counters_and_epoch();
         figures.births = self.number().into();
+        figures.samples = None;
         figures.timeline.clear(self.number() as u32);
         let shift = figures.timeline.interval().trailing_zeros();
         let mut start = 0;

@@ -48,6 +48,8 @@ fn combine<S: Clone + Eq + Hash>(
                 let more = account.figures(&mut spare);
                 sum.counters.add(&more.counters);
                 sum.timeline.add(more.timeline.clone(), STACK_TIMELINE_POINTS);
+                // The sum is left with its timeline.
+                sum.samples = None;
                 sum.births = sum.births.wrapping_add(more.births);
             }
             None => new.push(account),

@@ -134,6 +134,11 @@ impl<S: Clone + Eq + Hash> Table<S> {
         self.accounts.iter().flatten()
     }
 
+    /// The figures of the accounts that are not packed.
+    pub fn unpacked_mut(&mut self) -> impl Iterator<Item = &mut Figures> {
+        self.accounts.iter_mut().flatten().filter_map(Account::unpacked)
+    }
+
     /// The places that are in use, in order.
     pub fn places(&self) -> Vec<u32> {
         (0..self.accounts.len() as u32).filter(|&place| self.get(place).is_some()).collect()

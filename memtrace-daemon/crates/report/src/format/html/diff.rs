@@ -54,6 +54,7 @@ pub fn rows(diff: &Diff) -> Vec<Row<'_>> {
             figures: figures(Some(change.figures.after)),
             before: Some(figures(Some(change.figures.before))),
             timeline: None,
+            samples: &[],
         })
     });
     rows.collect()

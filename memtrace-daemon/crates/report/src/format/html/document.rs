@@ -27,6 +27,7 @@ const SCRIPTS: &[&str] = &[
     include_str!("js/opening.js"),
     include_str!("js/address.js"),
     include_str!("js/state.js"),
+    include_str!("js/window.js"),
     include_str!("js/scope.js"),
     include_str!("js/series.js"),
     include_str!("js/charge.js"),

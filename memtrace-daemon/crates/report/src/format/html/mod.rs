@@ -9,6 +9,7 @@ mod footprint;
 mod frames;
 mod gaps;
 mod gpu;
+mod moments;
 mod processes;
 mod rows;
 mod series;

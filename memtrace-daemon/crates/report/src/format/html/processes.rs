@@ -9,10 +9,12 @@ use super::{
     findings,
     footprint::footprint,
     gaps::Gaps,
+    moments::moments,
     rows::figures,
     series::{Series, microseconds},
 };
 use crate::{
+    format::text::describe_window,
     model::{
         gpu::out_of_memory_errors,
         noise::{describe_minor, is_marked, minor_processes},
@@ -48,6 +50,8 @@ pub fn overview(
         "host": page_text(&info.host),
         "startedUnixMs": info.started_unix_ns / 1_000_000,
         "taken": microseconds(info.taken_ns),
+        "began": microseconds(info.window.unwrap_or_default().from_ns()),
+        "window": describe_window(&info, &snapshot.processes).map(|text| page_text(&text)),
         "findings": findings::findings(snapshot, domains, selection),
         "allClear": findings::all_clear(snapshot),
         "remarks": Gaps::of(&info, &snapshot.processes),
@@ -133,10 +137,13 @@ fn total(it: &Domain, domains: &Domains, limit: usize) -> Value {
     json!({
         "domain": domains.index(it),
         "estimated": it.estimated,
+        "marks": View::ALL.map(|view| view.mark(false, it.resolution, String::new())),
         "figures": figures(it.counters),
         "failed": it.counters.unwrap_or_default().failed_count,
         "reserved": it.reserved_bytes,
         "kinds": Value::from_iter(it.kinds.iter().map(|kind| json!([page_text(&kind.kind), kind.live_bytes]))),
         "timeline": Series::of(it.timeline.as_ref(), limit),
+        "peakTime": microseconds(it.peak_ns),
+        "moments": moments(it),
     })
 }

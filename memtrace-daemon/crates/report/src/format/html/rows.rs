@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
-use memtrace_proto::{Counters, Snapshot, Timeline};
+use memtrace_proto::{Counters, Sample, Snapshot, Timeline};
 use serde::Serialize;
 
 use super::{
     domains::Domains,
     escape::page_text,
+    moments::samples,
     series::Series,
     stacks::{MergeLevel, Table},
 };
 use crate::{
     display::units::number,
-    model::{domain::domain_of, view::View},
+    model::{domain::domain_of, past::sum_samples, view::View},
 };
 
 /// Only this many of the largest rows bring their timelines.
@@ -43,6 +44,7 @@ pub struct Row<'a> {
     /// Only in a diff.
     pub before: Option<Figures>,
     pub timeline: Option<&'a Timeline>,
+    pub samples: &'a [Sample],
 }
 
 impl Row<'_> {
@@ -62,6 +64,7 @@ pub fn of_snapshot<'a>(snapshot: &'a Snapshot, domains: &Domains) -> Vec<Row<'a>
         figures: figures(usage.counters),
         before: None,
         timeline: usage.timeline.as_ref(),
+        samples: &usage.samples,
     });
     rows.collect()
 }
@@ -112,6 +115,7 @@ pub struct Columns<'a> {
     figures: [Vec<u64>; 2 * VIEWS],
     before: [Vec<u64>; 2 * VIEWS],
     timelines: BTreeMap<usize, Vec<Series>>,
+    samples: BTreeMap<usize, Vec<u64>>,
 }
 
 fn as_page_text<S: serde::Serializer>(texts: &[&str], serializer: S) -> Result<S::Ok, S::Error> {
@@ -133,6 +137,10 @@ impl<'a> Columns<'a> {
             };
             if let Some(timelines) = same.iter().map(series).collect() {
                 columns.timelines.insert(columns.len(), timelines);
+            }
+            let sum = samples(&sum_samples(&Vec::from_iter(same.iter().map(|(_, row)| row.samples))));
+            if !sum.is_empty() {
+                columns.samples.insert(columns.len(), sum);
             }
             let (process, domain, stack, kind) = key(same[0].1);
             columns.process.push(process);

@@ -2,6 +2,7 @@
 //!
 //! The keys are a promise to users: add to them, and never change one.
 
+mod check;
 mod diff;
 mod escape;
 mod findings;
@@ -9,6 +10,7 @@ mod footprint;
 mod leaks;
 mod snapshot;
 mod stacks;
+mod window;
 
+pub use self::{check::write_verdict, escape::write_value, leaks::write_leaks};
 pub(super) use self::{diff::write_diff, snapshot::write};
-pub use self::{escape::write_value, leaks::write_leaks};

@@ -13,6 +13,7 @@ use super::{
     findings::Finding,
     footprint::Footprint,
     stacks::{Counters, Frames, Stack, Timeline, stack, timeline, unless_empty},
+    window::{Resolution, Window},
 };
 use crate::model::{
     gpu,
@@ -25,6 +26,7 @@ pub struct Report<'a> {
     host: &'a str,
     started_unix_ms: u64,
     taken_ns: u64,
+    window: Option<Window>,
     lost_events: u64,
     findings: Option<Vec<Finding<'a>>>,
     folded: Folded<'a>,
@@ -87,6 +89,7 @@ struct Domain<'a> {
     reserved_bytes: Option<u64>,
     unknown_frees: u64,
     peak_ns: u64,
+    resolution: Option<Resolution>,
     kinds: BTreeMap<&'a str, u64>,
     timeline: Option<Timeline<'a>>,
     stacks: Vec<Stack<'a>>,
@@ -147,6 +150,7 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
         reserved_bytes: domain.reserved_bytes,
         unknown_frees: domain.unknown_frees,
         peak_ns: domain.peak_ns,
+        resolution: domain.resolution.map(Resolution::from),
         kinds: domain.kinds.iter().map(|it| (&*it.kind, it.live_bytes)).collect(),
         timeline: timeline(domain.timeline.as_ref()),
         stacks: Vec::new(),
@@ -203,6 +207,7 @@ impl<'a> Report<'a> {
             host: &info.host,
             started_unix_ms: info.started_unix_ns / 1_000_000,
             taken_ns: info.taken_ns,
+            window: info.window.map(Window::from),
             lost_events: info.lost_events,
             findings: info.findings.as_ref().map(|it| it.findings.iter().map(Finding::new).collect()),
             folded: Folded {

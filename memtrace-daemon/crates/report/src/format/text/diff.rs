@@ -7,6 +7,7 @@ use super::{
     layout::Layout,
     phrases::{count_in, headline, kind_suffix, list_processes},
     remarks::write_gaps,
+    window::describe_window,
 };
 use crate::{
     display::{
@@ -28,6 +29,11 @@ pub fn write_diff(diff: &Diff, selection: &Selection, out: &mut dyn Write) -> io
         vec![layout.paint.bold(name), format!("{}, {processes}", headline(side.info))]
     });
     table::write(out, 0, "<<", &headlines)?;
+    for (name, side) in &sides {
+        describe_window(side.info, side.processes)
+            .iter()
+            .try_for_each(|text| writeln!(out, "{name}: {text}"))?;
+    }
     write_totals(diff, &layout, out)?;
     for (name, side) in sides {
         write_gaps(&format!("Gaps {}", name.to_lowercase()), side.info, side.processes, &layout, out)?;

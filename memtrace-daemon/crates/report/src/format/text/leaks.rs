@@ -10,6 +10,7 @@ use super::{
     layout::Layout,
     phrases::{count_in, headline, list_processes},
     remarks::{write_gaps, write_notes},
+    window,
 };
 use crate::{
     display::{
@@ -44,6 +45,7 @@ pub fn write_leaks(leaks: &Leaks, selection: &Selection, out: &mut dyn Write) ->
     layout.max_frames = layout.max_frames.map(|_| MAX_FRAMES);
     let info = snapshot.info.clone().unwrap_or_default();
     writeln!(out, "{}", headline(&info))?;
+    window::write(&info, &snapshot.processes, out)?;
     findings::write(&info, layout.paint, out)?;
     write_gaps("Gaps", &info, &snapshot.processes, &layout, out)?;
     write_notes(&snapshot.processes, out)?;

@@ -1,5 +1,6 @@
 //! Reports for people, and the pieces of them that a terminal interface can reuse.
 
+mod check;
 mod diff;
 mod findings;
 mod footprint;
@@ -12,6 +13,7 @@ mod processes;
 mod remarks;
 mod stacks;
 mod tree;
+mod window;
 
 use std::io::{self, Write};
 
@@ -20,10 +22,12 @@ use memtrace_proto::{Findings, Info, Packed, Process, Snapshot};
 pub(super) use self::diff::write_diff;
 use self::layout::Layout;
 pub use self::{
+    check::write_verdict,
     frames::whole_stack_rows,
     leaks::write_leaks,
     phrases::{count_in, headline, kind_suffix, list_processes},
     tree::{TreeRow, process_tree},
+    window::describe_window,
 };
 use crate::{
     display::paint::Paint,
@@ -48,6 +52,7 @@ pub(super) fn write(snapshot: &Snapshot, selection: &Selection, out: &mut dyn Wr
         Layout { view: selection.opening_view(&snapshot.processes), ..Layout::new(selection, snapshot) };
     let info = snapshot.info.clone().unwrap_or_default();
     writeln!(out, "{}", headline(&info))?;
+    window::write(&info, &snapshot.processes, out)?;
     findings::write(&info, layout.paint, out)?;
     writeln!(out)?;
     let shown = processes::write(snapshot, &layout, out)?;

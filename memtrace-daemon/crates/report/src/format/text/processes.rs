@@ -3,20 +3,20 @@
 use std::io::{self, Write};
 
 use hashbrown::HashSet;
-use memtrace_proto::{Counters, Domain, Process, Snapshot};
+use memtrace_proto::{Counters, Domain, Process, Resolution, Snapshot};
 
 use super::{layout::Layout, tree::process_tree};
 use crate::{
     display::{
         escape::printable,
         table::{self, shorten},
-        units::{bytes, count, mark_estimate, number},
+        units::{bytes, count, number},
     },
     model::{
         domain::primary_domain,
         noise::{describe_minor, is_marked, minor_processes},
         process::{command_line, is_fork_before_exec, peak_rss, pid_label, rss, size, state_label},
-        sum::add_counters,
+        sum::{add_counters, add_resolutions},
         view::View,
     },
 };
@@ -25,13 +25,20 @@ use crate::{
 fn figures(domains: &[Domain], name: Option<&str>) -> [String; 4] {
     let mut sum = None::<Counters>;
     let mut estimated = false;
+    let mut resolution = Resolution::default();
     for domain in domains.iter().filter(|it| Some(&*it.name) == name) {
         add_counters(sum.get_or_insert_default(), domain.counters);
         estimated |= domain.estimated;
+        resolution = add_resolutions(resolution, domain.resolution.unwrap_or_default());
     }
     sum.map_or(["-"; 4].map(Into::into), |it| {
-        [bytes(it.live_bytes), bytes(it.peak_bytes), bytes(it.allocated_bytes), number(it.allocated_count)]
-            .map(|figure| mark_estimate(estimated, figure))
+        [
+            (View::Live, bytes(it.live_bytes)),
+            (View::Peak, bytes(it.peak_bytes)),
+            (View::Allocated, bytes(it.allocated_bytes)),
+            (View::Allocated, number(it.allocated_count)),
+        ]
+        .map(|(view, figure)| view.mark(estimated, Some(resolution), figure))
     })
 }
 

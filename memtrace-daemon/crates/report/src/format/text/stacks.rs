@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
 };
 
-use memtrace_proto::{Counters, Snapshot, Usage};
+use memtrace_proto::{Counters, Resolution, Snapshot, Usage, resolution::Accuracy};
 
 use super::{
     frames::{stack_rows, write_stack},
@@ -17,11 +17,11 @@ use crate::{
     display::{
         escape::printable,
         table,
-        units::{bytes, count, duration, mark_estimate},
+        units::{bytes, count, duration},
     },
     model::{
         domain::{DomainKey, domain_of, is_of_pages},
-        sum::add_counters,
+        sum::{add_counters, add_resolutions},
         view::{Amount, View},
     },
     transform::group::Group,
@@ -32,6 +32,7 @@ use crate::{
 struct Totals<'a> {
     counters: Counters,
     estimated: bool,
+    resolution: Resolution,
     live_bytes_by_kind: BTreeMap<&'a str, u64>,
 }
 
@@ -42,6 +43,7 @@ impl<'a> Totals<'a> {
         for domain in domains.filter(|it| DomainKey::of(it) == key) {
             add_counters(&mut totals.counters, domain.counters);
             totals.estimated |= domain.estimated;
+            totals.resolution = add_resolutions(totals.resolution, domain.resolution.unwrap_or_default());
             for it in domain.kinds.iter().filter(|it| it.live_bytes > 0) {
                 let sum = totals.live_bytes_by_kind.entry(&it.kind).or_default();
                 *sum = sum.saturating_add(it.live_bytes);
@@ -52,7 +54,7 @@ impl<'a> Totals<'a> {
 
     /// Such as `heap: 3.00 MiB in 3 blocks; 1 call failed`.
     fn describe(&self, key: DomainKey, view: View) -> String {
-        let size = |size| mark_estimate(self.estimated, bytes(size));
+        let size = |size| view.mark(self.estimated, Some(self.resolution), bytes(size));
         let total = view.of(self.counters);
         let name = key.title() + if self.estimated { ", estimated" } else { "" };
         let mut text =
@@ -100,7 +102,7 @@ pub fn write(
     usages.sort_by_key(|usage| Reverse(view.of(usage.counters)));
     if layout.has_pattern {
         let matched = usages.iter().map(|usage| view.of(usage.counters).bytes).fold(0, u64::saturating_add);
-        let matched = mark_estimate(totals.estimated, bytes(matched));
+        let matched = view.mark(totals.estimated, Some(totals.resolution), bytes(matched));
         writeln!(out, "The filter leaves {matched} in {}.", group.count(usages.len()))?;
     }
     let mut rows = Vec::new();
@@ -110,7 +112,10 @@ pub fn write(
             break;
         }
         let share = format!("{:.0}%", 100.0 * amount.bytes as f64 / total.bytes.max(1) as f64);
-        let size = mark_estimate(domain_of(snapshot, usage).estimated, bytes(amount.bytes));
+        let domain = domain_of(snapshot, usage);
+        // That the domain may have been higher says nothing of one stack's share.
+        let is_lower_bound = view.accuracy(domain.resolution) == Accuracy::AtLeast;
+        let size = view.mark(domain.estimated || is_lower_bound, domain.resolution, bytes(amount.bytes));
         let size = paint.bold(&size) + &kind_suffix(&usage.kind);
         let blocks = if amount.count == 0 { "unseen blocks".into() } else { count_in(key, amount.count) };
         let process = list_processes(&[&snapshot.processes[usage.process as usize]]);

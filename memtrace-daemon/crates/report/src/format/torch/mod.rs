@@ -8,7 +8,7 @@ use std::{
     io::{self, Write},
 };
 
-use memtrace_proto::{Detail, Snapshot, detail::Kind};
+use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
 
 use self::{
     pickle::Pickler,
@@ -25,7 +25,11 @@ const SMALL_SEGMENT: u64 = 2 << 20;
 /// Fails unless exactly one process has used PyTorch's CUDA allocator, since the format has room for no more.
 pub fn check(snapshot: &Snapshot) -> Result<(), Error> {
     let pids: BTreeSet<_> = snapshot.processes.iter().filter(|it| gpu::has_pool(it)).map(pid_label).collect();
+    let is_rewound = |it: &Domain| it.name == "torch" && gpu::index(it).is_some() && it.resolution.is_some();
     match pids.len() {
+        0 if snapshot.processes.iter().flat_map(|it| &it.domains).any(is_rewound) => {
+            Err(Reason::TorchEventsDropped.into())
+        }
         0 => Err(Reason::NoTorchProcess { hint: gpu::late_attach_hint(snapshot) }.into()),
         1 => Ok(()),
         _ => Err(Reason::SeveralTorchProcesses(pids.into_iter().collect()).into()),

@@ -37,11 +37,11 @@ pub fn usages_of(digest: &Digest, process: u32, domain: u32) -> impl Iterator<It
     digest.snapshot.usages.iter().filter(move |it| (it.process, it.domain) == (process, domain))
 }
 
+/// A function, a file, a line and, for code with no name, an offset.
+pub type LineKey<'a> = (Option<&'a str>, Option<&'a str>, Option<u32>, Option<u64>);
+
 /// What is the same for all stacks with one own line. Machine code has a frame for each call on that line.
-pub fn line_of(
-    digest: &Digest,
-    stack: u32,
-) -> Option<(Option<&str>, Option<&str>, Option<u32>, Option<u64>)> {
+pub fn line_of(digest: &Digest, stack: u32) -> Option<LineKey<'_>> {
     let line = digest.own.line(&digest.snapshot.stacks[stack as usize].frames)?;
     let frame = &digest.snapshot.frames[line as usize];
     let offset = frame.offset.filter(|_| frame.function.is_none());

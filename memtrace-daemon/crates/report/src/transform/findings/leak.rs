@@ -32,9 +32,16 @@ const LEAST_STAKE: f64 = 0.02;
 const MAX_LEAKS: usize = 3;
 
 pub fn find(digest: &Digest) -> Vec<Finding> {
+    find_lasting(digest, LEAST_NS)
+}
+
+/// The leaks that have grown for at least so long.
+pub fn find_lasting(digest: &Digest, least_ns: u64) -> Vec<Finding> {
     let lines = Lines::own(&digest.snapshot, &digest.own);
     let mut leaks = suspects(&lines, None);
-    leaks.retain(|it| is_leak(&digest.snapshot, &lines, it));
+    leaks.retain(|it| {
+        it.parts[0].trend.span.duration_ns() >= least_ns && is_leak(&digest.snapshot, &lines, it)
+    });
     let least = leaks.first().map_or(0.0, |it| it.stake * LEAST_STAKE);
     let finding = |leak: &Suspect| Finding {
         kind: Kind::Leak,
@@ -69,7 +76,7 @@ fn is_leak(snapshot: &Snapshot, lines: &Lines, suspect: &Suspect) -> bool {
         _ => true,
     };
     let is_import = suspect.has_holder() && lines.is_import(first.usage.stack);
-    goes_on && growing >= LEAST_NS && suspect.trend.grown_bytes >= least && takes_memory && !is_import
+    goes_on && suspect.trend.grown_bytes >= least && takes_memory && !is_import
 }
 
 /// Whether the process keeps mapping more. If not, its pages only fill what it has set aside, such as a ring or a

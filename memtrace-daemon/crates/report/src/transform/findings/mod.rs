@@ -20,7 +20,7 @@ use std::cmp::Reverse;
 use memtrace_proto::{self as proto, Findings, Packed, Snapshot};
 use regex_lite::Regex;
 
-use super::digest::Digest;
+use super::{digest::Digest, leaks::MIN_TRACED_NS};
 use crate::model::process::program;
 
 /// The most that a report opens with.
@@ -139,14 +139,22 @@ pub fn find_in_packed(snapshot: &Packed, own: &[Regex]) -> Findings {
     of_digest(&Digest::of_packed(snapshot, own))
 }
 
+/// Only the leaks, for a gate that must not pass one because the run was short.
+pub(crate) fn find_leaks(snapshot: &Snapshot, own: &[Regex]) -> Vec<proto::Finding> {
+    let digest = Digest::of(snapshot, own);
+    let found = leak::find_lasting(&digest, MIN_TRACED_NS).into_iter().chain(python_objects::find(&digest));
+    most_important(found.collect(), &digest)
+}
+
+fn most_important(found: Vec<Finding>, digest: &Digest) -> Vec<proto::Finding> {
+    let mut distinct =
+        Vec::from_iter(found.iter().filter(|it| !found.iter().any(|other| it.repeats(other, digest))));
+    distinct.sort_by_key(|it| Reverse(it.importance()));
+    distinct.into_iter().take(MAX_FINDINGS).map(|it| it.clone().into_message(digest)).collect()
+}
+
 pub(crate) fn of_digest(digest: &Digest) -> Findings {
-    let mut found = Vec::from_iter(FINDERS.iter().flat_map(|find| find(digest)));
-    let repeats = Vec::from_iter(found.iter().map(|it| found.iter().any(|other| it.repeats(other, digest))));
-    found = found.into_iter().zip(repeats).filter_map(|(it, repeats)| (!repeats).then_some(it)).collect();
-    found.sort_by_key(|it| Reverse(it.importance()));
-    found.truncate(MAX_FINDINGS);
-    Findings {
-        all_clear: if found.is_empty() { sentence::all_clear(&digest.snapshot) } else { String::new() },
-        findings: found.into_iter().map(|it| it.into_message(digest)).collect(),
-    }
+    let findings = most_important(FINDERS.iter().flat_map(|find| find(digest)).collect(), digest);
+    let all_clear = if findings.is_empty() { sentence::all_clear(&digest.snapshot) } else { String::new() };
+    Findings { findings, all_clear }
 }

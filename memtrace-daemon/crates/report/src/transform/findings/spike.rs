@@ -199,7 +199,8 @@ mod tests {
 
     #[test]
     fn a_working_set_is_no_spike() {
-        let healthy: [(&str, fn(u64) -> u64); 5] = [
+        type Level = fn(u64) -> u64;
+        let healthy: [(&str, Level); 5] = [
             ("a training loop", |second| second % 5 * 100),
             ("a late step", |second| if second > 80 { 400 } else { 0 }),
             ("a ramp, freed at the exit", |second| if second < 99 { second * second / 10 } else { 0 }),

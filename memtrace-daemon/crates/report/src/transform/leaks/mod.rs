@@ -22,9 +22,8 @@ mod usage;
 
 use memtrace_proto::{Process, Snapshot};
 
-#[allow(unused_imports, reason = "it is for the finders")]
-pub(crate) use self::evidence::is_python_arena;
 pub(crate) use self::{
+    evidence::is_python_arena,
     growth::Growth,
     lines::Lines,
     suspect::{Suspect, suspects},

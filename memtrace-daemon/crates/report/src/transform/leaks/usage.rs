@@ -17,7 +17,7 @@ const PAUSE_NS: u64 = 1_000_000_000;
 /// When a domain was traced. That can be shorter than its process's span, since the heap can be turned on and off.
 pub fn domain_span(snapshot: &Snapshot, process: &Process, domain: &Domain) -> TimeSpan {
     let whole = traced_span(snapshot, process);
-    let from_ns = domain.started_ns.unwrap_or(whole.from_ns);
+    let from_ns = domain.started_ns.unwrap_or(0).max(whole.from_ns);
     TimeSpan { from_ns, to_ns: domain.stopped_ns.unwrap_or(whole.to_ns).max(from_ns) }
 }
 

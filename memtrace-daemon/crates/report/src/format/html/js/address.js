@@ -32,10 +32,12 @@ export function choicesIn(address) {
   /** @template {"frames" | "charge"} K @param {K} key @param {Choices[K][]} options */
   const oneOf = (key, options) =>
     options.find((it) => it === linked.get(key) && (it !== "python" || hasPython)) ?? OPENING[key];
+  const times = (/^\d+,\d+$/.exec(linked.get("window") ?? "")?.[0].split(",") ?? []).map(Number);
   return {
     process: index("process", data.processes.length, ALL),
     domain: index("domain", data.domains.length),
     view: index("view", VIEWS.length),
+    window: times.length === 2 && times[0] < times[1] && times[0] < data.taken && !data.comparison ? times : [],
     kind: linked.get("kind") ?? "",
     search: linked.get("search") ?? "",
     inverted: linked.get("inverted") === "true",

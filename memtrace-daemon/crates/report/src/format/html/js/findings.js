@@ -34,6 +34,7 @@ function tableLink({ kind, processes, domain }, line) {
     process: processes.length === 1 ? processes[0] : ALL,
     domain,
     view,
+    window: [],
     kind: kind === "copy_on_write" ? "copied" : "",
   };
   return lineLink(ownLine(rows.stack[largest]), scope, "Go to its line");

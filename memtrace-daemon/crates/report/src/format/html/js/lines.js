@@ -6,7 +6,7 @@ import { ALL, LIVE, comparison, data, frames, hasPython, rows, stacks, unitOf } 
 import { byId, choice, facts, fill, html, meter, titled } from "./dom.js";
 import { bytes, count, grouped, largest, signed, sum } from "./format.js";
 import { pidLinks } from "./links.js";
-import { chosenProcesses, chosenRows, matching, roughly, sums, valueOf, weightOf } from "./scope.js";
+import { chosenProcesses, chosenRows, isEstimated, matching, roughly, sums, valueOf, weightOf } from "./scope.js";
 import { sample, spanOf, sparkline } from "./series.js";
 import { frameLabel, stackView } from "./stack.js";
 import { redraw, state, update } from "./state.js";
@@ -173,7 +173,7 @@ export function drawLines() {
     "lines",
     titled(
       count(lines.length, hidesUnchanged ? "changed line" : "line"),
-      [state.search.trim() && "In the stacks that match.", roughly() && "Estimated.", "Click one for its stacks"]
+      [state.search.trim() && "In the stacks that match.", isEstimated() && "Estimated.", "Click one for its stacks"]
         .filter(Boolean)
         .join(" "),
       choice("Charge", offeredCharges(), state.charge, (charge) => update({ charge })),

@@ -14,9 +14,10 @@ import { chosenDomains, drawDomains, drawHeading } from "./overview.js";
 import { chosenKinds } from "./scope.js";
 import { followAddress, state, update, watch } from "./state.js";
 import { drawSummary } from "./summary.js";
-import { drawTimeline, resetTimeline } from "./timeline.js";
+import { drawTimeline } from "./timeline.js";
 import { drawSearch, drawViews } from "./toolbar.js";
 import { drawTree } from "./tree.js";
+import { applyWindow } from "./window.js";
 
 /** A process need not have the domain that was chosen for another. The choice holds for the next that has it. */
 function settleScope() {
@@ -37,17 +38,17 @@ const SCOPE = ["process", "domain"];
 watch([...SCOPE, "kind"], settleScope);
 watch(["search"], drawSearch);
 watch([], drawFindings);
-watch([...SCOPE, "view"], drawTree);
+watch(["window"], applyWindow);
+watch([...SCOPE, "window", "view"], drawTree);
 watch(["process"], drawHeading);
 watch(["process"], drawAlerts);
 watch(["process"], drawFootprint);
-watch([...SCOPE, "view"], drawDomains);
-watch(["process"], resetTimeline);
-watch([...SCOPE, "width"], drawTimeline);
+watch([...SCOPE, "window", "view"], drawDomains);
+watch([...SCOPE, "window", "width"], drawTimeline);
 watch(SCOPE, drawGpu);
-watch([...SCOPE, "view", "kind"], drawViews);
-watch([...SCOPE, "view", "kind", "search"], drawSummary);
-watch([...SCOPE, "view", "kind", "search", "inverted", "frames", "zoom", "width"], drawFlame);
+watch([...SCOPE, "window", "view", "kind"], drawViews);
+watch([...SCOPE, "window", "view", "kind", "search"], drawSummary);
+watch([...SCOPE, "window", "view", "kind", "search", "inverted", "frames", "zoom", "width"], drawFlame);
 watch([...SCOPE, "view"], resetLines);
-watch([...SCOPE, "view", "kind", "search", "charge", "open", "width"], drawLines);
+watch([...SCOPE, "window", "view", "kind", "search", "charge", "open", "width"], drawLines);
 if (state.open.length > 0) revealLine(state.open[state.open.length - 1]);

@@ -19,6 +19,8 @@ function openingScope() {
 export const OPENING = {
   ...openingScope(),
   view: data.view,
+  /** The first and the last time of the window; empty for the whole trace. @type {number[]} */
+  window: [],
   /** One kind of the domain's memory, or "" for all. */
   kind: "",
   search: "",

@@ -3,9 +3,10 @@
 import { ALL, DOMAIN_HINTS, LIVE, PEAK, VIEWS, comparison, data, hasEnded, stateOf, totalOf } from "./data.js";
 import { fill, html } from "./dom.js";
 import { bytes, count, duration, largest, moment, signed, sum } from "./format.js";
-import { chosenProcesses, chosenTotals, roughly } from "./scope.js";
+import { chosenProcesses, chosenTotals, isEstimated, roughly } from "./scope.js";
 import { sample, spanOf, sparkline, tracksOf } from "./series.js";
 import { state, update } from "./state.js";
+import { hasWindow } from "./window.js";
 
 /** @param {string} name @param {string} text */
 function chip(name, text) {
@@ -73,11 +74,11 @@ function figuresOfTile(domain) {
   }
   const [totals, processes] = [chosenTotals(domain), chosenProcesses()];
   const failed = sum(totals, (total) => total.failed);
-  const peak = about + bytes(largest(totals, (total) => total.figures[PEAK]));
+  const peak = roughly(domain, PEAK) + bytes(largest(totals, (total) => total.figures[PEAK]));
   const tracks = tracksOf(processes, (process) => totalOf(process, domain)?.timeline);
   const areSummed = processes.some((process) => process.copies > 1 && totalOf(process, domain));
-  const live = about + bytes(sum(totals, (total) => total.figures[LIVE]));
-  const liveName = processes.every(hasEnded) ? "not freed" : "live";
+  const live = roughly(domain, LIVE) + bytes(sum(totals, (total) => total.figures[LIVE]));
+  const liveName = processes.every(hasEnded) && !hasWindow() ? "not freed" : "live";
   const peakName = `${totals.length > 1 ? `largest ${areSummed ? "group's " : ""}` : ""}${areSummed ? "peaks" : "peak"}`;
   const onPeak = state.view === PEAK;
   return [
@@ -113,7 +114,7 @@ export function drawDomains() {
         {},
         name,
         device && html("span.tag", {}, device),
-        roughly(domain) && html("span.tag", {}, "estimated"),
+        isEstimated(domain) && html("span.tag", {}, "estimated"),
       ),
       ...figuresOfTile(domain),
     );

@@ -1,10 +1,10 @@
-// A chart of bytes over time, with its axes, its tooltip and dragging to zoom.
+// A chart of bytes over time, with its axes, its tooltip and dragging to choose a window.
 
 import { domainName } from "./data.js";
 import { facts, hideTip, html, showTip, svg, swatch } from "./dom.js";
 import { bytes, duration, largest } from "./format.js";
 import { chosenMarks, markPins } from "./marks.js";
-import { roughly } from "./scope.js";
+import { isEstimated } from "./scope.js";
 import { corners } from "./series.js";
 import { state } from "./state.js";
 
@@ -85,7 +85,7 @@ export function plot(areas, lines, span, width, zoom) {
       facts(
         curves.map((it) => [
           html("span", {}, swatch(it.colour), it.name),
-          (areas.includes(it) ? roughly() : "") + bytes(it.values[column]),
+          (areas.includes(it) && isEstimated() ? "≈ " : "") + bytes(it.values[column]),
         ]),
       ),
       ...near.slice(0, 5).map((mark) => html("p", {}, mark.text)),

@@ -19,10 +19,17 @@ export function chosenTotals(domain) {
   return listed.concat(state.process === ALL ? data.folded.totals : []).filter((total) => total.domain === domain);
 }
 
-/** "≈ " if the domain's figures come from samples. */
-export function roughly(domain = state.domain) {
-  const isEstimated = comparison?.estimated[domain] ?? chosenTotals(domain).some((total) => total.estimated);
-  return isEstimated ? "≈ " : "";
+/** Whether the domain's figures come from samples. */
+export function isEstimated(domain = state.domain) {
+  return comparison?.estimated[domain] ?? chosenTotals(domain).some((total) => total.estimated);
+}
+
+/** "≈ " before an estimate, and "≤ " or "≥ " before a bound for a window. */
+export function roughly(domain = state.domain, view = state.view) {
+  const marks = new Set(chosenTotals(domain).map((total) => total.marks[view]));
+  marks.delete("");
+  if (isEstimated(domain) || marks.size > 1 || marks.has("~")) return "≈ ";
+  return [...marks].map((mark) => `${mark} `).join("");
 }
 
 /** The kinds that the chosen processes' memory has in the chosen domain. */

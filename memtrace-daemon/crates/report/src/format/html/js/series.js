@@ -10,7 +10,7 @@ import { largest } from "./format.js";
 /** From the first start to the last end. @param {Process[]} processes @returns {Span} */
 export function spanOf(processes) {
   const to = largest(processes, (process) => process.ended ?? data.taken);
-  const from = processes.reduce((first, process) => Math.min(first, process.started), to);
+  const from = processes.reduce((first, process) => Math.min(first, Math.max(process.started, data.began)), to);
   return { from, to: Math.max(to, from + 1) };
 }
 

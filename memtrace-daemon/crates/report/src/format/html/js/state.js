@@ -52,7 +52,7 @@ export function update(change) {
   const before = currentAddress();
   apply({
     ...(moved && { kind: "" }),
-    ...((moved || "inverted" in change || "frames" in change) && { zoom: [] }),
+    ...((moved || "window" in change || "inverted" in change || "frames" in change) && { zoom: [] }),
     ...change,
   });
   const address = currentAddress();

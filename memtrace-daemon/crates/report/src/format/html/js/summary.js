@@ -15,12 +15,51 @@ import {
   unitOf,
 } from "./data.js";
 import { fill, html } from "./dom.js";
-import { bytes, count, percent, sum } from "./format.js";
+import { bytes, count, duration, largest, percent, sum } from "./format.js";
 import { link } from "./links.js";
-import { chosenProcesses, chosenRows, chosenTotals, inScope, matches, matching, roughly, sums } from "./scope.js";
+import {
+  chosenProcesses,
+  chosenRows,
+  chosenTotals,
+  inScope,
+  isEstimated,
+  matches,
+  matching,
+  roughly,
+  sums,
+} from "./scope.js";
 import { state } from "./state.js";
+import { distances, hasWindow } from "./window.js";
+
+/** What the figures of a window are, and how near its edges the moments lie that they come from. */
+function windowMeaning() {
+  const totals = chosenTotals(state.domain).filter((total) => distances.has(total));
+  const [from, to] = state.window.map((time) => duration(time, 1000));
+  const highest =
+    totals.length === 1
+      ? `at the window's peak, at ${duration(totals[0].peakTime, 1000)}`
+      : "at each process's peak in the window";
+  const texts = [
+    `live at ${to}`,
+    highest,
+    `allocated from ${from} to ${to}`,
+    `freed almost at once, from ${from} to ${to}`,
+  ];
+  const distance = Math.max(
+    1000,
+    largest(totals, (total) => distances.get(total) ?? 0),
+  );
+  const lacking = chosenTotals(state.domain).filter((total) => !total.moments).length;
+  return (
+    `${texts[state.view]}. Times are to within ${duration(distance, 1000)}.` +
+    (lacking > 0
+      ? ` The page has no past for ${count(lacking, "small or summed process", "small or summed processes")}.`
+      : "")
+  );
+}
 
 function meaning() {
+  if (hasWindow()) return windowMeaning();
   const processes = chosenProcesses().filter((process) => totalOf(process, state.domain));
   if (state.view === PEAK)
     return sum(processes, (process) => process.copies) > 1
@@ -88,7 +127,8 @@ export function drawSummary() {
       "span",
       {},
       ...total,
-      roughly() && " These are estimates from samples.",
+      isEstimated() && " These are estimates from samples.",
+      data.window && ` The report is of a window: ${data.window}`,
       elsewhere > 0 && ` Another ${bytes(elsewhere)} is in stacks or processes that this report leaves out.`,
       comparison && !state.kind && leftOutOfComparison(comparison.sides, chosen),
     ),

@@ -5,9 +5,10 @@ import { byId, fill, html, swatch, titled } from "./dom.js";
 import { count, largest, sum } from "./format.js";
 import { processLink } from "./links.js";
 import { PLOT, plot } from "./plot.js";
-import { chosenProcesses, inScope, roughly } from "./scope.js";
+import { chosenProcesses, inScope, isEstimated } from "./scope.js";
 import { sample, spanOf, tracksOf } from "./series.js";
-import { redraw, state } from "./state.js";
+import { redraw, state, update } from "./state.js";
+import { hasWindow, windowChange } from "./window.js";
 
 /** @typedef {import("./series.js").Span} Span */
 /** @typedef {import("./plot.js").Curve} Curve */
@@ -16,17 +17,22 @@ const COLOURED_PROCESSES = 6;
 
 /** The reference lines that the reader has switched on or off. @type {Map<string, boolean>} */
 const switched = new Map();
-/** The times that the reader has dragged across. @type {Span | null} */
-let dragged = null;
 
-/** @param {Span | null} span */
-function zoomTime(span) {
-  dragged = span;
-  redraw(drawTimeline);
-}
-
-export function resetTimeline() {
-  dragged = null;
+/** Two fields that do by keyboard what a drag does. @param {Span} span */
+function windowFields(span) {
+  const times = [span.from, span.to];
+  const fields = ["From", "To"].map((name, at) => {
+    const onchange = (/** @type {Event} */ { target }) => {
+      if (!(target instanceof HTMLInputElement)) return;
+      const changed = times.with(at, target.valueAsNumber * 1e6);
+      const isValid = changed[0] >= 0 && changed[0] < Math.min(changed[1], data.taken);
+      target.setCustomValidity(isValid ? "" : "The window must begin inside the trace, and end after it begins");
+      if (target.reportValidity()) update(windowChange(changed));
+    };
+    const attributes = { type: "number", step: "any", value: (times[at] / 1e6).toFixed(3), onchange, "data-key": name };
+    return html("label", {}, name, html("input", attributes), "s");
+  });
+  return html("span.window", {}, ...fields);
 }
 
 /** The areas that are stacked: one for each of the largest processes. @param {Span} span @param {number} columns */
@@ -80,7 +86,8 @@ function referencesOf(span, columns) {
 
 export function drawTimeline() {
   const width = Math.max(120, byId("explorer").clientWidth - 32 - PLOT.left - PLOT.right);
-  const [span, columns] = [dragged ?? spanOf(chosenProcesses()), Math.ceil(width / 2)];
+  const span = hasWindow() ? { from: state.window[0], to: state.window[1] } : spanOf(chosenProcesses());
+  const columns = Math.ceil(width / 2);
   const [areas, lines] = comparison ? [[], []] : [areasOf(span, columns), referencesOf(span, columns)];
   if (areas.length + lines.length === 0) return fill("timeline");
   const toggles = lines.map(({ name, colour, shown }) => {
@@ -109,8 +116,15 @@ export function drawTimeline() {
     "timeline",
     titled(
       title,
-      `${areas.length > 0 && roughly() ? "Estimated. " : ""}Drag to zoom`,
-      dragged && html("button.link", { onclick: () => zoomTime(null) }, "Whole trace"),
+      `${areas.length > 0 && isEstimated() ? "Estimated. " : ""}Drag to choose a window`,
+      hasWindow() && windowFields(span),
+      hasWindow()
+        ? html("button.link", { onclick: () => update(windowChange([])), "data-key": "window" }, "Whole trace")
+        : html(
+            "button.link",
+            { onclick: () => update(windowChange([span.from, span.to])), "data-key": "window" },
+            "Type times",
+          ),
       html("ul.legend", {}, ...toggles),
     ),
     plot(
@@ -118,7 +132,7 @@ export function drawTimeline() {
       lines.filter((line) => line.shown || areas.length === 0),
       span,
       width,
-      zoomTime,
+      ({ from, to }) => update(windowChange([from, to])),
     ),
     areas.length > 1 && html("ul.legend", {}, ...keys),
     remarks.length > 0 && html("p.caption", {}, remarks.join(" ")),

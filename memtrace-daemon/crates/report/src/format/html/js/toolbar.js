@@ -5,6 +5,7 @@ import { byId, choice, fill } from "./dom.js";
 import { bytes, sum } from "./format.js";
 import { chosenKinds, chosenTotals, roughly } from "./scope.js";
 import { state, update } from "./state.js";
+import { hasWindow } from "./window.js";
 
 const searchField = /** @type {HTMLInputElement} */ (byId("search"));
 searchField.addEventListener("input", () => update({ search: searchField.value }));
@@ -18,7 +19,7 @@ export function drawViews() {
   /** @type {[string, string, string?][]} */
   const kinds = chosenKinds().map((kind) => {
     const size = sum(live, ([name, size]) => (name === kind ? size : 0));
-    return [kind, state.view === LIVE && !comparison ? `${kind} ${roughly()}${bytes(size)}` : kind];
+    return [kind, state.view === LIVE && !comparison && !hasWindow() ? `${kind} ${roughly()}${bytes(size)}` : kind];
   });
   fill(
     "views",

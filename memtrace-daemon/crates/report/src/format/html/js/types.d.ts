@@ -44,6 +44,22 @@ interface Finding {
   ownFrame: number | null;
 }
 
+/** Live bytes and blocks, then the same for what was allocated, then for what was temporary. */
+type Level = number[];
+
+/** The times between two changes of a domain at which its stacks' figures are known. */
+interface Moments {
+  /** Whether they stand for the intervals of an old file's timeline, and so have upper bounds. */
+  areBounds: boolean;
+  from: number[];
+  /** The last moment has none: it is the present. */
+  until: number[];
+  /** The most that was live since the moment before. */
+  high: number[];
+  /** The domain's `Level` at each, one after another. */
+  levels: number[];
+}
+
 /** One domain of one process. */
 interface Total {
   domain: number;
@@ -53,6 +69,10 @@ interface Total {
   reserved: number | null;
   kinds: [kind: string, live: number][];
   timeline: Series | null;
+  /** For each view: "≤", "≥" or "~" if its figures for a window are bounds or estimates; else "". */
+  marks: string[];
+  peakTime: number;
+  moments: Moments | null;
 }
 
 /** How a figure relates to the truth. */
@@ -161,6 +181,8 @@ interface Rows {
   before: number[][];
   /** Of the largest rows. A row's live bytes are the sum of its series. */
   timelines: Record<number, Series[] | undefined>;
+  /** Of the largest rows. For each moment at which the row had changed: its index, and then the row's `Level`. */
+  samples: Record<number, number[] | undefined>;
 }
 
 /** One of the two snapshots of a comparison. */
@@ -203,6 +225,9 @@ interface Packed {
   host: string;
   startedUnixMs: number;
   taken: number;
+  /** Where the report begins, and in words, if it was written for a window. */
+  began: number;
+  window: string | null;
   findings: Finding[];
   /** What to say if there are none. */
   allClear: string;

@@ -236,7 +236,9 @@ impl Curve {
             ends[at] - ends[0] >= (highs[at] - highs[first - 1]) / 4.0
         };
         let is_moment = points[last].time - points[first].time < MIN_GROWING_NS;
-        if risen.len() < MIN_RISES || is_moment || growth < 4.0 * jitter || !is_kept(4) || !is_kept(9) {
+        // Under a fast sawtooth the ends can stand still for a while, so the early look has two chances.
+        let is_kept = (is_kept(4) || is_kept(6)) && is_kept(9);
+        if risen.len() < MIN_RISES || is_moment || growth < 4.0 * jitter || !is_kept {
             return None;
         }
 

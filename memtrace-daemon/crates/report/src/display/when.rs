@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::{
     Timestamp, ZonedDateTime,
-    civil::{Date, Time},
+    civil::{self, Date},
     fmt::strtime,
     tz::TimeZone,
 };
@@ -29,6 +29,59 @@ pub fn describe(unix_ns: u64) -> String {
     local(Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default(), &TimeZone::system())
 }
 
+/// A time that may be in a trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Time {
+    /// So many nanoseconds after it began.
+    Since(u64),
+    /// In nanoseconds since 1970.
+    Unix(u64),
+    /// The last time in it that the clock showed this.
+    OfDay(String),
+    /// Its end.
+    End,
+}
+
+impl Time {
+    /// For clap. A duration counts from the start of the trace, unless it says "ago".
+    pub fn parse(text: &str) -> Result<Self, String> {
+        const HELP: &str = "give a duration since the trace began such as 90s or 1.5m, a time such as 03:00 or \"yesterday 3pm\", \
+                            a date such as \"2026-12-25 03:00\", or an age such as \"5m ago\"";
+        let lower = text.trim().trim_start_matches('+').to_lowercase();
+        let since =
+            humantime::parse_duration(&lower).or_else(|_| humantime::parse_duration(&format!("{lower}s")));
+        match (&*lower, since) {
+            ("now" | "end", _) => Ok(Self::End),
+            ("start", _) => Ok(Self::Since(0)),
+            (_, Ok(since)) => {
+                since.as_nanos().try_into().map(Self::Since).map_err(|_| "that is too long".into())
+            }
+            _ if time_of_day(without_utc(&lower.to_uppercase()).0).is_some() => Ok(Self::OfDay(text.into())),
+            _ => parse(text).map(Self::Unix).map_err(|why| if why == self::HELP { HELP.into() } else { why }),
+        }
+    }
+
+    /// In nanoseconds since the start of a trace, whose start and end are in nanoseconds since 1970.
+    pub(crate) fn in_trace(&self, started: u64, ended: u64) -> Result<i128, String> {
+        let unix = match self {
+            &Self::Since(since) => return Ok(since.into()),
+            &Self::Unix(time) => time.into(),
+            Self::End => ended.into(),
+            Self::OfDay(text) => {
+                // The second in which it ended is part of it.
+                let end = Timestamp::from_nanosecond(i128::from(ended) + 999_999_999).unwrap_or_default();
+                parse_at(text, &end.to_zoned_datetime(TimeZone::system()))?.as_nanosecond()
+            }
+        };
+        Ok(unix - i128::from(started))
+    }
+}
+
+/// Also says whether it ended in the name of that time zone.
+fn without_utc(text: &str) -> (&str, bool) {
+    text.strip_suffix("UTC").or(text.strip_suffix('Z')).map_or((text, false), |text| (text.trim_end(), true))
+}
+
 fn local(moment: Timestamp, zone: &TimeZone) -> String {
     moment.to_zoned_datetime(zone.clone()).strftime("%F %T %Z").to_string()
 }
@@ -44,10 +97,8 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
     if let Ok(moment) = text.parse() {
         return Ok(moment);
     }
-    let (text, zone) = match text.strip_suffix("UTC").or(text.strip_suffix('Z')) {
-        Some(text) => (text.trim_end(), TimeZone::UTC),
-        None => (&*text, now.time_zone().clone()),
-    };
+    let (text, is_utc) = without_utc(&text);
+    let zone = if is_utc { TimeZone::UTC } else { now.time_zone().clone() };
     let today = now.with_time_zone(zone.clone()).date();
     let yesterday = today.yesterday().unwrap_or(today);
     let moment = |date: Date, time| {
@@ -65,7 +116,7 @@ fn parse_at(text: &str, now: &ZonedDateTime) -> Result<Timestamp, String> {
         .or_else(|| Some((Date::strptime("%F", text.get(..10)?.replace('/', "-")).ok()?, &text[10..])))
         .ok_or(HELP)?;
     match rest.trim_start_matches([' ', 'T']) {
-        "" => moment(date, Time::midnight()),
+        "" => moment(date, civil::Time::midnight()),
         time => moment(date, time_of_day(time).ok_or(HELP)?),
     }
 }
@@ -75,7 +126,7 @@ fn age(text: &str) -> Option<Duration> {
     humantime::parse_duration(text.trim_end_matches("AGO").trim_start_matches('-').to_lowercase().trim()).ok()
 }
 
-fn time_of_day(text: &str) -> Option<Time> {
+fn time_of_day(text: &str) -> Option<civil::Time> {
     let text = text.replace([' ', '\u{202f}'], "").replace("A.M.", "AM").replace("P.M.", "PM");
     TIMES.iter().find_map(|form| strtime::parse(form, &text).and_then(|parsed| parsed.to_time()).ok())
 }
@@ -118,6 +169,24 @@ mod tests {
         ] {
             texts.iter().for_each(|text| assert_eq!(utc(text).as_deref(), Ok(expected), "{text}"));
         }
+    }
+
+    #[test]
+    fn a_time_in_a_trace_counts_from_its_start_or_is_on_its_clock() {
+        const SECOND: u64 = 1_000_000_000;
+        // An hour, from 23:30 UTC on 1 January 1970.
+        let started = 84_600 * SECOND;
+        let seconds = |text| {
+            Some(Time::parse(text).ok()?.in_trace(started, started + 3600 * SECOND).ok()? / SECOND as i128)
+        };
+        for text in
+            ["90", "90s", " 90S", "+90s", "1.5m", "1m 30s", "90000ms", "23:31:30Z", "1970-01-01 23:31:30 utc"]
+        {
+            assert_eq!(seconds(text), Some(90), "{text}");
+        }
+        assert_eq!(["0", "start", "00:10 UTC", "end"].map(seconds), [0, 0, 2400, 3600].map(Some));
+        assert!(matches!(Time::parse("5m ago"), Ok(Time::Unix(_))));
+        assert!(Time::parse("1,5s").unwrap_err().contains("since the trace began"));
     }
 
     #[test]

@@ -1,0 +1,64 @@
+//! The part of a timeline that lies in a window.
+
+use memtrace_proto::{Domain, Timeline, Usage};
+
+use crate::model::{
+    past::{at_moment, has_moments},
+    steps::{Reading, intervals},
+    timeline::{TimeSpan, sum},
+};
+
+/// As many as the daemon keeps for a stack, and as the search for leaks expects.
+const STACK_POINTS: usize = 32;
+
+fn push(timeline: &mut Timeline, start_ns: u64, max_bytes: u64, end_bytes: u64) {
+    timeline.start_ns.push(start_ns);
+    timeline.max_bytes.push(max_bytes);
+    timeline.end_bytes.push(end_bytes);
+}
+
+/// Keeps the intervals that reach into the span. What was live before it is its first point.
+pub fn clip(timeline: &mut Timeline, span: TimeSpan) {
+    let mut part = Timeline { interval_ns: timeline.interval_ns, ..Timeline::default() };
+    let all = intervals(Some(timeline));
+    let mut inside =
+        all.filter(|it| it.span.to_ns > span.from_ns && it.span.from_ns <= span.to_ns).peekable();
+    if inside.peek().is_none_or(|first| first.span.from_ns > span.from_ns)
+        && let carried @ 1.. = Reading::AtMost.at(Some(timeline), span.from_ns)
+    {
+        push(&mut part, span.from_ns, carried, carried);
+    }
+    inside.for_each(|it| push(&mut part, it.span.from_ns.max(span.from_ns), it.max, it.end));
+    *timeline = part;
+}
+
+/// Clips a stack's timeline, or makes it anew from its samples if those are finer. The usage has the window's counters.
+pub fn narrow(usage: &mut Usage, domain: &Domain, span: TimeSpan) {
+    let is_finer = |timeline: &Timeline| {
+        has_moments(domain) && !usage.samples.is_empty() && domain.moment_interval_ns < timeline.interval_ns
+    };
+    let is_few = |timeline: &Timeline| span.duration_ns() / timeline.interval_ns < STACK_POINTS as u64 / 2;
+    if usage.timeline.as_ref().is_some_and(|it| is_finer(it) && is_few(it)) {
+        usage.timeline = from_samples(usage, domain, span);
+    } else if let Some(timeline) = &mut usage.timeline {
+        clip(timeline, span);
+    }
+}
+
+fn from_samples(usage: &Usage, domain: &Domain, span: TimeSpan) -> Option<Timeline> {
+    let moments = &domain.moments;
+    let mut timeline = Timeline { interval_ns: domain.moment_interval_ns, ..Timeline::default() };
+    let first = moments.partition_point(|it| it.from_ns <= span.from_ns).saturating_sub(1);
+    let mut last = 0;
+    for (at, moment) in moments.iter().enumerate().skip(first).take_while(|(_, it)| it.from_ns <= span.to_ns)
+    {
+        let bytes = at_moment(usage, moments, Some(at)).live_bytes;
+        let since = moment.from_ns.saturating_sub(span.from_ns);
+        if std::mem::replace(&mut last, bytes) != bytes {
+            push(&mut timeline, span.from_ns + since - since % domain.moment_interval_ns, bytes, bytes);
+        }
+    }
+    let mut timeline = sum(&[&timeline], STACK_POINTS)?;
+    timeline.start_ns.iter_mut().for_each(|start| *start = span.from_ns.max(*start));
+    Some(timeline)
+}
