@@ -3,6 +3,7 @@
 mod account;
 mod merge;
 mod moments;
+mod sampler;
 mod samples;
 mod table;
 #[cfg(test)]
@@ -15,7 +16,7 @@ pub use self::{
     merge::MergePlan,
     moments::{Level, Moment},
 };
-use self::{moments::Moments, samples::Sampler, table::Table};
+use self::{moments::Moments, sampler::Sampler, table::Table};
 use super::{Amount, Counters, Timeline};
 
 const DOMAIN_TIMELINE_POINTS: usize = 512;

@@ -3,12 +3,9 @@
 //! A domain has moments, and its large stacks have samples with their exact figures at each. The small ones, and all
 //! those of an old file, have only timelines, which know nothing of blocks or of what was allocated.
 
-use memtrace_proto::{Counters, Domain, Moment, Sample, Usage};
+use memtrace_proto::{Counters, Domain, Moment, Usage};
 
-use super::{
-    steps::{Reading, intervals},
-    sum::add_counters,
-};
+use super::steps::{Reading, intervals};
 
 /// Whether the domain has the moments that the daemon has kept.
 pub fn has_moments(domain: &Domain) -> bool {
@@ -66,24 +63,4 @@ pub fn by_timeline(usage: &Usage, time_ns: u64, reading: Reading) -> Counters {
         temporary_count: part(last.temporary_count),
         ..Counters::default()
     }
-}
-
-/// The sum of stacks of one domain. It is empty unless each has samples.
-pub fn sum_samples(parts: &[&[Sample]]) -> Vec<Sample> {
-    if parts.iter().any(|it| it.is_empty()) {
-        return Vec::new();
-    }
-    let mut moments = Vec::from_iter(parts.iter().copied().flatten().map(|it| it.moment));
-    moments.sort_unstable();
-    moments.dedup();
-    let mut sums = vec![Counters::default(); moments.len()];
-    for part in parts {
-        for (at, sample) in part.iter().enumerate().filter(|(_, it)| it.counters.is_some()) {
-            let place = |moment| moments.partition_point(|&it| it < moment);
-            let end = part.get(at + 1).map_or(moments.len(), |next| place(next.moment));
-            let held = sums.get_mut(place(sample.moment)..end).unwrap_or_default();
-            held.iter_mut().for_each(|sum| add_counters(sum, sample.counters));
-        }
-    }
-    moments.into_iter().zip(sums).map(|(moment, sum)| Sample { moment, counters: Some(sum) }).collect()
 }

@@ -1,10 +1,11 @@
 //! Adding up the figures of several stacks or processes. Sums saturate, since a file can hold any number.
 
 use memtrace_proto::{
-    Counters, Domain, Footprint, Pool, Resolution, Timeline, Usage, footprint::Bound, resolution::Accuracy,
+    Counters, Domain, Footprint, Pool, Resolution, Sample, Timeline, Usage, footprint::Bound,
+    resolution::Accuracy,
 };
 
-use super::{domain::DomainKey, past::sum_samples, timeline};
+use super::{domain::DomainKey, timeline};
 
 /// The most points in the timeline of a sum of usages: twice as many as the daemon keeps for one.
 const MAX_USAGE_POINTS: usize = 64;
@@ -40,6 +41,26 @@ fn mean_age(usages: &[&Usage]) -> Option<u64> {
         }
     }
     (bytes > 0.0).then(|| (weighted / bytes) as u64)
+}
+
+/// The sum of stacks of one domain. It is empty unless each has samples.
+pub fn sum_samples(parts: &[&[Sample]]) -> Vec<Sample> {
+    if parts.iter().any(|it| it.is_empty()) {
+        return Vec::new();
+    }
+    let mut moments = Vec::from_iter(parts.iter().copied().flatten().map(|it| it.moment));
+    moments.sort_unstable();
+    moments.dedup();
+    let mut sums = vec![Counters::default(); moments.len()];
+    for part in parts {
+        for (at, sample) in part.iter().enumerate().filter(|(_, it)| it.counters.is_some()) {
+            let place = |moment| moments.partition_point(|&it| it < moment);
+            let end = part.get(at + 1).map_or(moments.len(), |next| place(next.moment));
+            let held = sums.get_mut(place(sample.moment)..end).unwrap_or_default();
+            held.iter_mut().for_each(|sum| add_counters(sum, sample.counters));
+        }
+    }
+    moments.into_iter().zip(sums).map(|(moment, sum)| Sample { moment, counters: Some(sum) }).collect()
 }
 
 /// The sum has the process, domain, stack and kind of the first usage.

@@ -10,6 +10,8 @@ pub mod findings;
 pub mod fold;
 pub mod group;
 pub mod largest;
+#[cfg(test)]
+mod leak_tests;
 pub mod leaks;
 pub mod merge;
 pub mod needs;

@@ -1,6 +1,9 @@
 //! One stack's account. Most stacks allocate once or twice, so an account that is not in use is packed into a few bytes.
 
-use super::samples::Samples;
+use super::{
+    moments::{Level, Moment},
+    samples::Samples,
+};
 use crate::ledger::{Amount, Counters, Point, Timeline};
 
 /// How many bytes packed figures may take. That is enough for two or three points of a timeline.
@@ -38,6 +41,15 @@ pub struct Figures {
     pub(super) epoch: u64,
     /// Only a large stack has them, and it is never packed.
     pub(super) samples: Option<Box<Samples>>,
+}
+
+impl Figures {
+    /// If the stack is large: its figures, each with the index of the first of the statement's `moments` that has them.
+    /// It was still small before the first.
+    pub fn samples(&self, moments: &[Moment]) -> impl Iterator<Item = (usize, Level)> {
+        let all = self.samples.iter().flat_map(|it| it.by_moment(moments, (&self.counters).into()));
+        all.map(|(moment, sample)| (moment, sample.level))
+    }
 }
 
 #[derive(Clone)]

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     display::units::number,
-    model::{domain::domain_of, past::sum_samples, view::View},
+    model::{domain::domain_of, sum::sum_samples, view::View},
 };
 
 /// Only this many of the largest rows bring their timelines.

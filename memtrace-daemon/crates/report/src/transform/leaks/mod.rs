@@ -15,8 +15,6 @@ mod growth;
 mod lines;
 mod search;
 mod suspect;
-#[cfg(test)]
-mod tests;
 mod trend;
 mod usage;
 

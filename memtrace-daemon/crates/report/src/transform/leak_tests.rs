@@ -3,7 +3,7 @@
 use memtrace_proto::{Frame, Gap, Process, Snapshot, Timeline, Usage, process::State};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use super::{Leaks, Lines, Shape, Suspect, is_python_arena, suspects};
+use super::leaks::{Leaks, Lines, Shape, Suspect, is_python_arena, suspects};
 use crate::{
     model::made_up::{MIB, SECOND, add_usage, job, native, python, timeline},
     transform::{digest::Digest, findings, group::Group, selection::Selection},
