@@ -101,6 +101,8 @@ pub fn hostile() -> Snapshot {
         process.command = vec![name()];
         process.host = name();
         process.unit = name();
+        process.pod = name();
+        process.job = name();
         process.footprint = Some(Footprint::default());
         process.gaps.iter_mut().for_each(|gap| *gap = Gap { kind: name(), detail: name() });
         for domain in &mut process.domains {

@@ -17,10 +17,6 @@ fn nothing_is_started_that_could_not_be_traced_or_saved() {
     refused(&mut with(&["--output=/proc/out"]), 1, &["can't write /proc/out"]);
     refused(&mut with(&["--follow-pid=4194305"]), 1, &["no process 4194305"]);
     refused(&mut sandbox.as_nobody(&with(&[])), 1, &["needs root", "sudo"]);
-    // This makes uname report Linux 2.6.
-    let mut on_old_kernel = sandbox.command("setarch");
-    on_old_kernel.args(["--uname-2.6", env!("CARGO_BIN_EXE_memtraced"), "--", "touch", "started"]);
-    refused(&mut on_old_kernel, 1, &["too old", "6.1"]);
     let _running = Daemon::start(&sandbox, &[]);
     refused(&mut with(&[]), 1, &["in use", "--socket"]);
     succeed(&mut sandbox.ctl(&["status"]));
@@ -85,4 +81,14 @@ fn doctor_tells_root_from_others() {
     let failed: Vec<_> =
         text(&output.stdout).lines().filter(|line| line.starts_with("failed")).map(String::from).collect();
     assert!(output.status.code() == Some(1) && failed.len() == 1 && failed[0].contains("sudo"), "{failed:?}");
+}
+
+#[test]
+fn a_kernel_is_not_refused_for_its_version_number() {
+    let sandbox = need!(Sandbox::new());
+    // This makes uname report Linux 2.6.
+    let mut doctor = sandbox.command("setarch");
+    doctor.args(["--uname-2.6", env!("CARGO_BIN_EXE_memtracectl"), "doctor"]);
+    let checks = crate::support::stdout(&mut doctor);
+    assert!(checks.contains("Linux 2.6") && checks.contains("the kernel accepts them"), "{checks}");
 }

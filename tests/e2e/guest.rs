@@ -50,9 +50,10 @@ fn a_cgroup_is_followed_by_name_and_user_now_and_later() {
     let mut misnamed = start("job/a", &other);
     let daemon = Daemon::start(
         &sandbox,
-        &["--follow-cgroup=/sys/fs/cgroup/job", "--only-name=bu*", "--only-user=root"],
+        &["--follow-cgroup=/sys/fs/cgroup/job", "--follow-cgroup=slurmstepd.scope/job_41", "--only-name=bu*", "--only-user=root"],
     );
-    let mut late = start("job/b", &busy);
+    let mut late = start("slurmstepd.scope/job_41/step_0", &busy);
+    fs::create_dir("/sys/fs/cgroup/job/b").unwrap();
     let mut moved = start("jobless", &busy);
     let mut foreign =
         Server::spawn(std::os::unix::process::CommandExt::uid(&mut sandbox.command(&busy), NOBODY));
@@ -67,5 +68,6 @@ fn a_cgroup_is_followed_by_name_and_user_now_and_later() {
     let report = daemon.snapshot();
     let found: Vec<_> =
         report.processes.iter().map(|it| (it.cgroup.as_deref().unwrap(), it.by("leak").live_count)).collect();
-    assert_eq!(found, [("/job/a", 64), ("/job/b", 64), ("/job/b", 64)]);
+    assert_eq!(found, [("/job/a", 64), ("/slurmstepd.scope/job_41/step_0", 64), ("/job/b", 64)]);
+    assert_eq!(Vec::from_iter(report.processes.iter().map(|it| it.job.as_deref())), [None, Some("41"), None]);
 }

@@ -13,6 +13,7 @@ mod priority;
 mod programs;
 mod recorded;
 mod ring;
+mod seccomp;
 mod skips;
 pub mod support;
 mod syscalls;

@@ -1,18 +1,28 @@
 //! What this kernel and these privileges allow. `memtracectl doctor` prints it, and the daemon checks it first.
 
-use std::{fs, os::unix::fs::MetadataExt, path::Path};
+use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::LazyLock};
 
+use aya::{programs::ProgramType, sys::{BpfHelper, is_helper_supported}};
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Options, btf, load::prepare, perf::has_unswappable_scopes, tracepoints};
+use super::{Options, btf, load::prepare, perf::has_unswappable_scopes, seccomp, tracepoints};
 
 /// The inode of the first pid namespace is a constant in the kernel.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 type Version = (u32, u32, u32);
 
-const OLDEST: Version = (6, 1, 0);
+/// The newest of the helpers that the programs call.
+const HELPERS: [(BpfHelper, &str); 4] = [
+    (BpfHelper::BPF_FUNC_get_attach_cookie, "bpf_get_attach_cookie"),
+    (BpfHelper::BPF_FUNC_task_pt_regs, "bpf_task_pt_regs"),
+    (BpfHelper::BPF_FUNC_find_vma, "bpf_find_vma"),
+    (BpfHelper::BPF_FUNC_loop, "bpf_loop"),
+];
+
+/// Without the allocator of this name, a probe that adds to a map can deadlock the kernel.
+const MAP_ALLOCATOR: &str = "bpf_mem_alloc";
 
 fn check(name: &str, (result, detail): (Outcome, String)) -> Check {
     Check { name: name.into(), result: result.into(), detail }
@@ -39,7 +49,8 @@ fn has_seccomp_fault(version: Version) -> bool {
 
 /// Whether a return probe kills a process that has a seccomp filter such as Docker's.
 pub fn return_probes_can_kill() -> bool {
-    has_seccomp_fault(parse_version(&release()))
+    static CAN_KILL: LazyLock<bool> = LazyLock::new(|| seccomp::has_fault(has_seccomp_fault(parse_version(&release()))));
+    *CAN_KILL
 }
 
 /// `build` is what `uname -v` prints, and `config` the kernel's configuration, which may be empty.
@@ -73,12 +84,24 @@ pub fn counts_skips() -> bool {
     parse_version(&release()) >= (6, 7, 0)
 }
 
-fn judge_kernel(release: &str) -> (Outcome, String) {
-    let version = parse_version(release);
-    if version < OLDEST {
-        let detail = format!("Linux {release} is too old: memtrace needs 6.1 or later. Upgrade the kernel");
+fn has_type(types: &[u8], name: &str) -> bool {
+    memchr::memmem::rfind(types, format!("\0{name}\0").as_bytes()).is_some()
+}
+
+/// What the programs need and this kernel lacks. Only root can try the helpers.
+fn missing_features() -> Vec<&'static str> {
+    let is_missing = |helper| matches!(is_helper_supported(ProgramType::KProbe, helper), Ok(false));
+    let helpers = HELPERS.into_iter().filter(|it| is_missing(it.0)).map(|it| it.1);
+    let has_allocator = fs::read(btf::PATH).map_or(true, |types| has_type(&types, MAP_ALLOCATOR));
+    helpers.chain((!has_allocator).then_some(MAP_ALLOCATOR)).collect()
+}
+
+fn judge_kernel(release: &str, missing: &[&str], return_probes_can_kill: bool) -> (Outcome, String) {
+    if !missing.is_empty() {
+        let missing = missing.join(", ");
+        let detail = format!("Linux {release} is too old: it lacks {missing}. Upgrade to 6.1 or later, or to a kernel with those backported");
         (Outcome::Failed, detail)
-    } else if has_seccomp_fault(version) {
+    } else if return_probes_can_kill {
         let detail = format!(
             "on Linux {release} a return probe kills a process that has a seccomp filter, so --safe-returns is \
              always on, which is slower. Upgrade the kernel to 6.12.14, 6.13.3 or later"
@@ -121,8 +144,7 @@ fn following() -> (Outcome, String) {
 
 fn page_faults() -> (Outcome, String) {
     let types = fs::read(btf::PATH).unwrap_or_default();
-    let is_missing =
-        |name: &&str| memchr::memmem::rfind(&types, format!("btf_trace_{name}\0").as_bytes()).is_none();
+    let is_missing = |name: &&str| !has_type(&types, &format!("btf_trace_{name}"));
     match tracepoints::FAULTS.iter().map(|attachment| attachment.tracepoint).find(is_missing) {
         None => (Outcome::Ok, "can be traced".into()),
         Some(name) => {
@@ -173,7 +195,7 @@ pub fn requirements() -> Vec<Check> {
     let on_host =
         fs::metadata("/proc/self/ns/pid").map_or(true, |namespace| namespace.ino() == HOST_PID_NAMESPACE);
     vec![
-        check("kernel", judge_kernel(&release())),
+        check("kernel", judge_kernel(&release(), &missing_features(), return_probes_can_kill())),
         check("privileges", privileges()),
         check("btf", feature(btf::PATH, "the kernel describes its types", "CONFIG_DEBUG_INFO_BTF")),
         check(
@@ -213,18 +235,20 @@ mod tests {
     }
 
     #[test]
-    fn judges_real_release_names() {
-        for (release, outcome, words) in [
-            ("5.15.0-122-generic", Outcome::Failed, "needs 6.1 or later"),
-            ("4.18.0-553.el8_10.x86_64", Outcome::Failed, "too old"),
-            ("6.1.0-59-cloud-amd64", Outcome::Ok, "Linux 6.1.0"),
-            ("6.13.2-arch1-1", Outcome::Limited, "seccomp"),
-            ("6.12.13+bpo-amd64", Outcome::Limited, "seccomp"),
-            ("6.12.122+deb12-cloud-amd64", Outcome::Ok, "Linux 6.12.122"),
-            ("7.0-rc1", Outcome::Ok, "Linux 7.0"),
+    fn judges_a_kernel_by_its_features() {
+        for (release, missing, can_kill, outcome, words) in [
+            ("5.15.0-122-generic", &["bpf_find_vma", "bpf_loop"][..], false, Outcome::Failed, "lacks bpf_find_vma, bpf_loop"),
+            ("5.14.0-570.el9_6.x86_64", &[], false, Outcome::Ok, "Linux 5.14.0"),
+            ("6.13.2-arch1-1", &[], true, Outcome::Limited, "seccomp"),
         ] {
-            let (found, detail) = judge_kernel(release);
+            let (found, detail) = judge_kernel(release, missing, can_kill);
             assert!(found == outcome && detail.contains(words), "{release}: {found:?}: {detail}");
         }
+    }
+
+    #[test]
+    fn suspects_the_versions_with_the_seccomp_fault() {
+        let releases = ["6.1.0-59-cloud-amd64", "6.12.13+bpo-amd64", "6.12.122+deb12", "6.13.2-arch1-1", "7.0-rc1"];
+        assert_eq!(releases.map(|it| has_seccomp_fault(parse_version(it))), [false, true, false, true, false]);
     }
 }

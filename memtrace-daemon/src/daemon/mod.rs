@@ -208,6 +208,9 @@ fn follow_running(args: &Args, tracer: &Tracer) -> anyhow::Result<u32> {
         followed += tracer.follow(pid, Order::default())?.processes;
     }
     if let Some(selector) = args.selector() {
+        for cgroup in selector.awaited_cgroups() {
+            info!("waiting for the cgroup {cgroup}, which doesn't exist yet");
+        }
         followed += tracer.follow_chosen(selector)?;
     }
     Ok(followed)

@@ -10,6 +10,7 @@ pub mod file;
 pub mod health;
 pub mod maps;
 pub mod memory;
+pub mod pods;
 pub mod pool;
 pub mod process;
 pub mod share;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use hyper::{HeaderMap, header::AUTHORIZATION};
-use memtrace_ctl::shared::credentials;
+use memtrace_ctl::shared::{credentials, trust};
 use subtle::ConstantTimeEq;
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{ServerConfig, server::WebPkiClientVerifier},
+    rustls::{ServerConfig, server::{WebPkiClientVerifier, danger::ClientCertVerifier}},
 };
 
 use super::settings::{Settings, Tls};
@@ -22,14 +22,8 @@ pub struct Authenticator {
 
 fn tls_acceptor(tls: &Tls) -> anyhow::Result<TlsAcceptor> {
     let Tls { certificate_chain: chain, key, client_authorities } = tls;
-    let verifier = match client_authorities {
-        // A client with no certificate passes the handshake, so that it can send the token or be told what it lacks.
-        Some(path) => WebPkiClientVerifier::builder_with_provider(
-            credentials::authorities(path)?.into(),
-            credentials::cryptography(),
-        )
-        .allow_unauthenticated()
-        .build()?,
+    let verifier: Arc<dyn ClientCertVerifier> = match client_authorities {
+        Some(path) => Arc::new(trust::in_clients(path)?),
         None => WebPkiClientVerifier::no_client_auth(),
     };
     let mut config = ServerConfig::builder_with_provider(credentials::cryptography())

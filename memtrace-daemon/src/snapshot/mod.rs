@@ -30,7 +30,7 @@ pub use self::pss::Pss;
 use self::{stacks::Stacks, tables::Tables};
 use crate::{
     VERSION,
-    linux::{cgroup, health::Health, memory},
+    linux::{cgroup, health::Health, memory, pods::Pods},
     symbols::{Names, PerfMaps},
 };
 
@@ -46,6 +46,7 @@ pub struct Session {
     pub gaps: Vec<Gap>,
     pub health: Health,
     pub perf_maps: PerfMaps,
+    pub pods: Pods,
 }
 
 impl Session {
@@ -183,6 +184,7 @@ impl Session {
             Some((End::Unfollow, _)) => (State::Unfollowed, None),
         };
         let cgroup = identity.cgroup.as_deref().unwrap_or_default();
+        let names = cgroup::container_id(cgroup).and_then(|id| self.pods.find(id)).unwrap_or_default();
         proto::Process {
             id: public_id(identity.id),
             parent_id: identity.parent.map_or(0, public_id),
@@ -199,6 +201,10 @@ impl Session {
             cgroup: cgroup.into(),
             container_id: cgroup::container_id(cgroup).unwrap_or_default().into(),
             unit: cgroup::unit(cgroup).unwrap_or_default().into(),
+            namespace: names.namespace,
+            pod: names.pod,
+            container: names.container,
+            job: cgroup::job(cgroup).unwrap_or_default().into(),
             oom_killed: identity.oom_killed,
             ..Default::default()
         }

@@ -45,6 +45,7 @@ fn hour(first_spike: u64) -> Snapshot {
         gaps: Vec::new(),
         health: Health::new(),
         perf_maps: PerfMaps::default(),
+        pods: Default::default(),
     };
     let statement = accounts.statement();
     let domain = proto::Domain {

@@ -89,6 +89,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
     let health = Health::new();
     let session = Arc::new(Session {
         health: health.clone(),
+        pods: Default::default(),
         started: clock::now(),
         started_unix: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
         gaps: no_faults

@@ -15,13 +15,20 @@ fn a_cgroups_kill_leaves_a_snapshot_with_the_guilty_stack_that_survives_a_restar
     let mut bystander = busy(&sandbox);
     let daemon = Daemon::start(&sandbox, &["--all", "--state-dir=state"]);
     let _events = watch(&sandbox, "events", sandbox.ctl(&["events", "--kind=oom_kill"]));
-    let mut job = in_cgroup(&sandbox, "greedy.service", "./busy");
+    let id = "7e".repeat(32);
+    succeed(sandbox.command("mount").args(["-t", "tmpfs", "logs", "/var/log"]));
+    fs::create_dir("/var/log/containers").unwrap();
+    fs::write(format!("/var/log/containers/web-7d9_shop_api-{id}.log"), "").unwrap();
+    let mut job = in_cgroup(&sandbox, &format!("greedy.service/{id}"), "./busy");
     fs::write("/sys/fs/cgroup/greedy.service/memory.max", "96M").unwrap();
     let mut job = job.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     job.stdin.as_mut().unwrap().write_all(b"L").unwrap();
     assert_eq!(job.wait().unwrap().signal(), Some(libc::SIGKILL));
     let kill = event(&sandbox, "events", "oom_kill");
     assert!(kill["process"]["pid"] == job.id() && kill["process"]["unit"] == "greedy.service", "{kill}");
+
+    succeed(sandbox.command("umount").arg("/var/log"));
+    assert_eq!(["namespace", "pod", "container"].map(|it| &kill["process"][it]), ["shop", "web-7d9", "api"]);
 
     // A closer look takes one tree out of --all, and gives it back.
     succeed(&mut sandbox.ctl(&["follow", &bystander.pid, "--heap=exact", "--for=1h"]));
@@ -49,6 +56,8 @@ fn a_cgroups_kill_leaves_a_snapshot_with_the_guilty_stack_that_survives_a_restar
     assert!(first.kind == "out_of_memory" && first.processes[0].pid == job.id(), "{first:?}");
     assert_eq!(first.own_function(), Some("leak"));
     assert!(saved.processes.iter().any(|it| it.pid.to_string() == bystander.pid));
-    let text = stdout(&mut sandbox.ctl(&["snapshot", "--saved=latest"]));
-    assert!(text.contains("busy.c:"), "{text}");
+    let text = stdout(&mut sandbox.ctl(&["snapshot", "--saved=latest", "--pod=shop/web-7d9"]));
+    assert!(text.contains("busy.c:") && text.contains("pod shop/web-7d9, container api"), "{text}");
+    assert!(stdout(&mut sandbox.ctl(&["saved", "--pod=web-7d9"])).contains("api in pod shop/web-7d9"));
+    assert!(!stdout(&mut sandbox.ctl(&["saved", "--pod=other/web-7d9"])).contains(name));
 }

@@ -59,7 +59,7 @@ fn a_certificate_or_the_token_admits_a_client_and_nothing_else_does() {
         ("--tls-ca=ca.pem", "needs a client certificate (--tls-cert) or a bearer token"),
         ("--tls-ca=ca.pem --token-file=guess", "the token is wrong"),
         ("--tls-ca=ca.pem --tls-cert=forged.pem --tls-key=forged.key", "has signed your --tls-cert"),
-        ("--tls-ca=rogue.pem --token-file=token", "TLS failed"),
+        ("--tls-ca=rogue.pem --token-file=token", "neither in --tls-ca nor signed by one that is"),
         ("--insecure --token-file=token", "both ends use TLS"),
     ] {
         refused(&mut ctl(options), 1, &[why]);
@@ -99,4 +99,59 @@ fn a_port_without_tls_and_credentials_takes_insecure() {
     let mut status = sandbox.ctl(&["status", "--insecure", "--connect", &address(&sandbox, "log", "gRPC")]);
     refused(&mut status, 1, &["needs a bearer token"]);
     assert!(stdout(status.arg("--token-file=token")).contains("following"));
+}
+
+/// Runs the shell commands under a heading of the manual.
+fn follow_recipe(sandbox: &Sandbox, heading: &str) {
+    let manual = include_str!("../../../docs/access.md");
+    let recipe = manual.split(heading).nth(1).unwrap().split("```").nth(1).unwrap();
+    succeed(sandbox.command("sh").args(["-ec", &recipe["sh".len()..].replace("host-1", "localhost")]));
+}
+
+#[test]
+fn a_self_signed_certificate_is_trusted_by_those_who_were_given_it() {
+    let sandbox = need!(Sandbox::new());
+    need!(certify(&sandbox, "stranger", None));
+    need!(certify(&sandbox, "laptop", None));
+    follow_recipe(&sandbox, "### One host");
+    let options = "--listen=127.0.0.1:0 --tls-cert=server.pem --tls-key=server.key --token-file=token --tls-client-ca=laptop.pem";
+    let _daemon = logging(&sandbox, &Vec::from_iter(options.split(' ')));
+    let status = |options: &str| {
+        let mut ctl = sandbox.ctl(&["status", "--connect", &address(&sandbox, "log", "gRPC")]);
+        ctl.args(options.split(' '));
+        ctl
+    };
+    succeed(&mut status("--tls-ca=server.pem --token-file=token"));
+    succeed(&mut status("--tls-ca=server.pem --tls-cert=laptop.pem --tls-key=laptop.key"));
+    refused(&mut status("--tls-ca=stranger.pem --token-file=token"), 1, &["self-signed, and is not in --tls-ca"]);
+    let mut stranger = status("--tls-ca=server.pem --tls-cert=stranger.pem --tls-key=stranger.key");
+    refused(&mut stranger, 1, &["has signed your --tls-cert"]);
+}
+
+#[test]
+fn an_authority_of_the_manual_works_and_each_failure_is_said_in_words() {
+    let sandbox = need!(Sandbox::new());
+    let openssl = need!(tool("openssl"));
+    follow_recipe(&sandbox, "### A fleet");
+    let expire = "x509 -in ca.pem -key ca.key -days -1 -out expired.pem";
+    succeed(sandbox.command(openssl).args(expire.split(' ')));
+    let status = |target: &str, trusted: &str| {
+        let client = ["--tls-cert=client.pem", "--tls-key=client.key"];
+        let mut ctl = sandbox.ctl(&["status", "--connect", target, "--tls-ca", trusted]);
+        ctl.args(client);
+        ctl
+    };
+    let serve = |[certificate, key]: [&str; 2]| {
+        let ports = ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0", "--tls-client-ca=ca.pem"];
+        let daemon = logging(&sandbox, &[&ports[..], &["--tls-cert", certificate, "--tls-key", key]].concat());
+        (daemon, address(&sandbox, "log", "gRPC"))
+    };
+
+    let (daemon, target) = serve(["server.pem", "server.key"]);
+    succeed(&mut status(&target.replace("127.0.0.1", "localhost"), "ca.pem"));
+    refused(&mut status(&target, "ca.pem"), 1, &["doesn't name 127.0.0.1"]);
+    refused(&mut status(&address(&sandbox, "log", "metrics"), "ca.pem"), 1, &["doesn't speak TLS"]);
+    drop(daemon);
+    let (_daemon, target) = serve(["expired.pem", "ca.key"]);
+    refused(&mut status(&target, "expired.pem"), 1, &["has expired"]);
 }

@@ -67,6 +67,7 @@ pub struct Process {
     pub cgroup: Option<String>,
     pub container_id: Option<String>,
     pub unit: Option<String>,
+    pub job: Option<String>,
     #[serde(default)]
     pub oom_killed: bool,
 }

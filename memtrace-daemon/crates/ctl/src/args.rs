@@ -29,7 +29,7 @@ pub struct Address {
     #[arg(long, global = true, value_name = "HOST:PORT", env = "MEMTRACE_CONNECT")]
     pub connect: Option<String>,
 
-    /// The authority that has signed its certificate, in PEM
+    /// Its certificate, or the authority that has signed that, in PEM
     #[arg(long, global = true, value_name = "FILE", env = "MEMTRACE_TLS_CA", hide_short_help = true)]
     pub tls_ca: Option<PathBuf>,
 
@@ -69,6 +69,9 @@ pub enum Command {
         /// List each snapshot of the history, and not just their span
         #[arg(long)]
         history: bool,
+        /// Only the incidents of this Kubernetes pod
+        #[arg(long, value_name = "[NAMESPACE/]NAME", conflicts_with = "history")]
+        pod: Option<String>,
         /// The output's format
         #[arg(long, default_value = "text")]
         format: Listing,

@@ -35,7 +35,7 @@ pub fn run(daemon: &Address, args: Check) -> anyhow::Result<ExitCode> {
     let baseline = baseline.map(|path| file::read(&path)).transpose().context("can't use the --baseline")?;
     let source =
         saved.as_ref().map_or(Source::files_or_daemon(&files, daemon), |it| Source::Saved(daemon, it));
-    let snapshot = source.load(&selection.pid, &progress)?;
+    let snapshot = source.load(&selection, &progress)?;
     progress.stage("Checking");
     let verdict = memtrace_report::check(snapshot, baseline, &limits, &selection)?;
     let written = destination.write(progress, |out| match format {

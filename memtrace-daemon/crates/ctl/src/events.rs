@@ -58,6 +58,10 @@ pub fn to_json(event: &Event) -> Value {
             "cgroup": unless_empty(&it.cgroup),
             "container_id": unless_empty(&it.container_id),
             "unit": unless_empty(&it.unit),
+            "namespace": unless_empty(&it.namespace),
+            "pod": unless_empty(&it.pod),
+            "container": unless_empty(&it.container),
+            "job": unless_empty(&it.job),
             "exit_code": it.exit_code,
             "exit_signal": it.exit_signal,
         })

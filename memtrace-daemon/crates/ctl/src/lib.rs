@@ -61,7 +61,7 @@ fn dispatch(Args { daemon, command }: Args, hooks: &DaemonHooks) -> anyhow::Resu
         Command::Ps { pid, format } => reports::ps(&daemon, &pid, format)?,
         Command::Top(args) => top::run(&daemon, args)?,
         Command::Status { format } => status::run(&daemon, format)?,
-        Command::Saved { history, format } => saved::run(&daemon, history, format)?,
+        Command::Saved { history, pod, format } => saved::run(&daemon, history, pod.as_deref(), format)?,
         Command::Events(args) => events::run(&daemon, &args)?,
         Command::Follow { pid, heap, duration } => follow::follow(&daemon, pid, heap, duration)?,
         Command::Unfollow { pid } => follow::unfollow(&daemon, pid)?,

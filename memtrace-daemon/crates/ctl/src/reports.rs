@@ -43,7 +43,7 @@ pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
     selection.paint = destination.paint();
 
     let progress = Progress::start();
-    let mut snapshot = source.load(&selection.pid, &progress)?;
+    let mut snapshot = source.load(&selection, &progress)?;
     progress.stage("Sorting the stacks");
     selection.apply(&mut snapshot, format)?;
     let gaps = gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", ");
@@ -91,7 +91,8 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
     sources.extend(before.iter().chain(&after).map(|path| Source::Files(std::slice::from_ref(path))));
     ensure!(sources.len() <= 2, "a diff has two sides. Give --saved once or twice");
     // Ask for every process: one of --pid need only be in one of the two snapshots.
-    let load = |at: usize| sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&[], &progress);
+    let any_pid = Selection { pid: Vec::new(), ..selection.clone() };
+    let load = |at: usize| sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&any_pid, &progress);
     let diff = if sources.len() < 2 && selection.times.is_set() {
         ensure!(
             selection.times.from.is_some(),
@@ -125,7 +126,7 @@ pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
     let progress = Progress::start();
     let source =
         saved.as_ref().map_or(Source::files_or_daemon(&files, daemon), |it| Source::Saved(daemon, it));
-    let mut snapshot = source.load(&selection.pid, &progress)?;
+    let mut snapshot = source.load(&selection, &progress)?;
     progress.stage("Looking for growth");
     let leaks = Leaks::find(&mut snapshot, &selection)?;
     destination.write(progress, |out| match format {

@@ -10,7 +10,7 @@ use memtrace_proto::SavedSnapshot;
 use memtrace_report::{
     event::describe,
     json::write_value,
-    printable, table,
+    printable, process::is_in_pod, table,
     units::{bytes, count, duration},
     when,
 };
@@ -23,8 +23,13 @@ use crate::{
     events,
 };
 
-pub fn run(daemon: &Address, lists_history: bool, format: Listing) -> anyhow::Result<()> {
-    let saved = Client::connect(daemon)?.saved_snapshots()?;
+fn is_incident_of(saved: &SavedSnapshot, pod: &str) -> bool {
+    saved.events.iter().filter_map(|it| it.process.as_ref()).any(|it| is_in_pod(it, pod))
+}
+
+pub fn run(daemon: &Address, lists_history: bool, pod: Option<&str>, format: Listing) -> anyhow::Result<()> {
+    let mut saved = Client::connect(daemon)?.saved_snapshots()?;
+    saved.retain(|it| pod.is_none_or(|pod| is_incident_of(it, pod)));
     let (history, incidents): (Vec<_>, Vec<_>) = saved.iter().cloned().partition(|it| it.in_history);
     let list = |saved: &[SavedSnapshot]| Vec::from_iter(saved.iter().map(to_json));
     print(|out| match format {
@@ -44,14 +49,15 @@ pub fn run(daemon: &Address, lists_history: bool, format: Listing) -> anyhow::Re
     })
 }
 
-/// The name of the chosen snapshot and, if it was chosen by time, a remark on how near it is.
-pub fn resolve(client: &mut Client, choice: &Saved) -> anyhow::Result<(String, Option<String>)> {
+/// The name of the chosen snapshot and, if it was chosen by time, a remark on how near it is. With a `pod`, the
+/// latest is that pod's latest incident.
+pub fn resolve(client: &mut Client, choice: &Saved, pod: Option<&str>) -> anyhow::Result<(String, Option<String>)> {
     const NONE: &str = "the daemon has saved no snapshot";
     match *choice {
         Saved::Named(ref name) => Ok((name.clone(), None)),
         Saved::Latest => {
             // Scripts that run after a kill ask for this, and must not get a later snapshot of the history.
-            let latest = client.saved_snapshots()?.into_iter().max_by_key(|it| !it.in_history);
+            let latest = client.saved_snapshots()?.into_iter().max_by_key(|it| (pod.is_some_and(|pod| is_incident_of(it, pod)), !it.in_history));
             Ok((latest.context(NONE)?.name, None))
         }
         Saved::At(time_ns) => {

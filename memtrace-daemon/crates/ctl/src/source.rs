@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use memtrace_proto::{Snapshot, file};
+use memtrace_report::Selection;
 
 use crate::{
     args::{Address, Saved},
@@ -26,16 +27,16 @@ impl<'a> Source<'a> {
         if files.is_empty() { Self::Daemon(daemon) } else { Self::Files(files) }
     }
 
-    /// If there are `pids`, the daemon sends only those processes. The other sources still have them all.
-    pub fn load(self, pids: &[u32], progress: &Progress) -> anyhow::Result<Snapshot> {
+    /// If the selection has pids, the daemon sends only those processes. The other sources still have them all.
+    pub fn load(self, selection: &Selection, progress: &Progress) -> anyhow::Result<Snapshot> {
         match self {
             Self::Daemon(address) => {
                 progress.stage("Waiting for the daemon's snapshot");
-                Client::connect(address)?.snapshot(pids)
+                Client::connect(address)?.snapshot(&selection.pid)
             }
             Self::Saved(address, choice) => {
                 let mut client = Client::connect(address)?;
-                let (name, remark) = saved::resolve(&mut client, choice)?;
+                let (name, remark) = saved::resolve(&mut client, choice, selection.pod.as_deref())?;
                 remark.inspect(|remark| progress.say(remark));
                 client.saved_snapshot(name)
             }

@@ -41,6 +41,10 @@ fn process_labels(process: &Process) -> Labels {
         .with("uid", &process.uid.map(|uid| uid.to_string()).unwrap_or_default())
         .with("unit", &process.unit)
         .with("container_id", &process.container_id)
+        .with("namespace", &process.namespace)
+        .with("pod", &process.pod)
+        .with("container", &process.container)
+        .with("job", &process.job)
 }
 
 /// Adds the series of the `limit` largest processes, and totals for the rest.

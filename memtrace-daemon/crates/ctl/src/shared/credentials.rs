@@ -4,7 +4,6 @@ use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
 use tokio_rustls::rustls::{
-    RootCertStore,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
@@ -40,14 +39,6 @@ pub fn key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(&read(path)?).ok().with_context(|| {
         format!("{} holds no private key. It must be PEM, with no passphrase", path.display())
     })
-}
-
-/// Reads the certificate authorities to trust from a PEM file.
-pub fn authorities(path: &Path) -> anyhow::Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    let (valid, _) = roots.add_parsable_certificates(certificates(path)?);
-    ensure!(valid > 0, "{} holds no valid certificate", path.display());
-    Ok(roots)
 }
 
 /// Reads a bearer token, without the white space around it.

@@ -11,3 +11,4 @@ pub mod output;
 #[cfg(target_os = "linux")]
 pub mod signals;
 mod sudo;
+pub mod trust;

@@ -23,7 +23,14 @@ pub fn time(event: &Event) -> String {
 pub fn describe(event: &Event) -> String {
     let Some(process) = &event.process else { return printable(&event.detail).into() };
     let mut who = vec![shorten(&printable(&command_line(process)), 60).to_string()];
-    who.extend((!process.unit.is_empty()).then(|| printable(&process.unit).into()));
+    let place = if !process.pod.is_empty() {
+        format!("{} in pod {}", process.container, crate::model::process::pod(process))
+    } else if !process.job.is_empty() {
+        format!("job {}", process.job)
+    } else {
+        process.unit.clone()
+    };
+    who.extend((!place.is_empty()).then(|| printable(&place).into()));
     who.extend(event.rss_bytes.map(|rss| format!("RSS {}", bytes(rss))));
     format!("pid {} ({}): {}", process.pid, who.join("; "), printable(&event.detail))
 }

@@ -136,3 +136,15 @@ pub fn gap_kinds<'a>(infos: &'a [Info], processes: &'a [Process]) -> Vec<&'a str
     let lost = infos.iter().any(|info| info.lost_events > 0).then_some("lost_events");
     Vec::from_iter(gaps.map(|gap| &*gap.kind).chain(lost).collect::<BTreeSet<_>>())
 }
+
+/// Its Kubernetes pod as `NAMESPACE/NAME`, or else nothing.
+pub fn pod(process: &Process) -> String {
+    if process.pod.is_empty() { String::new() } else { format!("{}/{}", process.namespace, process.pod) }
+}
+
+/// Whether it is in the pod `[NAMESPACE/]NAME`. kubectl also writes `pod/NAME`.
+pub fn is_in_pod(process: &Process, asked: &str) -> bool {
+    let (namespace, name) = asked.split_once('/').unwrap_or((&process.namespace, asked));
+    !name.is_empty() && name == process.pod && (namespace == process.namespace || namespace == "pod")
+}
+

@@ -9,9 +9,9 @@ pub struct Error(#[from] Reason);
 pub enum Reason {
     #[error("process {0} is not in the snapshot. Leave out --pid to see those that are")]
     NoSuchProcess(u32),
-    #[error("that host has no such process. Leave out --pid to see those that it has")]
+    #[error("that host or pod has no such process. Leave out --pid to see those that it has")]
     NoSuchProcessOnHost,
-    /// `what` is "host", "domain" or "device".
+    /// `what` is "host", "pod", "domain" or "device".
     #[error("the snapshot has no {what} \"{asked}\". It has: {found}{hint}")]
     NoSuchName { what: &'static str, asked: String, found: String, hint: &'static str },
     #[error(

@@ -9,12 +9,13 @@ use super::{
     compact::retain_indexed,
     error::{Error, Reason},
 };
-use crate::model::{frame, gpu, process::host};
+use crate::model::{frame, gpu, process::{host, is_in_pod, pod}};
 
 /// Which processes and domains to keep. An empty or absent field keeps all.
 pub struct Filter<'a> {
     pub pids: &'a [u32],
     pub host: Option<&'a str>,
+    pub pod: Option<&'a str>,
     pub domain: Option<&'a str>,
     pub device: Option<&'a str>,
 }
@@ -23,6 +24,7 @@ impl Filter<'_> {
     fn keeps_process(&self, snapshot: &Snapshot, process: &Process) -> bool {
         (self.pids.is_empty() || self.pids.contains(&process.pid))
             && self.host.is_none_or(|name| name == host(snapshot, process))
+ && self.pod.is_none_or(|name| is_in_pod(process, name))
     }
 
     pub fn keeps_domain(&self, domain: &Domain) -> bool {
@@ -36,6 +38,11 @@ impl Filter<'_> {
         let all = &snapshot.processes;
         if let Some(&pid) = self.pids.iter().find(|&&pid| all.iter().all(|process| process.pid != pid)) {
             return Err(Reason::NoSuchProcess(pid).into());
+        }
+        if let Some(asked) = self.pod.filter(|asked| !all.iter().any(|it| is_in_pod(it, asked))) {
+            let pods: BTreeSet<_> = all.iter().map(pod).filter(|it| !it.is_empty()).collect();
+            let found = if pods.is_empty() { "none".into() } else { Vec::from_iter(pods).join(", ") };
+            return Err(Reason::NoSuchName { what: "pod", asked: asked.into(), found, hint: "" }.into());
         }
         let domains = || all.iter().flat_map(|process| &process.domains);
         let hosts: BTreeSet<_> = all.iter().map(|process| host(snapshot, process)).collect();
@@ -54,7 +61,7 @@ impl Filter<'_> {
 
         // Each name exists, but they may not occur together.
         let kept = || all.iter().filter(|process| self.keeps_process(snapshot, process));
-        if !self.pids.is_empty() && kept().next().is_none() {
+        if (!self.pids.is_empty() || self.pod.is_some()) && kept().next().is_none() {
             return Err(Reason::NoSuchProcessOnHost.into());
         }
         if (self.domain.is_some() || self.device.is_some())
@@ -71,7 +78,7 @@ impl Filter<'_> {
 
         // The header sums the ended processes that the daemon no longer lists. They have no pid or host to match.
         let Some(info) = &mut snapshot.info else { return };
-        if self.pids.is_empty() && self.host.is_none() {
+        if self.pids.is_empty() && self.host.is_none() && self.pod.is_none() {
             info.folded_domains.retain(|domain| self.keeps_domain(domain));
         } else {
             info.folded_domains.clear();

@@ -39,6 +39,10 @@ pub struct Selection {
     #[arg(long, value_name = "HOST")]
     pub host: Option<String>,
 
+    /// Only processes of this Kubernetes pod
+    #[arg(long, value_name = "[NAMESPACE/]NAME")]
+    pub pod: Option<String>,
+
     /// Only this domain: heap, torch, cuda, pinned, resident or mapped
     #[arg(long, value_name = "DOMAIN")]
     pub domain: Option<String>,
@@ -147,6 +151,7 @@ impl Selection {
         let asked = Filter {
             pids: &self.pid,
             host: self.host.as_deref(),
+ pod: self.pod.as_deref(),
             domain: self.domain.as_deref(),
             device: self.device.as_deref(),
         };

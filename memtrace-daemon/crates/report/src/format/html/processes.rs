@@ -102,7 +102,9 @@ fn process(it: &Process, parent: Option<usize>, is_minor: bool, domains: &Domain
         ("host", it.host.clone()),
         ("uid", it.uid.map(|uid| uid.to_string()).unwrap_or_default()),
         ("unit", it.unit.clone()),
-        ("container", it.container_id.chars().take(12).collect()),
+        ("job", it.job.clone()),
+        ("pod", crate::model::process::pod(it)),
+        ("container", if it.container.is_empty() { it.container_id.chars().take(12).collect() } else { it.container.clone() }),
         ("cgroup", if it.cgroup == "/" { String::new() } else { it.cgroup.clone() }),
     ];
     let labels =

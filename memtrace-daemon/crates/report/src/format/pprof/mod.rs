@@ -1,5 +1,6 @@
 //! A profile for pprof, with the sample types of Go's heap profiles.
 
+mod addresses;
 mod messages;
 
 use std::io::{self, Write};
@@ -25,7 +26,7 @@ use crate::{
 struct Builder<'a> {
     profile: Profile,
     strings: HashMap<String, u64>,
-    mappings: HashMap<u64, u64>,
+    mappings: HashMap<(u64, u64), u64>,
     functions: HashMap<(u64, u64), u64>,
     locations: HashMap<&'a [u32], u64>,
 }
@@ -43,11 +44,14 @@ impl<'a> Builder<'a> {
         ValueType { name: self.string(name), unit: self.string(unit) }
     }
 
-    fn mapping(&mut self, module: &str) -> u64 {
-        let file = self.string(module);
+    /// That of the frame's module.
+    fn mapping(&mut self, frame: &Frame) -> u64 {
+        let file = self.string(frame.module.as_deref().unwrap_or(""));
+        let start = addresses::start(frame);
         let id = self.mappings.len() as u64 + 1;
-        *self.mappings.entry(file).or_insert_with(|| {
-            self.profile.mappings.push(Mapping { id, file, has_functions: true });
+        *self.mappings.entry((file, start)).or_insert_with(|| {
+            let limit = start + addresses::RANGE;
+            self.profile.mappings.push(Mapping { id, start, limit, file, has_functions: true });
             id
         })
     }
@@ -65,10 +69,10 @@ impl<'a> Builder<'a> {
 
     /// Adds the location of one call. `frames` has the functions that were inlined there, and then their caller.
     fn location(&mut self, frames: &[&Frame]) -> u64 {
-        let mapping = self.mapping(frames[0].module.as_deref().unwrap_or(""));
+        let mapping = self.mapping(frames[0]);
         let id = self.profile.locations.len() as u64 + 1;
         let lines = frames.iter().map(|it| self.line(it)).collect();
-        self.profile.locations.push(Location { id, mapping, lines });
+        self.profile.locations.push(Location { id, mapping, address: addresses::of(frames), lines });
         id
     }
 
@@ -95,6 +99,10 @@ impl<'a> Builder<'a> {
             ("copies", &if process.copies > 0 { process.copies.to_string() } else { String::new() }),
             ("container_id", &process.container_id),
             ("unit", &process.unit),
+            ("namespace", &process.namespace),
+            ("pod", &process.pod),
+            ("container", &process.container),
+            ("job", &process.job),
             ("domain", &domain.name),
             ("device", domain.device.as_deref().unwrap_or("")),
             ("kind", &usage.kind),
@@ -132,7 +140,7 @@ pub fn write(snapshot: &Snapshot, view: View, out: &mut dyn Write) -> io::Result
         snapshot.info.as_ref().map_or(0, |it| it.started_unix_ns.saturating_add(it.taken_ns));
 
     // pprof names the profile after its first mapping.
-    builder.mapping(snapshot.processes.first().map_or("", program));
+    builder.mapping(&Frame { module: snapshot.processes.first().map(|it| program(it).into()), ..Frame::default() });
     let truncated = builder.location(&[&Frame { function: Some("[truncated]".into()), ..Frame::default() }]);
     snapshot.usages.iter().for_each(|usage| builder.sample(snapshot, usage, &views, truncated));
 
@@ -145,4 +153,54 @@ pub fn write(snapshot: &Snapshot, view: View, out: &mut dyn Write) -> io::Result
     let mut gzip = GzEncoder::new(out, Compression::fast());
     gzip.write_all(&builder.profile.encode_to_vec())?;
     gzip.finish().map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use hashbrown::HashSet;
+
+    use super::*;
+    use crate::model::made_up::{add_usage, job, native, python, timeline};
+
+    /// What Alloy knows each sample's stack by.
+    fn addresses_of(stacks: &[Vec<Frame>]) -> Vec<Vec<u64>> {
+        let mut snapshot = job("server", 1);
+        for frames in stacks {
+            add_usage(&mut snapshot, 0, "heap", frames, timeline([(1, 1)]));
+        }
+        let mut gzip = Vec::new();
+        write(&snapshot, View::Live, &mut gzip).unwrap();
+        let mut bytes = Vec::new();
+        flate2::read::GzDecoder::new(&gzip[..]).read_to_end(&mut bytes).unwrap();
+        let profile = Profile::decode(&bytes[..]).unwrap();
+        let address = |id: &u64| {
+            let location = &profile.locations[*id as usize - 1];
+            let mapping = &profile.mappings[location.mapping as usize - 1];
+            assert!((mapping.start..mapping.limit).contains(&location.address));
+            location.address
+        };
+        profile.samples.iter().map(|it| it.locations.iter().map(address).collect()).collect()
+    }
+
+    #[test]
+    fn addresses_tell_stacks_apart_and_stay_from_one_profile_to_the_next() {
+        let at = |module, offset| Frame { offset: Some(offset), ..native("f", module) };
+        let generated = |offset| Frame { offset: Some(offset), ..Frame::default() };
+        let frames = [
+            at("/lib/a.so", 16),
+            at("/lib/b.so", 16),
+            at("/lib/b.so", 32),
+            python("f", "/job/a.py", 1),
+            python("f", "/job/a.py", 2),
+            generated(0x7f00_0000_0010),
+            generated(0x7e00_0000_0010),
+        ];
+        let stacks = frames.map(|it| vec![it]);
+        let all = addresses_of(&stacks);
+        assert_eq!(HashSet::<_>::from_iter(&all).len(), stacks.len());
+        assert_eq!(addresses_of(&stacks[2..]), all[2..]);
+        assert_eq!(all[2][0] % addresses::RANGE, 32);
+    }
 }

@@ -121,7 +121,9 @@ pub fn write_one(process: &Process, paint: Paint, out: &mut dyn Write) -> io::Re
     let facts = [
         ("uid", &uid),
         ("unit", &process.unit),
-        ("container", &process.container_id),
+        ("job", &process.job),
+        ("pod", &crate::model::process::pod(process)),
+        ("container", if process.container.is_empty() { &process.container_id } else { &process.container }),
         ("cgroup", &process.cgroup),
     ];
     let known = facts.iter().filter(|(_, value)| !value.is_empty());

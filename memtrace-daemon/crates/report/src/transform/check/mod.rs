@@ -40,8 +40,8 @@ use crate::{
 /// Drops the processes and the time that were not asked for. Every domain and stack stays, since the others bound what
 /// the chosen ones can have held.
 fn narrow(snapshot: &mut Snapshot, selection: &Selection) -> Result<(), Error> {
-    let Selection { pid, host, domain, device, .. } = selection;
-    Filter { pids: pid, host: host.as_deref(), domain: domain.as_deref(), device: device.as_deref() }
+    let Selection { pid, host, pod, domain, device, .. } = selection;
+    Filter { pids: pid, host: host.as_deref(), pod: pod.as_deref(), domain: domain.as_deref(), device: device.as_deref() }
         .check(snapshot)?;
     let whole = Selection { domain: None, device: None, matching: None, exclude: None, ..selection.clone() };
     whole.filter(snapshot, Needs::NONE)
@@ -63,8 +63,8 @@ pub fn check(
     results.extend(limits.max_live_bytes.map(|it| ruling::of_size("max_live", it, &subject, View::Live)));
     if let Some(increase) = limits.max_increase {
         let mut baseline = baseline.ok_or(Reason::NoBaseline)?;
-        // Another run has other pids and another host.
-        let selection = Selection { pid: Vec::new(), host: None, ..selection.clone() };
+        // Another run has other pids, and another host and pod.
+        let selection = Selection { pid: Vec::new(), host: None, pod: None, ..selection.clone() };
         let in_baseline = |error| Reason::InBaseline(Box::new(error));
         narrow(&mut baseline, &selection).map_err(in_baseline)?;
         let old = Subject::new(&baseline, &selection).map_err(in_baseline)?;
