@@ -84,9 +84,11 @@ fn grpcurl_finds_and_calls_every_method_through_reflection() {
         &format!(r#"{{"window": {{"to_ns": {}}}}}"#, snapshot["processes"][0]["startedNs"]),
     );
     assert!(earlier["info"]["window"].is_object() && !earlier.to_string().contains(r#""liveBytes":"4000""#));
-    for method in ["GetSnapshot", "GetFindings"] {
+    for (method, fields) in
+        [("GetSnapshot", ""), ("GetFindings", ""), ("CheckLimits", ""), ("Export", r#""format": "json","#)]
+    {
         let late = command(
-            r#"{"window": {"from_ns": "1000000000000000"}}"#,
+            &format!(r#"{{{fields} "window": {{"from_ns": "1000000000000000"}}}}"#),
             &[&format!("memtrace.v1.Memtrace/{method}")],
         )
         .output();
@@ -96,6 +98,12 @@ fn grpcurl_finds_and_calls_every_method_through_reflection() {
         call("CheckLimits", &format!(r#"{{"match": "in_main", "limits": {{"max_live_bytes": {limit}}}}}"#))["outcome"].clone()
     };
     assert_eq!([3999, 4000].map(outcome), ["OUTCOME_FAILED", "OUTCOME_UNKNOWN"]);
+    let without = call("CheckLimits", r#"{"exclude": ".", "limits": {"max_live_bytes": 1}}"#);
+    assert_ne!(without["outcome"], "OUTCOME_FAILED");
+    let exported = |group_by| {
+        call("Export", &format!(r#"{{"format": "folded", "group_by": "{group_by}"}}"#)).to_string()
+    };
+    assert!(exported("own").len() < exported("").len());
     assert_eq!(call("ListProcesses", "{}")["processes"].as_array().unwrap().len(), 3);
     assert_eq!(call("GetStatus", "{}")["runningProcesses"], "3");
     assert_eq!(call("Diagnose", "{}")["checks"][1]["result"], "RESULT_OK");

@@ -50,7 +50,12 @@ fn a_cgroup_is_followed_by_name_and_user_now_and_later() {
     let mut misnamed = start("job/a", &other);
     let daemon = Daemon::start(
         &sandbox,
-        &["--follow-cgroup=/sys/fs/cgroup/job", "--follow-cgroup=slurmstepd.scope/job_41", "--only-name=bu*", "--only-user=root"],
+        &[
+            "--follow-cgroup=/sys/fs/cgroup/job",
+            "--follow-cgroup=slurmstepd.scope/job_41",
+            "--only-name=bu*",
+            "--only-user=root",
+        ],
     );
     let mut late = start("slurmstepd.scope/job_41/step_0", &busy);
     fs::create_dir("/sys/fs/cgroup/job/b").unwrap();

@@ -28,14 +28,17 @@ fn reaches_kernel(filter: Option<&[libc::sock_filter]>) -> bool {
                 let is_ready = filter.is_none_or(|it| {
                     let program = libc::sock_fprog { len: it.len() as u16, filter: it.as_ptr().cast_mut() };
                     libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
-                        && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) == 0
+                        && libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program)
+                            == 0
                 });
                 if is_ready {
                     libc::syscall(SYS_URETPROBE.into());
                 }
                 libc::_exit(0)
             }
-            Ok(ForkResult::Parent { child }) => waitpid(child, None) == Ok(WaitStatus::Exited(child, REACHED)),
+            Ok(ForkResult::Parent { child }) => {
+                waitpid(child, None) == Ok(WaitStatus::Exited(child, REACHED))
+            }
             Err(_) => false,
         }
     }

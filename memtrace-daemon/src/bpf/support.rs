@@ -2,7 +2,10 @@
 
 use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::LazyLock};
 
-use aya::{programs::ProgramType, sys::{BpfHelper, is_helper_supported}};
+use aya::{
+    programs::ProgramType,
+    sys::{BpfHelper, is_helper_supported},
+};
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -49,7 +52,8 @@ fn has_seccomp_fault(version: Version) -> bool {
 
 /// Whether a return probe kills a process that has a seccomp filter such as Docker's.
 pub fn return_probes_can_kill() -> bool {
-    static CAN_KILL: LazyLock<bool> = LazyLock::new(|| seccomp::has_fault(has_seccomp_fault(parse_version(&release()))));
+    static CAN_KILL: LazyLock<bool> =
+        LazyLock::new(|| seccomp::has_fault(has_seccomp_fault(parse_version(&release()))));
     *CAN_KILL
 }
 
@@ -99,7 +103,9 @@ fn missing_features() -> Vec<&'static str> {
 fn judge_kernel(release: &str, missing: &[&str], return_probes_can_kill: bool) -> (Outcome, String) {
     if !missing.is_empty() {
         let missing = missing.join(", ");
-        let detail = format!("Linux {release} is too old: it lacks {missing}. Upgrade to 6.1 or later, or to a kernel with those backported");
+        let detail = format!(
+            "Linux {release} is too old: it lacks {missing}. Upgrade to 6.1 or later, or to a kernel with those backported"
+        );
         (Outcome::Failed, detail)
     } else if return_probes_can_kill {
         let detail = format!(
@@ -237,7 +243,13 @@ mod tests {
     #[test]
     fn judges_a_kernel_by_its_features() {
         for (release, missing, can_kill, outcome, words) in [
-            ("5.15.0-122-generic", &["bpf_find_vma", "bpf_loop"][..], false, Outcome::Failed, "lacks bpf_find_vma, bpf_loop"),
+            (
+                "5.15.0-122-generic",
+                &["bpf_find_vma", "bpf_loop"][..],
+                false,
+                Outcome::Failed,
+                "lacks bpf_find_vma, bpf_loop",
+            ),
             ("5.14.0-570.el9_6.x86_64", &[], false, Outcome::Ok, "Linux 5.14.0"),
             ("6.13.2-arch1-1", &[], true, Outcome::Limited, "seccomp"),
         ] {
@@ -248,7 +260,11 @@ mod tests {
 
     #[test]
     fn suspects_the_versions_with_the_seccomp_fault() {
-        let releases = ["6.1.0-59-cloud-amd64", "6.12.13+bpo-amd64", "6.12.122+deb12", "6.13.2-arch1-1", "7.0-rc1"];
-        assert_eq!(releases.map(|it| has_seccomp_fault(parse_version(it))), [false, true, false, true, false]);
+        let releases =
+            ["6.1.0-59-cloud-amd64", "6.12.13+bpo-amd64", "6.12.122+deb12", "6.13.2-arch1-1", "7.0-rc1"];
+        assert_eq!(
+            releases.map(|it| has_seccomp_fault(parse_version(it))),
+            [false, true, false, true, false]
+        );
     }
 }

@@ -38,8 +38,12 @@ pub fn cgroup_path(given: &str) -> Result<String, String> {
     if let Some(found) = find_cgroup(inside) {
         return Ok(found);
     }
-    if !inside.components().all(|it| matches!(it, Component::Normal(_))) || Path::new(CGROUP_ROOT).join(inside).exists() {
-        return Err(format!("that is no cgroup under {CGROUP_ROOT}. `cat /proc/PID/cgroup` shows a process's"));
+    if !inside.components().all(|it| matches!(it, Component::Normal(_)))
+        || Path::new(CGROUP_ROOT).join(inside).exists()
+    {
+        return Err(format!(
+            "that is no cgroup under {CGROUP_ROOT}. `cat /proc/PID/cgroup` shows a process's"
+        ));
     }
     let is_old = Path::new(CGROUP_ROOT).join("memory/memory.limit_in_bytes").exists();
     let inside = inside.strip_prefix("memory").ok().filter(|_| is_old).unwrap_or(inside);
@@ -82,7 +86,9 @@ mod tests {
 
     #[test]
     fn a_cgroup_that_is_yet_to_come_has_the_path_that_it_will_have() {
-        for given in ["to-come/job_7", "/to-come//job_7/", "/sys/fs/cgroup/to-come/job_7", "0::/to-come/job_7\n"] {
+        for given in
+            ["to-come/job_7", "/to-come//job_7/", "/sys/fs/cgroup/to-come/job_7", "0::/to-come/job_7\n"]
+        {
             assert_eq!(cgroup_path(given).as_deref(), Ok("/to-come/job_7"));
         }
         assert!(cgroup_path("/to-come/../job_7").unwrap_err().contains("no cgroup"));

@@ -27,9 +27,12 @@ pub fn unit(cgroup: &str) -> Option<&str> {
 /// Slurm has `slurmstepd.scope/job_N/step_S`, or from 26.05 a SLUID in place of `job_N`. With the old hierarchies it has
 /// `slurm/uid_U/job_N`. A node's name can be added to either.
 pub fn job(cgroup: &str) -> Option<&str> {
-    let is_slurm = |name: &str| name.ends_with("slurmstepd.scope") || name == "slurm" || name.starts_with("slurm_");
+    let is_slurm =
+        |name: &str| name.ends_with("slurmstepd.scope") || name == "slurm" || name.starts_with("slurm_");
     let name = cgroup.split('/').skip_while(|it| !is_slurm(it)).skip(1).find(|it| !it.starts_with("uid_"))?;
-    let is_sluid = name.len() == 14 && name.starts_with('s') && name[1..].bytes().all(|it| it.is_ascii_digit() || it.is_ascii_uppercase());
+    let is_sluid = name.len() == 14
+        && name.starts_with('s')
+        && name[1..].bytes().all(|it| it.is_ascii_digit() || it.is_ascii_uppercase());
     name.strip_prefix("job_").filter(|it| it.parse::<u32>().is_ok()).or(is_sluid.then_some(name))
 }
 

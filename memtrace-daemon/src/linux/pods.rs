@@ -32,7 +32,10 @@ fn parse(link: &str) -> Option<(&str, Names)> {
     let (pod, rest) = link.strip_suffix(".log")?.split_once('_')?;
     let (namespace, rest) = rest.split_once('_')?;
     let (container, id) = rest.rsplit_once('-')?;
-    Some((id.get(..ID_DIGITS)?, Names { namespace: namespace.into(), pod: pod.into(), container: container.into() }))
+    Some((
+        id.get(..ID_DIGITS)?,
+        Names { namespace: namespace.into(), pod: pod.into(), container: container.into() },
+    ))
 }
 
 #[derive(Default)]
@@ -63,7 +66,9 @@ impl Pods {
                 known.by_id.clear();
             }
             for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-                known.by_id.extend(entry.file_name().to_str().and_then(parse).map(|(id, it)| (id.into(), it)));
+                known
+                    .by_id
+                    .extend(entry.file_name().to_str().and_then(parse).map(|(id, it)| (id.into(), it)));
             }
             known.read_at = Some(Instant::now());
         }
@@ -79,13 +84,16 @@ mod tests {
     fn names_come_from_the_kubelets_links_and_outlast_them() {
         let folder = tempfile::tempdir().unwrap();
         let [whole, cut, unknown] = ["1a", "2b", "3c"].map(|it| it.repeat(32));
-        for link in [&format!("web-7d9-x2_my-shop_api-v2-{whole}.log"), &format!("p_n_c-{}.log", &cut[..20]), "x.log"] {
+        for link in
+            [&format!("web-7d9-x2_my-shop_api-v2-{whole}.log"), &format!("p_n_c-{}.log", &cut[..20]), "x.log"]
+        {
             fs::write(folder.path().join(link), "").unwrap();
         }
         let pods = Pods { folder: folder.path().into(), known: Arc::default() };
         assert_eq!(pods.find(&unknown), None);
         drop(folder);
-        let names = Names { namespace: "my-shop".into(), pod: "web-7d9-x2".into(), container: "api-v2".into() };
+        let names =
+            Names { namespace: "my-shop".into(), pod: "web-7d9-x2".into(), container: "api-v2".into() };
         assert_eq!(pods.find(&whole), Some(names));
         assert_eq!(pods.find(&cut).unwrap().pod, "p");
     }

@@ -8,7 +8,10 @@ use memtrace_ctl::shared::{credentials, trust};
 use subtle::ConstantTimeEq;
 use tokio_rustls::{
     TlsAcceptor,
-    rustls::{ServerConfig, server::{WebPkiClientVerifier, danger::ClientCertVerifier}},
+    rustls::{
+        ServerConfig,
+        server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    },
 };
 
 use super::settings::{Settings, Tls};

@@ -23,7 +23,7 @@ use super::{
     State,
     access::Caller,
     outbox::{self, Pieces, Unread},
-    requests::{narrow, patterns, read_saved, selection_of, subset_of, take, unpack_saved},
+    requests::{choice, narrow, patterns, read_saved, selection_of, subset_of, take, unpack_saved},
     saved::SavedSnapshots,
 };
 use crate::{
@@ -149,16 +149,25 @@ impl Memtrace for Service {
     async fn check_limits(&self, request: Request<CheckLimitsRequest>) -> Reply<Verdict> {
         let (caller, request) = unpack(request)?;
         let selection = selection_of(&request)?;
-        let CheckLimitsRequest { limits, pids, tree_id, window, baseline, .. } = request;
-        let saved = if baseline.is_empty() { None } else { Some(self.saved(&caller)?) };
+        let CheckLimitsRequest { limits, pids, tree_id, window, baseline, saved: name, .. } = request;
+        let saved = if baseline.is_empty() && name.is_empty() { None } else { Some(self.saved(&caller)?) };
+        if saved.is_some() && tree_id != 0 {
+            return Err(Status::invalid_argument("`tree_id` can't be combined with `baseline` or `saved`"));
+        }
         let tracer = self.0.tracer.clone();
         let query = Query { pids, viewer: caller.user() };
         let check = move || {
-            let baseline =
-                saved.map(|saved| unpack_saved(&tracer, &read_saved(&tracer, &*saved, &baseline, None)?));
-            let snapshot = narrow(tracer.flat_snapshot(query, subset_of(tree_id))?, window)?;
-            let verdict =
-                report::check(snapshot, baseline.transpose()?, &limits.unwrap_or_default(), &selection);
+            let read = |name: &str| {
+                let saved = saved.as_deref().filter(|_| !name.is_empty());
+                saved
+                    .map(|saved| unpack_saved(&tracer, &read_saved(&tracer, saved, name, window)?))
+                    .transpose()
+            };
+            let snapshot = match read(&name)? {
+                Some(snapshot) => snapshot,
+                None => narrow(tracer.flat_snapshot(query, subset_of(tree_id))?, window)?,
+            };
+            let verdict = report::check(snapshot, read(&baseline)?, &limits.unwrap_or_default(), &selection);
             Ok(vec![verdict.map_err(|error| Status::invalid_argument(error.to_string()))?])
         };
         let verdict = self.0.outboxes.send(&caller, check).await?.next().await;
@@ -166,7 +175,9 @@ impl Memtrace for Service {
     }
 
     async fn export(&self, request: Request<ExportRequest>) -> Reply<Self::ExportStream> {
-        let (caller, ExportRequest { format, pids, window }) = unpack(request)?;
+        let (caller, ExportRequest { format, pids, window, own, group_by }) = unpack(request)?;
+        let own = patterns("own", &own)?;
+        let group_by = choice("group_by", &group_by)?.unwrap_or_default();
         let unknown = |_| {
             Status::invalid_argument(format!(
                 "there is no format {format:?}; try one of those of `memtracectl report`, such as \"torch\""
@@ -184,7 +195,7 @@ impl Memtrace for Service {
                 let view = window
                     .filter(|it| !it.only_running && matches!(format, Format::Text | Format::Html))
                     .map(|_| View::Peak);
-                let selection = Selection { view, ..Selection::default() };
+                let selection = Selection { view, own, group_by, ..Selection::default() };
                 selection
                     .apply(&mut snapshot, format)
                     .map_err(|error| Status::failed_precondition(error.to_string()))?;
@@ -232,6 +243,16 @@ impl Memtrace for Service {
             if !has_history {
                 return Err(Status::failed_precondition(
                     "the daemon stores no events. Start it with --snapshot-every",
+                ));
+            }
+            if let Some(since) = saved.events_whole_since(&kinds).filter(|since| since > times.start()) {
+                let detail = format!(
+                    "events from before {} have made room for later ones",
+                    report::when::describe(since)
+                );
+                found.push((
+                    0,
+                    Event { kind: event::Kind::Missed.into(), detail, ..Event::default() }.encode_to_vec(),
                 ));
             }
             found.sort_by_key(|(time, _)| *time);

@@ -71,6 +71,14 @@ pub fn patterns(field: &str, patterns: &[String]) -> Result<Vec<Regex>, Status> 
     patterns.iter().map(compile).collect()
 }
 
+/// One of the values of an option of memtracectl's, or `None` for an empty field.
+pub fn choice<T: clap::ValueEnum>(field: &str, text: &str) -> Result<Option<T>, Status> {
+    let chosen = (!text.is_empty()).then(|| T::from_str(text, true)).transpose();
+    chosen.map_err(|_| {
+        Status::invalid_argument(format!("`{field}` can't be {text:?}. `memtracectl help` has the values"))
+    })
+}
+
 pub fn selection_of(request: &CheckLimitsRequest) -> Result<Selection, Status> {
     if let Some(MaxIncrease::MaxIncreasePercent(percent)) = request.limits.and_then(|it| it.max_increase)
         && !(0.0..f64::INFINITY).contains(&percent)
@@ -82,6 +90,10 @@ pub fn selection_of(request: &CheckLimitsRequest) -> Result<Selection, Status> {
         domain: given(&request.domain),
         device: given(&request.device),
         matching: patterns("match", given(&request.r#match).as_slice())?.pop(),
+        exclude: patterns("exclude", given(&request.exclude).as_slice())?.pop(),
+        own: patterns("own", &request.own)?,
+        view: choice("view", &request.view)?,
+        pid: request.pids.clone(),
         ..Selection::default()
     })
 }

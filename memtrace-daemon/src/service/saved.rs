@@ -17,6 +17,8 @@ pub trait SavedSnapshots: Send + Sync {
 
     /// Visits the stored events, in no order. Returns false if the folder has no history at all.
     fn for_each_event(&self, visit: &mut dyn FnMut(Event)) -> io::Result<bool>;
+    /// Since when the stored events of these kinds are all there, if older ones have been dropped.
+    fn events_whole_since(&self, kinds: &[i32]) -> Option<u64>;
 
     /// The file of the snapshot called `name`. The name comes from a client, so it must not lead to any other file.
     fn find(&self, name: &str) -> Option<PathBuf>;

@@ -5,7 +5,7 @@ use std::{fs, thread, time::Duration};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use super::{busy, event, json, report, watch};
+use super::{address, busy, event, json, logging, report, watch};
 use crate::support::{Daemon, Sandbox, refused, stdout, succeed, text, wait_until};
 
 const EVERY: [&str; 2] = ["--state-dir=state", "--snapshot-every=200ms"];
@@ -29,15 +29,21 @@ fn a_step_below_every_threshold_is_found_afterwards_and_after_a_restart() {
     let sandbox = need!(Sandbox::new());
     let mut server = busy(&sandbox);
     let pid = server.pid.clone();
-    let options = [&EVERY[..], &["--follow-pid", &pid]].concat();
-    let daemon = Daemon::start(&sandbox, &options);
+    fs::write(sandbox.path("token"), "0123456789abcdef").unwrap();
+    let over_tcp = ["--insecure", "--token-file=token"];
+    let options = [&EVERY[..], &over_tcp, &["--listen=127.0.0.1:0", "--follow-pid", &pid]].concat();
+    let daemon = logging(&sandbox, &options);
     let before = next_snapshot(&sandbox);
     server.order("ll");
     let after = next_snapshot(&sandbox);
 
     // A name begins with its time.
     let time = before.split('-').next().unwrap();
-    for sides in [&["--saved", time][..], &["--saved", &before, "--saved", &after]] {
+    let target = address(&sandbox, "log", "gRPC");
+    let remote = [&over_tcp[..], &["--connect", &target]].concat();
+    assert_eq!(report(sandbox.ctl(&["snapshot", "--saved", time]).args(&remote)).by("leak").live_count, 0);
+    let remote_diff = [&remote[..], &["--saved", time]].concat();
+    for sides in [&["--saved", time][..], &["--saved", &before, "--saved", &after], &remote_diff] {
         let diff = json(sandbox.ctl(&["diff", "--domain=heap"]).args(sides));
         assert_eq!(diff["domains"][0]["stacks"][0]["change_bytes"], 128 << 20, "{diff}");
     }

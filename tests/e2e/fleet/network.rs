@@ -123,7 +123,11 @@ fn a_self_signed_certificate_is_trusted_by_those_who_were_given_it() {
     };
     succeed(&mut status("--tls-ca=server.pem --token-file=token"));
     succeed(&mut status("--tls-ca=server.pem --tls-cert=laptop.pem --tls-key=laptop.key"));
-    refused(&mut status("--tls-ca=stranger.pem --token-file=token"), 1, &["self-signed, and is not in --tls-ca"]);
+    refused(
+        &mut status("--tls-ca=stranger.pem --token-file=token"),
+        1,
+        &["self-signed, and is not in --tls-ca"],
+    );
     let mut stranger = status("--tls-ca=server.pem --tls-cert=stranger.pem --tls-key=stranger.key");
     refused(&mut stranger, 1, &["has signed your --tls-cert"]);
 }
@@ -143,7 +147,8 @@ fn an_authority_of_the_manual_works_and_each_failure_is_said_in_words() {
     };
     let serve = |[certificate, key]: [&str; 2]| {
         let ports = ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0", "--tls-client-ca=ca.pem"];
-        let daemon = logging(&sandbox, &[&ports[..], &["--tls-cert", certificate, "--tls-key", key]].concat());
+        let daemon =
+            logging(&sandbox, &[&ports[..], &["--tls-cert", certificate, "--tls-key", key]].concat());
         (daemon, address(&sandbox, "log", "gRPC"))
     };
 

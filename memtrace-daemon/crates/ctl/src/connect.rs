@@ -17,7 +17,10 @@ use tokio_rustls::{
 };
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{args::Address, shared::{credentials, trust}};
+use crate::{
+    args::Address,
+    shared::{credentials, trust},
+};
 
 /// A daemon that is busy still answers pings; one that is stopped doesn't.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
@@ -44,7 +47,9 @@ fn explain(socket: &Path, error: &io::Error) -> anyhow::Error {
 fn explain_handshake(error: &io::Error) -> anyhow::Error {
     match error.get_ref().and_then(|it| it.downcast_ref()).and_then(trust::explain) {
         Some(words) => anyhow!("TLS failed: {words}"),
-        None => anyhow!("TLS failed ({error}). Check that this is the daemon's --listen address, and that it has --tls-cert"),
+        None => anyhow!(
+            "TLS failed ({error}). Check that this is the daemon's --listen address, and that it has --tls-cert"
+        ),
     }
 }
 
@@ -65,12 +70,15 @@ fn tls_connector(address: &Address) -> anyhow::Result<Option<TlsConnector>> {
         _ if address.insecure => return Ok(None),
         Some(authority) => trust::in_daemons(authority)?,
         None => {
-            bail!("give the daemon's certificate, or its authority's, with --tls-ca; or --insecure if it has no TLS")
+            bail!(
+                "give the daemon's certificate, or its authority's, with --tls-ca; or --insecure if it has no TLS"
+            )
         }
     };
     let builder = ClientConfig::builder_with_provider(credentials::cryptography())
         .with_safe_default_protocol_versions()?
-        .dangerous().with_custom_certificate_verifier(Arc::new(trusted));
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(trusted));
     let mut config = match &address.tls_cert {
         Some(chain) => {
             let key = credentials::key(address.tls_key.as_ref().unwrap_or(chain))?;
@@ -91,8 +99,7 @@ async fn over_tcp(target: &str, tls: Option<TlsConnector>) -> anyhow::Result<Cha
     stream.set_nodelay(true)?;
     let Some(tls) = tls else { return over_stream(stream).await };
     let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
-    over_stream(tls.connect(name, stream).await.map_err(|error| explain_handshake(&error))?)
-        .await
+    over_stream(tls.connect(name, stream).await.map_err(|error| explain_handshake(&error))?).await
 }
 
 pub async fn channel(address: &Address) -> anyhow::Result<Channel> {

@@ -10,7 +10,9 @@ use memtrace_proto::SavedSnapshot;
 use memtrace_report::{
     event::describe,
     json::write_value,
-    printable, process::is_in_pod, table,
+    printable,
+    process::is_in_pod,
+    table,
     units::{bytes, count, duration},
     when,
 };
@@ -51,13 +53,20 @@ pub fn run(daemon: &Address, lists_history: bool, pod: Option<&str>, format: Lis
 
 /// The name of the chosen snapshot and, if it was chosen by time, a remark on how near it is. With a `pod`, the
 /// latest is that pod's latest incident.
-pub fn resolve(client: &mut Client, choice: &Saved, pod: Option<&str>) -> anyhow::Result<(String, Option<String>)> {
+pub fn resolve(
+    client: &mut Client,
+    choice: &Saved,
+    pod: Option<&str>,
+) -> anyhow::Result<(String, Option<String>)> {
     const NONE: &str = "the daemon has saved no snapshot";
     match *choice {
         Saved::Named(ref name) => Ok((name.clone(), None)),
         Saved::Latest => {
             // Scripts that run after a kill ask for this, and must not get a later snapshot of the history.
-            let latest = client.saved_snapshots()?.into_iter().max_by_key(|it| (pod.is_some_and(|pod| is_incident_of(it, pod)), !it.in_history));
+            let latest = client
+                .saved_snapshots()?
+                .into_iter()
+                .max_by_key(|it| (pod.is_some_and(|pod| is_incident_of(it, pod)), !it.in_history));
             Ok((latest.context(NONE)?.name, None))
         }
         Saved::At(time_ns) => {

@@ -10,12 +10,12 @@ use std::{
 use memtrace_proto::Event;
 use prost::Message;
 
-use super::folder::{Folder, stamp, time_of};
+use super::folder::{BLOCK_BYTES, Folder, stamp, time_of};
 
 /// How many files a full log has, so that little is lost when the oldest goes.
 const FILES: u64 = 8;
-/// What a file takes on the disk at least.
-const BLOCK_BYTES: u64 = 4096;
+/// The extension of an empty file, named after a log, that says that the log has lost its oldest events.
+const PRUNED: &str = "pruned";
 /// A stored event has this much of its command line.
 const MAX_COMMAND_BYTES: usize = 1024;
 
@@ -71,6 +71,7 @@ impl EventLog {
         for (name, size) in files(&self.folder, self.extension)?.into_iter().rev() {
             taken += size.max(BLOCK_BYTES);
             if taken > self.max_bytes {
+                let _ = File::create(self.folder.path(self.extension, PRUNED));
                 fs::remove_file(self.folder.path(&name, self.extension))?;
             }
         }
@@ -79,6 +80,11 @@ impl EventLog {
         let size = file.metadata()?.len();
         Ok((file, size))
     }
+}
+
+/// Since when a log has had every event, if it has lost its oldest.
+pub fn whole_since(folder: &Folder, extension: &str) -> Option<u64> {
+    folder.path(extension, PRUNED).exists().then(|| time_of(&files(folder, extension).ok()?.first()?.0))?
 }
 
 /// The name and size of each of a log's files, oldest first.

@@ -11,6 +11,9 @@ use std::{
 /// A file is written under a name with this prefix and then renamed, so that none is ever seen half written.
 const TEMPORARY_PREFIX: &str = ".memtrace-draft-";
 
+/// What a file takes on the disk at least.
+pub const BLOCK_BYTES: u64 = 4096;
+
 /// What a name starts with, such as `20261226T030000.000Z`, as a regular expression.
 pub const STAMP: &str = r"\d{8}T\d{6}\.\d{3}Z";
 

@@ -6,7 +6,7 @@ use regex_lite::Regex;
 
 use super::{
     SNAPSHOT,
-    folder::{Folder, STAMP, stamp, time_of, unix_ns},
+    folder::{BLOCK_BYTES, Folder, STAMP, stamp, time_of, unix_ns},
     thinning::{Entry, Room, next_to_go},
 };
 
@@ -62,9 +62,17 @@ impl History {
         Ok(entries.len())
     }
 
-    /// Removes the oldest snapshot, unless no more than `spared` are left. Returns whether it has.
-    pub fn remove_oldest(&self, spared: usize) -> bool {
-        let entries = self.entries().unwrap_or_default();
-        entries.len() > spared && fs::remove_file(self.folder.path(&entries[0].name, SNAPSHOT)).is_ok()
+    /// Removes the oldest snapshots until so many bytes are free. If those before the `spared` newest have fewer, it
+    /// removes none. Returns whether it has.
+    pub fn free(&self, bytes: u64, spared: usize) -> bool {
+        let mut entries = self.entries().unwrap_or_default();
+        entries.truncate(entries.len().saturating_sub(spared));
+        let mut freed = 0;
+        let is_enough = |it: &Entry| {
+            freed += it.bytes.next_multiple_of(BLOCK_BYTES);
+            freed >= bytes
+        };
+        let Some(last) = entries.iter().position(is_enough) else { return false };
+        entries[..=last].iter().all(|it| fs::remove_file(self.folder.path(&it.name, SNAPSHOT)).is_ok())
     }
 }

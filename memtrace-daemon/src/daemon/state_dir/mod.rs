@@ -19,7 +19,7 @@ use std::{
 
 use anyhow::Context;
 use memtrace_proto::{Event, Packed, SavedSnapshot, event::Kind, file::write_packed};
-use memtrace_report::event;
+use memtrace_report::{event, when};
 use prost::Message;
 use regex_lite::Regex;
 
@@ -77,6 +77,12 @@ impl<'a> Cause<'a> {
         let process = saved.events.first().and_then(|event| event.process.as_ref());
         Self { kind: saved.name.split('-').nth(1), owner: process.map(|it| (it.uid, &*it.unit)) }
     }
+}
+
+fn file_size(snapshot: &Packed) -> u64 {
+    let mut bytes = Vec::new();
+    let _ = write_packed(snapshot, &mut bytes);
+    bytes.len() as u64
 }
 
 impl StateDir {
@@ -146,10 +152,14 @@ impl StateDir {
             events: events.iter().take(MAX_EVENTS).map(named).collect(),
             ..Default::default()
         };
-        let saved = self.making_room(0, || {
-            self.folder.write(&name, EVENTS, |out| out.write_all(&summary.encode_to_vec()))?;
-            self.folder.write(&name, SNAPSHOT, |out| write_packed(snapshot, out))
-        });
+        let saved = self.making_room(
+            || file_size(snapshot),
+            0,
+            || {
+                self.folder.write(&name, EVENTS, |out| out.write_all(&summary.encode_to_vec()))?;
+                self.folder.write(&name, SNAPSHOT, |out| write_packed(snapshot, out))
+            },
+        );
         if let Err(error) = saved {
             self.note_failure(&error);
             let _ = fs::remove_file(self.folder.path(&name, EVENTS));
@@ -167,14 +177,31 @@ impl StateDir {
         self.failures.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// While the disk is full, gives up the oldest of the history and tries again, until only `spared` are left.
-    fn making_room(&self, spared: usize, mut write: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    /// If the disk is full, gives up enough of the oldest history for `size` bytes, but for the `spared` newest, and tries
+    /// again. Another writer may take what is freed, so the whole history is not spent on one attempt.
+    fn making_room(
+        &self,
+        size: impl Fn() -> u64,
+        spared: usize,
+        mut write: impl FnMut() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut attempts = 0..3;
         loop {
             match write() {
-                Err(error) if is_full(&error) && self.history.remove_oldest(spared) => {}
+                Err(error)
+                    if is_full(&error)
+                        && attempts.next().is_some()
+                        && self.history.free(self.lack(size()), spared) => {}
                 result => return result,
             }
         }
+    }
+
+    /// How much more room a file of this size needs.
+    fn lack(&self, size: u64) -> u64 {
+        let free =
+            rustix::fs::statvfs(&self.folder.0).map_or(0, |it| it.f_bavail.saturating_mul(it.f_frsize));
+        size.saturating_sub(free).max(1)
     }
 
     /// Saves a snapshot of the history, or logs the error. After that of the shutdown, no other is saved.
@@ -186,10 +213,14 @@ impl StateDir {
         *is_closed = matches!(occasion, Occasion::Shutdown);
         let name = occasion.name_at(SystemTime::now());
         let folder = &self.history.folder;
-        let saved = self.making_room(1, || {
-            folder.create()?;
-            folder.write(&name, SNAPSHOT, |out| write_packed(snapshot, out))
-        });
+        let saved = self.making_room(
+            || file_size(snapshot),
+            1,
+            || {
+                folder.create()?;
+                folder.write(&name, SNAPSHOT, |out| write_packed(snapshot, out))
+            },
+        );
         match saved.and_then(|()| self.thin_history()) {
             Ok(0) => self.note_failure(&io::Error::other(
                 "--keep-snapshots or --max-state-size leaves no room for a history beside the incidents",
@@ -219,19 +250,30 @@ impl StateDir {
         let _ = self.history.folder.create();
         let open = |extension| EventLog::open(self.history.folder.clone(), extension, self.log_bytes());
         let (mut lifecycle, mut notable) = (open(LIFECYCLE_LOG)?, open(NOTABLE_LOG)?);
-        let mut is_failing = false;
+        // When the first of the events came that could not be stored.
+        let mut failing_since = None;
         Ok(move |event: Event| {
+            let time_unix_ns = event.time_unix_ns;
             let stored = match event.kind() {
                 Kind::Started | Kind::Ended | Kind::Missed => lifecycle.append(event),
                 _ => {
                     let _turn = self.lock();
-                    self.making_room(1, || notable.append(event.clone()))
+                    self.making_room(|| 1, 1, || notable.append(event.clone()))
                 }
             };
-            if let Some(error) = stored.as_ref().err().filter(|_| !is_failing) {
-                tracing::error!("can't store events in {}: {error}", self.folder.0.display());
+            match (stored, failing_since) {
+                (Err(error), None) => {
+                    tracing::error!("can't store events in {}: {error}", self.folder.0.display());
+                    failing_since = Some(time_unix_ns);
+                }
+                (Ok(()), Some(since)) => {
+                    let detail = format!("events could not be stored from {}", when::describe(since));
+                    let missed =
+                        Event { kind: Kind::Missed.into(), time_unix_ns, detail, ..Event::default() };
+                    failing_since = lifecycle.append(missed).is_err().then_some(since);
+                }
+                _ => {}
             }
-            is_failing = stored.is_err();
         })
     }
 
@@ -304,6 +346,22 @@ impl SavedSnapshots for StateDir {
         Ok(self.history.folder.0.is_dir())
     }
 
+    fn events_whole_since(&self, kinds: &[i32]) -> Option<u64> {
+        let log_of = |&kind: &i32| {
+            if [Kind::Started, Kind::Ended].map(i32::from).contains(&kind) {
+                LIFECYCLE_LOG
+            } else {
+                NOTABLE_LOG
+            }
+        };
+        let logs = if kinds.is_empty() {
+            vec![LIFECYCLE_LOG, NOTABLE_LOG]
+        } else {
+            kinds.iter().map(log_of).collect()
+        };
+        logs.into_iter().filter_map(|log| event_log::whole_since(&self.history.folder, log)).max()
+    }
+
     fn failures(&self) -> u64 {
         self.failures.load(Ordering::Relaxed)
     }
@@ -365,6 +423,25 @@ mod tests {
         let last = add(Occasion::Shutdown);
         assert!(last[0].name.ends_with("Z-shutdown") && state_dir.find(&last[0].name).is_some());
         assert_eq!(add(Occasion::Periodic), last);
+    }
+
+    #[test]
+    fn a_log_that_has_lost_its_oldest_events_says_so() {
+        let folder = tempfile::tempdir().unwrap();
+        let state_dir = Arc::new(StateDir::open(folder.path(), None, 32 << 13).unwrap());
+        let mut store = state_dir.clone().event_writer().unwrap();
+        assert_eq!(state_dir.events_whole_since(&[]), None);
+        for time_unix_ns in 1..9 {
+            std::thread::sleep(Duration::from_millis(2));
+            store(Event {
+                kind: Kind::Ended.into(),
+                time_unix_ns,
+                detail: "x".repeat(900),
+                ..Event::default()
+            });
+        }
+        assert!(state_dir.events_whole_since(&[Kind::Ended.into()]).is_some());
+        assert_eq!(state_dir.events_whole_since(&[Kind::OomKill.into()]), None);
     }
 
     #[test]

@@ -31,6 +31,10 @@ pub fn next_to_go(entries: &[Entry], now_ns: u64, room: Room) -> Option<usize> {
     // The clock may have been set back. What seems to lie ahead then thins out like the past.
     let age = |entry: &Entry| now_ns.abs_diff(entry.time_ns).max(1) as f64;
     let newest = (0..entries.len()).min_by_key(|&at| now_ns.abs_diff(entries[at].time_ns))?;
+    // Giving up the others would make no room for it.
+    if entries[newest].bytes > room.bytes {
+        return Some(newest);
+    }
     let worth = |at: usize| {
         let (before, after) = (&entries[at - 1], &entries[at + 1]);
         let weight = if entries[at].is_of_shutdown { SHUTDOWN_WEIGHT } else { 1.0 };
@@ -85,6 +89,13 @@ mod tests {
         }
         assert_eq!(ages(0..9, Room { count: 1, ..AMPLE }), [0]);
         assert_eq!(ages(0..9, Room { bytes: 0, ..AMPLE }), [0; 0]);
+    }
+
+    #[test]
+    fn a_snapshot_that_cannot_fit_costs_no_other() {
+        let entry = |time_ns, bytes| Entry { name: String::new(), time_ns, bytes, is_of_shutdown: false };
+        let entries = [entry(0, 1), entry(MINUTE, 1), entry(2 * MINUTE, 70)];
+        assert_eq!(next_to_go(&entries, 2 * MINUTE, Room { bytes: 64, ..AMPLE }), Some(2));
     }
 
     #[test]

@@ -71,14 +71,17 @@ impl<V: ?Sized> Trust<V> {
 /// Why a handshake with the daemon has failed, if that is one of the usual reasons.
 pub fn explain(error: &Error) -> Option<String> {
     use CertificateError::*;
-    let date = |time: &UnixTime| memtrace_report::when::describe(time.as_secs().saturating_mul(1_000_000_000));
+    let date =
+        |time: &UnixTime| memtrace_report::when::describe(time.as_secs().saturating_mul(1_000_000_000));
     let Error::InvalidCertificate(error) = error else {
         return matches!(error, Error::InvalidMessage(_))
             .then(|| "that port doesn't speak TLS. Give the daemon's --listen address, or --insecure if it has no TLS".into());
     };
     let fault = match error {
         UnknownIssuer | BadSignature => "is neither in --tls-ca nor signed by one that is".into(),
-        _ if is_of_authority(error) => "is self-signed, and is not in --tls-ca. Give that very certificate".into(),
+        _ if is_of_authority(error) => {
+            "is self-signed, and is not in --tls-ca. Give that very certificate".into()
+        }
         ExpiredContext { not_after, .. } => format!("has expired, at {}", date(not_after)),
         Expired => "has expired".into(),
         NotValidYetContext { not_before, .. } => {

@@ -70,8 +70,7 @@ pub fn run(daemon: &Address, Top { files, interval, selection }: Top) -> anyhow:
     }
     let progress = Progress::start();
     let mut analyzer = Analyzer::new(&selection);
-    let analysis =
-        analyzer.analyze(Source::files_or_daemon(&files, daemon).load(&selection, &progress)?)?;
+    let analysis = analyzer.analyze(Source::files_or_daemon(&files, daemon).load(&selection, &progress)?)?;
     drop(progress);
 
     // These would end the process with the terminal still in raw mode. So block them, in the threads that start from

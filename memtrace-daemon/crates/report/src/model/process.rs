@@ -147,4 +147,3 @@ pub fn is_in_pod(process: &Process, asked: &str) -> bool {
     let (namespace, name) = asked.split_once('/').unwrap_or((&process.namespace, asked));
     !name.is_empty() && name == process.pod && (namespace == process.namespace || namespace == "pod")
 }
-

@@ -90,6 +90,21 @@ pub fn resample(timeline: &Timeline, span: TimeSpan, slices: usize) -> Vec<u64> 
     (0..slices).map(most).collect()
 }
 
+/// When the most bytes were held at once, and how many, if each is held throughout its span.
+pub(crate) fn most_at_once(held: impl IntoIterator<Item = (TimeSpan, u64)>) -> (u64, u64) {
+    let changes = |(span, bytes): (TimeSpan, u64)| {
+        [(span.from_ns, -i128::from(bytes)), (span.to_ns, i128::from(bytes))]
+    };
+    // At one time, what begins comes before what ends.
+    let mut releases = Vec::from_iter(held.into_iter().flat_map(changes));
+    releases.sort_unstable();
+    let sums = releases.into_iter().scan(0, |sum, (time_ns, released)| {
+        *sum -= released;
+        Some((*sum, time_ns))
+    });
+    sums.max().map_or((0, 0), |(sum, time_ns)| (time_ns, sum.try_into().unwrap_or(u64::MAX)))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{collection::vec, prelude::*, test_runner::RngSeed};

@@ -30,6 +30,8 @@ pub enum Reason {
     NoLimit,
     #[error("an increase needs a baseline")]
     NoBaseline,
+    #[error("the baseline is of another run, in which --pid means nothing. Choose the code with --match")]
+    PidInOtherRun,
     #[error("in the baseline: {0}")]
     InBaseline(Box<Error>),
     #[error("no stack has a frame that matches \"{0}\"")]
@@ -43,6 +45,8 @@ pub enum Reason {
          Give the later one, or compare them with `memtracectl diff`"
     )]
     ProcessInTwoFiles { first: String, second: String, pid: u32 },
+    #[error("{0} was saved for a window, and can't be merged with a whole trace")]
+    WindowAmongWholes(String),
     #[error("only one of the two has the heap. Compare another --domain, such as resident")]
     HeapOnOneSide,
     #[error(

@@ -9,7 +9,10 @@ use super::{
     compact::retain_indexed,
     error::{Error, Reason},
 };
-use crate::model::{frame, gpu, process::{host, is_in_pod, pod}};
+use crate::model::{
+    frame, gpu,
+    process::{host, is_in_pod, pod},
+};
 
 /// Which processes and domains to keep. An empty or absent field keeps all.
 pub struct Filter<'a> {
@@ -24,7 +27,7 @@ impl Filter<'_> {
     fn keeps_process(&self, snapshot: &Snapshot, process: &Process) -> bool {
         (self.pids.is_empty() || self.pids.contains(&process.pid))
             && self.host.is_none_or(|name| name == host(snapshot, process))
- && self.pod.is_none_or(|name| is_in_pod(process, name))
+            && self.pod.is_none_or(|name| is_in_pod(process, name))
     }
 
     pub fn keeps_domain(&self, domain: &Domain) -> bool {

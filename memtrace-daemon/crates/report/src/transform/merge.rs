@@ -1,7 +1,7 @@
 //! Making one snapshot of several, such as those of a job's ranks or hosts.
 
 use hashbrown::{HashMap, HashSet};
-use memtrace_proto::{Info, Snapshot, Timeline};
+use memtrace_proto::{Info, Snapshot, Timeline, Window};
 
 use super::{
     compact::dedup_frames,
@@ -76,6 +76,13 @@ pub fn merge(mut parts: Vec<(String, Snapshot)>) -> Result<Snapshot, Error> {
     let taken = |info: &Info| (info.started_unix_ns - started_unix_ns).saturating_add(info.taken_ns);
     let mut all =
         Info { started_unix_ns, taken_ns: infos.iter().map(taken).max().unwrap_or(0), ..Info::default() };
+    if let Some(at) = infos.iter().position(|it| it.window.is_some()) {
+        let from =
+            |it: &Info| Some((it.started_unix_ns - started_unix_ns).saturating_add(it.window?.from_ns()));
+        let starts: Option<Vec<_>> = infos.iter().map(from).collect();
+        let from_ns = starts.ok_or_else(|| Reason::WindowAmongWholes(parts[at].0.clone()))?.into_iter().min();
+        all.window = infos[at].window.map(|it| Window { from_ns, to_ns: Some(all.taken_ns), ..it });
+    }
 
     let mut whole = Snapshot::default();
     let mut last_id = 0;
@@ -141,6 +148,23 @@ mod tests {
         snapshot.usages[0].timeline =
             Some(Timeline { interval_ns: 1, start_ns: vec![5], max_bytes: vec![9], end_bytes: vec![9] });
         (format!("{host}.memtrace"), snapshot)
+    }
+
+    #[test]
+    fn windows_stay_windows_and_do_not_mix_with_whole_traces() {
+        let part = |host, later| {
+            let (name, mut snapshot) = on(host, later);
+            snapshot.info.as_mut().unwrap().window = Some(Window { from_ns: Some(60), ..Window::default() });
+            (name, snapshot)
+        };
+        let info = merge(vec![part("a", 5), part("b", 0)]).unwrap().info.unwrap();
+        assert_eq!(info.window.unwrap().from_ns, Some(60));
+        assert!(
+            merge(vec![on("a", 0), part("b", 0)])
+                .unwrap_err()
+                .to_string()
+                .starts_with("b.memtrace was saved")
+        );
     }
 
     #[test]

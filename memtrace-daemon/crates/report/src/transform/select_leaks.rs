@@ -19,7 +19,7 @@ impl<'a> Leaks<'a> {
         let asked = Filter {
             pids: &selection.pid,
             host: selection.host.as_deref(),
- pod: selection.pod.as_deref(),
+            pod: selection.pod.as_deref(),
             domain: selection.domain.as_deref(),
             device: selection.device.as_deref(),
         };

@@ -151,7 +151,7 @@ impl Selection {
         let asked = Filter {
             pids: &self.pid,
             host: self.host.as_deref(),
- pod: self.pod.as_deref(),
+            pod: self.pod.as_deref(),
             domain: self.domain.as_deref(),
             device: self.device.as_deref(),
         };

@@ -32,10 +32,10 @@ fn add_process(sum: &mut Process, more: Process) -> Vec<u32> {
         (&mut sum.cgroup, &more.cgroup),
         (&mut sum.container_id, &more.container_id),
         (&mut sum.unit, &more.unit),
-(&mut sum.namespace, &more.namespace),
-(&mut sum.pod, &more.pod),
-(&mut sum.container, &more.container),
-(&mut sum.job, &more.job),
+        (&mut sum.namespace, &more.namespace),
+        (&mut sum.pod, &more.pod),
+        (&mut sum.container, &more.container),
+        (&mut sum.job, &more.job),
     ] {
         if ours != theirs {
             ours.clear();

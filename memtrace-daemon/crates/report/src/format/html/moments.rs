@@ -28,6 +28,7 @@ pub fn moments(domain: &Domain) -> Option<Value> {
             "from": Value::from_iter(all().map(|it| microseconds(it.from_ns))),
             "until": Value::from_iter(all().filter_map(|it| it.until_ns).map(microseconds)),
             "high": Value::from_iter(all().map(|it| it.high_bytes)),
+            "low": Value::from_iter(all().map(|it| it.low_bytes)),
             "levels": Value::from_iter(all().flat_map(|it| level(it.counters))),
         })
     })

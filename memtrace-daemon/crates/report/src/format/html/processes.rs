@@ -104,7 +104,14 @@ fn process(it: &Process, parent: Option<usize>, is_minor: bool, domains: &Domain
         ("unit", it.unit.clone()),
         ("job", it.job.clone()),
         ("pod", crate::model::process::pod(it)),
-        ("container", if it.container.is_empty() { it.container_id.chars().take(12).collect() } else { it.container.clone() }),
+        (
+            "container",
+            if it.container.is_empty() {
+                it.container_id.chars().take(12).collect()
+            } else {
+                it.container.clone()
+            },
+        ),
         ("cgroup", if it.cgroup == "/" { String::new() } else { it.cgroup.clone() }),
     ];
     let labels =

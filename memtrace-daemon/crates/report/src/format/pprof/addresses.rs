@@ -25,6 +25,9 @@ pub fn start(frame: &Frame) -> u64 {
 pub fn of(frames: &[&Frame]) -> u64 {
     const HALF: u64 = RANGE / 2;
     let first = frames[0];
-    let made_up = || HALF + hash(Vec::from_iter(frames.iter().map(|it| (&it.function, &it.file, it.line, it.offset)))) % HALF;
+    let made_up = || {
+        HALF + hash(Vec::from_iter(frames.iter().map(|it| (&it.function, &it.file, it.line, it.offset))))
+            % HALF
+    };
     start(first) + first.offset.filter(|&it| it < HALF && first.module.is_some()).unwrap_or_else(made_up)
 }

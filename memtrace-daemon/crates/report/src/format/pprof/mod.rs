@@ -140,7 +140,10 @@ pub fn write(snapshot: &Snapshot, view: View, out: &mut dyn Write) -> io::Result
         snapshot.info.as_ref().map_or(0, |it| it.started_unix_ns.saturating_add(it.taken_ns));
 
     // pprof names the profile after its first mapping.
-    builder.mapping(&Frame { module: snapshot.processes.first().map(|it| program(it).into()), ..Frame::default() });
+    builder.mapping(&Frame {
+        module: snapshot.processes.first().map(|it| program(it).into()),
+        ..Frame::default()
+    });
     let truncated = builder.location(&[&Frame { function: Some("[truncated]".into()), ..Frame::default() }]);
     snapshot.usages.iter().for_each(|usage| builder.sample(snapshot, usage, &views, truncated));
 
@@ -168,7 +171,7 @@ mod tests {
     fn addresses_of(stacks: &[Vec<Frame>]) -> Vec<Vec<u64>> {
         let mut snapshot = job("server", 1);
         for frames in stacks {
-            add_usage(&mut snapshot, 0, "heap", frames, timeline([(1, 1)]));
+            add_usage(&mut snapshot, "heap", frames, timeline([(1, 1)]));
         }
         let mut gzip = Vec::new();
         write(&snapshot, View::Live, &mut gzip).unwrap();

@@ -7,6 +7,7 @@ use memtrace_proto::{LimitResult, LineShare, limits::MaxIncrease, verdict::Outco
 
 use super::{
     doubts::Question,
+    measure::Figure,
     ruling::{MAX_LINES, TOO_COARSE, conclude, describe, doubts_of_excess, question, result, size, untraced},
     subject::{Function, Measured, Subject, function_of},
 };
@@ -71,9 +72,11 @@ impl<'a> Comparison<'a, '_> {
             let doubts = Vec::from_iter(too_low.into_iter().chain(doubts_of_excess(self.new, new)));
             return conclude(result, Outcome::Failed, &doubts);
         }
-        // Bounds are compared with their like, so that two runs that are the same pass however coarse they are.
+        // Bounds are compared with their like, so that two runs that are the same pass however coarse they are. That
+        // takes two bounds that say something.
+        let is_open = new.figure.bytes == 0 || new.figure.at_most == u64::MAX;
         if new.figure.at_most > limit_bytes
-            && (new.figure.bytes > limit_bytes || new.figure.at_most > limit(old.figure.at_most))
+            && (is_open || new.figure.bytes > limit_bytes || new.figure.at_most > limit(old.figure.at_most))
         {
             result.lines = self.lines(new, old);
             result.text += TOO_COARSE;
@@ -135,6 +138,12 @@ impl<'a> Comparison<'a, '_> {
         results
     }
 
+    /// A lower bound varies from run to run. So where the bounds overlap, both must have risen, or that one must have doubled.
+    fn may_have_grown(&self, new: Figure, old: Figure) -> bool {
+        let limit = |baseline: u64| self.limit(baseline).max(baseline.saturating_add(LEAST_INCREASE));
+        new.bytes > limit(old.bytes) && (new.at_most > limit(old.at_most) || new.bytes / 2 > old.bytes)
+    }
+
     fn grown_functions(&self, notes: &mut Vec<String>) -> Vec<LimitResult> {
         let earlier = self.old.functions();
         let mut grown = Vec::new();
@@ -144,12 +153,7 @@ impl<'a> Comparison<'a, '_> {
         {
             let Some(new) = self.new.measure_calls(&calls, self.view) else { continue };
             match earlier.get(&function).and_then(|it| self.old.measure_calls(it, self.view)) {
-                Some(old)
-                    if new.figure.bytes
-                        > self
-                            .limit(old.figure.at_most)
-                            .max(old.figure.at_most.saturating_add(LEAST_INCREASE)) =>
-                {
+                Some(old) if self.may_have_grown(new.figure, old.figure) => {
                     grown.push((
                         calls.depth,
                         new.figure.bytes - old.figure.bytes,
@@ -177,7 +181,7 @@ impl<'a> Comparison<'a, '_> {
                 distinct.push((gain, time, result));
             }
         }
-        distinct.sort_by_key(|it| Reverse(it.0));
+        distinct.sort_by_key(|it| Reverse((it.2.outcome, it.0)));
         if let more @ 1.. = distinct.len().saturating_sub(MAX_FUNCTIONS) {
             notes.push(format!("Functions that have grown too much, besides those above: {more}."));
         }

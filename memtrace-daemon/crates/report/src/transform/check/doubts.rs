@@ -1,6 +1,6 @@
 //! Which gaps keep a figure from being trusted.
 
-use memtrace_proto::{Gap, Process, Snapshot};
+use memtrace_proto::{Gap, Process, Snapshot, process::State};
 
 use crate::model::{
     process::{pid_label, program},
@@ -25,8 +25,16 @@ pub struct Doubt<'a> {
 }
 
 impl Question<'_> {
-    fn is_lowered_by(&self, gap: &Gap) -> bool {
+    fn is_lowered_by(&self, gap: &Gap, process: Option<&Process>) -> bool {
+        let has = |name| {
+            process.is_some_and(|it| it.domains.iter().any(|it| it.name == name && it.stopped_ns.is_none()))
+        };
         match &*gap.kind {
+            // Short of memory, the daemon gives up whole heaps and processes.
+            "memory_limit" if process.is_none_or(|it| it.state() == State::Unfollowed) => true,
+            "memory_limit" if self.domain == "heap" && !has("heap") => true,
+            // A 32-bit program has no figures at all.
+            "allocator_not_probed" if process.is_some() && !has("mapped") && !has("resident") => true,
             "attached_late" | "probed_late" if self.is_of_growth => false,
             // PyTorch reports its totals, older blocks included.
             "attached_late" if self.domain == "torch" => self.needs_frames,
@@ -51,11 +59,12 @@ impl Question<'_> {
         let of_process = |process: &'a Process| {
             let is_small = self.domain == "heap"
                 && limit.zip(most_in_heap(process)).is_some_and(|(limit, most)| most <= limit);
-            let gaps = process.gaps.iter().filter(move |gap| !is_small && self.is_lowered_by(gap));
+            let gaps =
+                process.gaps.iter().filter(move |gap| !is_small && self.is_lowered_by(gap, Some(process)));
             gaps.map(move |gap| Doubt { process: Some(process), gap })
         };
         let folded =
-            snapshot.info.iter().flat_map(|it| &it.folded_gaps).filter(|gap| self.is_lowered_by(gap));
+            snapshot.info.iter().flat_map(|it| &it.folded_gaps).filter(|gap| self.is_lowered_by(gap, None));
         snapshot
             .processes
             .iter()

@@ -18,14 +18,14 @@ mod subject;
 #[cfg(test)]
 mod tests;
 
-use memtrace_proto::{LimitResult, Limits, LineShare, Snapshot, Verdict, verdict::Outcome};
+use memtrace_proto::{LimitResult, Limits, LineShare, Process, Snapshot, Verdict, verdict::Outcome};
 
 use self::{baseline::Comparison, doubts::Question, subject::Subject};
 use super::{
     error::{Error, Reason},
     filter::{Filter, drop_matching, keep_matching},
     findings,
-    leaks::MIN_TRACED_NS,
+    leaks::{MIN_GROWTH_NS, MIN_TRACED_NS, domain_span},
     needs::Needs,
     selection::Selection,
 };
@@ -41,10 +41,28 @@ use crate::{
 /// the chosen ones can have held.
 fn narrow(snapshot: &mut Snapshot, selection: &Selection) -> Result<(), Error> {
     let Selection { pid, host, pod, domain, device, .. } = selection;
-    Filter { pids: pid, host: host.as_deref(), pod: pod.as_deref(), domain: domain.as_deref(), device: device.as_deref() }
-        .check(snapshot)?;
+    Filter {
+        pids: pid,
+        host: host.as_deref(),
+        pod: pod.as_deref(),
+        domain: domain.as_deref(),
+        device: device.as_deref(),
+    }
+    .check(snapshot)?;
     let whole = Selection { domain: None, device: None, matching: None, exclude: None, ..selection.clone() };
-    whole.filter(snapshot, Needs::NONE)
+    let folded = snapshot.info.as_ref().map(|it| it.folded_domains.clone()).unwrap_or_default();
+    whole.filter(snapshot, Needs::NONE)?;
+    // The processes that are no longer listed may have run in a window, and then held up to their peak.
+    if let Some(info) =
+        snapshot.info.as_mut().filter(|it| it.folded_processes > 0 && selection.times.is_set())
+    {
+        info.folded_domains = folded;
+        info.folded_domains
+            .iter_mut()
+            .flat_map(|it| &mut it.counters)
+            .for_each(|it| it.live_bytes = it.peak_bytes);
+    }
+    Ok(())
 }
 
 /// Judges what the selection leaves of a snapshot. `max_increase` needs the baseline. It compares peaks, unless the
@@ -63,8 +81,12 @@ pub fn check(
     results.extend(limits.max_live_bytes.map(|it| ruling::of_size("max_live", it, &subject, View::Live)));
     if let Some(increase) = limits.max_increase {
         let mut baseline = baseline.ok_or(Reason::NoBaseline)?;
-        // Another run has other pids, and another host and pod.
-        let selection = Selection { pid: Vec::new(), host: None, pod: None, ..selection.clone() };
+        let trace = |it: &Snapshot| it.info.as_ref().map(|it| (it.started_unix_ns, it.host.clone()));
+        if !selection.pid.is_empty() && trace(&baseline) != trace(&snapshot) {
+            return Err(Reason::PidInOtherRun.into());
+        }
+        // Another run has another host and pod.
+        let selection = Selection { host: None, pod: None, ..selection.clone() };
         let in_baseline = |error| Reason::InBaseline(Box::new(error));
         narrow(&mut baseline, &selection).map_err(in_baseline)?;
         let old = Subject::new(&baseline, &selection).map_err(in_baseline)?;
@@ -88,11 +110,12 @@ fn leaks(mut snapshot: Snapshot, domain: &str, selection: &Selection) -> Result<
     selection.matching.iter().try_for_each(|pattern| keep_matching(&mut snapshot, pattern))?;
     selection.exclude.iter().for_each(|pattern| drop_matching(&mut snapshot, pattern));
     let result = |text| LimitResult { limit: "no_leaks".into(), text, ..LimitResult::default() };
-    let mut found = findings::find_leaks(&snapshot, &selection.own);
-    found.retain(|it| {
-        (selection.domain.is_none() || it.domain == selection.domain)
-            && (selection.device.is_none() || it.device == selection.device)
-    });
+    let found = findings::find_leaks(
+        &snapshot,
+        &selection.own,
+        selection.domain.as_deref(),
+        selection.device.as_deref(),
+    );
     if !found.is_empty() {
         let failure = |mut leak: memtrace_proto::Finding| {
             let process =
@@ -117,8 +140,17 @@ fn leaks(mut snapshot: Snapshot, domain: &str, selection: &Selection) -> Result<
     }
 
     let traced = |process| traced_span(&snapshot, process).duration_ns();
-    let longest = snapshot.processes.iter().max_by_key(|it| size(it, View::Peak)).map_or(0, traced);
-    if longest < MIN_TRACED_NS {
+    // A heap can have been turned on for a part of that.
+    let in_domain = |process: &Process| {
+        let spans = process
+            .domains
+            .iter()
+            .filter(|it| it.name == domain)
+            .map(|it| domain_span(&snapshot, process, it));
+        spans.map(|it| it.duration_ns()).max().unwrap_or(traced_span(&snapshot, process).duration_ns())
+    };
+    let longest = snapshot.processes.iter().max_by_key(|it| size(it, View::Peak)).map_or(0, in_domain);
+    if longest < MIN_GROWTH_NS {
         let text = format!(
             "{} is too short a trace to show a leak. Repeat the work for some seconds, or use --max-live.",
             duration(longest)

@@ -121,7 +121,12 @@ pub fn of_size(limit: &str, limit_bytes: u64, subject: &Subject, view: View) -> 
     let lines = subject.lines(&measured).into_iter().take(MAX_LINES).filter(|it| it.1 >= figure.bytes / 100);
     result.lines = lines.map(|(frame, bytes)| LineShare { frame, bytes, baseline_bytes: None }).collect();
     if figure.bytes <= limit_bytes {
-        result.text += TOO_COARSE;
+        result.text += &match subject.most_of_unlisted(view) {
+            most if most > limit_bytes => {
+                format!(" An ended process that is no longer listed may have had {}.", bytes(most))
+            }
+            _ => TOO_COARSE.into(),
+        };
         return conclude(result, Outcome::Unknown, &[]);
     }
     conclude(result, Outcome::Failed, &doubts_of_excess(subject, &measured))

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use hashbrown::HashMap;
-use memtrace_proto::{Frame, Snapshot, Usage};
+use memtrace_proto::{Domain, Frame, Snapshot, Usage};
 
 use super::measure::{Books, Figure};
 use crate::{
@@ -117,12 +117,20 @@ impl<'a> Subject<'a> {
             None => Measured { books: at, usages: books.usages.clone(), figure: books.total(view) },
         };
         let mut largest = largest(self.books.iter().enumerate().map(measure))?;
-        // The processes that are no longer listed are small, and the highest of their peaks is known.
+        largest.figure.at_most = largest.figure.at_most.max(self.most_of_unlisted(view));
+        Some(largest)
+    }
+
+    /// A bound on the figure of each of the ended processes that are no longer listed.
+    pub fn most_of_unlisted(&self, view: View) -> u64 {
         let folded =
             self.snapshot.info.iter().flat_map(|it| &it.folded_domains).filter(|it| it.name == self.domain);
-        let folded = folded.map(|it| View::Peak.of(it.counters).bytes).max().unwrap_or(0);
-        largest.figure.at_most = largest.figure.at_most.max(folded);
-        Some(largest)
+        let bound = |it: &Domain| match view.of(it.counters).bytes {
+            // It is their sum, and the peak is the highest of theirs.
+            live if view == View::Live => live.min(View::Peak.of(it.counters).bytes),
+            bytes => bytes,
+        };
+        folded.map(bound).max().unwrap_or(0)
     }
 
     /// Each of the user's functions, with the usages that it is a caller in, by their books.

@@ -1,4 +1,7 @@
-use memtrace_proto::{Gap, Limits, Snapshot, Verdict, limits::MaxIncrease, verdict::Outcome};
+use memtrace_proto::{
+    Counters, Domain, Frame, Gap, Limits, Snapshot, Verdict, limits::MaxIncrease, process::State,
+    verdict::Outcome,
+};
 use regex_lite::Regex;
 
 use super::check;
@@ -29,6 +32,12 @@ fn suite(small: u64, copies: bool) -> Snapshot {
 
 fn matching(pattern: &str) -> Selection {
     Selection { matching: Some(Regex::new(pattern).unwrap()), ..Selection::default() }
+}
+
+fn parse(options: &[&str]) -> Selection {
+    use clap::{Args, FromArgMatches};
+    let command = Selection::augment_args(clap::Command::new("check").no_binary_name(true));
+    Selection::from_arg_matches(&command.get_matches_from(options)).unwrap()
 }
 
 fn max_peak(snapshot: Snapshot, mib: u64, selection: &Selection) -> Verdict {
@@ -138,7 +147,7 @@ fn a_leak_fails_and_a_short_trace_cannot_tell() {
     };
     assert_eq!(no_leaks(20, |second| second * MIB), Outcome::Failed);
     assert_eq!(no_leaks(20, |second| second.min(3) * MIB), Outcome::Passed);
-    assert_eq!(no_leaks(1, |_| MIB), Outcome::Unknown);
+    assert_eq!(no_leaks(3, |_| MIB), Outcome::Unknown);
 }
 
 #[test]
@@ -149,4 +158,68 @@ fn a_name_that_matches_nothing_is_an_error() {
     };
     assert_eq!(error("test_smal$"), "no stack has a frame that matches \"test_smal$\"");
     assert!(error("copy").starts_with("in the baseline: no stack"));
+}
+
+#[test]
+fn what_the_daemon_gave_up_for_memory_is_a_doubt() {
+    let all = Selection::default();
+    let mut snapshot = with_gap(suite(1, false), "memory_limit");
+    assert_eq!(max_peak(snapshot.clone(), 500, &all).outcome(), Outcome::Passed);
+    snapshot.processes[0].set_state(State::Unfollowed);
+    assert_eq!(max_peak(snapshot, 500, &all).outcome(), Outcome::Unknown);
+}
+
+#[test]
+fn a_leak_is_found_in_the_domain_that_was_asked_for() {
+    let mut snapshot = job("server", 20);
+    for (domain, line, step) in [("heap", 1, 100 * MIB), ("torch", 2, MIB), ("resident", 3, 0)] {
+        let frame = Frame { line: Some(line), ..python(domain, "/job/app.py") };
+        add_usage(&mut snapshot, domain, &[frame], timeline((1..=20).map(|it| (it * step, it * step))));
+    }
+    for (domain, culprit) in [("torch", "torch (app.py:2)"), ("resident", "heap (app.py:1)")] {
+        let selection = Selection { domain: Some(domain.into()), ..Selection::default() };
+        let limits = Limits { no_leaks: true, ..Limits::default() };
+        let verdict = check(snapshot.clone(), None, &limits, &selection).unwrap();
+        assert!(
+            verdict.outcome() == Outcome::Failed && verdict.results[0].text.contains(culprit),
+            "{verdict:?}"
+        );
+    }
+}
+
+#[test]
+fn a_heap_that_was_only_just_turned_on_cannot_be_cleared_of_leaks() {
+    let mut snapshot = suite(1, false);
+    snapshot.processes[0].domains[0].started_ns = Some(9 * SECOND);
+    let limits = Limits { no_leaks: true, ..Limits::default() };
+    assert_eq!(check(snapshot, None, &limits, &Selection::default()).unwrap().outcome(), Outcome::Unknown);
+}
+
+#[test]
+fn a_process_that_is_no_longer_listed_may_have_run_in_a_window() {
+    let mut snapshot = suite(1, false);
+    let counters = Some(Counters { peak_bytes: 8192 * MIB, ..Counters::default() });
+    let info = snapshot.info.as_mut().unwrap();
+    info.folded_processes = 1;
+    info.folded_domains = vec![Domain { name: "heap".into(), counters, ..Domain::default() }];
+    let max_live = Limits { max_live_bytes: Some(MIB), ..Limits::default() };
+    assert_eq!(
+        check(snapshot.clone(), None, &max_live, &Selection::default()).unwrap().outcome(),
+        Outcome::Passed
+    );
+    let verdict = max_peak(snapshot, 500, &parse(&["--from=4s"]));
+    assert!(
+        verdict.outcome() == Outcome::Unknown && verdict.results[0].text.contains("may have had 8.00 GiB"),
+        "{verdict:?}"
+    );
+}
+
+#[test]
+fn a_pid_means_nothing_in_another_run() {
+    let mut other = suite(1, false);
+    other.info.as_mut().unwrap().started_unix_ns += 1;
+    let limits = Limits { max_increase: Some(MaxIncrease::MaxIncreaseBytes(0)), ..Limits::default() };
+    let against = |baseline| check(suite(1, false), Some(baseline), &limits, &parse(&["--pid=100"]));
+    assert_eq!(against(suite(1, false)).unwrap().outcome(), Outcome::Passed);
+    assert!(against(other).unwrap_err().to_string().contains("another run"));
 }

@@ -112,11 +112,11 @@ fn describe(digest: &Digest, shares: &[Share]) -> Option<Finding> {
     let who = who(snapshot, &processes);
     let what = match shares.len() as u64 {
         1 => format!(
-            "A forked worker, {who}, has copied {} of the memory that it shared with its parent",
+            "A forked worker, {who}, has copied ~{} of the memory that it shared with its parent",
             bytes(copied)
         ),
         many => format!(
-            "{many} forked workers, {who}, have copied {} ({} each) of the memory that they shared with their parent",
+            "{many} forked workers, {who}, have copied ~{} (~{} each) of the memory that they shared with their parent",
             bytes(copied),
             bytes(copied / many),
         ),
@@ -180,7 +180,7 @@ mod tests {
 
     #[test]
     fn all_the_workers_are_one_finding_with_the_users_line() {
-        let expected = "4 forked workers, pid 101, 102, 103, 104 (python3 train.py), have copied 480 MiB (120 MiB each) \
+        let expected = "4 forked workers, pid 101, 102, 103, 104 (python3 train.py), have copied ~480 MiB (~120 MiB each) \
                         of the memory that they shared with their parent, at label (data.py:7). Even reading a Python \
                         object writes to it: keep shared data in NumPy arrays that are only read, or in shared memory.";
         assert_eq!(texts(&reading(), 120, |_| {}), [expected]);
@@ -201,7 +201,7 @@ mod tests {
         };
         let text = texts(&reading(), 120, two_at_a_time).remove(0);
         assert!(
-            text.starts_with("2 forked workers, pid 103, 104 (python3 train.py), have copied 240 MiB"),
+            text.starts_with("2 forked workers, pid 103, 104 (python3 train.py), have copied ~240 MiB"),
             "{text}"
         );
     }

@@ -3,7 +3,7 @@
 //! `leaks` lists all that grows. A finding needs more: a size that matters, and growth that has gone on for long enough
 //! not to be a start-up, a cache that is nearly full or a range that is never touched.
 
-use memtrace_proto::Snapshot;
+use memtrace_proto::{Domain, Snapshot};
 
 use super::{
     Finding, Kind,
@@ -14,7 +14,7 @@ use crate::{
     model::domain::{domain_of, is_of_pages},
     transform::{
         digest::Digest,
-        leaks::{Growth, Lines, Shape, Suspect, suspects},
+        leaks::{Growth, Lines, MIN_GROWTH_NS, Shape, Suspect, suspects},
     },
 };
 
@@ -23,8 +23,6 @@ const LEAST_BYTES: u64 = 1 << 20;
 const LEAST_SHARE: u64 = 200;
 /// The same for pages whose holder is not known, which a start-up or a collector's young heap can take too.
 const LEAST_UNHELD_BYTES: u64 = 16 << 20;
-/// Shorter growth is too often a start-up.
-const LEAST_NS: u64 = 4_000_000_000;
 /// Growth that began late needs a third of the trace, or this long.
 const LEAST_RECENT_NS: u64 = 60_000_000_000;
 /// A leak with less than this part of the first one's stake is left to `leaks`.
@@ -32,26 +30,30 @@ const LEAST_STAKE: f64 = 0.02;
 const MAX_LEAKS: usize = 3;
 
 pub fn find(digest: &Digest) -> Vec<Finding> {
-    find_lasting(digest, LEAST_NS)
+    let leaks = lasting(digest, MIN_GROWTH_NS, None);
+    let least = leaks.first().map_or(0.0, |it| it.stake * LEAST_STAKE);
+    leaks.iter().filter(|it| it.stake >= least).take(MAX_LEAKS).map(|it| finding(digest, it)).collect()
 }
 
-/// The leaks that have grown for at least so long.
-pub fn find_lasting(digest: &Digest, least_ns: u64) -> Vec<Finding> {
+/// Every leak in the `wanted` domains that has grown for at least so long.
+pub fn lasting(digest: &Digest, least_ns: u64, wanted: Option<&dyn Fn(&Domain) -> bool>) -> Vec<Suspect> {
     let lines = Lines::own(&digest.snapshot, &digest.own);
-    let mut leaks = suspects(&lines, None);
+    let mut leaks = suspects(&lines, wanted);
     leaks.retain(|it| {
         it.parts[0].trend.span.duration_ns() >= least_ns && is_leak(&digest.snapshot, &lines, it)
     });
-    let least = leaks.first().map_or(0.0, |it| it.stake * LEAST_STAKE);
-    let finding = |leak: &Suspect| Finding {
+    leaks
+}
+
+pub fn finding(digest: &Digest, leak: &Suspect) -> Finding {
+    Finding {
         kind: Kind::Leak,
         processes: leak.processes.clone(),
         domain: Some(leak.usage.domain),
         bytes: leak.trend.grown_bytes,
         text: describe(digest, leak),
         stack: leak.has_holder().then_some(leak.usage.stack),
-    };
-    leaks.iter().filter(|it| it.stake >= least).take(MAX_LEAKS).map(finding).collect()
+    }
 }
 
 fn is_leak(snapshot: &Snapshot, lines: &Lines, suspect: &Suspect) -> bool {

@@ -21,7 +21,7 @@ use memtrace_proto::{self as proto, Findings, Packed, Snapshot};
 use regex_lite::Regex;
 
 use super::{digest::Digest, leaks::MIN_TRACED_NS};
-use crate::model::process::program;
+use crate::model::{domain::is_of_pages, process::program};
 
 /// The most that a report opens with.
 const MAX_FINDINGS: usize = 5;
@@ -139,11 +139,30 @@ pub fn find_in_packed(snapshot: &Packed, own: &[Regex]) -> Findings {
     of_digest(&Digest::of_packed(snapshot, own))
 }
 
-/// Only the leaks, for a gate that must not pass one because the run was short.
-pub(crate) fn find_leaks(snapshot: &Snapshot, own: &[Regex]) -> Vec<proto::Finding> {
+/// Only the leaks, for a gate that must not pass one because the run was short or another was larger. `domain` and
+/// `device` are those that were asked for.
+pub(crate) fn find_leaks(
+    snapshot: &Snapshot,
+    own: &[Regex],
+    domain: Option<&str>,
+    device: Option<&str>,
+) -> Vec<proto::Finding> {
     let digest = Digest::of(snapshot, own);
-    let found = leak::find_lasting(&digest, MIN_TRACED_NS).into_iter().chain(python_objects::find(&digest));
-    most_important(found.collect(), &digest)
+    // Whatever leaks on the host takes pages, and the domain that holds it knows its line.
+    let takes_pages = domain.is_some_and(is_of_pages);
+    let is_wanted = |it: &proto::Domain| {
+        let is_of_host = it.device.as_deref().is_none_or(|it| it == "cpu");
+        let has_name = if takes_pages { is_of_host } else { domain.is_none_or(|name| name == it.name) };
+        has_name && (device.is_none() || device == it.device.as_deref())
+    };
+    let is_narrowed = (domain.is_some() && !takes_pages) || device.is_some();
+    let leaks = leak::lasting(&digest, MIN_TRACED_NS, is_narrowed.then_some(&is_wanted));
+    let found = leaks.iter().map(|it| leak::finding(&digest, it)).chain(python_objects::find(&digest));
+    let is_in_wanted = |it: &Finding| {
+        let process = &digest.snapshot.processes[it.processes[0] as usize];
+        it.domain.is_none_or(|at| is_wanted(&process.domains[at as usize]))
+    };
+    most_important(found.filter(is_in_wanted).collect(), &digest)
 }
 
 fn most_important(found: Vec<Finding>, digest: &Digest) -> Vec<proto::Finding> {

@@ -119,18 +119,20 @@ fn refused(digest: &Digest) -> Option<Finding> {
     });
     let (usage, process, failed) =
         failures.min_by_key(|(_, process, failed)| (process.ended_ns, Reverse(*failed)))?;
-    let peak = View::Peak.of(process.domains[usage.domain as usize].counters).bytes;
+    let domain = &process.domains[usage.domain as usize];
+    let peak = View::Peak.of(domain.counters).bytes;
+    let size = |size| View::Peak.mark(domain.estimated, domain.resolution, bytes(size));
     let mut text = format!(
         "{} ended with an error, and malloc had refused {} by {}. Its heap reached {}",
         who(&digest.snapshot, &[usage.process]),
         count(failed, "request", "requests"),
         own_line(digest, usage.stack),
-        bytes(peak)
+        size(peak)
     );
     let shares =
         usages_of(digest, usage.process, usage.domain).map(|it| (it.stack, View::Peak.of(it.counters).bytes));
     if let Some(holder) = holders::largest(digest, shares).filter(|it| it.bytes >= peak / NAMED_SHARE) {
-        text += &format!(", with {} held by {}", bytes(holder.bytes), own_line(digest, holder.stack));
+        text += &format!(", with {} held by {}", size(holder.bytes), own_line(digest, holder.stack));
     }
     text += ". Check the size that was asked for, and limits such as `ulimit -v`.";
     let (processes, domain, stack) = (vec![usage.process], Some(usage.domain), Some(usage.stack));

@@ -20,6 +20,7 @@ use crate::{
         frame::{is_python, is_runtime},
         process::{has_exited, traced_span},
         sum::sum_usages,
+        timeline::most_at_once,
     },
     transform::{
         digest::{Digest, highest},
@@ -208,7 +209,8 @@ fn describe(digest: &Digest, mut alike: Vec<Growth>) -> Finding {
     alike.sort_by_key(|it| Reverse(it.trend.grown_bytes));
     let first = &alike[0];
     let processes = Vec::from_iter(alike.iter().map(|it| it.process));
-    let grown = alike.iter().fold(0, |sum, it| it.trend.grown_bytes.saturating_add(sum));
+    let traced = |it: &Growth| traced_span(&digest.snapshot, &digest.snapshot.processes[it.process as usize]);
+    let (_, grown) = most_at_once(alike.iter().map(|it| (traced(it), it.trend.grown_bytes)));
     let span = alike.iter().fold(first.trend.span, |span, it| span.union(it.trend.span)).duration_ns();
     let by_rates: f64 =
         alike.iter().map(|it| it.trend.bytes_per_minute * it.trend.span.duration_ns() as f64).sum();

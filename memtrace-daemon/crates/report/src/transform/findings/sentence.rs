@@ -12,7 +12,7 @@ use crate::{
         symbol::{without_return_type, without_tier},
         view::View,
     },
-    transform::{digest::Digest, leaks::MIN_TRACED_NS},
+    transform::{digest::Digest, leaks::MIN_GROWTH_NS},
 };
 
 /// Such as `pid 10, 11 (python3 train.py)`.
@@ -68,7 +68,7 @@ pub fn all_clear(snapshot: &Snapshot) -> String {
         return "Nothing stands out: no process is traced.".into();
     };
     let traced = traced_span(snapshot, largest).duration_ns();
-    let mut text = if traced < MIN_TRACED_NS {
+    let mut text = if traced < MIN_GROWTH_NS {
         format!("Nothing stands out, but {} is too short a trace to show a leak.", duration(traced))
     } else {
         format!("Nothing stands out in {} of tracing.", duration(traced))

@@ -3,7 +3,11 @@
 use std::cmp::Reverse;
 
 use super::holders::{self, Holder};
-use crate::{display::units::bytes, model::process::traced_span, transform::digest::Digest};
+use crate::{
+    display::units::bytes,
+    model::{process::traced_span, timeline::most_at_once},
+    transform::digest::Digest,
+};
 
 /// What one process has contributed.
 pub struct Share {
@@ -33,17 +37,7 @@ pub fn part_of(line: Holder, whole: u64) -> String {
 pub fn at_one_time(digest: &Digest, mut shares: Vec<Share>) -> Vec<Share> {
     let snapshot = &digest.snapshot;
     let span = |share: &Share| traced_span(snapshot, &snapshot.processes[share.process as usize]);
-    let changes = |share: &Share| {
-        let bytes = i128::from(share.bytes);
-        [(span(share).from_ns, Reverse(bytes)), (span(share).to_ns, Reverse(-bytes))]
-    };
-    let mut changes = Vec::from_iter(shares.iter().flat_map(changes));
-    changes.sort_unstable();
-    let sums = changes.into_iter().scan(0, |sum, (time, Reverse(change))| {
-        *sum += change;
-        Some((*sum, time))
-    });
-    let moment = sums.max().map_or(0, |(_, time)| time);
+    let (moment, _) = most_at_once(shares.iter().map(|share| (span(share), share.bytes)));
     shares.retain(|share| (span(share).from_ns..=span(share).to_ns).contains(&moment));
     shares.sort_by_key(|share| Reverse(share.bytes));
     shares

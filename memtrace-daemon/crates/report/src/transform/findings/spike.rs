@@ -87,7 +87,7 @@ fn median(timeline: &Timeline, span: TimeSpan) -> u64 {
 
 impl<'a> Spike<'a> {
     fn of(process: u32, index: u32, domain: &'a Domain, traced: TimeSpan) -> Option<Self> {
-        let from_ns = domain.started_ns.unwrap_or(traced.from_ns);
+        let from_ns = domain.started_ns.unwrap_or(0).max(traced.from_ns);
         let span = TimeSpan { from_ns, to_ns: domain.stopped_ns.unwrap_or(traced.to_ns).max(from_ns) };
         let timeline = domain.timeline.as_ref().filter(|_| span.duration_ns() >= MIN_TRACED_NS)?;
         let usual = median(timeline, span);
@@ -140,7 +140,7 @@ fn describe(digest: &Digest, mut spikes: Vec<Spike>) -> Option<Finding> {
     let mut text = format!(
         "A spike set the peak of {}{place}: {} against a usual {}, for {} at {} into the trace. ",
         who(&digest.snapshot, &processes),
-        size(spike.usual + spike.height),
+        View::Peak.mark(spike.domain.estimated, spike.domain.resolution, bytes(spike.usual + spike.height)),
         size(spike.usual),
         duration(spike.lasted_ns.max(100_000_000)),
         duration(spike.domain.peak_ns)

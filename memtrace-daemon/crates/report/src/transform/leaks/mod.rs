@@ -25,7 +25,7 @@ pub(crate) use self::{
     growth::Growth,
     lines::Lines,
     suspect::{Suspect, suspects},
-    usage::MIN_TRACED_NS,
+    usage::{MIN_GROWTH_NS, MIN_TRACED_NS, domain_span},
 };
 pub use self::{
     trend::{Ending, Shape, Trend},
@@ -47,7 +47,7 @@ impl Leaks<'_> {
     /// Whether none of the process's domains was traced for long enough to be judged.
     pub(crate) fn is_too_brief(&self, process: &Process) -> bool {
         let durations =
-            process.domains.iter().map(|it| usage::domain_span(self.snapshot, process, it).duration_ns());
+            process.domains.iter().map(|it| domain_span(self.snapshot, process, it).duration_ns());
         durations.max().unwrap_or(traced_span(self.snapshot, process).duration_ns()) < MIN_TRACED_NS
     }
 }

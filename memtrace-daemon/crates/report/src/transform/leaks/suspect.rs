@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hashbrown::HashMap;
-use memtrace_proto::{Domain, Process, Snapshot, Usage};
+use memtrace_proto::{Domain, Process, Snapshot, Usage, resolution::Accuracy};
 
 use super::{
     evidence::is_python_arena,
@@ -16,7 +16,7 @@ use super::{
 use crate::model::{
     domain::{DomainKey, domain_of, domain_rank},
     sum::sum_usages,
-    timeline::TimeSpan,
+    timeline::{TimeSpan, most_at_once},
 };
 
 /// Less growth than this is noise.
@@ -195,7 +195,10 @@ impl Suspect {
         let grown: f64 = trends().map(|it| it.bytes_per_minute * it.span.duration_ns() as f64).sum();
         let trend = Trend {
             bytes_per_minute: grown / span.duration_ns().max(1) as f64,
-            grown_bytes: trends().map(|it| it.grown_bytes).fold(0, u64::saturating_add),
+            grown_bytes: most_at_once(
+                parts.iter().map(|it| (usage_span(snapshot, &it.usage), it.trend.grown_bytes)),
+            )
+            .1,
             span,
             ..first.trend
         };
@@ -216,7 +219,10 @@ impl Suspect {
                 .map(|it| usage_span(snapshot, it))
                 .reduce(TimeSpan::union)
                 .unwrap_or_default(),
-            estimated: usages.iter().any(|it| domain_of(snapshot, it).estimated),
+            estimated: usages
+                .iter()
+                .map(|it| domain_of(snapshot, it))
+                .any(|it| it.estimated || it.resolution.is_some_and(|it| it.live() != Accuracy::Unspecified)),
             lines,
             model_call: if let (Cause::Graph(call), 2..) = (cause, lines) { Some(call) } else { None },
             stake: parts.iter().map(|it| it.stake(snapshot)).sum(),
@@ -228,7 +234,7 @@ impl Suspect {
         let peak = domain_of(snapshot, &self.usage).counters.unwrap_or_default().peak_bytes;
         match self.trend.shape {
             Shape::Step => self.parts[0].trend.grown_bytes < STEP_BYTES.max(peak / STEP_SHARE),
-            _ if self.estimated => self.trend.grown_bytes < ESTIMATE_NOISE_BYTES,
+            _ if domain_of(snapshot, &self.usage).estimated => self.trend.grown_bytes < ESTIMATE_NOISE_BYTES,
             _ => self.trend.grown_bytes < NOISE_BYTES,
         }
     }

@@ -11,6 +11,8 @@ use crate::model::{
 
 /// A process that was traced for less than this is not judged, because its start-up would look like a leak.
 pub const MIN_TRACED_NS: u64 = 2_000_000_000;
+/// Shorter growth is no finding, since it is too often a start-up. So a shorter trace can't clear a program.
+pub const MIN_GROWTH_NS: u64 = 4_000_000_000;
 /// A domain that doesn't change for this long has paused.
 const PAUSE_NS: u64 = 1_000_000_000;
 

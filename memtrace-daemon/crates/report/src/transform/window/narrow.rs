@@ -84,7 +84,11 @@ pub fn narrow(domain: &mut Domain, usages: &mut [Usage], part: Part, has_every_s
         let named = kinds.into_iter().filter(|(kind, _)| !kind.is_empty());
         domain.kinds = named.map(|(kind, live_bytes)| KindTotal { kind, live_bytes }).collect();
     }
-    let peak_at_most_bytes = peak_at_most_bytes.max(total.peak_bytes);
+    // The figures of a file that was saved for a window may have been bounds already.
+    let earlier = domain.resolution.unwrap_or_default();
+    let earlier_at_most =
+        if earlier.peak() == Accuracy::Unspecified { 0 } else { earlier.peak_at_most_bytes };
+    let peak_at_most_bytes = peak_at_most_bytes.max(total.peak_bytes).max(earlier_at_most);
     if let Some(timeline) = domain.timeline.as_mut().filter(|_| !(part.has_start && part.has_end)) {
         timelines::clip(timeline, part.span);
         timeline
@@ -100,9 +104,7 @@ pub fn narrow(domain: &mut Domain, usages: &mut [Usage], part: Part, has_every_s
         time_ns: answers.iter().map(|it| it.distance_ns).max().unwrap_or(0),
         peak_at_most_bytes,
     };
-    // The figures of a file that was saved for a window may have been bounds already.
-    let earlier = Resolution { peak_at_most_bytes: 0, ..domain.resolution.unwrap_or_default() };
-    domain.resolution = Some(add_resolutions(resolution, earlier));
+    domain.resolution = Some(add_resolutions(resolution, Resolution { peak_at_most_bytes: 0, ..earlier }));
     domain.counters = Some(total);
     domain.peak_ns = peak.time_ns;
     domain.moments = Vec::new();

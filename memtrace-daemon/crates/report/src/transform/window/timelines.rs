@@ -1,10 +1,10 @@
 //! The part of a timeline that lies in a window.
 
-use memtrace_proto::{Domain, Timeline, Usage};
+use memtrace_proto::{Counters, Domain, Timeline, Usage};
 
 use crate::model::{
-    past::{at_moment, has_moments},
-    steps::{Reading, intervals},
+    past::{at_moment, has_moments, until},
+    steps::{Reading, Steps, intervals},
     timeline::{TimeSpan, sum},
 };
 
@@ -45,17 +45,34 @@ pub fn narrow(usage: &mut Usage, domain: &Domain, span: TimeSpan) {
     }
 }
 
+/// Its maxima are upper bounds, like those of the timeline that it replaces. Between two moments, the stack has held no
+/// more than at the first and what it then allocated.
 fn from_samples(usage: &Usage, domain: &Domain, span: TimeSpan) -> Option<Timeline> {
     let moments = &domain.moments;
     let mut timeline = Timeline { interval_ns: domain.moment_interval_ns, ..Timeline::default() };
     let first = moments.partition_point(|it| it.from_ns <= span.from_ns).saturating_sub(1);
-    let mut last = 0;
-    for (at, moment) in moments.iter().enumerate().skip(first).take_while(|(_, it)| it.from_ns <= span.to_ns)
-    {
-        let bytes = at_moment(usage, moments, Some(at)).live_bytes;
-        let since = moment.from_ns.saturating_sub(span.from_ns);
-        if std::mem::replace(&mut last, bytes) != bytes {
-            push(&mut timeline, span.from_ns + since - since % domain.moment_interval_ns, bytes, bytes);
+    let coarse = Steps::of([usage.timeline.as_ref()], Reading::AtMost);
+    let mut last = Counters::default();
+    let mut since_ns = span.from_ns;
+    for (at, moment) in moments.iter().enumerate().skip(first) {
+        let now = at_moment(usage, moments, Some(at));
+        let gained = if moment.from_ns <= span.from_ns {
+            0
+        } else {
+            now.allocated_bytes.saturating_sub(last.allocated_bytes)
+        };
+        let between = TimeSpan { from_ns: since_ns, to_ns: moment.from_ns.clamp(since_ns, span.to_ns) };
+        let most =
+            last.live_bytes.saturating_add(gained).min(moment.high_bytes).min(coarse.highest(between).1);
+        let end = if moment.from_ns <= span.to_ns { now.live_bytes } else { last.live_bytes };
+        if gained > 0 || end != last.live_bytes {
+            let since = between.to_ns - span.from_ns;
+            push(&mut timeline, span.from_ns + since - since % domain.moment_interval_ns, most.max(end), end);
+        }
+        last = now;
+        since_ns = until(moment).max(since_ns);
+        if since_ns > span.to_ns {
+            break;
         }
     }
     let mut timeline = sum(&[&timeline], STACK_POINTS)?;

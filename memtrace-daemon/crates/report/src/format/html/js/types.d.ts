@@ -54,7 +54,9 @@ interface Moments {
   from: number[];
   /** The last moment has none: it is the present. */
   until: number[];
-  /** The most that was live since the moment before. */
+  /** The least that was live since the moment before. */
+  low: number[];
+  /** The most. */
   high: number[];
   /** The domain's `Level` at each, one after another. */
   levels: number[];

@@ -48,7 +48,7 @@ function pick(moments, from, to) {
   const isSlight = (/** @type {number} */ error, /** @type {number} */ total) => error <= Math.max(total / 100, 131072);
   const slack = allocated(first) - allocated(before) + allocated(after) - allocated(last);
   const gained = isSlight(slack, allocated(after) - allocated(before)) ? "" : "≤";
-  const liveError = after === last ? 0 : Math.max(moments.high[after] - live(end), Math.abs(live(after) - live(last)));
+  const liveError = after === last ? 0 : Math.max(moments.high[after] - live(end), live(end) - moments.low[after]);
   const marks = moments.areBounds
     ? ["≤", "≤", "~", "~"]
     : [isSlight(liveError, live(end)) ? "" : "~", isSlight(atMost - live(peak), live(peak)) ? "" : "≥", gained, gained];
