@@ -1,9 +1,9 @@
-//! How the rows of `.eh_frame` become the small rules of [`x86_64`](crate::x86_64). This allocates nothing, since the
+//! How the rows of `.eh_frame` and `.debug_frame` become the small rules of [`x86_64`](crate::x86_64). This allocates nothing, since the
 //! recorder runs it inside malloc.
 
 use gimli::{
-    CfaRule, EhFrame, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage,
-    UnwindExpression, UnwindTableRow, X86_64,
+    CfaRule, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage,
+    UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
 };
 
 use crate::x86_64::{Rule, base};
@@ -27,9 +27,9 @@ pub fn rule_without_row(address: u64, entry_point: u64) -> Rule {
 pub type Bytes<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 /// `None` if the row needs more than a rule can say. The stack then ends there, which is better than a guess.
-pub fn rule<S: UnwindContextStorage<usize>>(
+pub fn rule<'a, S: UnwindContextStorage<usize>>(
     row: &UnwindTableRow<usize, S>,
-    section: &EhFrame<Bytes>,
+    section: &impl UnwindSection<Bytes<'a>>,
     address: u64,
 ) -> Option<Rule> {
     match row.register(X86_64::RA)? {
@@ -70,9 +70,9 @@ fn slot<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, register
 
 /// The expressions for the frame address that compilers, linkers and OpenSSL emit.
 #[inline(never)]
-fn frame_expression(
+fn frame_expression<'a>(
     expression: &UnwindExpression<usize>,
-    section: &EhFrame<Bytes>,
+    section: &impl UnwindSection<Bytes<'a>>,
     address: u64,
 ) -> Option<(u8, i64)> {
     use Operation::{And, Deref, Ge, Plus, PlusConstant, RegisterOffset, Shl, UnsignedConstant};

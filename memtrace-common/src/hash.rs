@@ -19,6 +19,12 @@ pub const fn frame_key(file_key: u64, file_offset: u64) -> u64 {
     mix(file_key, file_offset)
 }
 
+/// Stands for a file's key where an image has moved its program's code to anonymous memory. Addresses stand for offsets.
+#[inline(always)]
+pub const fn moved_code_key(image: u64) -> u64 {
+    mix(mix(SEED, image), SEED) | 1
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;

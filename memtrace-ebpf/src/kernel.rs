@@ -68,6 +68,20 @@ pub fn stamp_file(file: u64, stamp: &mut FileStamp) {
     stamp.inode = field!(inode, inode_number as u32);
 }
 
+/// Whether some of these addresses are where the running process's program has its code.
+#[inline(always)]
+pub fn overlaps_program(start: u64, end: u64) -> bool {
+    let mm = field!(current_task(), task_mm);
+    start < field!(mm, mm_end_code) && field!(mm, mm_start_code) < end
+}
+
+/// The `struct file` behind a mapping. It is 0 for a program's copy of its own code, although huge pages have a file.
+#[inline(always)]
+pub fn file_behind(vma: u64, start: u64, end: u64) -> u64 {
+    const VM_HUGETLB: u64 = 0x40_0000;
+    if field!(vma, vma_flags) & VM_HUGETLB != 0 && overlaps_program(start, end) { 0 } else { field!(vma, vma_file) }
+}
+
 /// The `struct file` that the running process has open as `descriptor`.
 #[inline(always)]
 pub fn open_file(descriptor: u64) -> u64 {

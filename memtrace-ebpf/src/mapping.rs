@@ -11,7 +11,7 @@ use memtrace_common::{
 
 use crate::{
     kernel::{
-        CONTINUE, STOP, checked_once, current_task, field, find_vma, offset, opaque, open_file, repeat,
+        CONTINUE, STOP, checked_once, current_task, field, file_behind, find_vma, offset, opaque, open_file, overlaps_program, repeat,
         stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
@@ -116,7 +116,7 @@ extern "C" fn read_vma(_task: u64, vma: u64, code: &mut CodeRange) -> i64 {
     code.start = field!(vma, vma_start);
     code.end = field!(vma, vma_end);
     code.executable = field!(vma, vma_flags) & PROT_EXEC;
-    code.file = field!(vma, vma_file);
+    code.file = file_behind(vma, code.start, code.end);
     code.file_offset = field!(vma, vma_page_offset) << 12;
     code.inode = inode_of(code.file);
     0
@@ -149,6 +149,10 @@ checked_once!(send_mapping = send(code: CodeRange));
 
 #[inline(always)]
 fn send(code: &CodeRange) -> bool {
+    // The program has copied its code, to have it on huge pages. For the daemon, that is still its file's.
+    if code.file == 0 && overlaps_program(code.start, code.end) {
+        return true;
+    }
     let sent = emit_or_count(
         Loss::MappingDropped,
         code.image,

@@ -10,14 +10,14 @@ use aya_ebpf::{
     maps::{Array, LruHashMap},
 };
 use memtrace_common::{
-    hash::{SEED, frame_key, mix},
+    hash::{SEED, frame_key, mix, moved_code_key},
     maps::FileStamp,
     page_rules::{PageRules, page_key},
     x86_64::{Rule, base},
 };
 
 use crate::{
-    kernel::{NOT_MAPPED, field, find_vma, opaque, stamp_file, untyped},
+    kernel::{NOT_MAPPED, field, file_behind, find_vma, opaque, overlaps_program, stamp_file, untyped},
     mman::PROT_EXEC,
     thread::Thread,
 };
@@ -169,10 +169,12 @@ fn find_in_page(key: u64, offset: u64) -> Option<u64> {
 #[inline(never)]
 extern "C" fn read_code_location(_task: u64, vma: u64, thread: &mut &mut Thread) -> i64 {
     let vma = untyped(vma);
+    let image = thread.stack.walk.header.image;
     let location = &mut thread.location;
-    let file = field!(vma, vma_file);
+    let end = field!(vma, vma_end);
     location.start = field!(vma, vma_start);
-    location.len = field!(vma, vma_end) - location.start;
+    location.len = end - location.start;
+    let file = file_behind(vma, location.start, end);
     location.file_offset = 0;
     location.is_code = field!(vma, vma_flags) & PROT_EXEC;
     if file != 0 && location.is_code != 0 {
@@ -181,6 +183,9 @@ extern "C" fn read_code_location(_task: u64, vma: u64, thread: &mut &mut Thread)
         location.file_key = location.stamp.key();
     } else if location.start == field!(field!(vma, vma_mm), mm_vdso) {
         location.file_key = FileStamp::VDSO.key();
+    } else if location.is_code != 0 && overlaps_program(location.start, end) {
+        location.file_offset = location.start;
+        location.file_key = moved_code_key(image);
     }
     0
 }

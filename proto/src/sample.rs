@@ -37,6 +37,7 @@ pub fn sample() -> Snapshot {
         offset: Some(0x1234),
         inlined: function == "grow",
         internal: false,
+        build_id: None,
     };
     let usage =
         |process, stack, bytes| Usage { process, stack, counters: counters(bytes, 1), ..Usage::default() };

@@ -21,6 +21,7 @@ mod guest;
 mod heap;
 mod held_files;
 mod limits;
+mod names;
 mod page;
 mod paging;
 mod preemption;

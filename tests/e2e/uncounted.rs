@@ -43,7 +43,7 @@ fn an_allocator_that_nobody_knows_shows_in_a_note_with_its_module() {
 
     // As many pages in blocks of the heap are explained.
     succeed(&mut sandbox.traced(&[], &["sh", "-c", &format!("echo l | {}", sandbox.program("busy"))]));
-    assert!(sandbox.report().processes.iter().all(|process| process.notes.is_empty()));
+    assert!(sandbox.report().processes.iter().flat_map(|it| &it.notes).all(|it| it.kind != "outside_heap"));
 }
 
 #[test]

@@ -70,6 +70,15 @@ impl Sources {
 
     /// The suite called `name`, such as `trixie-backports`.
     pub fn suite(name: &str) -> anyhow::Result<Self> {
+        Self::of_kind("deb", name)
+    }
+
+    /// The source packages of that suite.
+    pub fn source_suite(name: &str) -> anyhow::Result<Self> {
+        Self::of_kind("deb-src", name)
+    }
+
+    fn of_kind(kind: &str, name: &str) -> anyhow::Result<Self> {
         apt_install(&["debian-archive-keyring"])?;
         apt_update()?;
         let mirrors =
@@ -80,7 +89,7 @@ impl Sources {
             fs::create_dir_all(folder.path().join(part))?;
         }
         let keys = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
-        fs::write(folder.path().join("sources.list"), format!("deb [{keys}] {mirror} {name} main\n"))?;
+        fs::write(folder.path().join("sources.list"), format!("{kind} [{keys}] {mirror} {name} main\n"))?;
         let sources = Self::Suite(folder);
         sources.apt("apt-get").args(["update", "-qq"]).read()?;
         Ok(sources)

@@ -18,14 +18,18 @@ use crate::{
 const DEBIAN: &[&str] = &[
     "bindfs",
     "binutils",
+    "clang-22",
     "curl",
+    "dwz",
     "e2fsprogs",
     "g++",
+    "iproute2",
     "libc6-dbg",
     "libc6-i386",
     "libjemalloc-dev",
     "libmimalloc-dev",
     "libgoogle-perftools-dev",
+    "lld-22",
     "musl-tools",
     "openssl",
     "perl",
@@ -36,10 +40,15 @@ const DEBIAN: &[&str] = &[
     "python3-venv",
     "sqlite3",
     "valgrind",
+    "xz-utils",
 ];
 
 /// Only unpacked, since installing it would start a service.
 const PROMETHEUS: &[&str] = &["prometheus"];
+
+/// The same, and the libraries that it needs.
+const DEBUGINFOD: &[&str] = &["debuginfod"];
+const DEBUGINFOD_LIBRARIES: &[&str] = &["libarchive13", "libdebuginfod1", "libdw1", "libmicrohttpd12"];
 
 const PYPI: &[&str] = &["grpcio-tools", "mypy", "pytest", "ruff", "types-grpcio", "types-protobuf"];
 
@@ -128,8 +137,12 @@ pub fn python_tools() -> anyhow::Result<PathBuf> {
 /// Installs every tool that the tests need, and returns the variables to run them with.
 pub fn test_environment(versions: Versions) -> anyhow::Result<Environment> {
     if find_program("apt-get").is_some() {
-        apt_install(DEBIAN)?;
+        apt_install(&[DEBIAN, DEBUGINFOD_LIBRARIES].concat())?;
         once("prometheus", PROMETHEUS, |prefix| Sources::system()?.unpack(PROMETHEUS, prefix))?;
+        once("debuginfod", DEBUGINFOD, |prefix| Sources::system()?.unpack(DEBUGINFOD, prefix))?;
+    }
+    if find_program("jcmd").is_none() {
+        apt_install(&["default-jdk-headless"])?;
     }
     if find_program("gdb").is_none() {
         apt_install(&["gdb"])?;
@@ -149,8 +162,8 @@ pub fn test_environment(versions: Versions) -> anyhow::Result<Environment> {
 }
 
 /// A `t` marks a free-threaded build.
-const USUAL_PYTHONS: &[&str] = &["3.9", "3.14", "3.14t"];
-const ALL_PYTHONS: &[&str] = &["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"];
+const USUAL_PYTHONS: &[&str] = &["3.9", "3.14", "3.14t", "3.15"];
+const ALL_PYTHONS: &[&str] = &["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t", "3.15t"];
 
 /// The interpreters to test.
 fn pythons(versions: Versions) -> anyhow::Result<Vec<PathBuf>> {
@@ -165,8 +178,36 @@ fn pythons(versions: Versions) -> anyhow::Result<Vec<PathBuf>> {
     }
     if versions == Versions::All {
         pythons.extend(pyenv_pythons());
+        pythons.push(tail_calling_python()?);
     }
     Ok(pythons)
+}
+
+/// The suite of Debian and the source package in it, and the options for `configure`. The builds that uv installs are
+/// optimized at link time, which inlines the evaluator into its callers. This asks for that directly, and builds much sooner.
+const TAIL_CALLING: &[&str] = &[
+    "forky",
+    "python3.14",
+    "--with-tail-call-interp",
+    "--disable-test-modules",
+    "CC=clang-22",
+    "OPT=-O1 -DNDEBUG",
+    "CFLAGS_NODIST=-mllvm -force-attribute=_PyEval_EvalFrameDefault:alwaysinline",
+];
+
+/// An interpreter whose instructions are functions. It runs from the folder in which it is built.
+fn tail_calling_python() -> anyhow::Result<PathBuf> {
+    let prefix = once("python-tail-calling", TAIL_CALLING, |prefix| {
+        let [suite, package, options @ ..] = TAIL_CALLING else { anyhow::bail!("no package is named") };
+        apt_install(&["libffi-dev", "make"])?;
+        say(&format!("building from Debian's source in {}: {package}", prefix.display()));
+        fs::create_dir(prefix)?;
+        let sources = Sources::source_suite(suite)?;
+        sources.apt("apt-get").current_dir(prefix).args(["source", "-qq", "--download-only", package]).read()?;
+        let script = r#"tar -xf *.orig.tar.xz --strip-components=1 && ./configure -q "$@" && make -s -j"$(nproc)""#;
+        Command::new("sh").current_dir(prefix).args(["-c", script, "sh"]).args(options).run()
+    })?;
+    Ok(prefix.join("python"))
 }
 
 /// The supported interpreters that pyenv has installed.

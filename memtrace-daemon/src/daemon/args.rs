@@ -121,6 +121,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR", value_parser = folder)]
     pub debug_dir: Vec<PathBuf>,
 
+    /// Fetch the debug files that are missing from the servers in DEBUGINFOD_URLS
+    #[arg(long)]
+    pub debuginfod: bool,
+
     /// Log more detail
     #[arg(long, short)]
     pub verbose: bool,

@@ -24,6 +24,7 @@ use memtrace_ctl::shared::{
 };
 use memtrace_proto::check::Result as Outcome;
 use memtrace_report::{Format, printable, units::count};
+use memtrace_symbols::Debuginfod;
 use nix::{
     poll::PollTimeout,
     sys::resource::{Resource, getrlimit, setrlimit},
@@ -39,6 +40,7 @@ use self::{
 };
 use crate::{
     bpf::{self, support},
+    files::DebugSources,
     follow::Order,
     linux::{exit, process},
     service::{Server, Socket},
@@ -47,6 +49,8 @@ use crate::{
 
 /// The exit status for a mistake in the options, on which systemd doesn't restart the daemon.
 const USAGE_ERROR: u8 = 2;
+
+const DEBUGINFOD_CACHE: &str = "/var/cache/memtrace/debuginfod";
 
 /// Bounds the search for a process's ancestors, which reused pids could send round in a circle.
 const MAX_ANCESTORS: usize = 4096;
@@ -107,7 +111,15 @@ fn check(Options { args, from_file }: &Options) -> anyhow::Result<()> {
              process can't be given. With a daemon that is running, use `memtracectl run {flag}`"
         );
     }
+    // A service's variables come from its unit, and not from the shell in which its file is checked.
+    if !args.check_config {
+        debuginfod(args)?;
+    }
     Server::check(&args.service_settings())
+}
+
+fn debuginfod(args: &Args) -> anyhow::Result<Option<Debuginfod>> {
+    Ok(args.debuginfod.then(|| Debuginfod::from_environment(Some(DEBUGINFOD_CACHE.into()))).transpose()?)
 }
 
 /// Starts up, traces, and shuts down. Returns the status to exit with.
@@ -159,7 +171,7 @@ fn start_tracer(args: &Args, state_dir: Option<Arc<StateDir>>) -> anyhow::Result
         safe_returns: args.safe_returns || support::return_probes_can_kill(),
         ring_size: args.ring_size.unwrap_or_else(bpf::default_ring_size),
         keep_exited: args.keep_exited,
-        debug_folders: args.debug_dir.clone(),
+        debug_sources: DebugSources { folders: args.debug_dir.clone(), debuginfod: debuginfod(args)? },
     })
 }
 

@@ -10,6 +10,7 @@ use std::{
 use memtrace_common::maps::FileStamp;
 use memtrace_core::file::{Allocators, FileInfo};
 
+use super::container::Container;
 use crate::{
     elf,
     linux::{
@@ -41,6 +42,8 @@ pub struct OpenFile {
     pub info: Arc<FileInfo>,
     /// By [`Part`](memtrace_core::file::Part), so that two threads that need them don't both search the file.
     pub allocators: [OnceLock<Arc<Allocators>>; 2],
+    /// Set if the process that first mapped it has another root or other mounts than the daemon.
+    pub(super) container: Option<Container>,
 }
 
 impl OpenFile {

@@ -17,13 +17,13 @@ use memtrace_core::{
 use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{OpenFile, info};
+use super::{DebugSources, OpenFile, container::{Container, Identity, Root}, info};
 use crate::{
     elf,
     linux::{
         file::{Descriptor, open_regular, stamp},
         maps,
-        pool::{self, Group},
+        pool::{self, Group, Item, Priority, Subject},
     },
 };
 
@@ -45,6 +45,8 @@ struct Index {
     infos: HashMap<(FileStamp, u64), Weak<FileInfo>>,
     /// By [`FileInfo::serial`].
     open: HashMap<u64, Weak<OpenFile>>,
+    /// So that the files of one container share a descriptor of its root.
+    roots: HashMap<Identity, Weak<Root>>,
     last_serial: u64,
     /// The size at which the dead entries are next taken out.
     sweep_at: usize,
@@ -57,6 +59,15 @@ impl Index {
 
     fn open(&self, info: &FileInfo) -> Option<Arc<OpenFile>> {
         self.open.get(&info.serial)?.upgrade()
+    }
+
+    fn share_root(&mut self, root: Root) -> Arc<Root> {
+        self.roots.retain(|_, root| root.strong_count() > 0);
+        self.roots.get(&root.identity).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let root = Arc::new(root);
+            self.roots.insert(root.identity, Arc::downgrade(&root));
+            root
+        })
     }
 
     /// Another thread may have examined the same file meanwhile. Then its result stands.
@@ -79,13 +90,14 @@ impl Index {
 /// A handle to all the files that are open. The methods that open one can block, and belong on the pool.
 #[derive(Clone)]
 pub struct OpenFiles {
+    pub debug_sources: Arc<DebugSources>,
     inode_of: Arc<InodeOf>,
     index: Arc<Mutex<Index>>,
 }
 
 impl OpenFiles {
-    pub fn new(inode_of: impl Fn(&File) -> Option<u64> + Send + Sync + 'static) -> Self {
-        Self { inode_of: Arc::new(inode_of), index: Arc::default() }
+    pub fn new(debug_sources: DebugSources, inode_of: impl Fn(&File) -> Option<u64> + Send + Sync + 'static) -> Self {
+        Self { debug_sources: debug_sources.into(), inode_of: Arc::new(inode_of), index: Arc::default() }
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
@@ -98,7 +110,12 @@ impl OpenFiles {
     }
 
     pub fn open_path(&self, path: &Path) -> Option<Arc<OpenFile>> {
-        self.take_in(self.candidate(path)?)
+        self.take_in(self.candidate(path)?, None)
+    }
+
+    /// Opens a `link` in `/proc` to the file that a running process has at `path`.
+    pub fn open_link(&self, pid: u32, link: &Path, path: &Path) -> Option<Arc<OpenFile>> {
+        self.take_in(self.candidate(link)?, Root::of(&[pid]).map(|root| (root, path)))
     }
 
     /// Opens the file behind a mapping, even if its process has gone.
@@ -108,8 +125,13 @@ impl OpenFiles {
         } else if let Some(open) = self.still_open(mapping.stamp, mapping.inode) {
             return Some(open);
         }
-        let open =
-            |path: &Path| self.candidate(path).filter(|it| it.stamp.lasting() == mapping.stamp.lasting());
+        // Once overlayfs has copied a file up, `stat` still shows the lower file's inode number.
+        let is_it = |it: &Candidate| {
+            let number = if it.inode == mapping.inode { mapping.stamp.inode } else { it.stamp.inode };
+            FileStamp { inode: number, ..it.stamp }.lasting() == mapping.stamp.lasting()
+        };
+        let open = |path: &Path| self.candidate(path).filter(is_it);
+        let root = Root::of(&[mapping.tid, mapping.parent_pid]);
         let relative = mapping.path.strip_prefix("/").unwrap_or(&mapping.path);
         let in_root_of = |pid| PathBuf::from(format!("/proc/{pid}/root")).join(relative);
         let paths = [in_root_of(mapping.tid), in_root_of(mapping.parent_pid), mapping.path.clone()];
@@ -117,19 +139,15 @@ impl OpenFiles {
         let by_path = || paths.iter().filter_map(|path| open(path)).find(|it| it.inode == mapping.inode);
         open(&maps::file_link(mapping.tid, &mapping.addresses))
             .or_else(by_path)
-            .and_then(|it| self.take_in(it))
+            .and_then(|it| self.take_in(it, root.map(|root| (root, &*mapping.path))))
     }
 
     /// Every 64-bit process has the same vDSO, so a copy of ours will do.
     pub fn vdso(&self) -> Option<Arc<OpenFile>> {
         self.still_open(FileStamp::VDSO, 0).or_else(|| {
             let file = copy_vdso().ok()?;
-            self.take_in(Candidate {
-                metadata: file.metadata().ok()?,
-                file,
-                stamp: FileStamp::VDSO,
-                inode: 0,
-            })
+            let metadata = file.metadata().ok()?;
+            self.take_in(Candidate { metadata, file, stamp: FileStamp::VDSO, inode: 0 }, None)
         })
     }
 
@@ -147,7 +165,8 @@ impl OpenFiles {
         open.filter(|open| open.check().is_ok())
     }
 
-    fn take_in(&self, Candidate { file, metadata, stamp, inode }: Candidate) -> Option<Arc<OpenFile>> {
+    /// `foreign` is its process's root, unless that is ours, and its path.
+    fn take_in(&self, Candidate { file, metadata, stamp, inode }: Candidate, foreign: Option<(Root, &Path)>) -> Option<Arc<OpenFile>> {
         if let Some(open) = self.still_open(stamp, inode) {
             return Some(open);
         }
@@ -160,17 +179,31 @@ impl OpenFiles {
             let info = FileInfo { stamp, inode, ..elf::unless_reads_fail(|| info::read(&file))? };
             Some(self.index().add_info(info))
         })?;
+        let foreign = foreign.map(|(root, path)| (self.index().share_root(root), path.to_owned()));
         let new = Arc::new(OpenFile {
+            container: foreign.as_ref().map(|(root, _)| Container::new(root, &file)),
             descriptor: Descriptor::new(file, &metadata),
             info,
             allocators: Default::default(),
         });
+        foreign.into_iter().for_each(|(root, path)| keep_debug_files(&new, root, path));
         let mut index = self.index();
         index.open(&new.info).or_else(|| {
             index.open.insert(new.info.serial, Arc::downgrade(&new));
             Some(new)
         })
     }
+}
+
+/// Has the pool do that now, apart from the work that the file's probes wait for.
+fn keep_debug_files(open: &Arc<OpenFile>, root: Arc<Root>, path: PathBuf) {
+    let subject = Subject { group: Group::Container(root.identity.mount), item: Item::File(open.info.inode) };
+    let open = Arc::downgrade(open);
+    let keep = move || {
+        let open = open.upgrade()?;
+        open.container.as_ref().map(|it| it.keep_debug_files(&root, &path, &open.descriptor, &open.info))
+    };
+    pool::post(subject, Priority::Urgent, keep, drop);
 }
 
 fn copy_vdso() -> io::Result<File> {
@@ -222,8 +255,8 @@ mod tests {
         let path = folder.path().join("lib");
         let other = folder.path().join("other");
         let stamp = write(&path);
-        let _ = write(&other);
-        let files = OpenFiles::new(|_| Some(INODE));
+        fs::write(&other, "other code").unwrap();
+        let files = OpenFiles::new(DebugSources::default(), |_| Some(INODE));
         assert!(open(&files, stamp, INODE, &other).is_none());
 
         let file = open(&files, stamp, INODE, &path).unwrap();
@@ -236,11 +269,22 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_shows_another_inode_number_is_known_by_the_kernels_inode() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("lib");
+        let stamp = write(&path);
+        let of_upper_file = FileStamp { inode: !stamp.inode, ..stamp };
+        let files = OpenFiles::new(DebugSources::default(), |_| Some(INODE));
+        assert!(open(&files, of_upper_file, INODE + 2, &path).is_none());
+        assert!(open(&files, of_upper_file, INODE, &path).is_some());
+    }
+
+    #[test]
     fn a_twin_is_not_taken_for_the_file_and_a_closed_one_comes_back_as_itself() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("lib");
         let stamp = write(&path);
-        let files = OpenFiles::new(|_| Some(INODE));
+        let files = OpenFiles::new(DebugSources::default(), |_| Some(INODE));
         let info = open(&files, stamp, INODE, &path).unwrap().info.clone();
         assert!(files.index().open(&info).is_none());
         assert!(open(&files, stamp, INODE + 2, &path).is_none());

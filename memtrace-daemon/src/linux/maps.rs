@@ -1,6 +1,6 @@
 //! A running process's executable mappings, from `/proc`.
 
-use std::{ffi::OsStr, fs, ops::Range, os::unix::ffi::OsStrExt, path::PathBuf};
+use std::{ffi::OsStr, fs, ops::Range, os::unix::ffi::OsStrExt, path::{Path, PathBuf}};
 
 use super::{
     pool::{Group, Item, Subject},
@@ -30,6 +30,13 @@ pub fn file_link(tid: u32, addresses: &Range<u64>) -> PathBuf {
     format!("/proc/{tid}/map_files/{:x}-{:x}", addresses.start, addresses.end).into()
 }
 
+/// The path that such a link stands for.
+pub fn link_target(link: &Path) -> Option<PathBuf> {
+    let target = fs::read_link(link).ok()?;
+    let target = target.as_os_str().as_bytes();
+    Some(OsStr::from_bytes(target.strip_suffix(b" (deleted)").unwrap_or(target)).into())
+}
+
 /// `None` if the process has gone, or can't be read.
 pub fn executable(pid: u32) -> Option<Vec<Mapping>> {
     process::read_on_pool(pid, |tid| {
@@ -52,9 +59,7 @@ fn parse(tid: u32, line: &str) -> Option<Mapping> {
         "[vdso]" => Source::Vdso,
         name if name.starts_with('/') => {
             let link = file_link(tid, &addresses);
-            let target = fs::read_link(&link).ok()?;
-            let target = target.as_os_str().as_bytes();
-            let path = OsStr::from_bytes(target.strip_suffix(b" (deleted)").unwrap_or(target)).into();
+            let path = link_target(&link)?;
             let device = rustix::fs::makedev(hex(major)? as u32, hex(minor)? as u32);
             Source::File {
                 path,

@@ -14,4 +14,5 @@ pub mod pods;
 pub mod pool;
 pub mod process;
 pub mod share;
+pub mod shrink_guard;
 pub mod worker;

@@ -31,6 +31,14 @@ pub fn subject(pid: u32) -> Subject {
     Subject { group: Group::Processes(user(pid)), item: Item::Process(pid) }
 }
 
+/// The addresses from the start of its program's first executable segment to the end of the last.
+pub fn program_code(pid: u32) -> Option<std::ops::Range<u64>> {
+    read_on_pool(pid, |tid| {
+        let stat: procfs::process::Stat = parse(tid, "stat")?;
+        Some(stat.startcode..stat.endcode).filter(|code| !code.is_empty())
+    })
+}
+
 /// Reads a file that can block, through any of the process's threads.
 pub(super) fn read_on_pool<T: Send + 'static>(
     pid: u32,

@@ -10,6 +10,7 @@ mod stacks;
 mod tables;
 #[cfg(test)]
 mod trend_tests;
+mod unnamed;
 #[cfg(test)]
 mod window_tests;
 
@@ -26,7 +27,7 @@ use memtrace_core::{
 use memtrace_proto::{self as proto, Packed, Snapshot, process::State};
 use memtrace_report::units::number;
 
-pub use self::pss::Pss;
+pub use self::{pss::Pss, tables::await_debug_files};
 use self::{stacks::Stacks, tables::Tables};
 use crate::{
     VERSION,
@@ -106,6 +107,7 @@ impl Session {
             }
             gaps.extend(tables.gaps_in_names(image));
             let mut process = self.process(image, &gaps);
+            process.notes.extend(unnamed::notes(image, &process, &gaps, &tables));
             for (domain, DomainSummary { statement, .. }) in process.domains.iter_mut().zip(&image.domains) {
                 domain.moments = statement.moments.iter().map(|it| self.moment(it)).collect();
                 domain.moment_interval_ns = statement.moment_interval;

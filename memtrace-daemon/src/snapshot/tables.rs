@@ -1,6 +1,6 @@
 //! Naming a snapshot's frames, each once.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
 use memtrace_core::{
@@ -11,6 +11,7 @@ use memtrace_core::{
     text,
 };
 use memtrace_proto::{self as proto, Packer, frame::Kind};
+use memtrace_symbols::Missing;
 
 use crate::symbols::{JitNames, Names, PerfMaps, bare_frame};
 
@@ -23,6 +24,25 @@ fn offsets_by_file(images: &[Arc<Summary>]) -> HashMap<FileId, Vec<u64>> {
         }
     }
     offsets
+}
+
+/// Names the frames of `images`, one file at a time, and returns their files.
+fn name_frames<'a>(images: &'a [Arc<Summary>], names: &mut Names) -> HashMap<FileId, &'a Arc<MappedFile>> {
+    let files: HashMap<_, _> =
+        images.iter().flat_map(|image| &image.files).map(|used| (used.file.id, &used.file)).collect();
+    names.sweep();
+    for (file, offsets) in offsets_by_file(images) {
+        files.get(&file).into_iter().for_each(|file| names.read(file, &offsets));
+    }
+    files
+}
+
+/// Gives debuginfod a moment to fetch what the frames of `images` lack. A snapshot that can't wait does without this.
+pub fn await_debug_files(images: &[Arc<Summary>], names: &mut Names) {
+    if names.uses_debuginfod() {
+        let files = name_frames(images, names);
+        names.await_fetches(files.into_values());
+    }
 }
 
 /// The frames that have been entered.
@@ -43,14 +63,10 @@ pub struct Tables<'a> {
 }
 
 impl<'a> Tables<'a> {
-    /// Names the frames of `images`, one file at a time.
+    /// Names the frames of `images`.
     pub fn new(names: &'a mut Names, perf_maps: &'a PerfMaps, images: &'a [Arc<Summary>]) -> Self {
-        let files: HashMap<_, _> =
-            images.iter().flat_map(|image| &image.files).map(|used| (used.file.id, &used.file)).collect();
-        names.sweep();
-        for (file, offsets) in offsets_by_file(images) {
-            files.get(&file).into_iter().for_each(|file| names.read(file, &offsets));
-        }
+        let files = name_frames(images, names);
+        files.values().for_each(|file| names.add_fetched(file));
         Self {
             names,
             perf_maps,
@@ -102,28 +118,35 @@ impl<'a> Tables<'a> {
         })
     }
 
-    /// Innermost first.
+    pub fn names(&self) -> &Names {
+        self.names
+    }
+
+    /// What a frame of the present process is called, innermost first.
+    pub fn named(&self, frame: Frame) -> Cow<'a, [proto::Frame]> {
+        match frame.place() {
+            Place::File(id, offset) if let Some(frames) = self.names.get(id, offset) => frames.into(),
+            Place::File(id, offset) if let Some(file) = self.files.get(&id) => vec![bare_frame(file, offset)].into(),
+            Place::File(_, offset) | Place::Anonymous(offset) => Cow::Owned(vec![proto::Frame {
+                kind: Kind::Native.into(),
+                function: self.jit_names.get(&offset).cloned().flatten(),
+                offset: Some(offset),
+                ..Default::default()
+            }]),
+        }
+    }
+
+    /// Enters those, and returns their indexes.
     pub fn frame(&mut self, frame: Frame) -> std::ops::Range<u32> {
         if let Some(indexes) = self.frame_indexes.get(&frame) {
             return indexes.clone();
         }
         let first = self.packer.frame_count();
-        match frame.place() {
-            Place::File(id, offset) if let Some(frames) = self.names.get(id, offset) => {
-                frames.iter().for_each(|frame| _ = self.packer.add_frame(frame.clone()))
-            }
-            Place::File(id, offset) if let Some(file) = self.files.get(&id) => {
-                self.packer.add_frame(bare_frame(file, offset));
-                self.unreadable.insert(id);
-            }
-            Place::File(_, offset) | Place::Anonymous(offset) => {
-                self.packer.add_frame(proto::Frame {
-                    kind: Kind::Native.into(),
-                    function: self.jit_names.get(&offset).cloned().flatten(),
-                    offset: Some(offset),
-                    ..Default::default()
-                });
-            }
+        self.named(frame).iter().for_each(|frame| _ = self.packer.add_frame(frame.clone()));
+        if let Place::File(id, offset) = frame.place()
+            && self.names.get(id, offset).is_none()
+        {
+            self.unreadable.insert(id);
         }
         self.frame_indexes.entry(frame).or_insert(first..self.packer.frame_count()).clone()
     }
@@ -131,7 +154,7 @@ impl<'a> Tables<'a> {
     /// The gaps of an image whose frames lack names or lines. Must be called after its stacks.
     pub fn gaps_in_names(&self, image: &Summary) -> Vec<Gap> {
         let is_unreadable = |id| self.unreadable.contains(&id);
-        let lacks_lines = |id| self.names.lack_lines(id);
+        let lacks_lines = |id| self.names.missing(id) == Some(&Missing::Memory);
         if !image.files.iter().any(|used| is_unreadable(used.file.id) || lacks_lines(used.file.id)) {
             return Vec::new();
         }

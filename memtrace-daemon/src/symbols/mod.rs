@@ -1,15 +1,13 @@
 //! Giving native frames their names, when a snapshot is asked for or their file is about to be closed.
 
-mod debug_file;
 mod names;
 mod perf_map;
 mod perf_maps;
 mod reader;
-mod shrink_guard;
 
 pub use self::{
     names::Names,
     perf_map::JitNames,
     perf_maps::PerfMaps,
-    reader::{Settings, bare_frame},
+    reader::bare_frame,
 };

@@ -34,7 +34,7 @@ use crate::{
         memory,
         worker::{Stopped, Worker},
     },
-    snapshot::Pss,
+    snapshot::{Pss, await_debug_files},
     symbols::Names,
 };
 
@@ -127,6 +127,7 @@ impl Tracer {
         let mut snapshot = self.symbols.call(move |names| {
             let snapshot = collector.capture(query, subset).map(|mut capture| {
                 room.into_iter().for_each(|room| capture.fit_flat(room));
+                await_debug_files(&capture.images, names);
                 let later = form.from_first_process.then(|| collector.session.since_first_process(&capture));
                 later.as_ref().unwrap_or(&collector.session).snapshot(capture, names)
             });

@@ -1,7 +1,6 @@
 //! Loading the eBPF programs, and starting the tracer's threads.
 
 use std::{
-    path::PathBuf,
     sync::{Arc, atomic::AtomicUsize},
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -18,12 +17,12 @@ use crate::{
     bpf::{self, Kernel},
     engine::{Effector, EngineThread, Inbox, LossWatch},
     fast::Fast,
-    files::OpenFiles,
+    files::{DebugSources, OpenFiles},
     follow::{self, Follower, Membership, Probing, TreeList},
     linux::{clock, health::Health, memory, worker::Worker},
     probe::{Pins, Prober, Returns},
     snapshot::{Pss, Session},
-    symbols::{self, Names, PerfMaps},
+    symbols::{Names, PerfMaps},
 };
 
 pub struct Settings {
@@ -38,7 +37,7 @@ pub struct Settings {
     pub safe_returns: bool,
     pub ring_size: u32,
     pub keep_exited: usize,
-    pub debug_folders: Vec<PathBuf>,
+    pub debug_sources: DebugSources,
     /// Whether [`Tracer::follow_chosen`] will be called.
     pub chooses: bool,
     /// A resident set of this size is an incident, like running out of memory.
@@ -72,7 +71,7 @@ impl Settings {
     }
 }
 
-pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
+pub fn start(mut settings: Settings) -> anyhow::Result<Tracer> {
     let Settings { heap, max_overhead, max_memory, .. } = settings;
     memory::set_thresholds(max_memory);
     let options = settings.for_programs();
@@ -82,7 +81,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
     let ring_bytes = rings.len() as u64 * u64::from(settings.ring_size);
     let prober =
         Prober::new(programs, maps.clone()).context("can't use tracefs, in which the probes are defined")?;
-    let files = OpenFiles::new({
+    let files = OpenFiles::new(std::mem::take(&mut settings.debug_sources), {
         let maps = maps.clone();
         move |file| maps.inode_of(file)
     });
@@ -123,8 +122,7 @@ pub fn start(settings: Settings) -> anyhow::Result<Tracer> {
     let engine_thread = EngineThread::new(settings.for_engine(), inbox, effector, names_weight.clone());
     engine_thread.start(LossWatch::new(skips), health.clone(), move || log.flush())?;
 
-    let for_symbols = symbols::Settings { debug_folders: settings.debug_folders, max_memory };
-    let names = Names::new(for_symbols, files.clone(), names_weight);
+    let names = Names::new(max_memory, files.clone(), names_weight);
     symbols_inbox.start("symbols", &health, || names)?;
 
     let report_unpinned = {

@@ -1,4 +1,4 @@
-//! A file's `.eh_frame`, from which rules are worked out on demand.
+//! A file's unwind information, from which rules are worked out on demand.
 
 use std::{fs::File, ops::Range};
 
@@ -10,7 +10,7 @@ use memtrace_common::x86_64::{Rule, base};
 use memtrace_core::{file::Segments, question};
 use object::{Object, ObjectSection, elf::PT_GNU_EH_FRAME, read::elf::ProgramHeader};
 
-use super::x86_64::{self, Bytes};
+use super::{debug_frame::DebugFrames, x86_64::{self, Bytes}};
 use crate::elf::{self, Elf};
 
 /// More than any real file has, and little enough to hold in memory.
@@ -35,6 +35,7 @@ pub struct UnwindTable {
     bases: BaseAddresses,
     frames: Vec<u8>,
     index: Index,
+    debug_frames: Option<DebugFrames>,
 }
 
 impl UnwindTable {
@@ -64,7 +65,39 @@ impl UnwindTable {
             true => Index::Linker(header?),
             false => Index::Ours(build_index(&EhFrame::new(&frames, LittleEndian), &bases)),
         };
-        Some(Self { entry_point: elf.entry(), segments, bases, frames, index })
+        Some(Self { entry_point: elf.entry(), segments, bases, frames, index, debug_frames: None })
+    }
+
+    /// The same with the rules in `.debug_frame` too. `find` gets that from the file or its debug file.
+    pub fn read_whole(file: &File, find: impl FnOnce() -> Option<Vec<u8>>) -> Option<Self> {
+        elf::with(file, |elf| {
+            let table = Self::from_elf(file, elf);
+            // Go's leaves out where it saves rbp, and only its frame pointers lead from one of its stacks to another.
+            let is_go = [".gopclntab", ".go.buildinfo"].iter().any(|name| elf.section_by_name(name).is_some());
+            let may_help = elf.section_by_name(".debug_frame").is_some() || table.as_ref().is_none_or(|it| it.has_holes(elf));
+            let Some(bytes) = (may_help && !is_go).then(find).flatten() else { return table };
+            let table = table.unwrap_or_else(|| Self {
+                segments: elf::segments(elf),
+                entry_point: elf.entry(),
+                bases: BaseAddresses::default(),
+                frames: Vec::new(),
+                index: Index::Ours(Vec::new()),
+                debug_frames: None,
+            });
+            Some(Self { debug_frames: Some(DebugFrames::new(bytes)), ..table })
+        })
+    }
+
+    /// Whether samples of the code show some that `.eh_frame` leaves out. Few files have any, and the others' records
+    /// must not wait for a search for their debug files.
+    fn has_holes(&self, elf: &Elf) -> bool {
+        const SAMPLES: u64 = 256;
+        const LONGEST_PADDING: u64 = 32;
+        let Some(code) = elf.section_by_name(".text") else { return true };
+        let section = EhFrame::new(&self.frames, LittleEndian);
+        let is_bare = |inside: u64| self.entry(&section, code.address().wrapping_add(inside)).is_none();
+        let samples = (0..code.size().saturating_sub(LONGEST_PADDING)).step_by((code.size() / SAMPLES + 1) as usize);
+        samples.into_iter().any(|inside| is_bare(inside) && is_bare(inside + LONGEST_PADDING))
     }
 
     /// The rule for the instruction at `offset` in the file.
@@ -72,7 +105,10 @@ impl UnwindTable {
         let address = self.segments.address_of(offset)?;
         let section = EhFrame::new(&self.frames, LittleEndian);
         let Some(entry) = self.entry(&section, address) else {
-            return Some(memtrace_common::dwarf::rule_without_row(address, self.entry_point));
+            return match self.debug_frames.as_ref().and_then(|it| it.function_at(address)) {
+                Some(function) => function.rule(address, context),
+                None => Some(memtrace_common::dwarf::rule_without_row(address, self.entry_point)),
+            };
         };
         if entry.is_signal_trampoline() {
             return Some(Rule::new(base::SIGNAL, 0));
@@ -229,7 +265,7 @@ impl question::UnwindTable for Rules {
             Index::Ours(functions) => size_of_val(&**functions),
         };
         // The context has room for four rows of every register's rule.
-        self.table.frames.len() + index + (32 << 10)
+        self.table.frames.len() + index + self.table.debug_frames.as_ref().map_or(0, DebugFrames::weight) + (32 << 10)
     }
 }
 

@@ -71,7 +71,8 @@ fn debug_information_that_asks_too_much_costs_only_its_lines() {
     let mut trial = Trial::start(&sandbox);
     let run = |script: &str| drop(succeed(sandbox.command("sh").args(["-ec", script])));
     let only_a_name = (Some("relay".into()), None);
-    assert!(trial.call("sound", "-gz", |_| {}).1.is_some());
+    let sound = trial.call("sound", "-gz", |_| {});
+    assert!(sound.1.is_some());
 
     let found = trial.call("packed", "-gz", |elf| {
         let (start, _) = elf.section_by_name(".debug_info").unwrap().file_range().unwrap();
@@ -85,7 +86,7 @@ fn debug_information_that_asks_too_much_costs_only_its_lines() {
     {
         let found = trial
             .call(section, "-g", |_| run(&format!("objcopy --add-section {section}={contents} {section}")));
-        assert_eq!(found, only_a_name, "{section}");
+        assert_eq!(found, sound, "{section}");
     }
 
     let found = trial.call("endless", "-Wl,--build-id=none", |_| {

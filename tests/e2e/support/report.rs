@@ -167,6 +167,7 @@ pub struct Frame {
     pub line: Option<u32>,
     pub module: Option<String>,
     pub offset: Option<u64>,
+    pub build_id: Option<String>,
     pub inlined: bool,
     pub internal: bool,
     pub kind: String,

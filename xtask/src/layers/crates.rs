@@ -14,6 +14,7 @@ const ORDER: &[&str] = &[
     "memtrace-proto",
     "memtrace-core",
     "memtrace-report",
+    "memtrace-symbols",
     "memtrace-ctl",
     "memtrace-recorder",
     "memtrace-daemon",

@@ -9,7 +9,7 @@ use memtrace_common::{maps::FileStamp, x86_64::Rule};
 
 use crate::{
     FileId, ImageId, TreeId,
-    file::{FileInfo, MappedFile},
+    file::{Evaluator, FileInfo, MappedFile},
     stack::PythonText,
 };
 
@@ -142,7 +142,7 @@ pub struct TableRead {
     /// `None` if the file has none.
     pub table: Option<Box<dyn UnwindTable>>,
     /// For a Python interpreter: the addresses of its evaluator, with the parts that the compiler has moved out of the way.
-    pub evaluator: Option<Vec<Range<u64>>>,
+    pub evaluator: Option<Evaluator>,
 }
 
 /// A str or a bytes in a Python interpreter's file.

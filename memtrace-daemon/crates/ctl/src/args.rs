@@ -50,6 +50,23 @@ pub struct Address {
     pub insecure: bool,
 }
 
+/// Where to find names for the frames that a snapshot has none for.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Names")]
+pub struct DebugFiles {
+    /// Name frames from debug files that are fetched from the servers in DEBUGINFOD_URLS
+    #[arg(long)]
+    pub debuginfod: bool,
+
+    /// Name frames from the debug files, or the unstripped binaries, in this folder and /usr/lib/debug (repeatable)
+    #[arg(long, value_name = "DIR", value_parser = parse_folder)]
+    pub debug_dir: Vec<PathBuf>,
+}
+
+fn parse_folder(path: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(path)).filter(|path| path.is_dir()).ok_or("there is no such folder")
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Report on what the daemon is tracing
@@ -101,6 +118,7 @@ pub enum Command {
     Check(Check),
     /// Watch processes and their largest and fastest-growing lines
     #[command(mut_arg("group_by", |it| it.default_value("line")), mut_arg("whole_stacks", |it| it.hide(true)))]
+    #[command(mut_arg("debuginfod", |it| it.requires("files")), mut_arg("debug_dir", |it| it.requires("files")))]
     Top(Top),
     /// List the followed processes and their totals
     Ps {
@@ -231,6 +249,9 @@ pub struct Report {
 
     #[command(flatten)]
     pub selection: Selection,
+
+    #[command(flatten)]
+    pub debug_files: DebugFiles,
 }
 
 #[derive(clap::Args)]
@@ -261,6 +282,9 @@ pub struct Diff {
 
     #[command(flatten)]
     pub selection: Selection,
+
+    #[command(flatten)]
+    pub debug_files: DebugFiles,
 }
 
 #[derive(clap::Args)]
@@ -283,6 +307,9 @@ pub struct Leaks {
 
     #[command(flatten)]
     pub selection: Selection,
+
+    #[command(flatten)]
+    pub debug_files: DebugFiles,
 }
 
 #[derive(clap::Args)]
@@ -326,6 +353,9 @@ pub struct Check {
 
     #[command(flatten)]
     pub selection: Selection,
+
+    #[command(flatten)]
+    pub debug_files: DebugFiles,
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
@@ -359,6 +389,9 @@ pub struct Top {
 
     #[command(flatten)]
     pub selection: Selection,
+
+    #[command(flatten)]
+    pub debug_files: DebugFiles,
 }
 
 /// A bare number means seconds.

@@ -25,6 +25,7 @@ pub fn run(daemon: &Address, args: Check) -> anyhow::Result<ExitCode> {
         format,
         output,
         selection,
+        debug_files,
     } = args;
     let limits = Limits { max_peak_bytes: max_peak, max_live_bytes: max_live, no_leaks, max_increase };
     let destination = Destination::new(output.as_deref())?;
@@ -32,10 +33,11 @@ pub fn run(daemon: &Address, args: Check) -> anyhow::Result<ExitCode> {
     let paint = destination.paint();
 
     let progress = Progress::start();
-    let baseline = baseline.map(|path| file::read(&path)).transpose().context("can't use the --baseline")?;
+    let mut baseline = baseline.map(|path| file::read(&path)).transpose().context("can't use the --baseline")?;
+    baseline.iter_mut().try_for_each(|it| crate::naming::add_names(it, &debug_files, &progress))?;
     let source =
         saved.as_ref().map_or(Source::files_or_daemon(&files, daemon), |it| Source::Saved(daemon, it));
-    let snapshot = source.load(&selection, &progress)?;
+    let snapshot = source.load(&selection, &debug_files, &progress)?;
     progress.stage("Checking");
     let verdict = memtrace_report::check(snapshot, baseline, &limits, &selection)?;
     let written = destination.write(progress, |out| match format {

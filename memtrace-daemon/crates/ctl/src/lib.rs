@@ -12,6 +12,7 @@ mod doctor;
 mod events;
 mod follow;
 mod manuals;
+mod naming;
 mod progress;
 mod reports;
 #[cfg(target_os = "linux")]

@@ -35,7 +35,7 @@ fn warn_of_gaps(kinds: &str) {
 }
 
 pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
-    let args::Report { format, output, mut selection } = args;
+    let args::Report { format, output, mut selection, debug_files } = args;
     let destination = Destination::new(output.as_deref())?;
     let extensions = ".txt, .json, .folded, .pb.gz, .html, .pickle or .memtrace";
     let format = format.map_or_else(|| destination.guess_format(extensions, Some), Ok)?;
@@ -43,7 +43,7 @@ pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
     selection.paint = destination.paint();
 
     let progress = Progress::start();
-    let mut snapshot = source.load(&selection, &progress)?;
+    let mut snapshot = source.load(&selection, &debug_files, &progress)?;
     progress.stage("Sorting the stacks");
     selection.apply(&mut snapshot, format)?;
     let gaps = gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", ");
@@ -77,7 +77,7 @@ fn mark_restart(before: &Snapshot, after: &mut Snapshot) {
 }
 
 pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
-    let args::Diff { before, after, saved, ignore_lines, format, output, mut selection } = args;
+    let args::Diff { before, after, saved, ignore_lines, format, output, mut selection, debug_files } = args;
     let destination = Destination::new(output.as_deref())?;
     let supported =
         |format| DiffFormat::value_variants().iter().copied().find(|&it| Format::from(it) == format);
@@ -92,7 +92,7 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
     ensure!(sources.len() <= 2, "a diff has two sides. Give --saved once or twice");
     // Ask for every process: one of --pid need only be in one of the two snapshots.
     let any_pid = Selection { pid: Vec::new(), ..selection.clone() };
-    let load = |at: usize| sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&any_pid, &progress);
+    let load = |at: usize| sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&any_pid, &debug_files, &progress);
     let diff = if sources.len() < 2 && selection.times.is_set() {
         ensure!(
             selection.times.from.is_some(),
@@ -117,7 +117,7 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
 }
 
 pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
-    let args::Leaks { files, saved, format, output, mut selection } = args;
+    let args::Leaks { files, saved, format, output, mut selection, debug_files } = args;
     ensure!(selection.view() == View::Live, "leaks are judged by their live bytes. Leave out --view");
     let destination = Destination::new(output.as_deref())?;
     let format = format.map_or_else(|| destination.guess_format(".txt or .json", Listing::of), Ok)?;
@@ -126,7 +126,7 @@ pub fn leaks(daemon: &Address, args: args::Leaks) -> anyhow::Result<()> {
     let progress = Progress::start();
     let source =
         saved.as_ref().map_or(Source::files_or_daemon(&files, daemon), |it| Source::Saved(daemon, it));
-    let mut snapshot = source.load(&selection, &progress)?;
+    let mut snapshot = source.load(&selection, &debug_files, &progress)?;
     progress.stage("Looking for growth");
     let leaks = Leaks::find(&mut snapshot, &selection)?;
     destination.write(progress, |out| match format {

@@ -6,8 +6,9 @@ use memtrace_proto::{Snapshot, file};
 use memtrace_report::Selection;
 
 use crate::{
-    args::{Address, Saved},
+    args::{Address, DebugFiles, Saved},
     client::Client,
+    naming::add_names,
     progress::Progress,
     saved,
 };
@@ -28,7 +29,13 @@ impl<'a> Source<'a> {
     }
 
     /// If the selection has pids, the daemon sends only those processes. The other sources still have them all.
-    pub fn load(self, selection: &Selection, progress: &Progress) -> anyhow::Result<Snapshot> {
+    pub fn load(self, selection: &Selection, debug_files: &DebugFiles, progress: &Progress) -> anyhow::Result<Snapshot> {
+        let mut snapshot = self.fetch(selection, progress)?;
+        add_names(&mut snapshot, debug_files, progress)?;
+        Ok(snapshot)
+    }
+
+    fn fetch(self, selection: &Selection, progress: &Progress) -> anyhow::Result<Snapshot> {
         match self {
             Self::Daemon(address) => {
                 progress.stage("Waiting for the daemon's snapshot");

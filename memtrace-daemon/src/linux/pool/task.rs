@@ -22,6 +22,8 @@ pub enum Group {
     Processes(u32),
     /// The search for what this user's commands will load, which can lead anywhere.
     Search(u32),
+    /// The search for debug files under the root with this mount id, which can lead anywhere too.
+    Container(u64),
     /// The daemon's own files.
     Daemon,
 }
@@ -31,7 +33,7 @@ impl Group {
     pub(super) fn max_threads(self) -> usize {
         match self {
             // Its other tasks would most likely stall too, and each would cost a wait.
-            Self::Device(_) | Self::Search(_) | Self::Daemon => 4,
+            Self::Device(_) | Self::Search(_) | Self::Container(_) | Self::Daemon => 4,
             Self::Opening(..) | Self::Processes(_) => 32,
         }
     }

@@ -3,7 +3,7 @@
 use std::{fs::File, ops::Range};
 
 use memtrace_common::x86_64::base;
-use memtrace_core::file::{PythonBuild, Segments};
+use memtrace_core::file::{Evaluator, PythonBuild, Segments};
 
 use crate::{elf, unwind::table::UnwindTable};
 
@@ -17,13 +17,16 @@ pub fn evaluator_parts(
     segments: &Segments,
     build: &PythonBuild,
     table: &UnwindTable,
-) -> Vec<Range<u64>> {
+) -> Evaluator {
+    if !build.handlers.is_empty() {
+        return Evaluator::new(build.handlers.clone());
+    }
     let mut context = gimli::UnwindContext::new();
     let read =
         |part: &Range<u64>| elf::read_at(file, segments, part.start, (part.end - part.start).min(MAX_LEN));
-    table.reach(build.evaluator.clone(), read, |target| {
+    Evaluator::new(table.reach(build.evaluator.clone(), read, |target| {
         let rule = segments.offset_of(target).and_then(|offset| table.rule(offset, &mut context));
         // At a function's first instruction, the stack holds only the return address.
         rule.is_some_and(|rule| (rule.base, rule.offset) != (base::SP, 8))
-    })
+    }))
 }

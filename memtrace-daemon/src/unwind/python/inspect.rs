@@ -1,6 +1,6 @@
 //! Finding out whether a file is a Python interpreter, and which.
 
-use std::fs::File;
+use std::{fs::File, ops::Range};
 
 use memtrace_common::python::Interpreter;
 use memtrace_core::file::{Python, PythonBuild, Segments};
@@ -10,6 +10,10 @@ use super::layout;
 use crate::elf::{self, Elf, Symbols};
 
 const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
+const HANDLER: &[u8] = b"_TAIL_CALL_";
+
+/// Far more than there are instructions.
+const MAX_HANDLERS: usize = 4096;
 
 /// `elf` and `segments` are those of `file`.
 pub fn inspect(file: &File, elf: &Elf, segments: &Segments) -> Python {
@@ -34,7 +38,7 @@ pub fn inspect(file: &File, elf: &Elf, segments: &Segments) -> Python {
     let runtime = read("_PyRuntime", layout::DEBUG_OFFSETS_LEN).unwrap_or_default();
     let Some(layout) = layout::for_version(minor, &runtime) else {
         return Python::Unreadable(format!(
-            "this build of Python 3.{minor} is not one of 3.9 to 3.14 as memtrace knows them"
+            "this build of Python 3.{minor} is not one of 3.9 to 3.15 as memtrace knows them"
         ));
     };
     let located = || {
@@ -52,5 +56,13 @@ pub fn inspect(file: &File, elf: &Elf, segments: &Segments) -> Python {
         return Python::Unreadable("some of its symbols are missing".into());
     };
     let free_threaded = layout::is_free_threaded(&runtime);
-    Python::Build(Box::new(PythonBuild { interpreter, minor, free_threaded, evaluator }))
+    let handlers = if minor >= 14 { handlers(elf) } else { Vec::new() };
+    Python::Build(Box::new(PythonBuild { interpreter, minor, free_threaded, evaluator, handlers }))
+}
+
+/// See [`PythonBuild::handlers`]. Their cold parts and clones have the same start to their names.
+fn handlers(elf: &Elf) -> Vec<Range<u64>> {
+    let symbols = Symbols::all(elf);
+    let handlers = symbols.functions().filter(|(name, addresses)| name.starts_with(HANDLER) && !addresses.is_empty());
+    handlers.map(|(_, addresses)| addresses).take(MAX_HANDLERS).collect()
 }

@@ -94,6 +94,8 @@ const V3_12: Interpreter = Interpreter {
 /// Where each structure's group starts in `_Py_DebugOffsets`, whose own layout changes with each version.
 struct Groups {
     thread: usize,
+    /// Of `thread_id` in the thread's group.
+    thread_id: usize,
     frame: usize,
     code: usize,
     /// Of `co_code_adaptive` in the code object's group.
@@ -107,6 +109,7 @@ struct Groups {
 
 const GROUPS_3_13: Groups = Groups {
     thread: 152,
+    thread_id: 40,
     frame: 224,
     code: 272,
     instructions: 72,
@@ -118,6 +121,7 @@ const GROUPS_3_13: Groups = Groups {
 
 const GROUPS_3_14: Groups = Groups {
     thread: 176,
+    thread_id: 40,
     frame: 248,
     code: 312,
     instructions: 72,
@@ -126,6 +130,8 @@ const GROUPS_3_14: Groups = Groups {
     str: 616,
     has_copies: true,
 };
+
+const GROUPS_3_15: Groups = Groups { thread_id: 64, frame: 312, code: 376, object: 464, bytes: 688, str: 712, ..GROUPS_3_14 };
 
 /// How much of the start of `_PyRuntime` [`for_version`] needs.
 pub const DEBUG_OFFSETS_LEN: u64 = 1024;
@@ -153,7 +159,7 @@ fn from_debug_offsets(runtime: &[u8], groups: &Groups) -> Option<Interpreter> {
         thread_next: at(thread + 16)?,
         thread_interpreter: at(thread + 24)?,
         thread_frame: at(thread + 32)?,
-        thread_id: at(thread + 40)?,
+        thread_id: at(thread + groups.thread_id)?,
         cframe_frame: ABSENT,
         frame_previous: at(frame + 8)?,
         frame_code: at(frame + 16)?,
@@ -189,6 +195,7 @@ pub fn for_version(minor: u8, runtime: &[u8]) -> Option<Interpreter> {
         12 => V3_12,
         13 => from_debug_offsets(runtime, &GROUPS_3_13)?,
         14 => from_debug_offsets(runtime, &GROUPS_3_14)?,
+        15 => from_debug_offsets(runtime, &GROUPS_3_15)?,
         _ => return None,
     };
     // Each structure is allocated in whole words.
@@ -230,6 +237,6 @@ mod tests {
         {
             assert_eq!(for_version(14, &runtime), None);
         }
-        assert_eq!(for_version(15, &filled(64)), None);
+        assert_eq!(for_version(16, &filled(64)), None);
     }
 }

@@ -58,4 +58,24 @@ pub struct PythonBuild {
     pub free_threaded: bool,
     /// The addresses of the function that evaluates bytecode, as the file counts them.
     pub evaluator: Range<u64>,
+    /// In a tail-calling build: those of the functions that each run one instruction, and then jump to the next. One of
+    /// them is on the stack for each call of the evaluator, whose own frame is not if the compiler has inlined it.
+    pub handlers: Vec<Range<u64>>,
+}
+
+/// The addresses of the code that has one frame on the stack for each call of a Python interpreter's evaluator.
+#[derive(Debug, Default)]
+pub struct Evaluator(Vec<Range<u64>>);
+
+impl Evaluator {
+    /// The `parts` must not lie inside each other.
+    pub fn new(mut parts: Vec<Range<u64>>) -> Self {
+        parts.sort_unstable_by_key(|part| (part.start, part.end));
+        Self(parts)
+    }
+
+    /// Whether `address` is in it.
+    pub fn contains(&self, address: u64) -> bool {
+        self.0[..self.0.partition_point(|part| part.start <= address)].last().is_some_and(|part| address < part.end)
+    }
 }

@@ -1,14 +1,13 @@
 //! A program or a library that processes have mapped.
 
 use std::{
-    ops::Range,
     path::PathBuf,
     sync::{Arc, OnceLock},
 };
 
 use memtrace_common::maps::FileStamp;
 
-use super::{Allocators, FileInfo, Part, Python, PythonBuild};
+use super::{Allocators, Evaluator, FileInfo, Part, Python, PythonBuild};
 use crate::FileId;
 
 /// All processes that map a file share one of these. It outlives the daemon's descriptor of the file.
@@ -26,7 +25,7 @@ pub struct MappedFile {
     info: OnceLock<Arc<FileInfo>>,
     allocators: [OnceLock<Arc<Allocators>>; 2],
     /// See [`TableRead::evaluator`](crate::question::TableRead::evaluator).
-    evaluator: OnceLock<Vec<Range<u64>>>,
+    evaluator: OnceLock<Evaluator>,
 }
 
 impl MappedFile {
@@ -83,7 +82,7 @@ impl MappedFile {
         self.allocators[part as usize].get_or_init(|| found);
     }
 
-    pub(crate) fn set_evaluator(&self, parts: Vec<Range<u64>>) {
+    pub(crate) fn set_evaluator(&self, parts: Evaluator) {
         self.evaluator.get_or_init(|| parts);
     }
 
@@ -95,9 +94,10 @@ impl MappedFile {
     /// Whether the instruction at `offset` in the file belongs to a Python evaluator.
     pub(crate) fn is_evaluator(&self, offset: u64) -> bool {
         let Some((info, build)) = self.info().zip(self.python_build()) else { return false };
-        let parts = self.evaluator.get().map_or(std::slice::from_ref(&build.evaluator), Vec::as_slice);
-        info.segments
-            .address_of(offset)
-            .is_some_and(|address| parts.iter().any(|part| part.contains(&address)))
+        info.segments.address_of(offset).is_some_and(|address| match self.evaluator.get() {
+            Some(parts) => parts.contains(address),
+            None if build.handlers.is_empty() => build.evaluator.contains(&address),
+            None => build.handlers.iter().any(|handler| handler.contains(&address)),
+        })
     }
 }

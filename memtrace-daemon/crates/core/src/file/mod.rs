@@ -12,7 +12,7 @@ mod users;
 
 pub use self::{
     coverage::{Allocators, Coverage, Part},
-    info::{FileInfo, Python, PythonBuild},
+    info::{Evaluator, FileInfo, Python, PythonBuild},
     mapped::MappedFile,
     rule_pages::rule_pages,
     segments::{Segment, Segments},

@@ -12,6 +12,7 @@ use crate::{
     file::UsedFile,
     ledger::{Account, Counters, MergePlan, Occupancy, Pin},
     stack::{StackRef, distinct_frames},
+    text,
 };
 
 /// All that a snapshot needs of an image.
@@ -75,7 +76,28 @@ impl Summary {
             .domains
             .iter()
             .flat_map(|it| it.statement.accounts.iter().map(|account| (it.domain, account)));
-        evidence.gaps(self.files.iter(), accounts)
+        let mut gaps = evidence.gaps(self.files.iter(), accounts);
+        gaps.extend(self.without_python_frames());
+        gaps
+    }
+
+    /// Set if its interpreter has allocated much, and yet no stack has a Python frame.
+    fn without_python_frames(&self) -> Option<Gap> {
+        /// More than an interpreter takes before it runs its first frame.
+        const MUCH: u64 = 2 << 20;
+        /// Fewer frames than this are a call of the C API by a program that embeds it.
+        const MIN_FRAMES: usize = 4;
+        let interpreter = &self.files.iter().find(|used| used.file.python_build().is_some())?.file;
+        self.accounts().all(|account| account.stack.python.is_empty()).then_some(())?;
+        let is_deep_inside = |stack: &StackRef| {
+            stack.cut.is_none() && stack.frames().filter(|it| it.file() == Some(interpreter.id)).count() >= MIN_FRAMES
+        };
+        let domains = self.domains.iter().filter(|it| matches!(it.domain, Domain::Heap | Domain::Resident));
+        let accounts = domains.flat_map(|it| &it.statement.accounts).filter(|it| is_deep_inside(&it.stack));
+        let allocated = accounts.map(|it| it.counters().allocated.bytes).fold(0, u64::saturating_add);
+        let why = "none of its stacks has a frame that is known to evaluate bytecode. A tail-calling build needs its symbols \
+                   for that, so use one that is not stripped";
+        (allocated >= MUCH).then(|| Gap::PythonUnreadable(text::path(&interpreter.path), why.into()))
     }
 
     pub(crate) fn add_gap(&mut self, gap: Gap) {

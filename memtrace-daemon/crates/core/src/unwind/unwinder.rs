@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use memtrace_common::{
     MAX_FRAMES, MAX_STACK_COPY,
+    hash::{frame_key, moved_code_key},
     record::{self, CodePiece, Walk, end},
     x86_64::{Rule, base, step},
 };
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     FileId,
-    effect::{Effect, Effects},
+    effect::{Effect, Effects, MapUpdate},
     file::Mappings,
     process::{Identity, Image, JitCode},
     question::{Constant, Question},
@@ -136,6 +137,7 @@ impl Unwinder {
     ) -> Result<Option<Cut>, Question> {
         let copy_end = walk.registers.sp.saturating_add(MAX_STACK_COPY as u64);
         let mut miss = miss(walk);
+        let moved = moved_key(walk);
         let registers = &mut walk.registers;
         loop {
             let rule = match mappings.find(registers.pc) {
@@ -143,6 +145,9 @@ impl Unwinder {
                 None if mappings.is_code(registers.pc) => Rule::new(base::FRAME_POINTER, 0),
                 None => return Ok(Some(Cut::NoUnwindInfo)),
             };
+            if let Some(key) = moved {
+                effects.update(MapUpdate::TeachRule { key: frame_key(key, registers.pc), rule });
+            }
             let end = step(registers, rule, pages);
             walk.hijacks.undo(registers);
             match end {
@@ -223,5 +228,10 @@ impl Unwinder {
 /// The rule that the kernel lacked. `None` if the walk has stopped because the kernel could not tell which file the
 /// address was in.
 fn miss(walk: &Walk) -> Option<Miss> {
-    (walk.file_key != 0).then_some(Miss { time: walk.header.time, file_key: walk.file_key })
+    (walk.file_key != 0 && moved_key(walk).is_none()).then_some(Miss { time: walk.header.time, file_key: walk.file_key })
+}
+
+/// Set if the walk has stopped in a copy that the program has made of its code, whose rules the kernel keeps by address.
+fn moved_key(walk: &Walk) -> Option<u64> {
+    Some(moved_code_key(walk.header.image)).filter(|&key| key == walk.file_key)
 }

@@ -64,13 +64,14 @@ fn poll_daemon(
     receiver
 }
 
-pub fn run(daemon: &Address, Top { files, interval, selection }: Top) -> anyhow::Result<()> {
+pub fn run(daemon: &Address, Top { files, interval, selection, debug_files }: Top) -> anyhow::Result<()> {
     if !io::stdout().is_terminal() {
         bail!("top needs a terminal. For a pipe or a file, use `snapshot` or `report` with --group-by line");
     }
     let progress = Progress::start();
     let mut analyzer = Analyzer::new(&selection);
-    let analysis = analyzer.analyze(Source::files_or_daemon(&files, daemon).load(&selection, &progress)?)?;
+    let analysis =
+        analyzer.analyze(Source::files_or_daemon(&files, daemon).load(&selection, &debug_files, &progress)?)?;
     drop(progress);
 
     // These would end the process with the terminal still in raw mode. So block them, in the threads that start from

@@ -16,6 +16,11 @@ use memtrace_common::{
 
 use crate::{imports::FoundObject, linker};
 
+/// An object with no more entries than this, or than one in so many bytes, was built without `.eh_frame`, and has only
+/// those of the C library's start-up code. Its rules may be in a `.debug_frame`, which is not loaded.
+const FEWEST_ENTRIES: u64 = 6;
+const SPARSEST: u64 = 16 << 10;
+
 const CACHE_BITS: u32 = 15;
 
 /// By address. Threads share it with no lock: the first word is the key xor the rule, so a torn entry is a miss.
@@ -87,7 +92,7 @@ fn learn(entry: &[AtomicU64; 2], key: u64, pc: u64, context: &mut Context) -> Op
     Some(bits)
 }
 
-/// `None` if it takes the daemon: the object has no index to its unwind information, or the rows are too large.
+/// `None` if it takes the daemon: the object has no index to its unwind information or lacks most of that, or the rows are too large.
 fn read(object: &FoundObject, pc: u64, context: &mut Context) -> Option<Rule> {
     // Nothing says where either section ends. Like the C++ runtime, we trust their contents not to lead outside.
     // SAFETY: see above.
@@ -99,7 +104,10 @@ fn read(object: &FoundObject, pc: u64, context: &mut Context) -> Option<Rule> {
     let section = EhFrame::new(from(address), LittleEndian);
     let bases = bases.set_eh_frame(address);
     let Ok(entry) = index.table()?.fde_for_address(&section, &bases, pc, EhFrame::cie_from_offset) else {
-        return Some(dwarf::rule_without_row(pc, entry_point(object)));
+        let guess = dwarf::rule_without_row(pc, entry_point(object));
+        let enough = (object.end.wrapping_sub(object.start) / SPARSEST).max(FEWEST_ENTRIES);
+        let has_most = matches!(index.table()?.iter(&bases).nth(enough as usize), Ok(Some(_)));
+        return (has_most || guess.base == base::OUTERMOST).then_some(guess);
     };
     if entry.is_signal_trampoline() {
         return Some(Rule::new(base::SIGNAL, 0));

@@ -65,7 +65,7 @@ const RUNTIME_LIBRARIES: &[&str] = &[
 const RUNTIME_SOURCES: &[&str] = &["/include/c++/", "/rustc/", "/rust/deps/", "/rustlib/src/", "/hashbrown-"];
 
 /// Whether the frame only allocates for its caller, as `strdup` and `std::vector` do.
-pub(crate) fn is_runtime(frame: &Frame) -> bool {
+pub fn is_runtime(frame: &Frame) -> bool {
     let library = frame.module.as_deref().map(base_name);
     library.is_some_and(|name| RUNTIME_LIBRARIES.iter().any(|it| name.starts_with(it)))
         || frame.file.as_deref().is_some_and(|file| RUNTIME_SOURCES.iter().any(|it| file.contains(it)))

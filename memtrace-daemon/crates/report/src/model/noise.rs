@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use memtrace_proto::{Gap, Process, process::State};
+use memtrace_proto::{Gap, Note, Process, process::State};
 
 pub use super::gap::{is_choice, is_marked};
 use super::{
@@ -43,6 +43,11 @@ pub fn minor_processes(processes: &[Process]) -> Vec<bool> {
     let listed =
         processes.iter().zip(&minor).filter(|(process, minor)| **minor && !is_fork_before_exec(process));
     if listed.count() < FEWEST_FOLDED { vec![false; processes.len()] } else { minor }
+}
+
+/// Whether a note is only about the names of frames, and says nothing of the figures.
+pub fn is_about_names(note: &Note) -> bool {
+    matches!(&*note.kind, "missing_symbols" | "unnamed_jit")
 }
 
 /// It ends the first programs of many a healthy pipeline.

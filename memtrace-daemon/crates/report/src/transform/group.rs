@@ -56,9 +56,10 @@ impl Group {
     /// The part of a [site](Self::site) that is the same for all the stacks of one group.
     pub fn key(self, frame: &Frame) -> Frame {
         let offset = frame.offset.filter(|_| frame.function.is_none());
+        let build_id = offset.and_then(|_| frame.build_id.clone());
         match self {
-            Self::Stack | Self::Own | Self::Line => Frame { offset, inlined: false, ..frame.clone() },
-            Self::Function => Frame { offset, inlined: false, line: None, ..frame.clone() },
+            Self::Stack | Self::Own | Self::Line => Frame { offset, build_id, inlined: false, ..frame.clone() },
+            Self::Function => Frame { offset, build_id, inlined: false, line: None, ..frame.clone() },
             Self::Module => {
                 let path = frame.module.as_ref().or(frame.file.as_ref());
                 let function = Some(path.map_or("[no module]".into(), String::clone));

@@ -95,7 +95,8 @@ pub fn check(
     }
     let largest = subject.books.iter().max_by_key(|it| View::Peak.of(it.domain.counters));
     if let Some(books) = largest.filter(|_| !results.is_empty() && subject.domain == "heap") {
-        notes.extend(books.process.notes.iter().map(|it| it.detail.clone()));
+        let of_figures = books.process.notes.iter().filter(|it| !crate::model::noise::is_about_names(it));
+        notes.extend(of_figures.map(|it| it.detail.clone()));
     }
     let domain = subject.domain.to_owned();
     if limits.no_leaks {

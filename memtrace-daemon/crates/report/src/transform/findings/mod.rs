@@ -20,6 +20,7 @@ use std::cmp::Reverse;
 use memtrace_proto::{self as proto, Findings, Packed, Snapshot};
 use regex_lite::Regex;
 
+pub use self::unnamed::hint as jit_hint;
 use super::{digest::Digest, leaks::MIN_TRACED_NS};
 use crate::model::{domain::is_of_pages, process::program};
 

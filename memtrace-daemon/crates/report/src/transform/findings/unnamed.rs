@@ -19,7 +19,7 @@ pub fn hint<'a>(process: &Process, mut frames: impl Iterator<Item = &'a Frame> +
         ))
     } else {
         let is_node = modules.any(|it| it == "node" || it.starts_with("libnode.so"));
-        is_node.then(|| "To name the JavaScript function, start node with --perf-basic-prof.".into())
+        is_node.then(|| "To name the JavaScript function, start node with --perf-basic-prof --interpreted-frames-native-stack.".into())
     }
 }
 

@@ -75,7 +75,7 @@ impl File {
 
     pub fn info(self) -> Arc<FileInfo> {
         let interpreter = Interpreter { evaluator: EVALUATOR.start, ..Interpreter::zeroed() };
-        let build = PythonBuild { interpreter, minor: 9, free_threaded: false, evaluator: EVALUATOR };
+        let build = PythonBuild { interpreter, minor: 9, free_threaded: false, evaluator: EVALUATOR, handlers: Vec::new() };
         Arc::new(FileInfo {
             serial: self.inode.into(),
             stamp: self.stamp(),
@@ -99,7 +99,7 @@ impl File {
     pub fn table(self) -> TableRead {
         TableRead {
             table: (self != STRIPPED).then(|| Box::new(Table) as _),
-            evaluator: (self == PYTHON).then(|| vec![EVALUATOR]),
+            evaluator: (self == PYTHON).then(|| crate::file::Evaluator::new(vec![EVALUATOR])),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Surviving a mapped file that shrinks.
 //!
-//! blazesym maps the files that it reads, and their owners can truncate them at any time. Touching a page that is
+//! The files that names come from are mapped, and their owners can truncate them at any time. Touching a page that is
 //! gone raises SIGBUS, which would end the daemon and its trace. So the page is replaced with zeros, and whatever
 //! was worked out from it is thrown away.
 

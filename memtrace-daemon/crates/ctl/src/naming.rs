@@ -1,0 +1,183 @@
+//! Naming a snapshot's frames afterwards, from the debug files that their build ids lead to.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env,
+    fs::File,
+    path::{Path, PathBuf},
+};
+
+use hashbrown::HashMap;
+use memtrace_proto::{Frame, Snapshot, frame::Kind};
+use memtrace_report::base_name;
+use memtrace_symbols::{Binary, BuildId, Call, Debuginfod, Fetch, Resolver, Search, Store};
+
+use crate::{args::DebugFiles, progress::Progress};
+
+/// The most that one file's debug information may take once it is unpacked.
+const MAX_UNPACKED: u64 = 8 << 30;
+
+/// The most of one name that is kept, as in the daemon.
+const MAX_NAME: usize = 8192;
+
+/// The frames that a snapshot has in one build of a file.
+#[derive(Default)]
+struct Module<'a> {
+    paths: BTreeSet<&'a str>,
+    addresses: BTreeSet<u64>,
+    has_lines: bool,
+    lacks_names: bool,
+}
+
+/// The calls at each address of each build, innermost first.
+type Names = HashMap<(String, u64), Vec<Call>>;
+
+fn cache_folder() -> Option<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+    Some(chosen.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("memtrace/debuginfod"))
+}
+
+/// By build id, the files that lack some names, or all lines.
+fn incomplete_modules(frames: &[Frame]) -> Vec<(BuildId, &str, Module<'_>)> {
+    let mut modules = BTreeMap::<_, Module>::new();
+    for frame in frames {
+        let Some((id, address)) = frame.build_id.as_deref().zip(frame.offset) else { continue };
+        let module = modules.entry(id).or_default();
+        module.paths.extend(frame.module.as_deref());
+        module.addresses.insert(address);
+        module.has_lines |= frame.line.is_some();
+        module.lacks_names |= frame.function.is_none();
+    }
+    let incomplete = modules.into_iter().filter(|(_, module)| module.lacks_names || !module.has_lines);
+    incomplete.filter_map(|(text, module)| Some((BuildId::parse(text)?, text, module))).collect()
+}
+
+/// Names what it can, if the `options` ask for that, and says what it can't.
+pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progress) -> anyhow::Result<()> {
+    if !options.debuginfod && options.debug_dir.is_empty() {
+        return Ok(());
+    }
+    let debuginfod = options.debuginfod.then(|| Debuginfod::from_environment(cache_folder())).transpose()?;
+    let on_host = |path: &Path| path.is_file().then(|| File::open(path).ok())?;
+    let search = Search {
+        in_target: &|_| None,
+        on_host: &on_host,
+        debug_folders: &options.debug_dir,
+        debuginfod: debuginfod.as_ref(),
+    };
+    if !snapshot.frames.is_empty() && snapshot.frames.iter().all(|frame| frame.build_id.is_none()) {
+        progress.say("this snapshot has no build ids, so no debug file can be found for it");
+    }
+    let mut names = Names::new();
+    let mut completed = Vec::new();
+    let mut read = |(id, text, module): &(BuildId, &str, Module)| {
+        let path = module.paths.first().copied().unwrap_or_default();
+        progress.stage(&format!("Reading the debug file of {}", base_name(path)));
+        let binary = Binary { path: path.as_ref(), build_id: Some(id.clone()), contents: None };
+        let store = Store::new(MAX_UNPACKED);
+        let resolver = Resolver::new(&binary, &search, &store);
+        let calls = module.addresses.iter().map(|&address| (((*text).to_owned(), address), resolver.calls(address)));
+        names.extend(calls.filter(|(_, calls)| calls.last().is_some_and(|it| it.function.is_some())));
+        let is_complete = resolver.missing().is_none();
+        completed.extend(module.paths.iter().filter(|_| is_complete).map(|path| format!("{path} has no ")));
+        is_complete
+    };
+    let mut modules = incomplete_modules(&snapshot.frames);
+    modules.retain(|module| !read(module));
+    if let Some(debuginfod) = &debuginfod {
+        modules.iter().for_each(|(id, ..)| _ = debuginfod.request(id));
+        let mut failures = BTreeMap::<_, Vec<_>>::new();
+        for module @ (id, _, Module { paths, .. }) in &modules {
+            let name = base_name(paths.first().copied().unwrap_or_default());
+            progress.stage(&format!("Fetching the debug file of {name}"));
+            debuginfod.wait(id, None);
+            match debuginfod.request(id) {
+                Fetch::Failed(why) => failures.entry(why).or_default().push(name),
+                _ => _ = read(module),
+            }
+        }
+        for (why, names) in failures {
+            progress.say(&format!("no debug file from debuginfod for {}: {why}", names.join(", ")));
+        }
+    }
+    replace_frames(snapshot, &names);
+    for process in &mut snapshot.processes {
+        let is_settled = |detail: &str| completed.iter().any(|start| detail.starts_with(start));
+        process.notes.retain(|note| note.kind != "missing_symbols" || !is_settled(&note.detail));
+    }
+    Ok(())
+}
+
+fn shorten(name: &str) -> String {
+    match name.floor_char_boundary(MAX_NAME) {
+        end if end < name.len() => format!("{}…", &name[..end]),
+        _ => name.into(),
+    }
+}
+
+/// Gives each address that has new `names` a frame for each of its calls, in place of those that it had.
+fn replace_frames(snapshot: &mut Snapshot, names: &Names) {
+    let mut frames = Vec::new();
+    let mut replacements = Vec::new();
+    for old in std::mem::take(&mut snapshot.frames) {
+        let first = frames.len() as u32;
+        let calls = old.build_id.clone().zip(old.offset).and_then(|key| names.get(&key));
+        match calls.filter(|calls| old.line.is_none() || calls.iter().any(|it| it.line.is_some())) {
+            None => frames.push(old),
+            // The frame that it is inlined into brings it back.
+            Some(_) if old.inlined => {}
+            Some(calls) => frames.extend(calls.iter().enumerate().map(|(index, call)| Frame {
+                function: call.function.as_deref().map(shorten),
+                file: call.file.as_deref().map(shorten),
+                line: call.line,
+                inlined: index + 1 < calls.len(),
+                ..old.clone()
+            })),
+        }
+        replacements.push(first..frames.len() as u32);
+    }
+    for stack in &mut snapshot.stacks {
+        for old in std::mem::take(&mut stack.frames) {
+            let mut new = replacements[old as usize].clone();
+            let outermost = new.next_back();
+            // What is inlined into an evaluator is further in than the Python frames that it runs.
+            if !new.is_empty() {
+                let is_native = |&index: &u32| frames[index as usize].kind() != Kind::Python;
+                let at = stack.frames.iter().rposition(is_native).map_or(0, |last| last + 1);
+                stack.frames.splice(at..at, new);
+            }
+            stack.frames.extend(outermost);
+        }
+    }
+    snapshot.frames = frames;
+}
+
+#[cfg(test)]
+mod tests {
+    use memtrace_proto::Stack;
+
+    use super::*;
+
+    #[test]
+    fn new_inlined_calls_replace_the_old_and_go_inside_an_evaluators_python_frames() {
+        let native = |name: &str, offset, inlined| Frame {
+            kind: Kind::Native.into(),
+            function: Some(name.into()),
+            offset: Some(offset),
+            build_id: Some("abcd".into()),
+            inlined,
+            ..Frame::default()
+        };
+        let python = Frame { kind: Kind::Python.into(), function: Some("job".into()), ..Frame::default() };
+        let mut snapshot = Snapshot {
+            frames: vec![native("leaf", 1, false), native("?", 2, true), python, native("?", 2, false)],
+            stacks: vec![Stack { frames: vec![0, 1, 2, 3], ..Stack::default() }],
+            ..Snapshot::default()
+        };
+        let calls = ["inner", "outer", "eval"].map(|name| Call { function: Some(name.into()), ..Call::default() });
+        replace_frames(&mut snapshot, &Names::from([(("abcd".into(), 2), calls.into())]));
+        let frames = snapshot.stacks[0].frames.iter().map(|&index| &snapshot.frames[index as usize]);
+        let found = Vec::from_iter(frames.map(|it| (it.function.as_deref().unwrap(), it.inlined)));
+        assert_eq!(found, [("leaf", false), ("inner", true), ("outer", true), ("job", false), ("eval", false)]);
+    }
+}
