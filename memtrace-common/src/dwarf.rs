@@ -2,8 +2,8 @@
 //! recorder runs it inside malloc.
 
 use gimli::{
-    CfaRule, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage,
-    UnwindExpression, UnwindSection, UnwindTableRow, X86_64,
+    CfaRule, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage, UnwindExpression,
+    UnwindSection, UnwindTableRow, X86_64,
 };
 
 use crate::x86_64::{Rule, base};

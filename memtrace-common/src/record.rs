@@ -110,10 +110,34 @@ pub mod report {
     pub const REQUEST: u8 = 3;
     /// PyTorch's `reportOutOfMemoryToProfiler`.
     pub const OUT_OF_MEMORY: u8 = 4;
-    /// The thread has made its first argument its device.
+    /// `cudaSetDevice` has succeeded. The size is the device.
     pub const DEVICE_SELECTED: u8 = 5;
-    /// The thread's next allocation is on the device in its first argument.
-    pub const DEVICE_NAMED: u8 = 6;
+    /// The first argument is the `CUmemLocation` of the thread's next handle.
+    pub const LOCATION: u8 = 6;
+    /// A `record_trace` that names a private pool. The two halves of the first argument are its id.
+    pub const TRACE_WITH_POOL: u8 = 7;
+    /// The context that was stored belongs to the device in the size.
+    pub const CONTEXT_OF_DEVICE: u8 = 8;
+    /// The same, and it has been pushed on the thread's stack of contexts.
+    pub const CONTEXT_CREATED: u8 = 9;
+    /// The context that was stored stands for the green context in the size.
+    pub const CONTEXT_OF_GREEN: u8 = 10;
+    /// `cuCtxSetCurrent`.
+    pub const CONTEXT_SET: u8 = 11;
+    /// `cuCtxPushCurrent`.
+    pub const CONTEXT_PUSHED: u8 = 12;
+    /// `cuCtxPopCurrent`.
+    pub const CONTEXT_POPPED: u8 = 13;
+    /// `cuCtxDestroy`.
+    pub const CONTEXT_DESTROYED: u8 = 14;
+    /// `cuMemMap` has succeeded. The count is the handle, and `out` the address.
+    pub const HANDLE_MAPPED: u8 = 15;
+    /// `cuMemUnmap`.
+    pub const UNMAPPED: u8 = 16;
+    /// The handle that was stored is a new reference to what is mapped at the address in the size.
+    pub const HANDLE_RETAINED: u8 = 17;
+    /// What was stored is the UUID of the device in the size.
+    pub const DEVICE_UUID: u8 = 18;
 }
 
 /// The bits of [`Header::flags`].

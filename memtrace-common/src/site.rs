@@ -15,7 +15,7 @@ pub mod role {
     /// Is about to return: the site is a `ret` of a function that gets no return probe. With a
     /// [`block`](super::Site::block), it is a last jump to a function that returns that argument.
     pub const RETURN: u8 = 5;
-    /// Is called by PyTorch to report what its allocator does.
+    /// Is reported with its arguments as it is entered, such as those by which PyTorch tells itself what its allocator does.
     /// The site's shape is one of [`report`](crate::record::report).
     pub const REPORT: u8 = 6;
     /// Is called by the recorder to tell of a block that has just been allocated, whose address is in the `out` argument.
@@ -36,6 +36,8 @@ pub mod domain {
     pub const DRIVER: u8 = 3;
     /// The host's, locked by CUDA.
     pub const PINNED: u8 = 4;
+    /// A device's or the host's, known by a handle of CUDA's driver and not by an address.
+    pub const HANDLE: u8 = 5;
 
     /// The layer of allocators that `domain` is in. Those in one layer call each other,
     /// and only the outermost call counts. All of CUDA's are one layer.
@@ -58,14 +60,15 @@ pub mod shape {
     pub const VOLUME: u8 = 2;
     /// The `out` argument is the block itself, which the caller already has.
     pub const REGISTERED: u8 = 3;
-    /// cuMemCreate: the count argument points to properties that name the device.
+    /// cuMemCreate: the count argument points to properties that name the location.
     pub const HANDLE: u8 = 4;
-    /// cudaSetDevice: nothing is allocated, and the size argument is the device.
-    pub const SELECTS_DEVICE: u8 = 5;
     /// xallocx: the block stays where it is, and the result is its new size.
     pub const IN_PLACE: u8 = 6;
     /// The block is as long as the string that it holds on return.
     pub const STRING: u8 = 7;
+    /// A flag: nothing is allocated, and the other bits are one of [`report`](crate::record::report). That is sent if the
+    /// call succeeds, with the size, the count and `out`, and then the two words that are stored at `out`.
+    pub const TELLS: u8 = 1 << 7;
 }
 
 /// Flags for how a site is probed and counted. The bits of [`Site::manner`].

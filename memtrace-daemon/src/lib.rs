@@ -13,6 +13,7 @@ mod engine;
 mod fast;
 mod files;
 mod follow;
+mod gpu;
 mod linux;
 mod probe;
 mod service;

@@ -12,7 +12,7 @@ use aya_ebpf::{
 use memtrace_common::{
     calls::Call,
     maps::{Loss, MAX_SITES, Process, heap},
-    record::{NO_STACK, Release, flag, kind, report::DEVICE_NAMED},
+    record::{NO_STACK, Release, flag, kind, report::LOCATION},
     site::{NO_ARGUMENT, Site, domain, manner, role, shape, site_key},
 };
 
@@ -130,8 +130,9 @@ fn enter(
         });
     }
     // A call that the allocator makes to itself is not counted. The outer call is still open only if its return
-    // address is still on the stack, since a longjmp may have left it.
-    if let Some(outer) = calls.enclosing(slot)
+    // address is still on the stack, since a longjmp may have left it. What the driver tells its runtime always counts.
+    if site.shape & shape::TELLS == 0
+        && let Some(outer) = calls.enclosing(slot)
         && let Some(found @ 1..) = user_word(outer.slot)
         && (found == outer.return_address || found == walk::trampoline())
     {
@@ -188,11 +189,9 @@ fn enter(
             (call.size, call.rows) = (size + 8, multiply(user_word(slot + 16)?, user_word(slot + 24)?))
         }
         shape::HANDLE => {
-            // The properties hold a `CUmemLocation`: a type, of which 1 is a device, and then that device's index.
-            if let Some(location) = user_word(count + 8).filter(|&location| location as u32 == 1) {
-                thread.arguments[0] = location >> 32;
-                report::send(thread, process, tid, DEVICE_NAMED, NO_STACK);
-            }
+            // The second word of the properties is a `CUmemLocation`, in which 0 is no place.
+            thread.arguments[0] = user_word(count + 8).unwrap_or(0);
+            report::send(thread, process, tid, LOCATION, NO_STACK);
         }
         _ => {}
     }

@@ -79,7 +79,11 @@ pub fn overlaps_program(start: u64, end: u64) -> bool {
 #[inline(always)]
 pub fn file_behind(vma: u64, start: u64, end: u64) -> u64 {
     const VM_HUGETLB: u64 = 0x40_0000;
-    if field!(vma, vma_flags) & VM_HUGETLB != 0 && overlaps_program(start, end) { 0 } else { field!(vma, vma_file) }
+    if field!(vma, vma_flags) & VM_HUGETLB != 0 && overlaps_program(start, end) {
+        0
+    } else {
+        field!(vma, vma_file)
+    }
 }
 
 /// The `struct file` that the running process has open as `descriptor`.

@@ -11,8 +11,8 @@ use memtrace_common::{
 
 use crate::{
     kernel::{
-        CONTINUE, STOP, checked_once, current_task, field, file_behind, find_vma, offset, opaque, open_file, overlaps_program, repeat,
-        stamp_file, untyped,
+        CONTINUE, STOP, checked_once, current_task, field, file_behind, find_vma, offset, opaque, open_file,
+        overlaps_program, repeat, stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
     mman::{MAP_ANONYMOUS, PROT_EXEC},

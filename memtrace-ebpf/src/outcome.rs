@@ -3,7 +3,7 @@
 use memtrace_common::{
     PAGE_SIZE,
     maps::{Loss, Process, heap},
-    record::{Block, Header, NO_STACK, flag, kind, report::DEVICE_SELECTED},
+    record::{Block, Header, NO_STACK, flag, kind},
     site::{LARGEST_CACHED, domain, manner, shape},
 };
 
@@ -74,10 +74,9 @@ fn measure_string(_: u64, thread: &mut &mut Thread) -> i64 {
 /// Finds the call's block, and deals with the calls that need no stack. True if the call is still to be sent, with one.
 #[inline(never)]
 fn needs_stack(thread: &mut Thread, process: &Process, tid: u32, result: u64) -> bool {
-    if thread.call.shape == shape::SELECTS_DEVICE {
+    if thread.call.shape & shape::TELLS != 0 {
         if result as u32 == 0 {
-            thread.arguments[0] = thread.call.size;
-            report::send(thread, process, tid, DEVICE_SELECTED, NO_STACK);
+            report::tell(thread, process, tid);
         }
         return false;
     }

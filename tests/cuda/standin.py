@@ -1,6 +1,7 @@
 """Builds stand-ins for the NVIDIA libraries that the PyTorch of this environment needs, in PREFIX/standin.
 
-The driver and the runtime are driver.c and runtime.c. Every other function that PyTorch imports returns 0.
+The driver, the runtime and NVML are driver.c, runtime.c and nvml.c. Every other function that PyTorch imports
+returns 0.
 """
 
 import collections
@@ -14,13 +15,16 @@ HERE = pathlib.Path(__file__).parent
 PACKAGES = pathlib.Path(sysconfig.get_path("purelib"))
 OUT = pathlib.Path(sys.prefix) / "standin"
 DRIVER = "libcuda.so.1"
+NVML = "libnvidia-ml.so.1"
 NVIDIA = re.compile(r"lib(cu|nv|nccl)")
 
 # What PyTorch looks up by name.
-LOOKED_UP = """cuInit cuMemAddressFree cuMemSetAccess cuGetErrorString cuCtxSetCurrent
-cuMemExportToShareableHandle cuMemImportFromShareableHandle nvmlInit nvmlInit_v2
-nvmlDeviceGetHandleByPciBusId_v2 nvmlDeviceGetNvLinkRemoteDeviceType nvmlDeviceGetNvLinkRemotePciInfo_v2
-nvmlSystemGetCudaDriverVersion_v2 nvmlDeviceGetGpuFabricInfoV""".split()
+LOOKED_UP = {
+    DRIVER: """cuInit cuMemAddressFree cuMemSetAccess cuGetErrorString cuMemExportToShareableHandle
+        cuMemImportFromShareableHandle""",
+    NVML: """nvmlDeviceGetHandleByPciBusId_v2 nvmlDeviceGetNvLinkRemoteDeviceType nvmlDeviceGetGpuFabricInfoV
+        nvmlDeviceGetNvLinkRemotePciInfo_v2 nvmlSystemGetCudaDriverVersion_v2""",
+}
 
 # PyTorch insists that this finds an algorithm.
 HEURISTIC = "cublasLtMatmulAlgoGetHeuristic"
@@ -35,7 +39,7 @@ def run(*command):
 
 def imports():
     """By library, each symbol's version. Those with no version go to the driver, which all others load."""
-    needed = collections.defaultdict(dict, {DRIVER: dict.fromkeys(LOOKED_UP)})
+    needed = collections.defaultdict(dict, {home: dict.fromkeys(it.split()) for home, it in LOOKED_UP.items()})
     for library in (PACKAGES / "torch").rglob("*.so"):
         headers = run("objdump", "--private-headers", library)
         for name in filter(NVIDIA.match, re.findall(r"NEEDED +(\S+)", headers)):
@@ -58,9 +62,9 @@ def build(soname, symbols):
         for name in symbols
     ]
     (OUT / "stubs.c").write_text("\n".join(stubs))
-    flags = [] if soname == DRIVER else ["-Wl,--no-as-needed,-rpath,$ORIGIN", OUT / DRIVER]
-    if soname == DRIVER:
-        flags += [HERE / "driver.c"]
+    flags = [] if soname in LOOKED_UP else ["-Wl,--no-as-needed,-rpath,$ORIGIN", OUT / DRIVER]
+    if soname in LOOKED_UP:
+        flags += [HERE / ("driver.c" if soname == DRIVER else "nvml.c")]
     if soname.startswith("libcudart"):
         flags += [HERE / "runtime.c", *(f"-I{folder}" for folder in PACKAGES.glob("nvidia/*/include"))]
     versions = sorted(set(filter(None, symbols.values())))
@@ -89,8 +93,6 @@ def build(soname, symbols):
 OUT.mkdir(exist_ok=True)
 for soname, symbols in imports().items():
     build(soname, symbols)
-(OUT / "libnvidia-ml.so.1").unlink(missing_ok=True)
-(OUT / "libnvidia-ml.so.1").symlink_to(DRIVER)
 # PyTorch would load the real runtime from here. The tests need it elsewhere.
 for real in PACKAGES.glob("nvidia/*/lib"):
     real.rename(pathlib.Path(sys.prefix) / f"real-{real.parent.name}")

@@ -6,17 +6,21 @@ import { chromium } from "playwright-core";
 
 /** @typedef {import("playwright-core").Page} Page */
 
-/**
- * `use` gets the page once it is drawn, and the milliseconds that this took.
- * @param {string} file @param {(page: Page, openedIn: number) => Promise<void>} use
- */
-export async function withReport(file, use) {
-  const browser = await chromium.launch({
+export function launch() {
+  return chromium.launch({
     executablePath: process.env.CHROMIUM,
     // Chromium has no sandbox for root.
     chromiumSandbox: process.getuid?.() !== 0,
     args: ["--disable-gpu", "--disable-quic"],
   });
+}
+
+/**
+ * `use` gets the page once it is drawn, and the milliseconds that this took.
+ * @param {string} file @param {(page: Page, openedIn: number) => Promise<void>} use
+ */
+export async function withReport(file, use) {
+  const browser = await launch();
   try {
     const page = await browser.newPage({ viewport: { width: 1400, height: 1000 } });
     const address = pathToFileURL(file).href;

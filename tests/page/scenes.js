@@ -126,6 +126,13 @@ const SCENES = {
     await shows(page, ".chosen", "Block of 30.0 MiB", "weights");
   },
 
+  async privatePools(page) {
+    await page.locator(".tile", { hasText: /torch\s*cuda:0/ }).click();
+    await shows(page, "#gpu", "Unused in private pools 180 MiB", "200 MiB 10% private");
+    await shows(page, "#gpu", "GPU 0 · GPU-a0a0a0a0", "context and unseen 300 MiB", "libsleeping.so 6.00 MiB");
+    assert.doesNotMatch(await page.locator("#gpu").innerText(), /Awaiting a stream|Free in the pool/);
+  },
+
   async gpuUnchanged(page) {
     await page.locator(".tile", { hasText: /torch\s*cuda:0/ }).click();
     await shows(page, "main", "40.0 MiB → 40.0 MiB", "Nothing changed in this view");
@@ -218,5 +225,5 @@ const SCENES = {
 
 await withReport(file, async (page) => {
   await SCENES[scene](page);
-  await wander(page, scene === "manyStacks" ? 5 : 120);
+  await wander(page, ["manyStacks", "privatePools"].includes(scene) ? 5 : 120);
 });

@@ -4,6 +4,7 @@ mod bench;
 mod dist;
 #[path = "../../memtrace-daemon/build/ebpf.rs"]
 mod ebpf;
+mod gpu_kit;
 mod layers;
 mod setup;
 mod shell;
@@ -28,6 +29,7 @@ Usage: cargo xtask TASK
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] -- COMMAND [ARG]…
                             Run a command there, as root
   dist                      Build a .deb and a tarball, in target/dist
+  gpu-kit                   Build a folder that checks memtrace on a real GPU, in target/gpu-kit
   bench [NAME]              Measure what tracing costs";
 
 /// `cargo xtask run`: traces `command`, or else one of the examples.
@@ -58,6 +60,7 @@ fn main() -> ExitCode {
             Err(error) => Err(error),
         },
         Some("dist") => dist::run(),
+        Some("gpu-kit") => gpu_kit::run(),
         Some("bench") => bench::run(rest),
         task => {
             eprintln!("{USAGE}");

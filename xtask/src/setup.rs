@@ -123,6 +123,26 @@ impl Sources {
         }
         Ok(())
     }
+
+    /// Puts one file of a package's upstream source under `prefix`, by its path there.
+    pub fn unpack_source(&self, package: &str, file: &str, prefix: &Path) -> anyhow::Result<()> {
+        say(&format!("unpacking from Debian's source of {package} into {}: {file}", prefix.display()));
+        let downloads = tempfile::tempdir()?;
+        self.apt("apt-get")
+            .current_dir(&downloads)
+            .args(["source", "-qq", "--download-only", package])
+            .read()?;
+        let mut files = fs::read_dir(&downloads)?.flatten().map(|entry| entry.path());
+        let upstream = files.find(|path| path.to_string_lossy().contains(".orig.tar."));
+        fs::create_dir_all(prefix)?;
+        Command::new("tar")
+            .args(["--extract", "--strip-components=1", "--wildcards", "--file"])
+            .arg(upstream.with_context(|| format!("the source of {package} has no upstream archive"))?)
+            .arg("--directory")
+            .arg(prefix)
+            .arg(format!("*/{file}"))
+            .run()
+    }
 }
 
 /// Installs `packages` from conda-forge into `prefix`.

@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path, process::Command, thread};
 use anyhow::anyhow;
 
 use crate::{
-    dist, ebpf, layers, setup,
+    dist, ebpf, gpu_kit, layers, setup,
     shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
     tools::{self, Versions},
     vm, web,
@@ -45,6 +45,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     // In the profile that xtask itself was built in, so that its dependencies are not compiled again.
     cargo(&["test", "--locked", "--package=xtask", "--example=xtask"]).args(&filter).run()?;
     dist::pack()?;
+    gpu_kit::pack()?;
     say("end-to-end tests, as root");
     let mut end_to_end = test(&["--test", "e2e"]);
     if let runner @ [_, ..] = &root_prefix()?[..] {

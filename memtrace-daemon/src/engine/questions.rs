@@ -42,7 +42,10 @@ pub fn ask(ticket: Ticket, question: Question, files: &OpenFiles, maps: &Arc<Map
                 let wanted = file.clone();
                 let own = open.clone();
                 let debug_frame = move || files.debug_sources.debug_frame(&wanted, &own);
-                open.post(|contents, info| unwind::read_table(contents, info, debug_frame), move |read| answer(Answer::Table(file.clone(), read.ok())))
+                open.post(
+                    |contents, info| unwind::read_table(contents, info, debug_frame),
+                    move |read| answer(Answer::Table(file.clone(), read.ok())),
+                )
             }
             None => answer(Answer::Table(file, None)),
         },

@@ -69,7 +69,8 @@ fn open_under(root: &File, path: &Path) -> Option<File> {
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let place = || openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
     // A rename or a mount anywhere on the machine makes the kernel give up on a path that has `..` in it.
-    let place = std::iter::repeat_with(place).take(16).find(|it| !matches!(it, Err(rustix::io::Errno::AGAIN)))?;
+    let place =
+        std::iter::repeat_with(place).take(16).find(|it| !matches!(it, Err(rustix::io::Errno::AGAIN)))?;
     open_regular(&path_of(&File::from(place.ok()?)))
 }
 
@@ -112,7 +113,8 @@ impl Container {
             }
             Some(file)
         };
-        let search = Search { in_target: &in_target, on_host: &|_| None, debug_folders: &[], debuginfod: None };
+        let search =
+            Search { in_target: &in_target, on_host: &|_| None, debug_folders: &[], debuginfod: None };
         let build_id = info.build_id.as_deref().and_then(BuildId::new);
         guarded(|| search.visit(&Binary { path: &self.inside(path), build_id, contents: Some(contents) }));
         self.kept.get_or_init(|| kept.into_inner());

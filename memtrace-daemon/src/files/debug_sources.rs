@@ -22,7 +22,12 @@ pub fn build_id(file: &MappedFile) -> Option<BuildId> {
 impl DebugSources {
     /// Gives `work` a file, and a search for its debug files. Once the file is no longer `open`, its process's are out of
     /// reach. This can block, and belongs on the pool.
-    pub fn search<R>(&self, file: &MappedFile, open: Option<&OpenFile>, work: impl FnOnce(&Binary, &Search) -> R) -> R {
+    pub fn search<R>(
+        &self,
+        file: &MappedFile,
+        open: Option<&OpenFile>,
+        work: impl FnOnce(&Binary, &Search) -> R,
+    ) -> R {
         let container = open.and_then(|open| open.container.as_ref());
         let path = container.map_or_else(|| file.path.clone(), |it| it.inside(&file.path));
         let in_target = |path: &Path| match container {
@@ -35,7 +40,10 @@ impl DebugSources {
             debug_folders: &self.folders,
             debuginfod: self.debuginfod.as_ref(),
         };
-        work(&Binary { path: &path, build_id: build_id(file), contents: open.map(|it| &*it.descriptor) }, &search)
+        work(
+            &Binary { path: &path, build_id: build_id(file), contents: open.map(|it| &*it.descriptor) },
+            &search,
+        )
     }
 
     /// See [`memtrace_symbols::debug_frame`].

@@ -49,10 +49,12 @@ pub fn mapped_by(files: &OpenFiles, pid: u32) -> Option<Vec<FoundRange>> {
 
 /// Puts the program's own file in place of the copies of its code that it has made, to have that on huge pages.
 fn restore_moved_code(files: &OpenFiles, pid: u32, ranges: &mut Vec<FoundRange>) -> Option<()> {
-    let is_anonymous = |range: &FoundRange| range.file.as_ref().is_none_or(|it| it.path.ends_with("anon_hugepage"));
+    let is_anonymous =
+        |range: &FoundRange| range.file.as_ref().is_none_or(|it| it.path.ends_with("anon_hugepage"));
     ranges.iter().find(|range| is_anonymous(range))?;
     let code = process::program_code(pid)?;
-    let is_copy = |it: &FoundRange| is_anonymous(it) && it.addresses.start < code.end && code.start < it.addresses.end;
+    let is_copy =
+        |it: &FoundRange| is_anonymous(it) && it.addresses.start < code.end && code.start < it.addresses.end;
     ranges.iter().find(|range| is_copy(range))?;
     let files = files.clone();
     let (path, open) = pool::call(process::subject(pid), move || {
@@ -61,13 +63,20 @@ fn restore_moved_code(files: &OpenFiles, pid: u32, ranges: &mut Vec<FoundRange>)
         files.open_link(pid, &link, &path).map(|open| (path, open))
     })
     .ok()??;
-    let shift = code.start.wrapping_sub(open.info.segments.code().map(|(addresses, _)| addresses.start).min()?);
+    let shift =
+        code.start.wrapping_sub(open.info.segments.code().map(|(addresses, _)| addresses.start).min()?);
     ranges.retain(|range| !is_copy(range));
-    ranges.extend(open.info.segments.code().map(|(addresses, offset)| FoundRange {
-        addresses: addresses.start.wrapping_add(shift)..addresses.end.wrapping_add(shift),
-        offset,
-        file: Some(Found { path: path.clone(), open: Some(open.clone()) }),
-    }).filter(|range| !range.addresses.is_empty()));
+    ranges.extend(
+        open.info
+            .segments
+            .code()
+            .map(|(addresses, offset)| FoundRange {
+                addresses: addresses.start.wrapping_add(shift)..addresses.end.wrapping_add(shift),
+                offset,
+                file: Some(Found { path: path.clone(), open: Some(open.clone()) }),
+            })
+            .filter(|range| !range.addresses.is_empty()),
+    );
     Some(())
 }
 

@@ -17,7 +17,11 @@ use memtrace_core::{
 use procfs::process::{MMapPath, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{DebugSources, OpenFile, container::{Container, Identity, Root}, info};
+use super::{
+    DebugSources, OpenFile,
+    container::{Container, Identity, Root},
+    info,
+};
 use crate::{
     elf,
     linux::{
@@ -96,7 +100,10 @@ pub struct OpenFiles {
 }
 
 impl OpenFiles {
-    pub fn new(debug_sources: DebugSources, inode_of: impl Fn(&File) -> Option<u64> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        debug_sources: DebugSources,
+        inode_of: impl Fn(&File) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
         Self { debug_sources: debug_sources.into(), inode_of: Arc::new(inode_of), index: Arc::default() }
     }
 
@@ -166,7 +173,11 @@ impl OpenFiles {
     }
 
     /// `foreign` is its process's root, unless that is ours, and its path.
-    fn take_in(&self, Candidate { file, metadata, stamp, inode }: Candidate, foreign: Option<(Root, &Path)>) -> Option<Arc<OpenFile>> {
+    fn take_in(
+        &self,
+        Candidate { file, metadata, stamp, inode }: Candidate,
+        foreign: Option<(Root, &Path)>,
+    ) -> Option<Arc<OpenFile>> {
         if let Some(open) = self.still_open(stamp, inode) {
             return Some(open);
         }

@@ -1,6 +1,12 @@
 //! A running process's executable mappings, from `/proc`.
 
-use std::{ffi::OsStr, fs, ops::Range, os::unix::ffi::OsStrExt, path::{Path, PathBuf}};
+use std::{
+    ffi::OsStr,
+    fs,
+    ops::Range,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
 
 use super::{
     pool::{Group, Item, Subject},

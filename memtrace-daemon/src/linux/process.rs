@@ -16,7 +16,7 @@ use memtrace_core::{domain::Rss, text};
 use nix::time::{ClockId, clock_gettime};
 use procfs::{
     FromRead,
-    process::{Process, Stat, Status},
+    process::{Process, Stat, StatFlags, Status},
 };
 
 use super::pool::{self, Group, Item, Subject};
@@ -164,6 +164,17 @@ pub fn cpu_time(pid: u32) -> Option<Duration> {
 pub fn age(pid: u32) -> Option<Duration> {
     let started = from_ticks(stat(pid)?.starttime);
     Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?).checked_sub(started)
+}
+
+/// Whether it has been forked, and has not exec'd since.
+pub fn has_only_forked(pid: u32) -> Option<bool> {
+    stat(pid).map(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
+}
+
+/// Whether two processes of one user run a program of the same path.
+pub fn has_same_program(pid: u32, other: u32) -> bool {
+    let program = |pid: u32| fs::read_link(format!("/proc/{pid}/exe")).ok();
+    user(pid) == user(other) && program(pid).is_some_and(|it| program(other) == Some(it))
 }
 
 /// The name that `ps` shows.

@@ -18,7 +18,7 @@ use object::{Object, ObjectSection};
 use super::{
     catalogue::{
         self, ANY_ALLOCATOR, Allocator, DYNAMIC_LINKER, Function, GLIBC, GO_SECTION, JEMALLOC, JEMALLOC_BINS,
-        JEMALLOC_SUFFIX, TRACES, VALGRIND,
+        JEMALLOC_SUFFIX, TORCH_ALLOCATOR, TRACES, VALGRIND,
     },
     inlining::inlined_slow_paths,
     sites::{Code, Returns},
@@ -129,6 +129,9 @@ fn inspect_elf(code: &Code, tables: &[Symbols; 2], part: Part) -> Allocators {
             }
         }
     }
+    if part == Part::Devices && !present.is_empty() {
+        found.torch_allocator = tables.iter().find_map(|it| it.find(TORCH_ALLOCATOR)).map(|it| it.start);
+    }
     if part == Part::Heap && found.refusal.is_none() {
         found.refusal =
             unknown_malloc(code.elf, tables, &present).or_else(|| hidden_allocator(code, tables, &present));
@@ -160,7 +163,9 @@ fn sites_of(
 }
 
 fn add_sites(found: &mut Allocators, allocator: &Allocator, sites: Vec<ProbeSite>) {
-    let is_trace = |site: Site| site.role == role::REPORT && site.shape == report::TRACE;
+    let is_trace = |site: Site| {
+        site.role == role::REPORT && matches!(site.shape, report::TRACE | report::TRACE_WITH_POOL)
+    };
     found.torch_without_trace |=
         allocator.functions().any(|it| is_trace(it.site)) && !sites.iter().any(|it| is_trace(it.site));
     found.large_only |= sites.iter().any(|it| it.site.manner & manner::LARGE_ONLY != 0);

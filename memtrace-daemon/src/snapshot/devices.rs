@@ -1,32 +1,56 @@
 //! The part of a snapshot that describes a GPU's memory.
 
 use memtrace_core::{
-    domain::{Domain, DomainSummary},
-    ledger::{Action, Extent, ExtentKind},
+    domain::{Domain, DomainSummary, Gpu},
+    ledger::{Action, Extent, ExtentKind, PrivatePool},
     stack::{Cut, StackRef},
 };
 use memtrace_proto::{self as proto, Detail, detail::Kind};
 
 use super::Session;
+use crate::gpu::uuid_text;
 
-/// `all` are the domains of the same process.
-pub fn pool(summary: &DomainSummary, all: &[DomainSummary]) -> Option<proto::Pool> {
+/// What the books say of it. The driver's part is added later.
+pub fn gpu(gpu: &Gpu) -> proto::Gpu {
+    let share = |(module, bytes): &(Option<String>, u64)| proto::LibraryShare {
+        module: module.clone(),
+        bytes: *bytes,
+    };
+    proto::Gpu {
+        device: Domain::Cuda(gpu.device).device(),
+        index: None,
+        uuid: gpu.uuid.as_ref().map(uuid_text),
+        counted_bytes: Some(gpu.counted),
+        driver_bytes: None,
+        outside: gpu.outside.iter().map(share).collect(),
+    }
+}
+
+fn private_pool(PrivatePool(first, second): PrivatePool) -> proto::PrivatePool {
+    proto::PrivatePool { first, second }
+}
+
+/// `gpus` are those of the same process.
+pub fn pool(summary: &DomainSummary, gpus: &[Gpu]) -> Option<proto::Pool> {
     let Domain::Torch(device) = summary.domain else { return None };
     let pool = &summary.pool;
     let live = summary.statement.total.live.bytes;
     let unseen = summary.statement.accounts.iter().find(|account| account.stack.cut == Some(Cut::Unseen));
     let unseen_bytes = unseen.map_or(0, |account| account.counters().live.bytes);
-    let of_cuda =
-        |device| all.iter().find(|it| it.domain == Domain::Cuda(device)).map_or(0, |it| it.outside_torch);
+    let outside = |device| gpus.iter().find(|it| it.device == device).map_or(0, Gpu::outside_bytes);
+    let private_pool_bytes = pool.private_free();
+    let not_free = [pool.allocated, pool.pending_bytes(), private_pool_bytes.unwrap_or(0)];
     Some(proto::Pool {
         reported_bytes: pool.allocated,
         unseen_bytes,
-        free_bytes: pool.reserved.saturating_sub(pool.allocated).saturating_sub(pool.pending_bytes()),
+        free_bytes: not_free.into_iter().fold(pool.reserved, u64::saturating_sub),
+        private_pool_bytes,
+        unseen_reserved_bytes: pool.reserved.saturating_sub(pool.segment_bytes()),
         largest_free_bytes: (unseen_bytes == 0
             && live == pool.allocated
             && pool.segment_bytes() == pool.reserved)
             .then(|| pool.largest_free()),
-        outside_bytes: (of_cuda(None) == 0).then(|| of_cuda(Some(device))),
+        outside_bytes: (outside(None) == 0).then(|| outside(Some(device))),
         dropped_events: pool.dropped_events,
     })
 }
@@ -68,6 +92,7 @@ pub fn details(
         size: extent.size,
         requested_size: extent.requested,
         stream: extent.stream,
+        private_pool: extent.private_pool.map(private_pool),
         ..base
     };
     let extents = summary.pool.segments.iter().chain(&summary.pool.blocks);
@@ -88,6 +113,8 @@ pub fn details(
             requested_size: error.requested,
             total_allocated: error.allocated,
             total_reserved: error.reserved,
+            private_pool: error.private_pool.map(private_pool),
+            private_pool_bytes: error.private_free,
             ..base
         });
         out.extend(error.live.iter().map(|(stack, live)| Detail {

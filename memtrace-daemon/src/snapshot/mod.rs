@@ -118,17 +118,21 @@ impl Session {
         tables.packer.finish(Some(self.info(&capture)), processes)
     }
 
-    /// What the metrics need of a running process: no timelines, and of its footprint only the resident set.
+    /// What the metrics need of a running process: no timelines, of its footprint only the resident set, and of
+    /// PyTorch's pools only what is private.
     pub fn totals(&self, image: Totals) -> proto::Process {
-        let domain = |DomainTotals { domain, counters, unknown_frees, reserved }| {
+        let domain = |DomainTotals { domain, counters, unknown_frees, reserved, private_free }| {
             let totals = totals(domain, &counters, unknown_frees);
             let estimated = totals.estimated || (domain == Domain::Heap && image.heap.was_sampled);
-            proto::Domain { estimated, reserved_bytes: reserved, ..totals }
+            let pool =
+                reserved.map(|_| proto::Pool { private_pool_bytes: private_free, ..Default::default() });
+            proto::Domain { estimated, reserved_bytes: reserved, pool, ..totals }
         };
         proto::Process {
             lost_events: image.lost_events,
             gaps: self.with_own_gaps(image.gaps).iter().map(gaps::describe).collect(),
             domains: image.domains.into_iter().map(domain).collect(),
+            gpus: image.gpus.iter().map(devices::gpu).collect(),
             footprint: image.rss.map(|rss_bytes| proto::Footprint { rss_bytes, ..Default::default() }),
             heap_source: heap_source(image.heap),
             ..self.identity(&image.identity, None)
@@ -237,6 +241,7 @@ impl Session {
             domains: image.domains.iter().map(|summary| self.domain(image, summary)).collect(),
             rss: Some(self.timeline(&image.rss.timeline)),
             peak_rss_bytes: image.rss.peak,
+            gpus: image.gpus.iter().map(devices::gpu).collect(),
             footprint: footprint::footprint(image, gaps),
             heap_source: heap_source(image.heap),
             ..self.identity(identity, image.end)
@@ -260,7 +265,7 @@ impl Session {
             peak_ns: self.since_start(statement.peak_time),
             timeline: Some(self.timeline(&statement.timeline)),
             reserved_bytes: matches!(summary.domain, Domain::Torch(_)).then_some(summary.pool.reserved),
-            pool: devices::pool(summary, &image.domains),
+            pool: devices::pool(summary, &image.gpus),
             kinds: kinds
                 .into_iter()
                 .map(|(it, live_bytes)| proto::KindTotal { kind: kind(it).into(), live_bytes })

@@ -126,7 +126,9 @@ impl<'a> Tables<'a> {
     pub fn named(&self, frame: Frame) -> Cow<'a, [proto::Frame]> {
         match frame.place() {
             Place::File(id, offset) if let Some(frames) = self.names.get(id, offset) => frames.into(),
-            Place::File(id, offset) if let Some(file) = self.files.get(&id) => vec![bare_frame(file, offset)].into(),
+            Place::File(id, offset) if let Some(file) = self.files.get(&id) => {
+                vec![bare_frame(file, offset)].into()
+            }
             Place::File(_, offset) | Place::Anonymous(offset) => Cow::Owned(vec![proto::Frame {
                 kind: Kind::Native.into(),
                 function: self.jit_names.get(&offset).cloned().flatten(),

@@ -62,7 +62,8 @@ pub fn notes(image: &Summary, process: &proto::Process, gaps: &[Gap], tables: &T
             let named = tables.named(frame);
             let Some(id) = frame.file() else {
                 // Where a walk has gone astray, its last address is in no code at all.
-                let is_code = frames.peek().is_some() || stack.cut.is_none() || is_of_jit_runtime(process, image);
+                let is_code =
+                    frames.peek().is_some() || stack.cut.is_none() || is_of_jit_runtime(process, image);
                 has_unnamed_code |= is_code && named.iter().all(|it| it.function.is_none());
                 continue;
             };
@@ -76,8 +77,11 @@ pub fn notes(image: &Summary, process: &proto::Process, gaps: &[Gap], tables: &T
             generated.push(stack);
         }
     }
-    let mut files = Vec::from_iter(image.files.iter().filter_map(|used| Some((&used.file, lacking.get(&used.file.id)?))));
-    files.retain(|(file, (share, _))| *share >= MIN_SHARE * 1000 && file.info().is_some_and(|it| !it.segments.0.is_empty()));
+    let mut files =
+        Vec::from_iter(image.files.iter().filter_map(|used| Some((&used.file, lacking.get(&used.file.id)?))));
+    files.retain(|(file, (share, _))| {
+        *share >= MIN_SHARE * 1000 && file.info().is_some_and(|it| !it.segments.0.is_empty())
+    });
     files.sort_by_key(|&(file, &(share, lack))| Reverse((lack, share, &file.path)));
     let of_files = files.into_iter().filter_map(|(file, &(_, lack))| missing_symbols(file, lack, tables));
     let is_explained = gaps.iter().any(|gap| matches!(gap, Gap::PerfMapRefused(..)));
@@ -86,7 +90,8 @@ pub fn notes(image: &Summary, process: &proto::Process, gaps: &[Gap], tables: &T
 }
 
 fn is_of_jit_runtime(process: &proto::Process, image: &Summary) -> bool {
-    memtrace_report::process::program(process) == "node" || image.files.iter().any(|it| it.file.path.ends_with("libjvm.so"))
+    memtrace_report::process::program(process) == "node"
+        || image.files.iter().any(|it| it.file.path.ends_with("libjvm.so"))
 }
 
 /// `None` unless the user is likely to miss it. Under a Python line, nobody looks into a package's extension.
@@ -99,7 +104,8 @@ fn lack(frames: &[Frame], missing: Option<&Missing>, has_python: bool) -> Option
     } else if frames.iter().any(|it| it.function.is_none()) {
         return Some(Lack::Names);
     }
-    let is_own_program = !is_installed && !installed::is_shared_library(module) && !installed::is_interpreter(module);
+    let is_own_program =
+        !is_installed && !installed::is_shared_library(module) && !installed::is_interpreter(module);
     let is_missed = is_own_program || !matches!(missing, Some(Missing::DebugInfo { .. }));
     (outermost.file.is_none() && missing.is_some() && is_missed).then_some(Lack::Lines)
 }
@@ -109,10 +115,16 @@ fn missing_symbols(file: &MappedFile, lack: Lack, tables: &Tables) -> Option<Not
     let path = text::path(&file.path);
     let get = |thing: &str| match (build_id(file), tables.names().fetch(file.id)) {
         (None, _) => format!("Put {thing} beside it, or give memtraced a --debug-dir"),
-        (Some(_), None) => format!("Install {thing}, or name the frames with `memtracectl report --debuginfod` or `--debug-dir DIR`"),
-        (Some(_), Some(Fetch::Pending)) => format!("debuginfod was still fetching {thing}; `memtracectl report --debuginfod` waits for it"),
+        (Some(_), None) => format!(
+            "Install {thing}, or name the frames with `memtracectl report --debuginfod` or `--debug-dir DIR`"
+        ),
+        (Some(_), Some(Fetch::Pending)) => {
+            format!("debuginfod was still fetching {thing}; `memtracectl report --debuginfod` waits for it")
+        }
         (Some(_), Some(Fetch::Done)) => format!("What debuginfod has sent doesn't help. Install {thing}"),
-        (Some(_), Some(Fetch::Failed(why))) => format!("debuginfod has failed: {why}. Install {thing}, or use `memtracectl report --debug-dir DIR`"),
+        (Some(_), Some(Fetch::Failed(why))) => format!(
+            "debuginfod has failed: {why}. Install {thing}, or use `memtracectl report --debug-dir DIR`"
+        ),
     };
     let id = build_id(file).map(|id| format!(" (build id {id})")).unwrap_or_default();
     let why = match tables.names().missing(file.id) {
@@ -134,7 +146,8 @@ fn missing_symbols(file: &MappedFile, lack: Lack, tables: &Tables) -> Option<Not
             text::path(dwo)
         ),
     };
-    let what = if lack == Lack::Names { "names for some frames" } else { "lines or inlined calls for some frames" };
+    let what =
+        if lack == Lack::Names { "names for some frames" } else { "lines or inlined calls for some frames" };
     Some(Note { kind: "missing_symbols".into(), detail: format!("{path} has no {what}: {why}") })
 }
 
@@ -142,7 +155,8 @@ fn unnamed_jit(process: &proto::Process, stacks: &[&StackRef], tables: &Tables) 
     let distinct = HashSet::<_>::from_iter(stacks.iter().flat_map(|stack| stack.frames()));
     let frames: Vec<Cow<[Frame]>> = distinct.into_iter().map(|frame| tables.named(frame)).collect();
     let hint = jit_hint(process, frames.iter().flat_map(|frames| frames.iter()));
-    let hint = hint.as_deref().unwrap_or("To name them, have its runtime write a perf map, /tmp/perf-PID.map.");
+    let hint =
+        hint.as_deref().unwrap_or("To name them, have its runtime write a perf map, /tmp/perf-PID.map.");
     let detail = format!("some of its frames are in generated code, and have no names. {hint}");
     Note { kind: "unnamed_jit".into(), detail }
 }

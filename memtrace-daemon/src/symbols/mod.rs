@@ -5,9 +5,4 @@ mod perf_map;
 mod perf_maps;
 mod reader;
 
-pub use self::{
-    names::Names,
-    perf_map::JitNames,
-    perf_maps::PerfMaps,
-    reader::bare_frame,
-};
+pub use self::{names::Names, perf_map::JitNames, perf_maps::PerfMaps, reader::bare_frame};

@@ -16,7 +16,10 @@ use memtrace_symbols::{BuildId, Debuginfod, Fetch, Missing};
 use super::reader::{self, Named};
 use crate::{
     files::{OpenFile, OpenFiles, build_id},
-    linux::{memory, pool::{self, Group, Item, Subject}},
+    linux::{
+        memory,
+        pool::{self, Group, Item, Subject},
+    },
 };
 
 /// How long after debuginfod was asked for a file a snapshot still waits for it.
@@ -97,7 +100,12 @@ impl Names {
     }
 
     /// With no `open` file, only a debug file can give names.
-    fn name_all(&self, file: &Arc<MappedFile>, open: Option<&Arc<OpenFile>>, mut offsets: Vec<u64>) -> Option<Named> {
+    fn name_all(
+        &self,
+        file: &Arc<MappedFile>,
+        open: Option<&Arc<OpenFile>>,
+        mut offsets: Vec<u64>,
+    ) -> Option<Named> {
         // Neighbours share their debug information, which is parsed in pieces.
         offsets.sort_unstable();
         let file = file.clone();
@@ -105,7 +113,9 @@ impl Names {
         let sources = self.open_files.debug_sources.clone();
         let max_memory = self.max_memory;
         let work = move || {
-            sources.search(&file, own.as_deref(), |binary, search| reader::name_all(&file, binary, search, &offsets, max_memory))
+            sources.search(&file, own.as_deref(), |binary, search| {
+                reader::name_all(&file, binary, search, &offsets, max_memory)
+            })
         };
         match open {
             Some(open) => open.read(|_, _| work()).ok(),
@@ -145,10 +155,12 @@ impl Names {
             return;
         }
         let offsets = Vec::from_iter(names.frames.keys().copied());
-        let with_file = self.open_files.get(file).and_then(|open| self.name_all(file, Some(&open), offsets.clone()));
+        let with_file =
+            self.open_files.get(file).and_then(|open| self.name_all(file, Some(&open), offsets.clone()));
         let named = with_file.or_else(|| self.name_all(file, None, offsets));
         let Some((named, names)) = named.zip(self.files.get_mut(&file.id)) else { return };
-        let is_named = |(_, frames): &(u64, Vec<Frame>)| frames.last().is_some_and(|it| it.function.is_some());
+        let is_named =
+            |(_, frames): &(u64, Vec<Frame>)| frames.last().is_some_and(|it| it.function.is_some());
         names.frames.extend(named.frames.into_iter().filter(is_named));
         names.missing = named.missing;
         names.weigh();

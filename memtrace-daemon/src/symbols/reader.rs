@@ -40,7 +40,13 @@ pub fn bare_frame(file: &MappedFile, offset: u64) -> Frame {
 }
 
 /// Names the frames at `offsets` in `file`, which is `binary`. One that can't be read is left out.
-pub fn name_all(file: &MappedFile, binary: &Binary, search: &Search, offsets: &[u64], max_memory: u64) -> Named {
+pub fn name_all(
+    file: &MappedFile,
+    binary: &Binary,
+    search: &Search,
+    offsets: &[u64],
+    max_memory: u64,
+) -> Named {
     let build_id = binary.build_id.as_ref().map(ToString::to_string);
     let mut named = Named::default();
     let mut rest = offsets;
@@ -82,7 +88,12 @@ pub fn name_all(file: &MappedFile, binary: &Binary, search: &Search, offsets: &[
     named
 }
 
-fn frames_at(file: &MappedFile, offset: u64, build_id: Option<&str>, calls: impl Fn(u64) -> Vec<Call>) -> Vec<Frame> {
+fn frames_at(
+    file: &MappedFile,
+    offset: u64,
+    build_id: Option<&str>,
+    calls: impl Fn(u64) -> Vec<Call>,
+) -> Vec<Frame> {
     let Some(address) = file.info().and_then(|info| info.segments.address_of(offset)) else {
         return vec![bare_frame(file, offset)];
     };

@@ -14,6 +14,7 @@ use crate::{
     bpf::Maps,
     engine::{EngineHandle, Wait, look_up_all},
     follow::Follower,
+    gpu::torch_totals,
     linux::worker::{Stopped, Worker},
     snapshot::Session,
 };
@@ -58,6 +59,19 @@ impl Collector {
         Ok(())
     }
 
+    /// Gives the engine PyTorch's totals in the processes that may have had no cause to report them.
+    fn look_up_torch(&self, query: Query) -> Result<(), Stopped> {
+        for wanted in self.engine.call(Wait::Nothing, move |engine| engine.torch_look_ups(&query))? {
+            let image = wanted.image;
+            let totals = torch_totals(wanted);
+            if !totals.is_empty() {
+                // After the records from before the reading, which its figures include.
+                self.engine.call(BRIEFLY, move |engine| engine.take_torch_totals(image, &totals))?;
+            }
+        }
+        Ok(())
+    }
+
     /// A copy of the books that `query` asks for, with all that has happened so far.
     pub fn capture(&self, query: Query, subset: Subset) -> Result<Capture, SnapshotError> {
         let pids = query.pids.clone();
@@ -65,6 +79,7 @@ impl Collector {
         self.engine.call(Wait::AllTrees, |_| ())?;
         let follower_answers = self.follower.call_within(FOLLOWER_PATIENCE, |_| ()).is_some();
         self.look_up(query.clone())?;
+        self.look_up_torch(query.clone())?;
         let mut capture = self.engine.call(Wait::AllTrees, move |engine| engine.capture(&query))?;
         subset.narrow(&mut capture);
         if let Some(&pid) =
@@ -83,6 +98,7 @@ impl Collector {
     pub fn totals(&self) -> Result<Vec<Totals>, Stopped> {
         self.look_up(Query::default())?;
         self.let_follower_catch_up();
+        self.look_up_torch(Query::default())?;
         self.engine.call(BRIEFLY, |engine| engine.totals())
     }
 }

@@ -7,8 +7,11 @@ mod subset;
 
 use std::sync::{Arc, Mutex};
 
-use memtrace_core::HeapMode;
 pub use memtrace_core::engine::Query;
+use memtrace_core::{
+    HeapMode,
+    process::{Capture, Summary},
+};
 use memtrace_proto::{self as proto, FollowResponse, Packed, Snapshot, Status, event::Kind};
 use tokio::sync::broadcast;
 
@@ -28,6 +31,7 @@ use crate::{
     engine::Wait,
     fast::Fast,
     follow::{FollowError, Follower, Order, Selector, TreeList},
+    gpu::{Nvml, PhysicalGpu, add_driver_figures},
     linux::{
         clock,
         health::Health,
@@ -57,12 +61,19 @@ pub struct Tracer {
     publisher: Arc<Publisher>,
     trees: TreeList,
     pss: Pss,
+    nvml: Arc<Nvml>,
     /// Held during a listing, so that many clients at once don't each make a copy of the books.
     listing: Mutex<()>,
     heap: HeapMode,
     max_memory: u64,
     ring_bytes: u64,
     attached: Attachments,
+}
+
+/// The machine's GPUs, with their users if a running process of the capture may be among them.
+fn physical_gpus(nvml: &Nvml, capture: &Capture) -> Vec<PhysicalGpu> {
+    let uses_one = |it: &Summary| it.end.is_none() && (it.may_have_unseen_gpus || !it.gpus.is_empty());
+    if capture.images.iter().any(|it| uses_one(it)) { nvml.read() } else { nvml.remembered() }
 }
 
 impl Tracer {
@@ -122,14 +133,19 @@ impl Tracer {
 
     pub fn snapshot_with(&self, form: Form, query: Query, subset: Subset) -> Result<Packed, SnapshotError> {
         let collector = self.collector.clone();
+        let nvml = self.nvml.clone();
         let room = form.is_for_unpacking.then(|| self.flat_room() as usize);
         // On that thread, so that only one copy of the books is made at a time.
         let mut snapshot = self.symbols.call(move |names| {
             let snapshot = collector.capture(query, subset).map(|mut capture| {
+                // At once, so that both are figures of the same moment.
+                let physical = physical_gpus(&nvml, &capture);
                 room.into_iter().for_each(|room| capture.fit_flat(room));
                 await_debug_files(&capture.images, names);
                 let later = form.from_first_process.then(|| collector.session.since_first_process(&capture));
-                later.as_ref().unwrap_or(&collector.session).snapshot(capture, names)
+                let mut snapshot = later.as_ref().unwrap_or(&collector.session).snapshot(capture, names);
+                add_driver_figures(&mut snapshot.processes, &physical);
+                snapshot
             });
             names.shrink();
             snapshot
@@ -141,12 +157,21 @@ impl Tracer {
     /// The same with no stacks.
     pub fn listing(&self, query: Query) -> Result<Snapshot, SnapshotError> {
         let _turn = self.listing.lock();
-        Ok(self.collector.session.listing(self.collector.capture(query, Subset::All)?))
+        let capture = self.collector.capture(query, Subset::All)?;
+        let physical = physical_gpus(&self.nvml, &capture);
+        let mut listing = self.collector.session.listing(capture);
+        add_driver_figures(&mut listing.processes, &physical);
+        Ok(listing)
     }
 
     /// The running processes, with what the metrics need. No account is copied for this.
     pub fn totals(&self) -> Result<Vec<proto::Process>, Stopped> {
-        Ok(self.collector.totals()?.into_iter().map(|totals| self.collector.session.totals(totals)).collect())
+        let totals = self.collector.totals()?;
+        let uses_gpus = totals.iter().any(|it| it.may_have_unseen_gpus || !it.gpus.is_empty());
+        let physical = if uses_gpus { self.nvml.read_sparingly() } else { Vec::new() };
+        let mut processes = Vec::from_iter(totals.into_iter().map(|it| self.collector.session.totals(it)));
+        add_driver_figures(&mut processes, &physical);
+        Ok(processes)
     }
 
     pub fn health(&self) -> &Health {

@@ -149,6 +149,7 @@ pub fn start(mut settings: Settings) -> anyhow::Result<Tracer> {
         publisher,
         trees,
         pss: Pss::default(),
+        nvml: Arc::default(),
         listing: Default::default(),
         heap,
         max_memory,

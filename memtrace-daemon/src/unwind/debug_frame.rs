@@ -1,8 +1,8 @@
 //! A file's `.debug_frame`, which has the rules of the code that `.eh_frame` leaves out.
 
 use gimli::{
-    BaseAddresses, CieOrFde, DebugFrame, DebugFrameOffset, FrameDescriptionEntry, LittleEndian, UnwindContext,
-    UnwindSection,
+    BaseAddresses, CieOrFde, DebugFrame, DebugFrameOffset, FrameDescriptionEntry, LittleEndian,
+    UnwindContext, UnwindSection,
 };
 use memtrace_common::x86_64::{Rule, base};
 
@@ -45,9 +45,14 @@ impl DebugFrames {
     }
 
     pub fn function_at(&self, address: u64) -> Option<Function<'_>> {
-        let (_, offset) = self.functions[self.functions.partition_point(|&(start, _)| start <= address).checked_sub(1)?];
+        let (_, offset) =
+            self.functions[self.functions.partition_point(|&(start, _)| start <= address).checked_sub(1)?];
         let section = section(&self.bytes);
-        let entry = section.fde_from_offset(&BaseAddresses::default(), DebugFrameOffset(offset), DebugFrame::cie_from_offset);
+        let entry = section.fde_from_offset(
+            &BaseAddresses::default(),
+            DebugFrameOffset(offset),
+            DebugFrame::cie_from_offset,
+        );
         Some(Function { section, entry: entry.ok().filter(|entry| entry.contains(address))? })
     }
 
@@ -62,7 +67,8 @@ impl Function<'_> {
         if self.entry.is_signal_trampoline() {
             return Some(Rule::new(base::SIGNAL, 0));
         }
-        let row = self.entry.unwind_info_for_address(&self.section, &BaseAddresses::default(), context, address);
+        let row =
+            self.entry.unwind_info_for_address(&self.section, &BaseAddresses::default(), context, address);
         x86_64::rule(row.ok()?, &self.section, address)
     }
 }

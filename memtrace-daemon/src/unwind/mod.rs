@@ -27,7 +27,8 @@ pub fn read_table(file: &File, info: &FileInfo, debug_frame: impl FnOnce() -> Op
 pub fn all_rules(file: &File, info: &FileInfo) -> Vec<PageRules> {
     let Some(table) = UnwindTable::read(file) else { return Vec::new() };
     let parts = evaluator(file, info, &table).unwrap_or_default();
-    let is_evaluator = |offset| info.segments.address_of(offset).is_some_and(|address| parts.contains(address));
+    let is_evaluator =
+        |offset| info.segments.address_of(offset).is_some_and(|address| parts.contains(address));
     rule_pages(info.stamp.key(), is_evaluator, table.rules_in(0..u64::MAX, &mut UnwindContext::new()))
 }
 

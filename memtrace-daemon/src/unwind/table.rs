@@ -10,7 +10,10 @@ use memtrace_common::x86_64::{Rule, base};
 use memtrace_core::{file::Segments, question};
 use object::{Object, ObjectSection, elf::PT_GNU_EH_FRAME, read::elf::ProgramHeader};
 
-use super::{debug_frame::DebugFrames, x86_64::{self, Bytes}};
+use super::{
+    debug_frame::DebugFrames,
+    x86_64::{self, Bytes},
+};
 use crate::elf::{self, Elf};
 
 /// More than any real file has, and little enough to hold in memory.
@@ -73,8 +76,10 @@ impl UnwindTable {
         elf::with(file, |elf| {
             let table = Self::from_elf(file, elf);
             // Go's leaves out where it saves rbp, and only its frame pointers lead from one of its stacks to another.
-            let is_go = [".gopclntab", ".go.buildinfo"].iter().any(|name| elf.section_by_name(name).is_some());
-            let may_help = elf.section_by_name(".debug_frame").is_some() || table.as_ref().is_none_or(|it| it.has_holes(elf));
+            let is_go =
+                [".gopclntab", ".go.buildinfo"].iter().any(|name| elf.section_by_name(name).is_some());
+            let may_help = elf.section_by_name(".debug_frame").is_some()
+                || table.as_ref().is_none_or(|it| it.has_holes(elf));
             let Some(bytes) = (may_help && !is_go).then(find).flatten() else { return table };
             let table = table.unwrap_or_else(|| Self {
                 segments: elf::segments(elf),
@@ -96,7 +101,8 @@ impl UnwindTable {
         let Some(code) = elf.section_by_name(".text") else { return true };
         let section = EhFrame::new(&self.frames, LittleEndian);
         let is_bare = |inside: u64| self.entry(&section, code.address().wrapping_add(inside)).is_none();
-        let samples = (0..code.size().saturating_sub(LONGEST_PADDING)).step_by((code.size() / SAMPLES + 1) as usize);
+        let samples =
+            (0..code.size().saturating_sub(LONGEST_PADDING)).step_by((code.size() / SAMPLES + 1) as usize);
         samples.into_iter().any(|inside| is_bare(inside) && is_bare(inside + LONGEST_PADDING))
     }
 
@@ -265,7 +271,10 @@ impl question::UnwindTable for Rules {
             Index::Ours(functions) => size_of_val(&**functions),
         };
         // The context has room for four rows of every register's rule.
-        self.table.frames.len() + index + self.table.debug_frames.as_ref().map_or(0, DebugFrames::weight) + (32 << 10)
+        self.table.frames.len()
+            + index
+            + self.table.debug_frames.as_ref().map_or(0, DebugFrames::weight)
+            + (32 << 10)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Names that are outside the binary or packed inside it, and what a report says when they can't be found.
 
 use super::{
-    NAMES_ONLY, NO_NAMES, assert_lacking, assert_whole, block, builds::assert_cpp_is_named, chain, notes, package,
-    process, trace_all,
+    NAMES_ONLY, NO_NAMES, assert_lacking, assert_whole, block, builds::assert_cpp_is_named, chain, notes,
+    package, process, trace_all,
 };
 use crate::support::{Report, Sandbox, stdout, tool};
 
@@ -58,7 +58,8 @@ fn debug_files_that_share_a_dwz_file_name_methods_and_inlined_functions() {
         pair standard; dwz --dwarf-5 -m sup -M sup standard standard_twin
         pair lost; dwz -m gone -M gone lost lost_twin; cp sup gone"#;
     package(&sandbox, script);
-    let report = trace_all(&sandbox, &["--debug-dir=debug"], &["debian", "fedora", "beside", "standard", "lost"]);
+    let report =
+        trace_all(&sandbox, &["--debug-dir=debug"], &["debian", "fedora", "beside", "standard", "lost"]);
     ["debian", "fedora", "beside", "standard"].iter().for_each(|name| assert_cpp_is_named(&report, name));
     let lost = process(&report, "lost");
     assert!(block(lost).functions().contains(&"shop::Shelf::serve()"), "{}", chain(lost));
@@ -104,7 +105,9 @@ fn a_snapshot_that_was_taken_without_symbols_is_named_afterwards() {
     let id = block(process(&before, "app")).frames[0].build_id.clone().unwrap();
     assert!(std::fs::read_to_string(sandbox.path("id")).unwrap().contains(&format!("Build ID: {id}\n")));
 
-    let report = |folder| Report::parse(&stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--format=json", folder])));
+    let report = |folder| {
+        Report::parse(&stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--format=json", folder])))
+    };
     assert_whole(&report("--debug-dir=debug"), "app");
     assert_lacking(&report("--debug-dir=empty"), "app", NO_NAMES, "--debug-dir");
     stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--debug-dir=debug", "-o", "out.memtrace"]));

@@ -13,7 +13,9 @@ use crate::support::{Daemon, Report, Sandbox, Server, refused, stdout, succeed, 
 
 /// Has a command use only this server, and a cache of the sandbox's.
 fn with_server<'a>(command: &'a mut Command, url: &str, cache: &str) -> &'a mut Command {
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy")) {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy"))
+    {
         command.env_remove(name);
     }
     command.env("DEBUGINFOD_URLS", url).env("DEBUGINFOD_CACHE_PATH", cache)
@@ -62,7 +64,8 @@ fn the_daemon_and_the_client_fetch_from_elfutils_server_and_keep_what_they_got()
         start.args(["--port=8002", "--database=:memory:", "-F", "served"]).env_remove("DEBUGINFOD_URLS");
         let server = Killed(start.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
         wait_until("the server has found the three files", || {
-            let metrics = sandbox.command("curl").args(["-s", "--noproxy", "*", &format!("{url}/metrics")]).output();
+            let metrics =
+                sandbox.command("curl").args(["-s", "--noproxy", "*", &format!("{url}/metrics")]).output();
             text(&metrics.unwrap().stdout).contains("found_debuginfo_total{source=\"files\"} 3")
         });
 
@@ -102,7 +105,9 @@ fn serve(answer: impl Fn(TcpStream) + Clone + Send + 'static) -> String {
 /// One that sends this, and then nothing until the client has gone.
 fn serve_bytes(head: &str, body: &[u8]) -> String {
     let bytes = [format!("HTTP/1.1 {head}\r\nConnection: close\r\n\r\n").as_bytes(), body].concat();
-    serve(move |mut stream| drop(stream.write_all(&bytes).and_then(|()| std::io::copy(&mut stream, &mut std::io::sink()))))
+    serve(move |mut stream| {
+        drop(stream.write_all(&bytes).and_then(|()| std::io::copy(&mut stream, &mut std::io::sink())))
+    })
 }
 
 fn serve_silence() -> String {

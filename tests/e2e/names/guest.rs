@@ -45,10 +45,15 @@ const OVERLAY: &str = r#"
 fn names_are_found_inside_a_container_and_on_an_overlay() {
     let sandbox = need!(Sandbox::in_guest());
     sandbox.build("chain.c", "app", &["-Wl,--build-id=0xabcdef"]);
-    run(&sandbox, "objcopy --only-keep-debug app app.dbg; objcopy --strip-all --add-gnu-debuglink=app.dbg app app.stripped");
+    run(
+        &sandbox,
+        "objcopy --only-keep-debug app app.dbg; objcopy --strip-all --add-gnu-debuglink=app.dbg app app.stripped",
+    );
     fs::write(sandbox.path("script"), format!("({OVERLAY}) &\n{CONTAINERS}")).unwrap();
     succeed(&mut sandbox.traced(&[], &["sh", "-e", "script"]));
     let report = sandbox.report();
-    ["by_id", "in_chroot", "on_volume", "before", "during"].iter().for_each(|name| assert_whole(&report, name));
+    ["by_id", "in_chroot", "on_volume", "before", "during"]
+        .iter()
+        .for_each(|name| assert_whole(&report, name));
     assert_lacking(&report, "escaping", NO_NAMES, "app.dbg was not found");
 }

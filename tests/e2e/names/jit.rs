@@ -25,7 +25,8 @@ fn the_jcmd_command_in_the_note_names_the_method_that_leaks_inflaters() {
     need!(tool("jcmd"));
     run(&sandbox, "javac -d . $P/Inflaters.java");
     // With -Xbatch, a method that has become hot is compiled before it is called again.
-    let options = ["-XX:+PreserveFramePointer", "-Xbatch", "-XX:TieredStopAtLevel=1", "-cp", ".", "Inflaters"];
+    let options =
+        ["-XX:+PreserveFramePointer", "-Xbatch", "-XX:TieredStopAtLevel=1", "-cp", ".", "Inflaters"];
     let mut target = Server::spawn(sandbox.command(java).args(options));
     let _map = PerfMap(target.pid.clone());
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &target.pid]);

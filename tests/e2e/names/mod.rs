@@ -34,7 +34,8 @@ fn process<'a>(report: &'a Report, name: &str) -> &'a Process {
 /// The one stack of the block.
 fn block(process: &Process) -> &Stack {
     let stacks = process.heap().stacks.iter();
-    let found = Vec::from_iter(stacks.filter(|it| it.counters.live_bytes > 0 && it.counters.live_bytes % BLOCK == 0));
+    let found =
+        Vec::from_iter(stacks.filter(|it| it.counters.live_bytes > 0 && it.counters.live_bytes % BLOCK == 0));
     let [stack] = found[..] else { panic!("{:?}: {found:#?}", process.command) };
     stack
 }

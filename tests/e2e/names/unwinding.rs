@@ -45,7 +45,8 @@ fn a_program_that_moves_its_code_or_runs_from_memory_keeps_its_stacks() {
 #[test]
 fn code_that_was_moved_before_the_attach_is_walked_by_the_kernel_from_its_second_call() {
     let sandbox = need!(Sandbox::new());
-    let mut target = Server::spawn(sandbox.command(sandbox.build("chain.c", "moved", &["-DMOVED"])).arg("wait"));
+    let mut target =
+        Server::spawn(sandbox.command(sandbox.build("chain.c", "moved", &["-DMOVED"])).arg("wait"));
     let daemon = Daemon::start(&sandbox, &["--follow-pid", &target.pid]);
     let mut copies_after = |calls| {
         (0..calls).for_each(|_| drop(target.order("")));

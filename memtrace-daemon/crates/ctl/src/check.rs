@@ -33,7 +33,8 @@ pub fn run(daemon: &Address, args: Check) -> anyhow::Result<ExitCode> {
     let paint = destination.paint();
 
     let progress = Progress::start();
-    let mut baseline = baseline.map(|path| file::read(&path)).transpose().context("can't use the --baseline")?;
+    let mut baseline =
+        baseline.map(|path| file::read(&path)).transpose().context("can't use the --baseline")?;
     baseline.iter_mut().try_for_each(|it| crate::naming::add_names(it, &debug_files, &progress))?;
     let source =
         saved.as_ref().map_or(Source::files_or_daemon(&files, daemon), |it| Source::Saved(daemon, it));

@@ -76,7 +76,8 @@ pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progr
         let binary = Binary { path: path.as_ref(), build_id: Some(id.clone()), contents: None };
         let store = Store::new(MAX_UNPACKED);
         let resolver = Resolver::new(&binary, &search, &store);
-        let calls = module.addresses.iter().map(|&address| (((*text).to_owned(), address), resolver.calls(address)));
+        let calls =
+            module.addresses.iter().map(|&address| (((*text).to_owned(), address), resolver.calls(address)));
         names.extend(calls.filter(|(_, calls)| calls.last().is_some_and(|it| it.function.is_some())));
         let is_complete = resolver.missing().is_none();
         completed.extend(module.paths.iter().filter(|_| is_complete).map(|path| format!("{path} has no ")));
@@ -174,10 +175,14 @@ mod tests {
             stacks: vec![Stack { frames: vec![0, 1, 2, 3], ..Stack::default() }],
             ..Snapshot::default()
         };
-        let calls = ["inner", "outer", "eval"].map(|name| Call { function: Some(name.into()), ..Call::default() });
+        let calls =
+            ["inner", "outer", "eval"].map(|name| Call { function: Some(name.into()), ..Call::default() });
         replace_frames(&mut snapshot, &Names::from([(("abcd".into(), 2), calls.into())]));
         let frames = snapshot.stacks[0].frames.iter().map(|&index| &snapshot.frames[index as usize]);
         let found = Vec::from_iter(frames.map(|it| (it.function.as_deref().unwrap(), it.inlined)));
-        assert_eq!(found, [("leaf", false), ("inner", true), ("outer", true), ("job", false), ("eval", false)]);
+        assert_eq!(
+            found,
+            [("leaf", false), ("inner", true), ("outer", true), ("job", false), ("eval", false)]
+        );
     }
 }

@@ -92,7 +92,9 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
     ensure!(sources.len() <= 2, "a diff has two sides. Give --saved once or twice");
     // Ask for every process: one of --pid need only be in one of the two snapshots.
     let any_pid = Selection { pid: Vec::new(), ..selection.clone() };
-    let load = |at: usize| sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&any_pid, &debug_files, &progress);
+    let load = |at: usize| {
+        sources.get(at).unwrap_or(&Source::Daemon(daemon)).load(&any_pid, &debug_files, &progress)
+    };
     let diff = if sources.len() < 2 && selection.times.is_set() {
         ensure!(
             selection.times.from.is_some(),

@@ -29,7 +29,12 @@ impl<'a> Source<'a> {
     }
 
     /// If the selection has pids, the daemon sends only those processes. The other sources still have them all.
-    pub fn load(self, selection: &Selection, debug_files: &DebugFiles, progress: &Progress) -> anyhow::Result<Snapshot> {
+    pub fn load(
+        self,
+        selection: &Selection,
+        debug_files: &DebugFiles,
+        progress: &Progress,
+    ) -> anyhow::Result<Snapshot> {
         let mut snapshot = self.fetch(selection, progress)?;
         add_names(&mut snapshot, debug_files, progress)?;
         Ok(snapshot)

@@ -48,6 +48,7 @@ pub use self::{
     model::{
         domain::{self, domain_rank, is_of_pages},
         frame::{self, base_name},
+        gpu::library_name,
         installed,
         own::{OwnCode, Rank},
         process, timeline,

@@ -28,8 +28,14 @@ mod tests {
 
     #[test]
     fn demangles_only_what_is_mangled() {
-        let names =
-            ["f", "Si", "_Znwm", "_ZN4core3ptr13drop_in_place17h0123456789abcdefE", "_RNvC4shop4fill", "_Zap"];
+        let names = [
+            "f",
+            "Si",
+            "_Znwm",
+            "_ZN4core3ptr13drop_in_place17h0123456789abcdefE",
+            "_RNvC4shop4fill",
+            "_Zap",
+        ];
         let expected =
             ["f", "Si", "operator new(unsigned long)", "core::ptr::drop_in_place", "shop::fill", "_Zap"];
         assert_eq!(names.map(|name| demangle(name.as_bytes())), expected);

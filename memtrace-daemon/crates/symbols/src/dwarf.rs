@@ -72,7 +72,12 @@ impl<'a> DebugInfo<'a> {
 
     /// The calls at `address`, innermost first; none if it has nothing that can be trusted. `symbol` gives the name that a
     /// table of symbols has for it.
-    pub fn calls(&self, address: u64, symbol: &dyn Fn() -> Option<&'a [u8]>, report: &dyn Fn(Missing)) -> Vec<Call> {
+    pub fn calls(
+        &self,
+        address: u64,
+        symbol: &dyn Fn() -> Option<&'a [u8]>,
+        report: &dyn Fn(Missing),
+    ) -> Vec<Call> {
         self.try_calls(address, symbol, report).unwrap_or_else(|_| {
             report(Missing::Damaged(self.split_files.place.path().into()));
             Vec::new()

@@ -88,7 +88,8 @@ impl<'a> Elf<'a> {
     pub fn section(&self, name: &str) -> Option<Section<'a>> {
         let Some(header) = self.header(name) else {
             // Before ELF had a flag for it, a compressed section had another name, and a header of its own.
-            let (header, packed) = self.raw(&format!(".z{}", name.strip_prefix('.')?))?.split_at_checked(12)?;
+            let (header, packed) =
+                self.raw(&format!(".z{}", name.strip_prefix('.')?))?.split_at_checked(12)?;
             let len = u64::from_be_bytes(header.strip_prefix(b"ZLIB")?.try_into().ok()?);
             return Some(Section::Zlib(packed, len));
         };
@@ -156,7 +157,8 @@ impl<'a> Elf<'a> {
     pub fn mini_debug_info(&self, store: &'a Store) -> Option<Self> {
         // Enough for the dictionary of `xz -9`.
         const MAX_DECODER_KIB: u32 = 80 << 10;
-        let decoder = lzma_rust2::XzReader::new_mem_limit(self.raw(".gnu_debugdata")?, false, MAX_DECODER_KIB);
+        let decoder =
+            lzma_rust2::XzReader::new_mem_limit(self.raw(".gnu_debugdata")?, false, MAX_DECODER_KIB);
         Self::parse(store.unpack(decoder, 0, MAX_TABLE_LEN)?)
     }
 }

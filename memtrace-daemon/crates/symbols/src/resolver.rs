@@ -61,7 +61,8 @@ impl<'a> Resolver<'a> {
         };
         let own = || self.own_dwarf.get_or_init(|| self.first_dwarf(self.own.as_slice()));
         let separate = || self.separate_dwarf.get_or_init(|| self.first_dwarf(self.debug_files()));
-        let mut calls = in_dwarf(own()).or_else(|| in_dwarf(separate())).unwrap_or_else(|| vec![Call::default()]);
+        let mut calls =
+            in_dwarf(own()).or_else(|| in_dwarf(separate())).unwrap_or_else(|| vec![Call::default()]);
         if let Some(outermost) = calls.last_mut().filter(|it| it.function.is_none()) {
             outermost.function = self.symbol(address);
         }
@@ -90,8 +91,11 @@ impl<'a> Resolver<'a> {
         self.debug_files.get_or_init(|| {
             let own = self.own.as_ref().map(|own| &own.elf);
             let candidates = self.search.open(self.search.debug_places(self.binary, own), self.store);
-            let (matching, stale): (Vec<_>, Vec<_>) = candidates.partition(|it| it.is_debug_file_of(self.binary, own));
-            if let Some(stale) = stale.first().filter(|_| matching.is_empty() && !own.is_some_and(|it| it.has_dwarf())) {
+            let (matching, stale): (Vec<_>, Vec<_>) =
+                candidates.partition(|it| it.is_debug_file_of(self.binary, own));
+            if let Some(stale) =
+                stale.first().filter(|_| matching.is_empty() && !own.is_some_and(|it| it.has_dwarf()))
+            {
                 self.report(Missing::Mismatched(stale.place.path().into()));
             }
             matching
@@ -100,7 +104,8 @@ impl<'a> Resolver<'a> {
 
     /// That of the first of `files` whose debug information can be read.
     fn first_dwarf(&self, files: &[Found<'a>]) -> Option<DebugInfo<'a>> {
-        let load = |found| DebugInfo::load(found, self.binary.path, self.search, self.store, &|it| self.report(it));
+        let load =
+            |found| DebugInfo::load(found, self.binary.path, self.search, self.store, &|it| self.report(it));
         files.iter().filter(|it| it.elf.has_dwarf()).find_map(load)
     }
 
@@ -128,7 +133,9 @@ pub fn debug_frame(binary: &Binary, search: &Search) -> Option<Vec<u8>> {
     let own = Found::of_binary(binary, &store)?;
     let section = own.elf.section(".debug_frame").or_else(|| {
         let mut candidates = search.open(search.debug_places(binary, Some(&own.elf)), &store);
-        candidates.find_map(|it| it.elf.section(".debug_frame").filter(|_| it.is_debug_file_of(binary, Some(&own.elf))))
+        candidates.find_map(|it| {
+            it.elf.section(".debug_frame").filter(|_| it.is_debug_file_of(binary, Some(&own.elf)))
+        })
     });
     section?.read(&store).filter(|bytes| bytes.len() as u64 <= MAX_TABLE_LEN).map(Into::into)
 }

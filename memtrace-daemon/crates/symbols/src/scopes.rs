@@ -145,7 +145,9 @@ impl<'a> Scopes<'a> {
                 None => return Some(Declaration { entry, tag: found.tag(), name, demangled }),
                 Some(AttributeValue::UnitRef(offset)) => Entry { offset, ..entry },
                 Some(AttributeValue::DebugInfoRef(offset)) => self.entry_at(entry.dwarf, offset.0)?,
-                Some(AttributeValue::DebugInfoRefSup(offset)) => self.entry_at(entry.dwarf.sup()?, offset.0)?,
+                Some(AttributeValue::DebugInfoRefSup(offset)) => {
+                    self.entry_at(entry.dwarf.sup()?, offset.0)?
+                }
                 Some(_) => return None,
             };
         }

@@ -63,7 +63,10 @@ pub struct Found<'a> {
 
 impl<'a> Found<'a> {
     pub(crate) fn of_binary(binary: &Binary, store: &'a Store) -> Option<Self> {
-        Some(Self { place: Place::Target(binary.path.into()), elf: Elf::parse(store.map(binary.contents?)?)? })
+        Some(Self {
+            place: Place::Target(binary.path.into()),
+            elf: Elf::parse(store.map(binary.contents?)?)?,
+        })
     }
 
     /// Whether it is the debug file of the binary. A stale one would give wrong lines.
@@ -128,7 +131,9 @@ impl Search<'_> {
         }
         // A build's own folder has the binary from before it was stripped.
         if let Some(name) = binary.path.file_name().map(Path::new).filter(|_| binary.build_id.is_some()) {
-            places.extend(self.in_debug_folders(&with_suffix(name, ".debug")).chain(self.in_debug_folders(name)));
+            places.extend(
+                self.in_debug_folders(&with_suffix(name, ".debug")).chain(self.in_debug_folders(name)),
+            );
         }
         places.extend(self.fetched(binary.build_id.as_ref()));
         places.retain(|place| *place != itself);
@@ -197,11 +202,13 @@ mod tests {
     #[test]
     fn no_link_in_a_targets_file_leads_out_of_the_hosts_debug_folders() {
         let folders = [PathBuf::from("/debug")];
-        let search = Search { in_target: &|_| None, on_host: &|_| None, debug_folders: &folders, debuginfod: None };
+        let search =
+            Search { in_target: &|_| None, on_host: &|_| None, debug_folders: &folders, debuginfod: None };
         let binary = Path::new("/app/server");
         let from = Place::Target(binary.into());
         for link in ["/etc/shadow", "../../etc/shadow", ".dwz/../../../etc/shadow"].map(Path::new) {
-            let places = [search.supplement_places(&from, link, None), search.split_places(binary, link, link)];
+            let places =
+                [search.supplement_places(&from, link, None), search.split_places(binary, link, link)];
             for place in places.iter().flatten().filter(|it| matches!(it, Place::Host(_))) {
                 let path = place.path();
                 assert!(path.starts_with("/debug") || path.starts_with(SYSTEM_FOLDER), "{path:?}");

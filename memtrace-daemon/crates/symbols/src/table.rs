@@ -52,7 +52,8 @@ impl<'a> SymbolTable<'a> {
     fn of_dynamic_segment(elf: &Elf<'a>) -> Option<Self> {
         let entries = elf.segments.iter().find_map(|it| it.dynamic(LE, elf.bytes).ok()?)?;
         let table = |tag| elf.loaded_at(entries.iter().take(1024).find(|it| it.d_tag(LE) == tag)?.d_val(LE));
-        let by_hash = || Some(HashTable::<FileHeader64<LE>>::parse(LE, table(DT_HASH)?).ok()?.symbol_table_length());
+        let by_hash =
+            || Some(HashTable::<FileHeader64<LE>>::parse(LE, table(DT_HASH)?).ok()?.symbol_table_length());
         let by_gnu_hash = || {
             let bytes = table(DT_GNU_HASH)?;
             let bounded = &bytes[..bytes.len().min(MAX_TABLE_LEN as usize)];

@@ -26,6 +26,8 @@ pub enum Group {
     Container(u64),
     /// The daemon's own files.
     Daemon,
+    /// NVIDIA's driver.
+    Gpus,
 }
 
 impl Group {
@@ -35,6 +37,7 @@ impl Group {
             // Its other tasks would most likely stall too, and each would cost a wait.
             Self::Device(_) | Self::Search(_) | Self::Container(_) | Self::Daemon => 4,
             Self::Opening(..) | Self::Processes(_) => 32,
+            Self::Gpus => 1,
         }
     }
 }

@@ -6,6 +6,7 @@ mod heap;
 use memtrace_common::site::{NO_ARGUMENT, Site, domain, manner, role, shape};
 use memtrace_core::file::Part;
 
+pub use self::devices::TORCH_ALLOCATOR;
 pub use self::heap::{
     ANY_ALLOCATOR, DYNAMIC_LINKER, GLIBC, GO_SECTION, JEMALLOC, JEMALLOC_BINS, JEMALLOC_SUFFIX, TRACES,
     VALGRIND,

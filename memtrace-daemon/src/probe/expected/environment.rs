@@ -1,7 +1,9 @@
 //! The libraries that a command may load as it runs: those of its Python environment and its library paths.
 
 use std::{
+    ffi::OsStr,
     fs::{self, DirEntry},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -9,6 +11,9 @@ use super::{Launch, linking::SYSTEM_FOLDERS, survey::Search};
 
 /// These come first, since a job on a GPU is sure to load them.
 const OF_CUDA: [&str; 4] = ["libcudart.so.", "libcuda.so.1", "libc10.so", "libc10_cuda.so"];
+
+/// The packages that have those. They are searched first, since time can run out in a large environment.
+const CUDA_PACKAGES: [&str; 2] = ["torch", "nvidia"];
 
 /// How far below a folder of packages their libraries are looked for.
 const MAX_DEPTH: usize = 5;
@@ -47,7 +52,9 @@ fn prefixes_of(launch: &Launch, python: &Path) -> Vec<PathBuf> {
 
 /// Adds the shared libraries in `folder`, and in those up to `depth` below it.
 fn collect(folder: &Path, depth: usize, search: &Search, found: &mut Vec<PathBuf>) {
-    for entry in entries(folder).take_while(|_| search.has_time()) {
+    let mut all = Vec::from_iter(entries(folder).take_while(|_| search.has_time()));
+    all.sort_by_cached_key(|entry| CUDA_PACKAGES.iter().all(|name| entry.file_name() != *name));
+    for entry in all.into_iter().take_while(|_| search.has_time()) {
         let name = entry.file_name();
         let name = name.to_string_lossy();
         let is_library = name.ends_with(".so") || name.contains(".so.");
@@ -65,6 +72,13 @@ fn collect(folder: &Path, depth: usize, search: &Search, found: &mut Vec<PathBuf
             _ => {}
         }
     }
+}
+
+/// The paths in the dynamic linker's cache. NVIDIA's driver is often in a folder that only this names.
+fn in_linkers_cache() -> Vec<PathBuf> {
+    let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+    let paths = cache.split(|&byte| byte == 0).filter(|text| text.starts_with(b"/"));
+    paths.map(|text| OsStr::from_bytes(text).into()).collect()
 }
 
 /// Those that hold allocators. `programs` are the ones that the command names, and `run_paths` theirs.
@@ -101,10 +115,13 @@ pub fn libraries(
     if found.iter().any(is_of_cuda) {
         let of_system =
             SYSTEM_FOLDERS.iter().flat_map(|folder| entries(folder.as_ref())).map(|entry| entry.path());
+        let of_system = of_system.chain(in_linkers_cache());
         let is_missing = |path: &PathBuf| found.iter().all(|other| other.file_name() != path.file_name());
         found.extend(Vec::from_iter(of_system.filter(|it| is_of_cuda(it) && is_missing(it))));
     }
     found.sort_by_key(|path| !is_of_cuda(path));
-    found.retain(|path| search.has_allocator(path));
+    found.retain(|path| {
+        search.has_allocator(path) || (!search.has_time() && is_of_cuda(path) && path.is_file())
+    });
     found
 }

@@ -1,15 +1,21 @@
 //! The series of each process. Only the largest running processes get any, and no label comes from a command line.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
-use memtrace_proto::{Domain, Process};
-use memtrace_report::{is_of_pages, printable};
+use memtrace_proto::{Domain, Gpu, Process};
+use memtrace_report::{is_of_pages, library_name, printable};
 
 use super::scrape::{Labels, Scrape};
 use crate::linux;
 
 /// For each process, since one can report any number of made-up devices.
 const MAX_DOMAINS: usize = 64;
+
+/// For each of its GPUs.
+const MAX_LIBRARIES: usize = 8;
 
 /// The kernel's name for a process, up to its first space. A process that sets its title often puts arguments there.
 pub fn short_name(process: &Process) -> String {
@@ -67,6 +73,7 @@ pub fn add(scrape: &mut Scrape, mut processes: Vec<Process>, limit: usize) {
     });
     scrape.gauges("process_gap", "1 for each reason why a process's figures are incomplete", gaps);
     add_domains(scrape, &listed);
+    add_gpus(scrape, &listed);
 }
 
 fn add_domains(scrape: &mut Scrape, processes: &[(Labels, &Process)]) {
@@ -92,4 +99,41 @@ fn add_domains(scrape: &mut Scrape, processes: &[(Labels, &Process)]) {
     scrape.counters("allocated_bytes", "Ever allocated", allocated);
     let reserved = series(|domain| domain.reserved_bytes);
     scrape.gauges("reserved_bytes", "What the allocator has set aside", reserved);
+    let private = series(|domain| domain.pool?.private_pool_bytes);
+    scrape.gauges("private_pool_bytes", "Reserved for PyTorch's private pools, and in no block", private);
+}
+
+fn add_gpus(scrape: &mut Scrape, processes: &[(Labels, &Process)]) {
+    let mut gpus = Vec::new();
+    for (labels, process) in processes {
+        for gpu in process.gpus.iter().take(MAX_DOMAINS) {
+            let labels = labels
+                .clone()
+                .with("device", gpu.device.as_deref().unwrap_or_default())
+                .with("gpu", &gpu.index.map(|index| index.to_string()).unwrap_or_default())
+                .with("uuid", gpu.uuid.as_deref().unwrap_or_default());
+            gpus.push((labels, gpu));
+        }
+    }
+    let series = |figure: fn(&Gpu) -> Option<u64>| {
+        gpus.iter().filter_map(move |(labels, gpu)| Some((labels.clone(), figure(gpu)?)))
+    };
+    let counted = series(|gpu| gpu.counted_bytes);
+    scrape.gauges(
+        "gpu_counted_bytes",
+        "PyTorch's segments on a GPU, and what other code has allocated there",
+        counted,
+    );
+    let of_driver = series(|gpu| gpu.driver_bytes);
+    scrape.gauges("gpu_driver_bytes", "What NVML says that the process holds on a GPU", of_driver);
+    let outside = gpus.iter().flat_map(|(labels, gpu)| {
+        // Two files can have one name, and two series can't.
+        let mut by_name = BTreeMap::<_, u64>::new();
+        for share in gpu.outside.iter().take(MAX_LIBRARIES) {
+            let sum = by_name.entry(library_name(share)).or_default();
+            *sum = sum.saturating_add(share.bytes);
+        }
+        by_name.into_iter().map(move |(name, bytes)| (labels.clone().with("library", name), bytes))
+    });
+    scrape.gauges("gpu_outside_bytes", "What a library holds on a GPU, outside PyTorch's segments", outside);
 }

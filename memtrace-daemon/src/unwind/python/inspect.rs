@@ -63,6 +63,7 @@ pub fn inspect(file: &File, elf: &Elf, segments: &Segments) -> Python {
 /// See [`PythonBuild::handlers`]. Their cold parts and clones have the same start to their names.
 fn handlers(elf: &Elf) -> Vec<Range<u64>> {
     let symbols = Symbols::all(elf);
-    let handlers = symbols.functions().filter(|(name, addresses)| name.starts_with(HANDLER) && !addresses.is_empty());
+    let handlers =
+        symbols.functions().filter(|(name, addresses)| name.starts_with(HANDLER) && !addresses.is_empty());
     handlers.map(|(_, addresses)| addresses).take(MAX_HANDLERS).collect()
 }

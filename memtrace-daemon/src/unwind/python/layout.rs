@@ -131,7 +131,8 @@ const GROUPS_3_14: Groups = Groups {
     has_copies: true,
 };
 
-const GROUPS_3_15: Groups = Groups { thread_id: 64, frame: 312, code: 376, object: 464, bytes: 688, str: 712, ..GROUPS_3_14 };
+const GROUPS_3_15: Groups =
+    Groups { thread_id: 64, frame: 312, code: 376, object: 464, bytes: 688, str: 712, ..GROUPS_3_14 };
 
 /// How much of the start of `_PyRuntime` [`for_version`] needs.
 pub const DEBUG_OFFSETS_LEN: u64 = 1024;

@@ -2,20 +2,50 @@
 
 use std::num::NonZeroU64;
 
-use memtrace_common::site::domain;
+use memtrace_common::{record::report, site::domain};
 
-use super::{Call, Domain, Memory};
+use super::{
+    Call, Caller, Domain, Memory,
+    call::{Location, Request},
+    contexts::Context,
+    driver::GpuBlock,
+};
 use crate::ledger::At;
 
 impl Memory {
-    /// cudaSetDevice.
-    pub fn select_device(&mut self, at: At, device: u32) {
-        self.thread(at).device = Some(device);
-    }
-
-    /// Notes the device of the thread's next call to the driver.
-    pub fn name_device(&mut self, at: At, device: u32) {
-        self.thread(at).named_device = Some(device);
+    /// Takes one of [`report`] that a call to CUDA has sent.
+    pub fn report_of_cuda(&mut self, at: At, what: u8, arguments: [u64; 6]) {
+        let [first, second, out, stored, stored_next, _] = arguments;
+        let thread = self.threads.entry(at.thread).or_default();
+        let driver = &mut self.driver;
+        let context = Context { handle: Some(first), device: driver.contexts.get(&first).copied() };
+        match what {
+            report::DEVICE_SELECTED => thread.contexts.select(first as u32),
+            report::DEVICE_UUID => {
+                let uuid = u128::from(stored) | u128::from(stored_next) << 64;
+                driver.uuids.extend((uuid != 0).then_some((first as u32, uuid.to_le_bytes())));
+            }
+            report::CONTEXT_OF_DEVICE => _ = driver.contexts.insert(stored, first as u32),
+            report::CONTEXT_OF_GREEN => driver.contexts.extend(context.device.map(|device| (stored, device))),
+            report::CONTEXT_CREATED => {
+                driver.contexts.insert(stored, first as u32);
+                thread.contexts.push(Context { handle: Some(stored), device: Some(first as u32) });
+            }
+            report::CONTEXT_SET if first == 0 => thread.contexts.pop(),
+            report::CONTEXT_SET => thread.contexts.set(context),
+            report::CONTEXT_PUSHED => thread.contexts.push(context),
+            report::CONTEXT_POPPED => thread.contexts.pop(),
+            report::CONTEXT_DESTROYED => {
+                driver.contexts.remove(&first);
+                thread.contexts.destroy(first);
+            }
+            report::LOCATION => thread.location = Location::decode(first),
+            report::HANDLE_MAPPED => driver.handles.map(second, out, first),
+            report::HANDLE_RETAINED => driver.handles.retain(stored, first),
+            report::UNMAPPED => driver.handles.unmap(first, second),
+            _ => {}
+        }
+        self.free_dead_handles(at);
     }
 
     /// Books a call that allocates in any domain but the heap.
@@ -25,40 +55,56 @@ impl Memory {
         }
         let thread = self.thread(at);
         thread.freed = None;
-        let domain = match (call.domain, thread.named_device.take()) {
-            (domain::PINNED, _) => Domain::Pinned,
-            // A thread starts on device 0.
-            (domain::RUNTIME, _) => Domain::Cuda(thread.device.or(call.seen_from_start.then_some(0))),
-            // The driver goes by its own contexts, which we don't follow.
-            (_, named) => Domain::Cuda(named),
+        let domain = match (call.domain, thread.location.take()) {
+            (domain::PINNED, _) | (domain::HANDLE, Some(Location::Host)) => Domain::Pinned,
+            (domain::HANDLE, Some(Location::Device(device))) => Domain::Cuda(Some(device)),
+            (domain::HANDLE, None) => Domain::Cuda(None),
+            (domain::RUNTIME, _) => Domain::Cuda(thread.contexts.of_runtime(call.seen_from_start)),
+            _ => Domain::Cuda(thread.contexts.of_driver()),
         };
-        self.torch_uses_cuda |= call.by_torch && domain != Domain::Pinned;
-        let device = self.device(domain);
+        let by_torch = call.caller == Caller::Torch;
+        self.torch_uses_cuda |= by_torch && domain != Domain::Pinned;
         let Some(address) = call.address else {
-            device.books.fail(call.stack);
+            self.device(domain).books.fail(call.stack);
             // PyTorch's caching allocator frees its cache and tries again, and reports it if that fails too.
-            if call.out_of_memory && (!call.by_torch || self.torch_bypasses_its_cache()) {
-                self.device(domain).note_out_of_memory(at, call.size, call.stack, call.by_torch);
+            if call.out_of_memory && (!by_torch || self.torch_bypasses_its_cache()) {
+                self.device(domain).note_out_of_memory(
+                    at,
+                    Request::on_default_stream(call.size),
+                    call.stack,
+                    by_torch,
+                );
                 self.out_of_memory = Some((domain, call.size));
             }
             return;
         };
-        device.books.allocate(at, call.stack, address, call.size);
-        if call.by_torch
-            && let Domain::Cuda(gpu) = domain
+        let key = if call.domain == domain::HANDLE { self.driver.handles.create(address) } else { address };
+        self.free_dead_handles(at);
+        self.device(domain).books.allocate(at, call.stack, key, call.size);
+        let Domain::Cuda(device) = domain else { return };
+        self.driver.blocks.insert(key, GpuBlock { device, size: call.size, caller: call.caller });
+        if let Some(gpu) = device
+            && by_torch
+            && self.segments_are_inferred
+            && call.domain == domain::RUNTIME
         {
-            device.held_by_torch.insert(address, call.size);
-            if let Some(gpu) = gpu.filter(|_| self.segments_are_inferred && call.domain == domain::RUNTIME) {
-                self.infer_segment(at, gpu, address, call);
-            }
+            self.infer_segment(at, gpu, address, call);
         }
     }
 
     /// Books a free in any domain but the heap. `kind` is one of [`domain`].
     pub fn free(&mut self, at: At, kind: u8, address: u64) {
-        if kind == domain::TENSOR {
-            return self.free_tensor(at, address);
+        match kind {
+            domain::TENSOR => self.free_tensor(at, address),
+            domain::HANDLE => {
+                self.driver.handles.release(address);
+                self.free_dead_handles(at);
+            }
+            _ => self.free_block(at, kind, address),
         }
+    }
+
+    fn free_block(&mut self, at: At, kind: u8, address: u64) {
         // Any thread can free a block of any device.
         let owner = self.owner(address);
         let freed = NonZeroU64::new(address);
@@ -68,11 +114,21 @@ impl Memory {
         }
         let unknown = if kind == domain::PINNED { Domain::Pinned } else { Domain::Cuda(None) };
         let owner = owner.filter(|owner| (*owner == Domain::Pinned) == (kind == domain::PINNED));
-        let device = self.device(owner.unwrap_or(unknown));
-        device.books.free(at, address);
-        device.held_by_torch.remove(&address);
+        self.device(owner.unwrap_or(unknown)).books.free(at, address);
+        if kind != domain::PINNED {
+            self.driver.blocks.remove(&address);
+        }
         if self.segments_are_inferred {
             self.infer_segment_free(at, address);
+        }
+    }
+
+    fn free_dead_handles(&mut self, at: At) {
+        for key in self.driver.handles.take_dead() {
+            self.driver.blocks.remove(&key);
+            if let Some(owner) = self.owner(key) {
+                self.device(owner).books.free(at, key);
+            }
         }
     }
 

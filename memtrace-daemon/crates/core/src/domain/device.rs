@@ -1,8 +1,6 @@
 //! The books of one of CUDA's or PyTorch's domains.
 
-use hashbrown::HashMap;
-
-use super::OutOfMemory;
+use super::{OutOfMemory, call::Request};
 use crate::{
     ledger::{At, Books, Pool},
     stack::StackRef,
@@ -19,21 +17,22 @@ pub struct DeviceBooks {
     pub books: Books<StackRef>,
     pub pool: Pool<StackRef>,
     pub out_of_memory: Vec<OutOfMemory>,
-    /// The sizes of the blocks that PyTorch has taken from CUDA.
-    pub held_by_torch: HashMap<u64, u64>,
-    /// Whether PyTorch has told us its totals for this GPU. A trace doesn't, and without them zeros would pass for exact.
-    pub has_totals: bool,
+    /// Where PyTorch's totals for this GPU are from. A trace has none, and without them zeros would pass for exact.
+    pub totals: Option<TotalsSource>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TotalsSource {
+    /// PyTorch has reported them, and will report each change.
+    Reports,
+    /// They were read from the process's memory.
+    Memory,
 }
 
 impl DeviceBooks {
-    /// The live bytes that PyTorch has not taken.
-    pub fn outside_torch(&self) -> u64 {
-        let live = self.books.accounts.total().live.bytes;
-        self.held_by_torch.values().fold(live, |rest, &size| rest.saturating_sub(size))
-    }
-
     /// Keeps a request that has found no room, with what was live.
-    pub fn note_out_of_memory(&mut self, at: At, requested: u64, stack: &StackRef, by_torch: bool) {
+    pub fn note_out_of_memory(&mut self, at: At, request: Request, stack: &StackRef, by_torch: bool) {
+        let requested = request.size;
         // PyTorch retries a failed call from another place in its allocator, and the two are one request.
         let is_retry_of = |last: &OutOfMemory| {
             (last.at.thread, last.requested) == (at.thread, requested)
@@ -58,6 +57,8 @@ impl DeviceBooks {
             stack: stack.clone(),
             allocated,
             reserved,
+            private_pool: request.private_pool,
+            private_free: self.pool.private_free().unwrap_or(0),
             live,
             by_torch,
         });

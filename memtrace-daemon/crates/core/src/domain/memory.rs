@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 
-use super::{AddressSpace, Domain, DomainSummary, RssHistory, call::Thread, device::DeviceBooks};
+use super::{
+    AddressSpace, Domain, DomainSummary, RssHistory, call::Thread, device::DeviceBooks, driver::Driver,
+};
 use crate::{
     ledger::{Accounts, At, Books, MergePlan, Pool},
     stack::StackRef,
@@ -21,7 +23,8 @@ pub struct Memory {
     pub out_of_memory: Option<(Domain, u64)>,
     /// CUDA's and PyTorch's domains.
     pub(super) devices: BTreeMap<Domain, DeviceBooks>,
-    threads: HashMap<u32, Thread>,
+    pub(super) driver: Driver,
+    pub(super) threads: HashMap<u32, Thread>,
     /// Whether PyTorch has no trace, so that its segments have to be taken from its calls to CUDA.
     pub(super) segments_are_inferred: bool,
     /// Whether PyTorch has allocated from CUDA.
@@ -55,7 +58,7 @@ impl Memory {
     /// About how much of the daemon's memory it takes, besides its stacks.
     pub fn weight(&self) -> usize {
         let pools: usize = self.devices.values().map(|device| device.pool.weight()).sum();
-        self.books().map(Books::weight).sum::<usize>() + pools + self.space.weight()
+        self.books().map(Books::weight).sum::<usize>() + pools + self.driver.weight() + self.space.weight()
     }
 
     /// See [`Accounts::shed`].
@@ -83,7 +86,7 @@ impl Memory {
 
     /// Whether PyTorch gets memory from CUDA and its caching allocator has said nothing of it.
     pub fn torch_bypasses_its_cache(&self) -> bool {
-        self.torch_uses_cuda && !self.devices.values().any(|device| device.has_totals)
+        self.torch_uses_cuda && !self.devices.values().any(|device| device.totals.is_some())
     }
 
     /// The accounts of each domain that has figures, in the order of [`Domain`].
@@ -96,15 +99,15 @@ impl Memory {
         [(Domain::Heap, &self.heap.accounts)].into_iter().chain(devices).chain(paging)
     }
 
-    /// What PyTorch has reserved in a domain, if that is one of its GPUs.
-    pub fn reserved(&self, domain: Domain) -> Option<u64> {
-        self.devices.get(&domain).filter(|_| matches!(domain, Domain::Torch(_))).map(|it| it.pool.reserved)
+    /// PyTorch's segments and blocks in a domain, if that is one of its GPUs.
+    pub fn pool(&self, domain: Domain) -> Option<&Pool<StackRef>> {
+        self.devices.get(&domain).filter(|_| matches!(domain, Domain::Torch(_))).map(|it| &it.pool)
     }
 
     fn devices_with_figures(&self) -> impl Iterator<Item = (&Domain, &DeviceBooks)> + Clone {
         self.devices
             .iter()
-            .filter(|(domain, device)| !matches!(domain, Domain::Torch(_)) || device.has_totals)
+            .filter(|(domain, device)| !matches!(domain, Domain::Torch(_)) || device.totals.is_some())
     }
 
     /// In the order of [`Domain`].
@@ -114,7 +117,6 @@ impl Memory {
             statement: accounts.statement(),
             pool: Pool::default(),
             out_of_memory: Vec::new(),
-            outside_torch: 0,
         };
         let devices = self.devices_with_figures().map(|(&domain, device)| DomainSummary {
             domain,
@@ -127,7 +129,6 @@ impl Memory {
                 .filter(|it| !it.by_torch || self.torch_bypasses_its_cache())
                 .cloned()
                 .collect(),
-            outside_torch: device.outside_torch(),
         });
         let heap = with_heap.then(|| plain(Domain::Heap, &self.heap.accounts));
         let paging = [

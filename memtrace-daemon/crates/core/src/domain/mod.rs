@@ -4,8 +4,12 @@
 //! to them.
 
 mod call;
+mod contexts;
 mod cuda;
 mod device;
+mod driver;
+mod gpus;
+mod handles;
 mod kind;
 mod memory;
 mod paging;
@@ -13,9 +17,16 @@ mod rss;
 mod summary;
 mod torch;
 
-pub(crate) use self::{call::Call, memory::Memory, paging::AddressSpace};
+pub(crate) use self::{
+    call::{Call, Caller},
+    memory::Memory,
+    paging::AddressSpace,
+};
 pub use self::{
+    driver::Uuid,
+    gpus::Gpu,
     kind::Domain,
     rss::{Rss, RssHistory},
     summary::{DomainSummary, OutOfMemory},
+    torch::TorchTotals,
 };

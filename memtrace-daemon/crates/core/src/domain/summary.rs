@@ -2,7 +2,7 @@
 
 use super::Domain;
 use crate::{
-    ledger::{Amount, At, Pool, Statement},
+    ledger::{Amount, At, Pool, PrivatePool, Statement},
     stack::StackRef,
 };
 
@@ -19,6 +19,10 @@ pub struct OutOfMemory {
     pub allocated: u64,
     /// What PyTorch had reserved on the device at that moment.
     pub reserved: u64,
+    /// The private pool that it was made in.
+    pub private_pool: Option<PrivatePool>,
+    /// What was free in private pools at that moment.
+    pub private_free: u64,
     /// The largest of the stacks that were live.
     pub live: Vec<(StackRef, Amount)>,
     /// Whether it is a call to CUDA that PyTorch made.
@@ -36,8 +40,6 @@ pub struct DomainSummary {
     pub pool: Pool<StackRef>,
     /// The first and the latest requests that found no room.
     pub out_of_memory: Vec<OutOfMemory>,
-    /// The live bytes that are not PyTorch's.
-    pub outside_torch: u64,
 }
 
 impl DomainSummary {

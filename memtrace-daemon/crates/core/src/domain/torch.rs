@@ -3,14 +3,31 @@
 //! The report to its profiler gives each block's size and the totals, in every version, so the books follow that.
 //! From 2.2 a trace comes just before it, with the requested size, the stream and the segments.
 
-use super::{Call, Domain, Memory, call::Request, device::DeviceBooks};
+use super::{
+    Call, Domain, Memory, Uuid,
+    call::Request,
+    device::{DeviceBooks, TotalsSource},
+};
 use crate::{
-    ledger::{Action, At, Extent, ExtentKind, PoolEvent},
+    ledger::{Action, At, Extent, ExtentKind, PoolEvent, PrivatePool},
     stack::StackRef,
 };
 
 /// `c10::DeviceType::CUDA`.
 const CUDA: u8 = 1;
+
+/// PyTorch's own figures for one GPU, as they stand in the process's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TorchTotals {
+    /// The process's number for the GPU.
+    pub device: u32,
+    /// As `torch.cuda.memory_allocated()` gives it.
+    pub allocated: u64,
+    /// As `torch.cuda.memory_reserved()` gives it.
+    pub reserved: u64,
+    /// Recent versions keep this beside them.
+    pub uuid: Option<Uuid>,
+}
 
 /// The domain of a `c10::Device`, if it is a GPU. The CPU is only reported while PyTorch's profiler runs.
 fn gpu(device: u64) -> Option<Domain> {
@@ -34,8 +51,9 @@ fn traced_action(number: u32) -> Option<Action> {
 }
 
 /// One that is as large as was asked for.
-fn extent(kind: ExtentKind, Request { size, stream }: Request, stack: Option<&StackRef>) -> Extent<StackRef> {
-    Extent { kind, size, requested: size, stream, stack: stack.cloned() }
+fn extent(kind: ExtentKind, request: Request, stack: Option<&StackRef>) -> Extent<StackRef> {
+    let Request { size, stream, private_pool } = request;
+    Extent { kind, size, requested: size, stream, private_pool, stack: stack.cloned() }
 }
 
 impl DeviceBooks {
@@ -50,7 +68,7 @@ impl DeviceBooks {
     fn set_totals(&mut self, allocated: u64, reserved: u64) {
         self.pool.allocated = allocated;
         self.pool.reserved = reserved;
-        self.has_totals = true;
+        self.totals = Some(TotalsSource::Reports);
     }
 
     fn add_block(&mut self, at: At, address: u64, block: Extent<StackRef>, stack: &StackRef) {
@@ -115,11 +133,43 @@ impl Memory {
         }
     }
 
+    /// Takes totals that were read from the process, for a GPU on which it has been idle since the trace began.
+    pub fn take_totals(&mut self, time: u64, totals: TorchTotals, unseen: &StackRef) {
+        if let Some(uuid) = totals.uuid {
+            self.driver.uuids.entry(totals.device).or_insert(uuid);
+        }
+        let device = self.device(Domain::Torch(totals.device));
+        if device.totals != Some(TotalsSource::Reports) {
+            device.totals = Some(TotalsSource::Memory);
+            device.pool.allocated = totals.allocated;
+            device.pool.reserved = totals.reserved;
+            device.books.accounts.reconcile(time, unseen, totals.allocated);
+        }
+    }
+
+    /// A `record_trace` whose first argument has been replaced with the id of its pool.
+    pub fn report_trace_with_pool(&mut self, at: At, arguments: [u64; 6], stack: Option<&StackRef>) {
+        let [id, .., device] = arguments;
+        self.device(Domain::Torch((device as u8).into())).pool.names_private_pools = true;
+        self.report_trace(
+            at,
+            arguments,
+            (id != 0).then_some(PrivatePool((id >> 32) as u32, id as u32)),
+            stack,
+        );
+    }
+
     /// `record_trace`.
-    pub fn report_trace(&mut self, at: At, arguments: [u64; 6], stack: Option<&StackRef>) {
+    pub fn report_trace(
+        &mut self,
+        at: At,
+        arguments: [u64; 6],
+        private_pool: Option<PrivatePool>,
+        stack: Option<&StackRef>,
+    ) {
         let [_, action, address, size, stream, device] = arguments;
         let Some(action) = traced_action(action as u32) else { return };
-        let request = Request { size, stream };
+        let request = Request { size, stream, private_pool };
         if matches!(action, Action::Alloc | Action::OutOfMemory) {
             self.thread(at).request = Some(request);
         }
@@ -153,8 +203,8 @@ impl Memory {
         let [_, _, device, size, stream, _] = arguments;
         self.segments_are_inferred = true;
         let thread = self.thread(at);
-        thread.request = Some(Request { size, stream });
-        thread.device = Some((device as u8).into());
+        thread.request = Some(Request { size, stream, private_pool: None });
+        thread.contexts.select((device as u8).into());
     }
 
     /// `reportOutOfMemoryToProfiler`.
@@ -182,7 +232,7 @@ impl Memory {
                 device.record(at, Action::OutOfMemory, 0, extent(ExtentKind::Block, request, Some(stack)))
             }
         }
-        device.note_out_of_memory(at, request.size, stack, false);
+        device.note_out_of_memory(at, request, stack, false);
         self.out_of_memory = Some((domain, request.size));
     }
 

@@ -7,8 +7,7 @@ use memtrace_common::{
 };
 
 use crate::{
-    domain::Call,
-    file::MappedFile,
+    domain::{Call, Caller},
     ledger::At,
     process::Image,
     stack::{Cut, StackRef, StackStore},
@@ -19,9 +18,14 @@ fn stack_of(image: &Image, stacks: &mut StackStore, at: At, id: u64) -> StackRef
     image.stacks.get(at.thread, id).cloned().unwrap_or_else(|| stacks.empty(Cut::Behind))
 }
 
-/// Its name may have a version, or the hash that a wheel's builder adds.
-fn is_torchs_allocator(file: &MappedFile) -> bool {
-    file.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libc10_cuda"))
+/// The innermost code of a stack that is not CUDA's own.
+fn caller_of(image: &Image, stack: &StackRef) -> Caller {
+    let mut files = stack.frames().map(|frame| image.code.file(frame.file()?).map(|used| &used.file));
+    match files.find(|file| file.is_none_or(|it| !it.is_named("libcudart") && !it.is_cuda_driver())).flatten()
+    {
+        Some(file) if file.is_named("libc10_cuda") => Caller::Torch,
+        file => Caller::Other(file.map(|it| it.id)),
+    }
 }
 
 /// A small block is taken to show that this much around it is the allocator's.
@@ -139,7 +143,7 @@ fn device_outcome(image: &mut Image, stacks: &mut StackStore, at: At, block: &Bl
         address: address_of(block),
         size: block.size,
         out_of_memory: header.flags & flag::OUT_OF_MEMORY != 0,
-        by_torch: image.code.calling_file(&stack).is_some_and(is_torchs_allocator),
+        caller: caller_of(image, &stack),
         seen_from_start: header.domain() == domain::RUNTIME && image.has_had_device_probes(),
         stack: &stack,
     };
@@ -154,13 +158,12 @@ pub fn report(image: &mut Image, stacks: &mut StackStore, at: At, record: &Repor
     let unseen = stacks.empty(Cut::Unseen);
     match record.what as u8 {
         report::USAGE => memory.report_usage(at, arguments, stack.as_ref(), &unseen),
-        report::TRACE => memory.report_trace(at, arguments, stack.as_ref()),
+        report::TRACE => memory.report_trace(at, arguments, None, stack.as_ref()),
+        report::TRACE_WITH_POOL => memory.report_trace_with_pool(at, arguments, stack.as_ref()),
         report::REQUEST => memory.report_request(at, arguments),
         report::OUT_OF_MEMORY => {
             memory.report_out_of_memory(at, arguments, stack.as_ref().unwrap_or(&unseen), &unseen)
         }
-        report::DEVICE_SELECTED => memory.select_device(at, arguments[0] as u32),
-        report::DEVICE_NAMED => memory.name_device(at, arguments[0] as u32),
-        _ => {}
+        what => memory.report_of_cuda(at, what, arguments),
     }
 }

@@ -21,13 +21,17 @@ mod queries;
 mod records;
 #[cfg(test)]
 mod tests;
+mod torch_totals;
 mod trees;
 mod upkeep;
 
-pub use self::queries::{Counts, Member, Query};
 use self::{
     alerts::Alerts, files::Files, late_orders::LateOrders, parking::Parking, processes::Processes,
     upkeep::Upkeep,
+};
+pub use self::{
+    queries::{Counts, Member, Query},
+    torch_totals::TorchLookUp,
 };
 use crate::{
     ImageId,

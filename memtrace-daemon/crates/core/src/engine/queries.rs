@@ -23,7 +23,7 @@ pub struct Query {
 }
 
 impl Query {
-    fn wants(&self, identity: &Identity) -> bool {
+    pub(super) fn wants(&self, identity: &Identity) -> bool {
         (self.pids.is_empty() || self.pids.contains(&identity.pid))
             && self.viewer.is_none_or(|viewer| identity.owner == Some(viewer))
     }

@@ -33,6 +33,8 @@ pub struct Allocators {
     pub large_only: bool,
     /// Whether it has PyTorch's allocator for CUDA, with no trace of its own.
     pub torch_without_trace: bool,
+    /// The address of the variable that points to that allocator, as the file counts addresses.
+    pub torch_allocator: Option<u64>,
 }
 
 impl Allocators {

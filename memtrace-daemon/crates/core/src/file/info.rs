@@ -76,6 +76,8 @@ impl Evaluator {
 
     /// Whether `address` is in it.
     pub fn contains(&self, address: u64) -> bool {
-        self.0[..self.0.partition_point(|part| part.start <= address)].last().is_some_and(|part| address < part.end)
+        self.0[..self.0.partition_point(|part| part.start <= address)]
+            .last()
+            .is_some_and(|part| address < part.end)
     }
 }

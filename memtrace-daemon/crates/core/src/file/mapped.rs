@@ -53,6 +53,15 @@ impl MappedFile {
         self.info().is_some_and(|info| info.is_32_bit)
     }
 
+    /// Whether its name starts like this. A version can follow, or the hash that a wheel's builder adds.
+    pub(crate) fn is_named(&self, start: &str) -> bool {
+        self.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
+    }
+
+    pub(crate) fn is_cuda_driver(&self) -> bool {
+        self.is_named("libcuda.so")
+    }
+
     /// Whether it is the library that `--fast` preloads.
     pub fn is_recorder(&self) -> bool {
         self.path.file_name().is_some_and(|name| name == memtrace_common::recorder::FILE_NAME)

@@ -33,6 +33,15 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// What is added to the addresses that its file counts.
+    pub fn shift(&self) -> Option<u64> {
+        let (file, offset) = self.file.as_ref()?;
+        // A mapping starts at the page that holds its segment's first byte.
+        let (own, own_offset) =
+            file.info()?.segments.code().find(|(_, at)| at.wrapping_sub(*offset) < PAGE_SIZE as u64)?;
+        Some(self.start.wrapping_add(own_offset.wrapping_sub(*offset)).wrapping_sub(own.start))
+    }
+
     /// The other executable segments of a file that the kernel has loaded, of which this is one.
     pub fn siblings(&self) -> Vec<Self> {
         let Some((file, offset)) = &self.file else { return Vec::new() };

@@ -29,7 +29,7 @@ pub use self::{
     accounts::{Account, Backing, Figures, Level, Moment, Statement},
     counters::{Amount, Counters},
     occupancy::{Occupancy, Pin},
-    pool::{Action, Extent, ExtentKind, Pool, PoolEvent},
+    pool::{Action, Extent, ExtentKind, Pool, PoolEvent, PrivatePool},
     timeline::{Point, Timeline},
 };
 

@@ -1,7 +1,10 @@
 //! One device of PyTorch's caching allocator: its blocks, the segments that they are cut from, and what has
 //! lately happened to them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 /// The most events that are kept for one device.
 const MAX_EVENTS: usize = 100_000;
@@ -40,6 +43,10 @@ pub enum ExtentKind {
     ExpandableSegment,
 }
 
+/// PyTorch's id of a pool whose segments serve only it, such as that of a CUDA graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PrivatePool(pub u32, pub u32);
+
 /// A block or a segment.
 #[derive(Clone, Debug)]
 pub struct Extent<S> {
@@ -51,6 +58,8 @@ pub struct Extent<S> {
     pub requested: u64,
     /// The address of its CUDA stream; 0 is the default stream.
     pub stream: u64,
+    /// `None` for the ordinary pool.
+    pub private_pool: Option<PrivatePool>,
     /// Where it was allocated, if that was seen.
     pub stack: Option<S>,
 }
@@ -89,6 +98,8 @@ pub struct Pool<S> {
     pub events: VecDeque<PoolEvent<S>>,
     /// How many came before those.
     pub dropped_events: u64,
+    /// Whether this version of PyTorch says which segments are those of private pools.
+    pub names_private_pools: bool,
 }
 
 impl<S> Default for Pool<S> {
@@ -100,6 +111,7 @@ impl<S> Default for Pool<S> {
             segments: BTreeMap::new(),
             events: VecDeque::new(),
             dropped_events: 0,
+            names_private_pools: false,
         }
     }
 }
@@ -113,13 +125,14 @@ impl<S: Clone> Pool<S> {
         self.events.push_back(event);
     }
 
-    /// An expandable segment joins those of its stream that it touches.
+    /// An expandable segment joins those of its stream and its pool that it touches.
     pub(crate) fn add_segment(&mut self, address: u64, segment: Extent<S>) {
         self.reserved = self.reserved.saturating_add(segment.size);
         let joins = |other: &Extent<S>| {
             segment.kind == ExtentKind::ExpandableSegment
                 && other.kind == segment.kind
                 && other.stream == segment.stream
+                && other.private_pool == segment.private_pool
         };
         let end = address.saturating_add(segment.size);
         let after = self.segments.get(&end).filter(|it| joins(it)).map(|it| it.size);
@@ -173,7 +186,25 @@ impl<S: Clone> Pool<S> {
             .fold(0, |sum, block| sum.saturating_add(block.size))
     }
 
-    /// The longest stretch of one known segment that no known block takes.
+    /// How much of a range of addresses lies in the segments that we know.
+    pub(crate) fn overlap(&self, range: &Range<u64>) -> u64 {
+        let ends = self.segments.range(..range.end).rev().map(|(&at, it)| (at, at.saturating_add(it.size)));
+        let touched = ends.take_while(|&(_, end)| end > range.start);
+        touched.fold(0, |sum, (start, end)| sum.saturating_add(end.min(range.end) - start.max(range.start)))
+    }
+
+    /// The bytes of private pools that are in no block. `None` if we know of none, but may have missed some.
+    pub fn private_free(&self) -> Option<u64> {
+        let free_in = |(&start, segment): (&u64, &Extent<S>)| {
+            let blocks = self.blocks.range(start..start.saturating_add(segment.size));
+            blocks.fold(segment.size, |free, (_, block)| free.saturating_sub(block.size))
+        };
+        let private = self.segments.iter().filter(|(_, it)| it.private_pool.is_some());
+        let free = private.map(free_in).fold(0, u64::saturating_add);
+        (free > 0 || (self.names_private_pools && self.segment_bytes() == self.reserved)).then_some(free)
+    }
+
+    /// The longest stretch of one known segment of the ordinary pool that no known block takes.
     pub fn largest_free(&self) -> u64 {
         let in_segment = |(&start, segment): (&u64, &Extent<S>)| {
             let end = start.saturating_add(segment.size);
@@ -185,7 +216,7 @@ impl<S: Clone> Pool<S> {
             }
             largest.max(end.saturating_sub(free_from))
         };
-        self.segments.iter().map(in_segment).max().unwrap_or(0)
+        self.segments.iter().filter(|(_, it)| it.private_pool.is_none()).map(in_segment).max().unwrap_or(0)
     }
 }
 
@@ -194,7 +225,7 @@ mod tests {
     use super::*;
 
     fn extent(size: u64, kind: ExtentKind) -> Extent<()> {
-        Extent { size, requested: size, stream: 0, stack: None, kind }
+        Extent { size, requested: size, stream: 0, private_pool: None, stack: None, kind }
     }
 
     fn segments(pool: &Pool<()>) -> Vec<(u64, u64)> {

@@ -9,7 +9,6 @@ use super::Gap;
 use crate::{
     FileId, ImageId,
     file::{Coverage, MappedFile, Mapping, Mappings, Part, UsedFile},
-    stack::StackRef,
     text,
 };
 
@@ -142,9 +141,14 @@ impl LoadedCode {
         self.files.retain(|_, used| used.is_loaded() || needed(used));
     }
 
-    /// The file whose code made the innermost call of a stack.
-    pub fn calling_file(&self, stack: &StackRef) -> Option<&MappedFile> {
-        self.file(stack.frames().next()?.file()?).map(|used| &*used.file)
+    /// The addresses of the variables that may point to PyTorch's allocator for CUDA. A program can have a copy of its
+    /// library's.
+    pub fn torch_allocators(&self) -> Vec<u64> {
+        let address_in = |used: &UsedFile| {
+            let address = used.file.allocators(Part::Devices)?.torch_allocator?;
+            Some(address.wrapping_add(self.mappings.of_file(used.file.id).find_map(Mapping::shift)?))
+        };
+        self.files().filter_map(address_in).collect()
     }
 
     pub fn is_32_bit(&self) -> bool {

@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     HeapMode, ImageId, TreeId,
-    domain::{Domain, Memory, RssHistory},
+    domain::{Domain, Gpu, Memory, RssHistory},
     file::{Part, UsedFile},
     heap_mode,
-    ledger::{Books, Occupancy},
+    ledger::{Books, Occupancy, Pool},
     stack::{ImageStacks, StackRef},
     text,
 };
@@ -157,6 +157,15 @@ impl Image {
             && !self.code.files().any(|used| used.is_late(Part::Devices))
     }
 
+    fn gpus(&self) -> Vec<Gpu> {
+        self.memory.gpus(|id| self.code.file(id).map(|used| text::path(&used.file.path)))
+    }
+
+    /// Whether it may hold memory on a GPU that none of its probed calls has shown.
+    fn may_have_unseen_gpus(&self) -> bool {
+        self.code.files().any(|used| used.file.is_cuda_driver()) && !self.has_had_device_probes()
+    }
+
     /// About how much of the daemon's memory it takes, besides its stacks.
     pub fn weight(&self) -> usize {
         4096 + self.memory.weight() + self.stacks.weight() + self.code.files().len() * 256
@@ -188,7 +197,8 @@ impl Image {
             domain,
             counters: *accounts.total(),
             unknown_frees: accounts.unknown_frees,
-            reserved: self.memory.reserved(domain),
+            reserved: self.memory.pool(domain).map(|pool| pool.reserved),
+            private_free: self.memory.pool(domain).and_then(Pool::private_free),
         });
         Totals {
             identity: self.identity.clone(),
@@ -196,6 +206,8 @@ impl Image {
             rss: self.memory.rss.last.map(|rss| rss.total()),
             lost_events: losses.iter().sum(),
             domains: totals.collect(),
+            gpus: self.gpus(),
+            may_have_unseen_gpus: self.may_have_unseen_gpus(),
             gaps: evidence.gaps(self.code.files(), accounts),
         }
     }
@@ -231,6 +243,8 @@ impl Image {
             } else {
                 self.memory.summaries(self.heap.was_traced)
             },
+            gpus: self.gpus(),
+            may_have_unseen_gpus: self.may_have_unseen_gpus(),
             files: self.code.files().cloned().collect(),
         }
     }

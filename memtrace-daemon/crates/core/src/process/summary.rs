@@ -8,7 +8,7 @@ use memtrace_common::maps::Losses;
 use super::{Attach, End, Gap, Gaps, HeapHistory, Identity, JitCode, OutsideHeap, missing::Evidence};
 use crate::{
     FileId,
-    domain::{Domain, DomainSummary, RssHistory},
+    domain::{Domain, DomainSummary, Gpu, RssHistory},
     file::UsedFile,
     ledger::{Account, Counters, MergePlan, Occupancy, Pin},
     stack::{StackRef, distinct_frames},
@@ -47,6 +47,10 @@ pub struct Summary {
     pub jit: Option<Arc<JitCode>>,
     /// The domains that have figures, in the order of [`Domain`].
     pub domains: Vec<DomainSummary>,
+    /// What it holds on each GPU.
+    pub gpus: Vec<Gpu>,
+    /// Whether it may use others, because it has CUDA's driver and some of its calls were not probed.
+    pub may_have_unseen_gpus: bool,
     /// The files that its frames or its gaps can refer to.
     pub files: Vec<UsedFile>,
 }
@@ -90,7 +94,8 @@ impl Summary {
         let interpreter = &self.files.iter().find(|used| used.file.python_build().is_some())?.file;
         self.accounts().all(|account| account.stack.python.is_empty()).then_some(())?;
         let is_deep_inside = |stack: &StackRef| {
-            stack.cut.is_none() && stack.frames().filter(|it| it.file() == Some(interpreter.id)).count() >= MIN_FRAMES
+            stack.cut.is_none()
+                && stack.frames().filter(|it| it.file() == Some(interpreter.id)).count() >= MIN_FRAMES
         };
         let domains = self.domains.iter().filter(|it| matches!(it.domain, Domain::Heap | Domain::Resident));
         let accounts = domains.flat_map(|it| &it.statement.accounts).filter(|it| is_deep_inside(&it.stack));
@@ -144,6 +149,10 @@ pub struct Totals {
     pub lost_events: u64,
     /// The domains that have figures, in the order of [`Domain`].
     pub domains: Vec<DomainTotals>,
+    /// What it holds on each GPU.
+    pub gpus: Vec<Gpu>,
+    /// Whether it may use others, because it has CUDA's driver and some of its calls were not probed.
+    pub may_have_unseen_gpus: bool,
     /// See [`Summary::all_gaps`].
     pub gaps: Vec<Gap>,
 }
@@ -158,4 +167,6 @@ pub struct DomainTotals {
     pub unknown_frees: u64,
     /// What PyTorch has reserved, if this is one of its GPUs.
     pub reserved: Option<u64>,
+    /// See [`Pool::private_free`](crate::ledger::Pool::private_free).
+    pub private_free: Option<u64>,
 }

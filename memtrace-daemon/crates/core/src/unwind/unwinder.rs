@@ -228,7 +228,8 @@ impl Unwinder {
 /// The rule that the kernel lacked. `None` if the walk has stopped because the kernel could not tell which file the
 /// address was in.
 fn miss(walk: &Walk) -> Option<Miss> {
-    (walk.file_key != 0 && moved_key(walk).is_none()).then_some(Miss { time: walk.header.time, file_key: walk.file_key })
+    (walk.file_key != 0 && moved_key(walk).is_none())
+        .then_some(Miss { time: walk.header.time, file_key: walk.file_key })
 }
 
 /// Set if the walk has stopped in a copy that the program has made of its code, whose rules the kernel keeps by address.

@@ -70,8 +70,11 @@ pub fn run(daemon: &Address, Top { files, interval, selection, debug_files }: To
     }
     let progress = Progress::start();
     let mut analyzer = Analyzer::new(&selection);
-    let analysis =
-        analyzer.analyze(Source::files_or_daemon(&files, daemon).load(&selection, &debug_files, &progress)?)?;
+    let analysis = analyzer.analyze(Source::files_or_daemon(&files, daemon).load(
+        &selection,
+        &debug_files,
+        &progress,
+    )?)?;
     drop(progress);
 
     // These would end the process with the terminal still in raw mode. So block them, in the threads that start from

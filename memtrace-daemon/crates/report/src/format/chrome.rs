@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::json::write_value;
 use crate::model::{
     gpu,
+    pool::PoolState,
     process::{command_line, pid_label},
 };
 
@@ -54,6 +55,22 @@ fn counter_events(process: &Process, domain: &Domain) -> Vec<Value> {
     points.flat_map(|((&start, &max), &end)| [event(start, max), event(halfway(start), end)]).collect()
 }
 
+/// A counter for each GPU that has had private pools.
+fn private_pool_events(snapshot: &Snapshot) -> impl Iterator<Item = Value> {
+    let domains = snapshot.details.chunk_by(|a, b| (a.process, a.domain) == (b.process, b.domain));
+    domains.flat_map(|details| {
+        let events = Vec::from_iter(details.iter().filter(|it| gpu::action_name(it).is_some()));
+        PoolState::at_end(details).private_free_after(&events).into_iter().map(|(event, bytes)| {
+            let process = &snapshot.processes[event.process as usize];
+            let device = process.domains[event.domain as usize].device();
+            json!({
+                "ph": COUNTER, "name": format!("torch {device} unused in private pools"),
+                "pid": track(process), "ts": microseconds(event.time_ns), "args": {"bytes": bytes},
+            })
+        })
+    })
+}
+
 fn memory_events(snapshot: &Snapshot) -> impl Iterator<Item = Value> {
     snapshot.details.iter().filter_map(|event| {
         let process = &snapshot.processes[event.process as usize];
@@ -75,6 +92,9 @@ fn memory_events(snapshot: &Snapshot) -> impl Iterator<Item = Value> {
         if event.kind() != Kind::Oom {
             arguments["Addr"] = event.address.into();
         }
+        if let Some(pool) = event.private_pool {
+            arguments["Private Pool"] = format!("({}, {})", pool.first, pool.second).into();
+        }
         Some(json!({
             "ph": INSTANT, "cat": "cpu_instant_event", "s": "t", "name": name,
             "pid": track(process), "tid": event.thread, "ts": microseconds(event.time_ns), "args": arguments,
@@ -94,7 +114,9 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
         .flat_map(|process| process.domains.iter().flat_map(|domain| counter_events(process, domain)));
     let started = snapshot.info.as_ref().map_or(0, |info| info.started_unix_ns);
     writeln!(out, r#"{{"baseTimeNanoseconds":{started},"traceEvents":["#)?;
-    for (index, event) in names.chain(counters).chain(memory_events(snapshot)).enumerate() {
+    for (index, event) in
+        names.chain(counters).chain(private_pool_events(snapshot)).chain(memory_events(snapshot)).enumerate()
+    {
         out.write_all(if index == 0 { b"" } else { b"," })?;
         write_value(&event, out)?;
     }

@@ -1,8 +1,8 @@
 //! Finding the GPUs, and their out-of-memory errors, in a snapshot.
 
-use memtrace_proto::{Detail, Domain, Process, Snapshot, detail::Kind};
+use memtrace_proto::{Detail, Domain, Gpu, LibraryShare, Process, Snapshot, detail::Kind};
 
-use super::process::any_has_gap;
+use super::{frame::base_name, installed::python_package, process::any_has_gap};
 
 /// The N of the device `cuda:N`.
 pub fn index(domain: &Domain) -> Option<u8> {
@@ -12,6 +12,19 @@ pub fn index(domain: &Domain) -> Option<u8> {
 /// Whether the process has used PyTorch's CUDA allocator.
 pub fn has_pool(process: &Process) -> bool {
     process.domains.iter().any(|domain| domain.pool.is_some())
+}
+
+/// What the driver counts beyond our figure: the process's context, and what we can't see. `None` also where ours is the
+/// larger, as it can be with managed memory.
+pub fn context_and_unseen(gpu: &Gpu) -> Option<u64> {
+    gpu.driver_bytes?.checked_sub(gpu.counted_bytes?)
+}
+
+/// A short name for the code that holds a share of a GPU: its file's, or for a module of Python's, its package's.
+pub fn library_name(share: &LibraryShare) -> &str {
+    let Some(path) = &share.module else { return "unknown code" };
+    let name = base_name(path);
+    python_package(path).filter(|_| !name.starts_with("lib")).unwrap_or(name)
 }
 
 /// PyTorch's name for the action of an allocator's event. `None` if the detail is not an event.
@@ -49,7 +62,7 @@ pub fn out_of_memory_errors(snapshot: &Snapshot) -> impl Iterator<Item = OutOfMe
 /// A sentence to append to an error about a missing GPU, if a late attach could be the cause. Otherwise empty.
 pub fn late_attach_hint(snapshot: &Snapshot) -> &'static str {
     if any_has_gap(&snapshot.processes, "attached_late") {
-        ". After an attach, a GPU appears at the next allocation or free on it"
+        ". After an attach, what was allocated before it shows only in PyTorch's totals"
     } else {
         ""
     }

@@ -12,6 +12,7 @@ pub mod made_up;
 pub mod noise;
 pub mod own;
 pub mod past;
+pub mod pool;
 pub mod process;
 pub mod steps;
 pub mod sum;

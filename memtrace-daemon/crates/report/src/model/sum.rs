@@ -117,6 +117,12 @@ fn add_pools(a: Pool, b: Pool) -> Pool {
         outside_bytes: add_known(a.outside_bytes, b.outside_bytes),
         dropped_events: a.dropped_events.saturating_add(b.dropped_events),
         reported_bytes: a.reported_bytes.saturating_add(b.reported_bytes),
+        private_pool_bytes: match [a, b].map(|it| it.private_pool_bytes) {
+            // As for one process, a part that is known is given.
+            [Some(known @ 1..), None] | [None, Some(known @ 1..)] => Some(known),
+            [a, b] => add_known(a, b),
+        },
+        unseen_reserved_bytes: a.unseen_reserved_bytes.saturating_add(b.unseen_reserved_bytes),
     }
 }
 

@@ -78,6 +78,12 @@ impl Filter<'_> {
     /// Drops the other processes and domains, with their usages and details.
     pub fn apply(&self, snapshot: &mut Snapshot) {
         retain(snapshot, |snapshot, it| self.keeps_process(snapshot, it), |it| self.keeps_domain(it));
+        let is_of_gpus = self.domain.is_none_or(|name| ["torch", "cuda"].contains(&name));
+        for process in &mut snapshot.processes {
+            process
+                .gpus
+                .retain(|it| is_of_gpus && (self.device.is_none() || self.device == it.device.as_deref()));
+        }
 
         // The header sums the ended processes that the daemon no longer lists. They have no pid or host to match.
         let Some(info) = &mut snapshot.info else { return };

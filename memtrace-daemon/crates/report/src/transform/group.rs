@@ -58,7 +58,9 @@ impl Group {
         let offset = frame.offset.filter(|_| frame.function.is_none());
         let build_id = offset.and_then(|_| frame.build_id.clone());
         match self {
-            Self::Stack | Self::Own | Self::Line => Frame { offset, build_id, inlined: false, ..frame.clone() },
+            Self::Stack | Self::Own | Self::Line => {
+                Frame { offset, build_id, inlined: false, ..frame.clone() }
+            }
             Self::Function => Frame { offset, build_id, inlined: false, line: None, ..frame.clone() },
             Self::Module => {
                 let path = frame.module.as_ref().or(frame.file.as_ref());

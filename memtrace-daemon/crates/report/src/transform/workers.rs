@@ -27,6 +27,8 @@ fn add_process(sum: &mut Process, more: Process) -> Vec<u32> {
     // Their peaks need not coincide, so that of the sum is read from its timeline.
     sum.peak_rss_bytes = None;
     sum.footprint = sum.footprint.zip(more.footprint).map(|(a, b)| add_footprints(a, b));
+    // Each rank has GPUs of its own, under the same numbers.
+    sum.gpus.clear();
     sum.uid = sum.uid.filter(|_| sum.uid == more.uid);
     for (ours, theirs) in [
         (&mut sum.cgroup, &more.cgroup),

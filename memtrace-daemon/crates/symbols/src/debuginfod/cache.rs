@@ -57,7 +57,8 @@ impl Cache {
             let name = entry.file_name().to_string_lossy().into_owned();
             let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
             if let Some(path) = BuildId::parse(&name).map(|id| self.path_of(&id)) {
-                files.extend(fs::metadata(&path).ok().map(|it| (Reverse(it.modified().ok()), it.len(), path)));
+                files
+                    .extend(fs::metadata(&path).ok().map(|it| (Reverse(it.modified().ok()), it.len(), path)));
             } else if name.starts_with(PARTIAL) && age() > Some(ABANDONED_AFTER) {
                 let _ = fs::remove_file(entry.path());
             }

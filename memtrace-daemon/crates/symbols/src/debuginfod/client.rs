@@ -74,7 +74,9 @@ impl Client {
         let mut reason = None;
         for server in &self.settings.servers {
             let earlier = resting().get(server).filter(|(time, _)| time.elapsed() < REST).cloned();
-            let why = match earlier.map_or_else(|| self.download(server, id), |(_, why)| Err(Failure::Other(why))) {
+            let why = match earlier
+                .map_or_else(|| self.download(server, id), |(_, why)| Err(Failure::Other(why)))
+            {
                 Ok(file) => return Ok(file),
                 Err(Failure::NotThere) => continue,
                 Err(Failure::Unreachable(why)) => {
@@ -93,17 +95,19 @@ impl Client {
         let response = self.agent().get(format!("{server}/buildid/{id}/debuginfo")).call();
         let body = response.map_err(Self::failure)?.into_body();
         let max_size = self.settings.max_size.unwrap_or(u64::MAX - 1);
-        let too_large = || Failure::Other(format!("it has more than the {max_size} bytes of DEBUGINFOD_MAXSIZE"));
+        let too_large =
+            || Failure::Other(format!("it has more than the {max_size} bytes of DEBUGINFOD_MAXSIZE"));
         if body.content_length().is_some_and(|len| len > max_size) {
             return Err(too_large());
         }
-        let of_cache = |error| Failure::Other(format!("{} can't be written: {error}", self.cache.folder.display()));
+        let of_cache =
+            |error| Failure::Other(format!("{} can't be written: {error}", self.cache.folder.display()));
         let mut file = self.cache.begin().map_err(of_cache)?;
         let len = io::copy(&mut body.into_reader().take(max_size.saturating_add(1)), file.as_file_mut());
         let len = len.map_err(|error| match ureq::Error::from(error) {
-            ureq::Error::Timeout(_) => {
-                Failure::Other("the download has run out of time (DEBUGINFOD_TIMEOUT or DEBUGINFOD_MAXTIME)".into())
-            }
+            ureq::Error::Timeout(_) => Failure::Other(
+                "the download has run out of time (DEBUGINFOD_TIMEOUT or DEBUGINFOD_MAXTIME)".into(),
+            ),
             error => Failure::Other(format!("the download has failed ({error})")),
         })?;
         if len > max_size {
@@ -118,7 +122,9 @@ impl Client {
     fn failure(error: ureq::Error) -> Failure {
         match error {
             ureq::Error::StatusCode(404) => Failure::NotThere,
-            ureq::Error::StatusCode(status) => Failure::Other(format!("a server has answered with HTTP {status}")),
+            ureq::Error::StatusCode(status) => {
+                Failure::Other(format!("a server has answered with HTTP {status}"))
+            }
             ureq::Error::Timeout(_) => {
                 Failure::Unreachable("a server has not answered in time (DEBUGINFOD_TIMEOUT)".into())
             }

@@ -92,7 +92,9 @@ impl Debuginfod {
             let this = self.clone();
             match thread::Builder::new().name("debuginfod".into()).spawn(move || this.work()) {
                 Ok(_) => state.threads += 1,
-                Err(error) if state.threads == 0 => return Fetch::Failed(format!("no thread can be started: {error}")),
+                Err(error) if state.threads == 0 => {
+                    return Fetch::Failed(format!("no thread can be started: {error}"));
+                }
                 Err(_) => {}
             }
         }
@@ -104,7 +106,8 @@ impl Debuginfod {
     /// Waits until a request is over. With `patience`, only until that long after it was made, so that a slow server
     /// costs that time once.
     pub fn wait(&self, id: &BuildId, patience: Option<Duration>) {
-        let is_pending = |state: &mut State| state.requests.get(id).is_some_and(|it| it.fetch == Fetch::Pending);
+        let is_pending =
+            |state: &mut State| state.requests.get(id).is_some_and(|it| it.fetch == Fetch::Pending);
         let state = self.state();
         match patience.zip(state.requests.get(id)).map(|(all, it)| all.saturating_sub(it.since.elapsed())) {
             Some(left) => drop(self.0.changed.wait_timeout_while(state, left, is_pending)),

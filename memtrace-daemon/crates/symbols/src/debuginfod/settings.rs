@@ -39,7 +39,10 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn read(variable: impl Fn(&str) -> Option<OsString>, cache: Option<PathBuf>) -> Result<Self, SettingsError> {
+    pub fn read(
+        variable: impl Fn(&str) -> Option<OsString>,
+        cache: Option<PathBuf>,
+    ) -> Result<Self, SettingsError> {
         let variable = |name| variable(name).filter(|value| !value.is_empty());
         let limit = |name, unit, default| {
             let number = variable(name).map_or(Some(default), |value| value.to_str()?.trim().parse().ok());
@@ -64,7 +67,10 @@ impl Settings {
         }
         Ok(Self {
             servers,
-            cache: variable("DEBUGINFOD_CACHE_PATH").map(Into::into).or(cache).ok_or(SettingsError::NoCache)?,
+            cache: variable("DEBUGINFOD_CACHE_PATH")
+                .map(Into::into)
+                .or(cache)
+                .ok_or(SettingsError::NoCache)?,
             timeout: seconds("DEBUGINFOD_TIMEOUT", DEFAULT_TIMEOUT)?,
             max_time: seconds("DEBUGINFOD_MAXTIME", DEFAULT_MAX_TIME)?,
             max_size: limit("DEBUGINFOD_MAXSIZE", "bytes", DEFAULT_MAX_SIZE)?,
@@ -92,6 +98,9 @@ mod tests {
         assert_eq!((settings.max_size, settings.max_time), (None, Some(Duration::from_secs(300))));
         assert_eq!(read(" ", ""), Err(SettingsError::NoServers));
         assert_eq!(read("one.test", ""), Err(SettingsError::NotAnAddress("one.test".into())));
-        assert_eq!(read("http://one.test", "1G"), Err(SettingsError::NotANumber("DEBUGINFOD_MAXSIZE", "bytes")));
+        assert_eq!(
+            read("http://one.test", "1G"),
+            Err(SettingsError::NotANumber("DEBUGINFOD_MAXSIZE", "bytes"))
+        );
     }
 }

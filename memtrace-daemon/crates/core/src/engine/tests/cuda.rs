@@ -2,7 +2,7 @@
 
 use memtrace_common::{
     record::report,
-    site::domain::{DRIVER, PINNED, RUNTIME},
+    site::domain::{DRIVER, HANDLE, PINNED, RUNTIME},
 };
 
 use super::harness::*;
@@ -33,13 +33,50 @@ fn after_a_late_attach_a_threads_device_is_not_known() {
     assert_eq!(live(&harness, process, None), 100);
 }
 
+/// A call that has stored `stored`, for the argument `argument`.
+fn tell(harness: &mut Harness, process: Process, what: u8, argument: u64, stored: u64) {
+    harness.report(process, what, &[], [argument, 0, 0, stored, 0, 0]);
+}
+
 #[test]
-fn a_call_to_the_driver_has_a_device_only_if_it_names_one() {
+fn the_context_decides_for_the_driver_and_the_runtime_and_an_older_one_has_no_device() {
+    let mut harness = Harness::new();
+    let process = harness.attach(TREE, &[APP, LIBC, CUDART]);
+    tell(&mut harness, process, report::CONTEXT_OF_DEVICE, 2, 0xa0);
+    tell(&mut harness, process, report::CONTEXT_OF_GREEN, 0xa0, 0xb0);
+    tell(&mut harness, process, report::DEVICE_SELECTED, 1, 0);
+    harness.allocate(process, DRIVER, PARSE, 0x100, 1);
+    tell(&mut harness, process, report::CONTEXT_PUSHED, 0xb0, 0);
+    harness.allocate(process, RUNTIME, PARSE, 0x200, 2);
+    tell(&mut harness, process, report::CONTEXT_SET, 0xdead, 0);
+    harness.allocate(process, RUNTIME, PARSE, 0x300, 4);
+    harness.allocate(process, DRIVER, PARSE, 0x400, 8);
+    tell(&mut harness, process, report::CONTEXT_POPPED, 0, 0);
+    harness.allocate(process, DRIVER, PARSE, 0x500, 16);
+    assert_eq!([Some(1), Some(2), None].map(|device| live(&harness, process, device)), [17, 2, 12]);
+}
+
+#[test]
+fn a_handles_memory_lives_until_its_last_reference_and_mapping_are_gone() {
     let (mut harness, process) = Harness::with_process();
-    harness.report(process, report::DEVICE_NAMED, &[], [2, 0, 0, 0, 0, 0]);
-    harness.allocate(process, DRIVER, PARSE, 0x100, 100);
-    harness.allocate(process, DRIVER, PARSE, 0x200, 30);
-    assert_eq!([Some(2), None].map(|device| live(&harness, process, device)), [100, 30]);
+    let create = |harness: &mut Harness, size| {
+        tell(harness, process, report::LOCATION, 2 << 32 | 1, 0);
+        harness.allocate(process, HANDLE, PARSE, 7, size);
+    };
+    create(&mut harness, 100);
+    for address in [0x1000, 0x1064] {
+        harness.report(process, report::HANDLE_MAPPED, &[], [100, 7, address, 0, 0, 0]);
+    }
+    harness.release(process, HANDLE, 7);
+    // The number is free for other memory, and the first gets another.
+    create(&mut harness, 30);
+    tell(&mut harness, process, report::HANDLE_RETAINED, 0x1070, 8);
+    harness.report(process, report::UNMAPPED, &[], [0x1000, 200, 0, 0, 0, 0]);
+    for (handle, left) in [(9, 130), (8, 30), (8, 30), (7, 0)] {
+        harness.release(process, HANDLE, handle);
+        assert_eq!(live(&harness, process, Some(2)), left);
+    }
+    assert_eq!(harness.domains(process).len(), 4);
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use memtrace_common::{
     record::report,
-    site::domain::{RUNTIME, TENSOR},
+    site::domain::{DRIVER, RUNTIME, TENSOR},
 };
 
 use super::harness::*;
-use crate::ledger::Action;
+use crate::{domain::TorchTotals, ledger::Action};
 
 const GPU: Domain = Domain::Torch(1);
 /// That GPU as a `c10::Device`.
@@ -138,6 +138,44 @@ fn blocks_from_before_the_attach_are_counted_with_a_gap() {
 }
 
 #[test]
+fn totals_that_were_read_stand_until_pytorch_reports_its_own() {
+    let mut job = Job::new();
+    let image = job.process.image;
+    let read = |allocated| [TorchTotals { device: 1, allocated, reserved: 4 * MIB, uuid: None }];
+    job.harness.engine.take_torch_totals(image, &read(4096));
+    assert_eq!([job.gpu().statement.total.live.bytes, job.gpu().pool.reserved], [4096, 4 * MIB]);
+    assert_eq!(job.harness.gaps(job.process), [Gap::Unseen]);
+
+    job.usage(SEGMENT, 1024, 5120);
+    job.harness.engine.take_torch_totals(image, &read(4096));
+    assert_eq!([job.gpu().statement.total.live.bytes, job.gpu().pool.reserved], [5120, 2 * MIB]);
+}
+
+#[test]
+fn a_private_pool_is_known_only_where_pytorch_names_it_and_never_joins_another() {
+    let mut job = Job::new();
+    job.trace(traced::SEGMENT_MAP, SEGMENT, 2 * MIB);
+    job.usage(SEGMENT, 1024, 1024);
+    assert_eq!(job.gpu().pool.private_free(), None);
+
+    let arguments = [3 << 32, traced::SEGMENT_MAP, SEGMENT + 2 * MIB, 20 * MIB, STREAM, 1];
+    job.harness.report(job.process, report::TRACE_WITH_POOL, PARSE, arguments);
+    let pool = job.gpu().pool;
+    assert_eq!((pool.private_free(), pool.largest_free()), (Some(20 * MIB), 2 * MIB - 1024));
+}
+
+#[test]
+fn of_another_librarys_block_only_what_is_in_no_segment_is_outside() {
+    let mut job = Job::new();
+    job.harness.allocate(job.process, DRIVER, RENDER, SEGMENT, 5 * MIB);
+    job.trace(traced::SEGMENT_ALLOC, SEGMENT + MIB, 2 * MIB);
+    job.usage(SEGMENT + MIB, 1024, 1024);
+    // The call had no known context, and the segment tells its device.
+    let [gpu] = &job.harness.summary(job.process).gpus.clone()[..] else { panic!("not one GPU") };
+    assert_eq!((gpu.device, gpu.counted, gpu.outside_bytes()), (Some(1), 5 * MIB, 3 * MIB));
+}
+
+#[test]
 fn with_no_trace_the_segments_come_from_pytorchs_calls_to_cuda() {
     let mut job = Job::new();
     let process = job.process;
@@ -146,7 +184,7 @@ fn with_no_trace_the_segments_come_from_pytorchs_calls_to_cuda() {
     job.usage(SEGMENT, 1024, 1024);
     job.harness.allocate(process, RUNTIME, RENDER, 0x100, 30);
     assert_eq!(job.gpu().pool.segments[&SEGMENT].stream, STREAM);
-    assert_eq!(job.harness.domain(process, Domain::Cuda(Some(1))).outside_torch, 30);
+    assert_eq!(job.harness.summary(process).gpus[0].outside_bytes(), 30);
 
     job.usage(SEGMENT, -1024, 0);
     job.harness.release(process, RUNTIME, SEGMENT);

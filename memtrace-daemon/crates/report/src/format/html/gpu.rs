@@ -1,9 +1,9 @@
-//! PyTorch's pools, their segments, and out-of-memory errors.
+//! The GPUs, PyTorch's pools, their segments, and out-of-memory errors.
 
 use std::cmp::Reverse;
 
 use hashbrown::HashMap;
-use memtrace_proto::{Detail, Snapshot, detail::Kind};
+use memtrace_proto::{Detail, Gpu, Snapshot, detail::Kind};
 use serde_json::{Value, json};
 
 use super::{
@@ -47,6 +47,28 @@ pub fn errors(snapshot: &Snapshot, domains: &Domains, table: &Table) -> Vec<Valu
     out_of_memory_errors(snapshot).map(describe).collect()
 }
 
+/// One for each GPU of each process.
+pub fn devices(snapshot: &Snapshot) -> Vec<Value> {
+    let all = snapshot
+        .processes
+        .iter()
+        .enumerate()
+        .flat_map(|(process, it)| it.gpus.iter().map(move |it| (process, it)));
+    let describe = |(process, it): (usize, &Gpu)| {
+        json!({
+            "process": process,
+            "device": it.device,
+            "index": it.index,
+            "uuid": it.uuid,
+            "counted": it.counted_bytes,
+            "driver": it.driver_bytes,
+            "context": gpu::context_and_unseen(it),
+            "outside": Value::from_iter(it.outside.iter().map(|share| json!([gpu::library_name(share), share.bytes]))),
+        })
+    };
+    all.map(describe).collect()
+}
+
 /// One for each device of each process that uses PyTorch.
 pub fn pools(snapshot: &Snapshot, domains: &Domains, table: &Table, notices: &mut Vec<String>) -> Vec<Value> {
     let mut details = HashMap::<_, Vec<&Detail>>::new();
@@ -77,6 +99,7 @@ pub fn pools(snapshot: &Snapshot, domains: &Domains, table: &Table, notices: &mu
             "reserved": domain.reserved_bytes,
             "free": pool.free_bytes,
             "largestFree": pool.largest_free_bytes,
+            "private": pool.private_pool_bytes,
             "outside": pool.outside_bytes,
             "unseen": pool.unseen_bytes,
             "droppedEvents": pool.dropped_events,
@@ -117,6 +140,7 @@ fn segments(details: &[&Detail], table: &Table, mut room: usize, left_out: &mut 
             "stream": format!("{:#x}", segment.stream),
             "size": segment.size,
             "expandable": segment.kind() == Kind::ExpandableSegment,
+            "privatePool": segment.private_pool.map(|it| format!("({}, {})", it.first, it.second)),
             "blocks": Value::from_iter(inside),
         }));
     }

@@ -57,6 +57,7 @@ struct Data<'a> {
     table: &'a Table<'a>,
     rows: Columns<'a>,
     gpus: Vec<Value>,
+    devices: Vec<Value>,
     errors: Vec<Value>,
     pins: Vec<Value>,
     /// What was merged or left out to meet the budget, in sentences.
@@ -113,6 +114,7 @@ fn pack(
             table: &table,
             rows: Columns::new(rows, &table, &weights),
             gpus: gpu::pools(snapshot, domains, &table, &mut notices),
+            devices: gpu::devices(snapshot),
             errors: gpu::errors(snapshot, domains, &table),
             pins: footprint::pins(snapshot, &table),
             notices,

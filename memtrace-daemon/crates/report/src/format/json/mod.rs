@@ -7,6 +7,7 @@ mod diff;
 mod escape;
 mod findings;
 mod footprint;
+mod gpu;
 mod leaks;
 mod snapshot;
 mod stacks;

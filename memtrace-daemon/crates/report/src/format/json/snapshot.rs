@@ -12,6 +12,7 @@ use super::{
     escape::write_value,
     findings::Finding,
     footprint::Footprint,
+    gpu::{Gpu, Pool},
     stacks::{Counters, Frames, Stack, Timeline, stack, timeline, unless_empty},
     window::{Resolution, Window},
 };
@@ -73,6 +74,7 @@ struct Process<'a> {
     rss: Option<Timeline<'a>>,
     peak_rss_bytes: Option<u64>,
     footprint: Option<Footprint>,
+    gpus: Vec<Gpu<'a>>,
     domains: Vec<Domain<'a>>,
 }
 
@@ -104,21 +106,12 @@ struct Domain<'a> {
 }
 
 #[derive(Serialize)]
-struct Pool {
-    reported_bytes: u64,
-    unseen_bytes: u64,
-    free_bytes: u64,
-    largest_free_bytes: Option<u64>,
-    outside_bytes: Option<u64>,
-    dropped_events: u64,
-}
-
-#[derive(Serialize)]
 struct OutOfMemory<'a> {
     time_ns: u64,
     requested_bytes: u64,
     live_bytes: u64,
     reserved_bytes: u64,
+    private_pool_bytes: u64,
     frames: Frames<'a>,
     stacks: Vec<LiveStack<'a>>,
 }
@@ -158,14 +151,7 @@ fn domain(domain: &proto::Domain) -> Domain<'_> {
         kinds: domain.kinds.iter().map(|it| (&*it.kind, it.live_bytes)).collect(),
         timeline: timeline(domain.timeline.as_ref()),
         stacks: Vec::new(),
-        pool: domain.pool.map(|pool| Pool {
-            reported_bytes: pool.reported_bytes,
-            unseen_bytes: pool.unseen_bytes,
-            free_bytes: pool.free_bytes,
-            largest_free_bytes: pool.largest_free_bytes,
-            outside_bytes: pool.outside_bytes,
-            dropped_events: pool.dropped_events,
-        }),
+        pool: domain.pool.map(Pool::from),
         out_of_memory: Vec::new(),
         pins: Vec::new(),
     }
@@ -203,6 +189,7 @@ fn process<'a>(info: &'a proto::Info, process: &'a proto::Process) -> Process<'a
         rss: timeline(process.rss.as_ref()),
         peak_rss_bytes: peak_rss(process),
         footprint: process.footprint.map(Footprint::from),
+        gpus: process.gpus.iter().map(Gpu::from).collect(),
         domains: process.domains.iter().map(domain).collect(),
     }
 }
@@ -243,6 +230,7 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
                 requested_bytes: request.size,
                 live_bytes: request.total_allocated,
                 reserved_bytes: request.total_reserved,
+                private_pool_bytes: request.private_pool_bytes,
                 frames: frames(request),
                 stacks: holders
                     .iter()

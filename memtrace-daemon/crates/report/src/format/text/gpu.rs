@@ -1,4 +1,4 @@
-//! PyTorch's memory on each GPU, and out-of-memory errors.
+//! What each process holds on each GPU, and out-of-memory errors.
 
 use std::{
     cmp::Reverse,
@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
 };
 
-use memtrace_proto::Snapshot;
+use memtrace_proto::{Gpu, Process, Snapshot};
 
 use super::{frames::write_stack, layout::Layout};
 use crate::{
@@ -17,49 +17,108 @@ use crate::{
         units::{bytes, count, duration},
     },
     model::{
-        gpu::{OutOfMemory, out_of_memory_errors},
+        gpu::{OutOfMemory, context_and_unseen, library_name, out_of_memory_errors},
         process::pid_label,
     },
 };
 
-/// One row for each device of each process that uses PyTorch.
+/// How many of the libraries that hold memory outside PyTorch are named.
+const MAX_LIBRARIES: usize = 4;
+
+/// The start of a UUID is enough to tell GPUs apart.
+const SHORT_UUID: usize = "GPU-1a2b3c4d".len();
+
+/// PyTorch's pools, and then the GPUs as a whole.
 pub fn write_table(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io::Result<()> {
-    let header = [
-        "PID",
-        "DEVICE",
-        "ALLOCATED NOW",
-        "PEAK",
-        "RESERVED",
-        "FREE IN IT",
-        "LARGEST FREE",
-        "OUTSIDE",
-        "UNSEEN",
-    ];
+    write_pools(snapshot, paint, out)?;
+    write_gpus(snapshot, paint, out)
+}
+
+fn known(size: Option<u64>) -> String {
+    size.map_or("unknown".into(), bytes)
+}
+
+fn first_cells(process: &Process, device: Option<&str>) -> Vec<String> {
+    [&*pid_label(process), device.unwrap_or("?")].map(|it| printable(it).into_owned()).into()
+}
+
+/// One row for each device of each process that uses PyTorch.
+fn write_pools(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io::Result<()> {
+    let pools = snapshot.processes.iter().flat_map(|process| {
+        process.domains.iter().filter_map(move |domain| Some((process, domain, domain.pool?)))
+    });
+    let has_private = pools.clone().any(|(_, _, pool)| pool.private_pool_bytes > Some(0));
+    let mut header = vec!["PID", "DEVICE", "ALLOCATED NOW", "PEAK", "RESERVED", "FREE IN IT", "LARGEST FREE"];
+    header.extend(has_private.then_some("PRIVATE POOLS"));
+    header.extend(["OUTSIDE", "UNSEEN"]);
     let mut rows = vec![paint.header(&header)];
-    for process in &snapshot.processes {
-        for (domain, pool) in process.domains.iter().filter_map(|domain| Some((domain, domain.pool?))) {
-            let it = domain.counters.unwrap_or_default();
-            let figures = [
-                Some(pool.reported_bytes),
-                Some(it.peak_bytes),
-                domain.reserved_bytes,
-                Some(pool.free_bytes),
-                pool.largest_free_bytes,
-                pool.outside_bytes,
-                Some(pool.unseen_bytes),
-            ];
-            let names = [&*pid_label(process), domain.device.as_deref().unwrap_or("?")]
-                .map(|it| printable(it).into_owned());
-            rows.push(
-                names.into_iter().chain(figures.map(|it| it.map_or("unknown".into(), bytes))).collect(),
-            );
-        }
+    for (process, domain, pool) in pools {
+        let figures = [
+            Some(pool.reported_bytes),
+            Some(domain.counters.unwrap_or_default().peak_bytes),
+            domain.reserved_bytes,
+            Some(pool.free_bytes),
+            pool.largest_free_bytes,
+        ];
+        let bound =
+            if pool.private_pool_bytes.is_some() && pool.unseen_reserved_bytes > 0 { "≥ " } else { "" };
+        let mut row = first_cells(process, domain.device.as_deref());
+        row.extend(figures.map(known));
+        row.extend(has_private.then(|| format!("{bound}{}", known(pool.private_pool_bytes))));
+        row.extend([pool.outside_bytes, Some(pool.unseen_bytes)].map(known));
+        rows.push(row);
     }
     if rows.len() == 1 {
         return Ok(());
     }
     writeln!(out, "\n{}", paint.bold("PyTorch's GPU memory"))?;
-    table::write(out, 0, "><>>>>>>>", &rows)
+    table::write(out, 0, &"><>>>>>>>>"[..header.len()], &rows)
+}
+
+/// Such as `3 GPU-1a2b3c4d`.
+fn physical_name(gpu: &Gpu) -> String {
+    let uuid = gpu.uuid.as_ref().map(|it| it.chars().take(SHORT_UUID).collect());
+    let parts = Vec::from_iter(gpu.index.map(|index| index.to_string()).into_iter().chain(uuid));
+    if parts.is_empty() { "unknown".into() } else { printable(&parts.join(" ")).into_owned() }
+}
+
+fn libraries(gpu: &Gpu) -> String {
+    let (named, others) = gpu.outside.split_at(gpu.outside.len().min(MAX_LIBRARIES));
+    let mut parts =
+        Vec::from_iter(named.iter().map(|it| format!("{} {}", printable(library_name(it)), bytes(it.bytes))));
+    let rest = others.iter().map(|it| it.bytes).reduce(u64::saturating_add);
+    parts.extend(rest.map(|rest| format!("others {}", bytes(rest))));
+    parts.join(", ")
+}
+
+/// One row for each GPU of each process, if there is more to say of it than PyTorch's table has.
+fn write_gpus(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io::Result<()> {
+    let gpus =
+        snapshot.processes.iter().flat_map(|process| process.gpus.iter().map(move |gpu| (process, gpu)));
+    let has_news = |gpu: &Gpu| {
+        gpu.driver_bytes.is_some()
+            || !gpu.outside.is_empty()
+            || (gpu.uuid.is_some() && gpu.counted_bytes != Some(0))
+    };
+    let gpus = Vec::from_iter(gpus.filter(|(_, gpu)| has_news(gpu)));
+    if gpus.is_empty() {
+        return Ok(());
+    }
+    let has_driver = gpus.iter().any(|(_, gpu)| gpu.driver_bytes.is_some());
+    let has_outside = gpus.iter().any(|(_, gpu)| !gpu.outside.is_empty());
+    let mut header = vec!["PID", "DEVICE", "GPU", "COUNTED"];
+    header.extend(["DRIVER SAYS", "CONTEXT AND UNSEEN"].into_iter().filter(|_| has_driver));
+    header.extend(has_outside.then_some("OUTSIDE PYTORCH"));
+    let mut rows = vec![paint.header(&header)];
+    for (process, gpu) in gpus {
+        let mut row = first_cells(process, gpu.device.as_deref());
+        row.extend([physical_name(gpu), known(gpu.counted_bytes)]);
+        row.extend([gpu.driver_bytes, context_and_unseen(gpu)].into_iter().filter(|_| has_driver).map(known));
+        row.push(libraries(gpu));
+        rows.push(row);
+    }
+    writeln!(out, "\n{}", paint.bold("GPUs"))?;
+    table::write(out, 0, if has_driver { "><<>>><" } else { "><<><" }, &rows)
 }
 
 /// Writes a few errors: the latest of each process and device, and then earlier ones.
@@ -80,10 +139,12 @@ pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -
         let device = printable(
             process.domains[request.domain as usize].device.as_deref().unwrap_or("an unknown device"),
         );
-        let reserved = if request.total_reserved == 0 {
-            String::new()
-        } else {
-            format!(" of {} reserved", bytes(request.total_reserved))
+        let reserved = match (request.total_reserved, request.private_pool_bytes) {
+            (0, _) => String::new(),
+            (reserved, 0) => format!(" of {} reserved", bytes(reserved)),
+            (reserved, private) => {
+                format!(" of {} reserved, and {} unused in private pools", bytes(reserved), bytes(private))
+            }
         };
         let after = duration(request.time_ns);
         let asked = bytes(request.size);

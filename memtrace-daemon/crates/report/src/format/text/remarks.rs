@@ -11,7 +11,11 @@ use memtrace_proto::{Info, Process};
 use super::{layout::Layout, phrases::list_programs};
 use crate::{
     display::{escape::printable, units::count},
-    model::{noise::{SharedGap, choices, is_about_names, is_choice, minor_processes, ranked_gaps}, process::size, view::View},
+    model::{
+        noise::{SharedGap, choices, is_about_names, is_choice, minor_processes, ranked_gaps},
+        process::size,
+        view::View,
+    },
 };
 
 /// What the processes that lack the recorder are told, if others have it.
@@ -39,7 +43,8 @@ pub fn write_notes(processes: &[Process], out: &mut dyn Write) -> io::Result<()>
 /// Those of the largest processes. Nearly every shell and helper is stripped, and nobody misses their names.
 fn notes_on_names(processes: &[Process]) -> Vec<(&str, Vec<&Process>)> {
     let largest = processes.iter().map(|it| size(it, View::Peak)).max().unwrap_or(0);
-    let mut notable = Vec::from_iter(processes.iter().filter(|it| size(it, View::Peak) >= largest / NOTABLE_PART));
+    let mut notable =
+        Vec::from_iter(processes.iter().filter(|it| size(it, View::Peak) >= largest / NOTABLE_PART));
     notable.sort_by_cached_key(|it| Reverse(size(it, View::Peak)));
     let mut notes = Vec::<(&str, Vec<_>)>::new();
     for process in notable {

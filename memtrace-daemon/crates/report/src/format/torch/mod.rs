@@ -1,5 +1,6 @@
 //! The pickle that PyTorch's memory visualizer and `_memory_viz.py` read.
 
+mod history;
 mod pickle;
 mod segments;
 
@@ -11,8 +12,9 @@ use std::{
 use memtrace_proto::{Detail, Domain, Snapshot, detail::Kind};
 
 use self::{
+    history::History,
     pickle::Pickler,
-    segments::{BlockState, Segment, older_than_trace, segments},
+    segments::{BlockState, Segment, segments},
 };
 use crate::{
     model::{frame, gpu, process::pid_label},
@@ -53,6 +55,13 @@ fn write_frames(out: &mut Pickler, snapshot: &Snapshot, stack: Option<u32>) -> i
     out.memoized(stack, |out| out.list(&snapshot.stacks[stack as usize].frames, frame))
 }
 
+/// The ordinary pool's id is (0, 0).
+fn write_pool(out: &mut Pickler, key: &str, detail: &Detail) -> io::Result<()> {
+    let pool = detail.private_pool.unwrap_or_default();
+    out.text(key)?;
+    out.pair(pool.first.into(), pool.second.into())
+}
+
 fn write_block(out: &mut Pickler, snapshot: &Snapshot, state: BlockState, block: &Detail) -> io::Result<()> {
     let state = match state {
         BlockState::Allocated => "active_allocated",
@@ -87,8 +96,7 @@ fn write_segment(out: &mut Pickler, snapshot: &Snapshot, device: u64, segment: &
             "segment_type",
             if detail.requested_size <= SMALL_SEGMENT { "small" } else { "large" },
         )])?;
-        // This id is that of PyTorch's default pool.
-        out.text("segment_pool_id").and_then(|()| out.pair(0, 0))?;
+        write_pool(out, "segment_pool_id", detail)?;
         out.text("is_expandable").and_then(|()| out.boolean(detail.kind() == Kind::ExpandableSegment))?;
         write_frames(out, snapshot, detail.stack)?;
         out.text("blocks")?;
@@ -110,6 +118,7 @@ fn write_events(out: &mut Pickler, snapshot: &Snapshot, details: &[&Detail]) -> 
                 ("stream", event.stream),
                 ("time_us", started.saturating_add(event.time_ns) / 1000),
             ])?;
+            write_pool(out, "pool_id", event)?;
             write_frames(out, snapshot, event.stack)
         })
     })
@@ -120,31 +129,27 @@ pub fn write(snapshot: &Snapshot, out: &mut dyn Write) -> io::Result<()> {
     let process = snapshot.processes.iter().rposition(gpu::has_pool);
     let domains = process.map_or(&[][..], |index| &snapshot.processes[index].domains);
 
-    let mut details_by_device: Vec<Vec<&Detail>> = Vec::new();
+    let mut details = vec![Vec::new(); domains.len()];
     for detail in snapshot.details.iter().filter(|detail| Some(detail.process as usize) == process) {
-        let domain = &domains[detail.domain as usize];
-        if let Some(device) = gpu::index(domain).filter(|_| domain.pool.is_some()).map(usize::from) {
-            details_by_device.resize_with(details_by_device.len().max(device + 1), Vec::new);
-            details_by_device[device].push(detail);
-        }
+        details[detail.domain as usize].push(detail);
     }
-    let mut segments_by_device: Vec<_> = details_by_device.iter().map(|details| segments(details)).collect();
-    for domain in domains {
-        if let Some(known) = gpu::index(domain).and_then(|it| segments_by_device.get_mut(usize::from(it)))
-            && let Some(older) = older_than_trace(domain, known)
-        {
-            known.insert(0, older);
+    let mut by_device: Vec<History> = Vec::new();
+    for (domain, details) in domains.iter().zip(&details) {
+        if let Some(device) = gpu::index(domain).filter(|_| domain.pool.is_some()).map(usize::from) {
+            by_device.resize_with(by_device.len().max(device + 1), History::default);
+            by_device[device] = History::new(domain, details);
         }
     }
 
-    let segments =
-        (0..).zip(&segments_by_device).flat_map(|(device, all)| all.iter().map(move |it| (device, it)));
+    let segments = (0..)
+        .zip(&by_device)
+        .flat_map(|(device, history)| segments(&history.state).map(move |it| (device, it)));
     Pickler::write(out, |out| {
         out.dict(|out| {
             out.text("segments")?;
-            out.list(segments, |out, (device, segment)| write_segment(out, snapshot, device, segment))?;
+            out.list(segments, |out, (device, segment)| write_segment(out, snapshot, device, &segment))?;
             out.text("device_traces")?;
-            out.list(&details_by_device, |out, details| write_events(out, snapshot, details))
+            out.list(&by_device, |out, history| write_events(out, snapshot, &history.events))
         })
     })
 }

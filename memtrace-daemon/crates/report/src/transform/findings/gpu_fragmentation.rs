@@ -35,9 +35,13 @@ pub fn find(digest: &Digest) -> Vec<Finding> {
 }
 
 /// PyTorch gives back every segment that is wholly free before it fails. So what was free then was between live blocks.
+/// That doesn't hold for private pools, nor while a graph is being captured.
 fn at_an_error(digest: &Digest) -> Option<Finding> {
-    let free = |it: &Detail| it.total_reserved.saturating_sub(it.total_allocated);
-    let mut requests = latest_errors(digest).into_iter().map(|it| it.request);
+    let free = |it: &Detail| {
+        it.total_reserved.saturating_sub(it.total_allocated).saturating_sub(it.private_pool_bytes)
+    };
+    let mut requests =
+        latest_errors(digest).into_iter().map(|it| it.request).filter(|it| it.private_pool.is_none());
     // Some is always free, in the segments for small blocks. A request that is smaller still has simply found the GPU full.
     let request = requests.find(|it| free(it) >= it.size && free(it) >= it.total_reserved / 10)?;
     let domain = &digest.snapshot.processes[request.process as usize].domains[request.domain as usize];
@@ -94,14 +98,14 @@ fn finding(digest: &Digest, process: u32, domain: u32, size: u64, mut text: Stri
 }
 
 /// The stack of each live block, and an equal share of the free bytes of its segment. An expandable segment can give
-/// its free pages back, so its blocks pin nothing.
+/// its free pages back, so its blocks pin nothing. A private pool keeps its segments whatever is in them.
 fn pins(digest: &Digest, process: u32, domain: u32) -> Vec<(Option<u32>, u64)> {
     use detail::Kind::{Block, PendingBlock, Segment};
     let details = || digest.snapshot.details.iter().filter(|it| (it.process, it.domain) == (process, domain));
     let mut blocks = Vec::from_iter(details().filter(|it| matches!(it.kind(), Block | PendingBlock)));
     blocks.sort_by_key(|it| it.address);
     let mut pins = Vec::new();
-    for segment in details().filter(|it| it.kind() == Segment) {
+    for segment in details().filter(|it| it.kind() == Segment && it.private_pool.is_none()) {
         let from = |address: u64| blocks.partition_point(|it| it.address < address);
         let inside = &blocks[from(segment.address)..from(segment.address.saturating_add(segment.size))];
         let free = inside.iter().fold(segment.size, |free, it| free.saturating_sub(it.size));
@@ -112,7 +116,7 @@ fn pins(digest: &Digest, process: u32, domain: u32) -> Vec<(Option<u32>, u64)> {
 
 #[cfg(test)]
 mod tests {
-    use memtrace_proto::{Pool, Snapshot};
+    use memtrace_proto::{Pool, PrivatePool, Snapshot};
 
     use super::*;
     use crate::model::made_up::{MIB, add_usage, job, python, timeline};
@@ -160,6 +164,24 @@ mod tests {
     fn pieces_that_each_step_uses_and_segments_that_are_wholly_free_are_healthy() {
         assert_eq!(texts(&pool(50, [950, 950, 950, 950])), [""; 0]);
         assert_eq!(texts(&pool(2, [1000, 4, 4, 4])), [""; 0]);
+    }
+
+    #[test]
+    fn what_private_pools_keep_is_no_fragmentation() {
+        let mut snapshot = pool(50, [1000, 100, 100, 100]);
+        snapshot
+            .details
+            .iter_mut()
+            .for_each(|it| it.private_pool = Some(PrivatePool { first: 1, second: 0 }));
+        snapshot.details.push(Detail {
+            kind: detail::Kind::Error.into(),
+            size: 200 * MIB,
+            total_allocated: 100 * MIB,
+            total_reserved: 1000 * MIB,
+            private_pool_bytes: 900 * MIB,
+            ..Detail::default()
+        });
+        assert_eq!(texts(&snapshot), [""; 0]);
     }
 
     #[test]

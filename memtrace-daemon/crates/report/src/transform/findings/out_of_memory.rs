@@ -173,6 +173,7 @@ fn gpu_full(digest: &Digest) -> Option<Finding> {
         bytes(request.size),
         bytes(request.total_allocated)
     );
+    let private = request.private_pool_bytes;
     let holder = holders::largest(digest, holders.iter().filter_map(|it| Some((it.stack?, it.size))));
     let is_request_at_fault = request.size > request.total_allocated;
     let holder =
@@ -186,6 +187,12 @@ fn gpu_full(digest: &Digest) -> Option<Finding> {
         None if is_request_at_fault => "Check the size of that request, and what else uses the GPU.".into(),
         None => "No one line held much of it. Use smaller batches, or see the holders in the report.".into(),
     };
+    if request.private_pool.is_none() && private >= request.size.max(request.total_reserved / 10) {
+        text += &format!(
+            " Another {} lay unused in private pools (CUDA graphs, MemPool), which the request could not use.",
+            bytes(private)
+        );
+    }
     Some(Finding {
         kind: Kind::OutOfMemory,
         processes: errors.iter().map(|it| it.request.process).collect(),

@@ -100,6 +100,12 @@ fn rewind(process: &mut Process, part: Part) {
         process.exit_signal = None;
         process.oom_killed = false;
         process.footprint = None;
+        process.gpus.retain(|it| it.device.is_some());
+        for gpu in &mut process.gpus {
+            gpu.counted_bytes = None;
+            gpu.driver_bytes = None;
+            gpu.outside.clear();
+        }
         process.domains.iter_mut().for_each(|it| _ = it.stopped_ns.take_if(|time| *time > part.span.to_ns));
     }
 }

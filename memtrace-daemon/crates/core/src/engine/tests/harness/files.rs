@@ -75,7 +75,13 @@ impl File {
 
     pub fn info(self) -> Arc<FileInfo> {
         let interpreter = Interpreter { evaluator: EVALUATOR.start, ..Interpreter::zeroed() };
-        let build = PythonBuild { interpreter, minor: 9, free_threaded: false, evaluator: EVALUATOR, handlers: Vec::new() };
+        let build = PythonBuild {
+            interpreter,
+            minor: 9,
+            free_threaded: false,
+            evaluator: EVALUATOR,
+            handlers: Vec::new(),
+        };
         Arc::new(FileInfo {
             serial: self.inode.into(),
             stamp: self.stamp(),

@@ -1,4 +1,4 @@
-// PyTorch's allocator on a GPU: allocated against reserved.
+// A GPU: what PyTorch has allocated against what it has reserved, and what else the process holds there.
 
 import { data } from "./data.js";
 import { fill, html, titled } from "./dom.js";
@@ -12,7 +12,7 @@ import { state } from "./state.js";
 /** @param {Pool} pool @param {boolean} alone */
 function poolView(pool, alone) {
   const known = (/** @type {number | null} */ size) => (size === null ? "unknown" : bytes(size));
-  const pending = (pool.reserved ?? 0) - pool.allocated - pool.free;
+  const pending = (pool.reserved ?? 0) - pool.allocated - pool.free - (pool.private ?? 0);
   const parts = [
     { name: "Allocated", size: pool.allocated - pool.unseen, colour: "var(--accent)", hint: "In live blocks" },
     {
@@ -26,6 +26,12 @@ function poolView(pool, alone) {
       size: pending,
       colour: "var(--reserved)",
       hint: "Freed, but still in use by a stream",
+    },
+    {
+      name: "Unused in private pools",
+      size: pool.private ?? 0,
+      colour: "var(--series-1)",
+      hint: "Reserved for CUDA graphs or a MemPool. No ordinary request can use it",
     },
     { name: "Free in the pool", size: pool.free, colour: "var(--free)", hint: "Reserved, and in no block" },
   ];
@@ -44,7 +50,25 @@ function poolView(pool, alone) {
   );
 }
 
+/** Which GPU it is, and how our figure compares with the driver's. @param {Device} gpu */
+function deviceLine(gpu) {
+  const libraries = gpu.outside.map(([library, size]) => `${library} ${bytes(size)}`);
+  const parts = [
+    gpu.index !== null && `GPU ${gpu.index}`,
+    gpu.uuid,
+    gpu.driver !== null && `the driver says ${bytes(gpu.driver)}`,
+    gpu.context !== null && `context and unseen ${bytes(gpu.context)}`,
+    libraries.length > 0 && `outside PyTorch: ${libraries.join(", ")}`,
+  ].filter(Boolean);
+  const name = `${gpu.device ?? "An unknown device"} of pid ${data.processes[gpu.process].pid}`;
+  return parts.length > 0 ? [html("p.caption", {}, `${name}: ${parts.join(" · ")}`)] : [];
+}
+
 export function drawGpu() {
   const pools = data.gpus.filter((pool) => pool.domain === state.domain && inScope(pool.process));
-  fill("gpu", ...pools.map((pool) => poolView(pool, pools.length === 1)));
+  const { name, device } = data.domains[state.domain];
+  const isShown = (/** @type {Device} */ gpu) => gpu.device === null || gpu.device === device;
+  const gpus = data.devices.filter((gpu) => isShown(gpu) && inScope(gpu.process));
+  const lines = name === "cuda" || pools.length > 0 ? gpus.flatMap(deviceLine) : [];
+  fill("gpu", ...pools.map((pool) => poolView(pool, pools.length === 1)), ...lines);
 }

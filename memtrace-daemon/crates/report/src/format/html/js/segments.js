@@ -100,6 +100,7 @@ function segmentView(segment, share, lines, chosen) {
         [segment.expandable ? "Expandable segment" : "Segment", `${bytes(segment.size)} at ${segment.address}`],
         ["In use", `${bytes(used)} in ${count(segment.blocks.length, "block")}`],
         ["Stream", segment.stream],
+        ["Pool", segment.privatePool === null ? "ordinary" : `private ${segment.privatePool}`],
       ]),
     );
   };
@@ -118,7 +119,9 @@ function segmentView(segment, share, lines, chosen) {
     choose(Math.max(0, Math.min(segment.blocks.length - 1, next)));
   };
   const style = `background-image:linear-gradient(to right, ${[...stops, "transparent 0"].join()}, transparent)`;
-  const about = `Segment of ${bytes(segment.size)} with ${count(segment.blocks.length, "block")}`;
+  const isPrivate = segment.privatePool !== null;
+  const kind = isPrivate ? "Private segment" : "Segment";
+  const about = `${kind} of ${bytes(segment.size)} with ${count(segment.blocks.length, "block")}`;
   const strip = html("div.strip", {
     style,
     role: "button",
@@ -128,7 +131,8 @@ function segmentView(segment, share, lines, chosen) {
     onkeydown,
     onmouseleave: hideTip,
   });
-  const label = html("span", {}, html("b", {}, bytes(segment.size)), ` ${percent(used, segment.size)}`);
+  const note = ` ${percent(used, segment.size)}${isPrivate ? " private" : ""}`;
+  const label = html("span", {}, html("b", {}, bytes(segment.size)), note);
   return html("div.segment", { style: `--share:${share}` }, strip, label);
 }
 

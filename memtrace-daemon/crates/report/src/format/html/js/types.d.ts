@@ -142,7 +142,21 @@ interface Segment {
   stream: string;
   size: number;
   expandable: boolean;
+  privatePool: string | null;
   blocks: Block[];
+}
+
+/** One GPU, as one process uses it. */
+interface Device {
+  process: number;
+  device: string | null;
+  index: number | null;
+  uuid: string | null;
+  counted: number | null;
+  driver: number | null;
+  /** What the driver counts beyond our figure. */
+  context: number | null;
+  outside: [library: string, bytes: number][];
 }
 
 /** PyTorch's allocator on one device of one process. */
@@ -153,6 +167,8 @@ interface Pool {
   reserved: number | null;
   free: number;
   largestFree: number | null;
+  /** Reserved for private pools, and in no block. */
+  private: number | null;
   outside: number | null;
   unseen: number;
   droppedEvents: number;
@@ -250,6 +266,7 @@ interface Packed {
   calls: number;
   rows: Rows;
   gpus: Pool[];
+  devices: Device[];
   errors: OutOfMemory[];
   pins: Pin[];
   merged: string[];

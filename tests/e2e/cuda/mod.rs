@@ -1,10 +1,18 @@
 //! CUDA and PyTorch: the real allocator, over the stand-in libraries of tests/cuda.
 
+mod driver;
+mod hung;
+mod kit;
+mod pools;
+mod viewers;
+
 use std::{
     env,
     path::PathBuf,
     process::{Command, Stdio},
 };
+
+use serde_json::Value;
 
 use crate::support::{
     Daemon, Frame, Report, Sandbox, Server, Stack, refused, repository, skip, stdout, succeed, tool,
@@ -39,6 +47,30 @@ impl Torch {
     fn traced(&self, sandbox: &Sandbox, options: &[&str], script: &str) -> Command {
         self.over_stand_in(sandbox.traced(options, &[&self.path("bin/python"), &file(script)]))
     }
+}
+
+const MIB: u64 = 1 << 20;
+
+/// The UUID of one of the stand-in's GPUs.
+fn uuid(index: u8) -> String {
+    format!("GPU-{}", [4, 2, 2, 2, 6].map(|bytes| format!("a{index}").repeat(bytes)).join("-"))
+}
+
+/// The first process in what memtracectl prints.
+fn process_json(sandbox: &Sandbox, arguments: &[&str]) -> Value {
+    let mut report: Value =
+        serde_json::from_str(&stdout(sandbox.ctl(arguments).arg("--format=json"))).unwrap();
+    report["processes"][0].take()
+}
+
+/// Its domain of this name on this device.
+fn domain_json<'a>(process: &'a Value, name: &str, device: &str) -> Option<&'a Value> {
+    process["domains"].as_array().unwrap().iter().find(|it| it["domain"] == name && it["device"] == device)
+}
+
+/// The text with one space between its words, as the rows of a table are easier to compare.
+fn squeezed(text: &str) -> String {
+    Vec::from_iter(text.split_whitespace()).join(" ")
 }
 
 /// Whether the stack passes the line of `script` that is marked with `function`.
@@ -252,13 +284,13 @@ fn each_call_to_cuda_is_counted_once_on_its_device() {
     assert_eq!(figures("cuda", Some("cuda:0")), (vec![("by_malloc", 1001, 1001), ("too_much", 0, 0)], 0));
     let on_second = [
         ("by_async", 1003, 1003),
+        ("by_driver", 1006, 1006),
         ("by_malloc", 1001, 0),
         ("by_managed", 1002, 1002),
         ("by_pitch", 1536, 1536),
         ("by_volume", 7680, 7680),
     ];
     assert_eq!(figures("cuda", Some("cuda:1")), (on_second.into(), 0));
-    assert_eq!(figures("cuda", None), (vec![("by_driver", 1006, 1006)], 0));
     assert_eq!(
         figures("pinned", None),
         (vec![("by_host", 1004, 0), ("by_host", 1004, 1004), ("by_register", 1005, 1005)], 0)
