@@ -37,7 +37,6 @@ pub fn job(cgroup: &str) -> Option<&str> {
 }
 
 #[cfg(test)]
-
 mod tests {
     use super::*;
 

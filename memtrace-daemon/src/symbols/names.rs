@@ -118,7 +118,7 @@ impl Names {
             })
         };
         match open {
-            Some(open) => open.read(|_, _| work()).ok(),
+            Some(open) => open.read(move |_, _| work()).ok(),
             None => pool::call(Subject { group: Group::Daemon, item: Item::Any }, work).ok(),
         }
     }

@@ -136,6 +136,7 @@ impl Client {
         self.agent.get_or_init(|| {
             let roots = rustls_native_certs::load_native_certs().certs;
             let roots = Vec::from_iter(roots.iter().map(|it| Certificate::from_der(it).to_owned()));
+            #[expect(deprecated, reason = "the post-quantum alternative to ring takes minutes more to build")]
             let tls = TlsConfig::builder()
                 .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
                 .root_certs(RootCerts::new_with_certs(&roots));

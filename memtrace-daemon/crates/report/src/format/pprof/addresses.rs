@@ -18,7 +18,7 @@ fn hash(value: impl Hash) -> u64 {
 
 /// Where the range of the frame's module begins. Some readers take addresses as signed, so the top bit is clear.
 pub fn start(frame: &Frame) -> u64 {
-    (hash(&frame.module) % ((1 << 63) / RANGE - 1) + 1) * RANGE
+    (hash((&frame.module, &frame.build_id)) % ((1 << 63) / RANGE - 1) + 1) * RANGE
 }
 
 /// `frames` has the functions that were inlined at one call, and then their caller.

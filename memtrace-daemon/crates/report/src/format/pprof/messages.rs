@@ -64,6 +64,8 @@ pub struct Mapping {
     #[prost(uint64, tag = "5")]
     pub file: u64,
     /// Keeps pprof from looking for the binary.
+    #[prost(uint64, tag = "6")]
+    pub build_id: u64,
     #[prost(bool, tag = "7")]
     pub has_functions: bool,
 }

@@ -47,11 +47,12 @@ impl<'a> Builder<'a> {
     /// That of the frame's module.
     fn mapping(&mut self, frame: &Frame) -> u64 {
         let file = self.string(frame.module.as_deref().unwrap_or(""));
+        let build_id = self.string(frame.build_id.as_deref().unwrap_or(""));
         let start = addresses::start(frame);
         let id = self.mappings.len() as u64 + 1;
         *self.mappings.entry((file, start)).or_insert_with(|| {
             let limit = start + addresses::RANGE;
-            self.profile.mappings.push(Mapping { id, start, limit, file, has_functions: true });
+            self.profile.mappings.push(Mapping { id, start, limit, file, build_id, has_functions: true });
             id
         })
     }
@@ -182,6 +183,11 @@ mod tests {
             let location = &profile.locations[*id as usize - 1];
             let mapping = &profile.mappings[location.mapping as usize - 1];
             assert!((mapping.start..mapping.limit).contains(&location.address));
+            let is_rebuilt = stacks
+                .iter()
+                .flatten()
+                .any(|it| it.build_id.is_some() && addresses::start(it) == mapping.start);
+            assert_eq!(profile.strings[mapping.build_id as usize], if is_rebuilt { "c0ffee" } else { "" });
             location.address
         };
         profile.samples.iter().map(|it| it.locations.iter().map(address).collect()).collect()
@@ -195,8 +201,9 @@ mod tests {
             at("/lib/a.so", 16),
             at("/lib/b.so", 16),
             at("/lib/b.so", 32),
-            python("f", "/job/a.py", 1),
-            python("f", "/job/a.py", 2),
+            Frame { build_id: Some("c0ffee".into()), ..at("/lib/b.so", 32) },
+            Frame { line: Some(1), ..python("f", "/job/a.py") },
+            Frame { line: Some(2), ..python("f", "/job/a.py") },
             generated(0x7f00_0000_0010),
             generated(0x7e00_0000_0010),
         ];
