@@ -1,4 +1,4 @@
-"""A small suite for `memtracectl check`. With ORDERS=160000, `test_export` takes four times its usual memory."""
+"""A small suite for `memtracectl check`. With ORDERS=160000, `test_export` takes four times the memory."""
 
 import json
 import os

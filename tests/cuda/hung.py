@@ -1,4 +1,4 @@
-"""Uses two GPUs, forks a worker, and waits. Each line of input gets its totals, after the work that it names."""
+"""Uses two GPUs, forks a worker, and waits. Each line of input names some work, and gets the totals."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Usage: pools.py ALLOCATOR. For each line of input it takes a step with private pools, and prints its time."""
+"""Usage: pools.py ALLOCATOR. For each line of input, takes a step with private pools and prints its time."""
 
 import ctypes
 import os

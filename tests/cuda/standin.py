@@ -39,7 +39,9 @@ def run(*command):
 
 def imports():
     """By library, each symbol's version. Those with no version go to the driver, which all others load."""
-    needed = collections.defaultdict(dict, {home: dict.fromkeys(it.split()) for home, it in LOOKED_UP.items()})
+    needed = collections.defaultdict(
+        dict, {home: dict.fromkeys(it.split()) for home, it in LOOKED_UP.items()}
+    )
     for library in (PACKAGES / "torch").rglob("*.so"):
         headers = run("objdump", "--private-headers", library)
         for name in filter(NVIDIA.match, re.findall(r"NEEDED +(\S+)", headers)):

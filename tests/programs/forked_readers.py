@@ -1,6 +1,6 @@
-"""Two forked workers read their parent's data, and each prints how many bytes the kernel says that it has copied.
+"""Two forked workers read their parent's data, and each prints the kernel's count of its copied bytes.
 
-The argument chooses the data: a `list` of objects, one flat `array`, or a `file` that each maps and writes to.
+The argument is the data: a `list` of objects, one flat `array`, or a `file` that each maps and writes to.
 """
 
 import mmap

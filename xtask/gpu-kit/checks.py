@@ -151,7 +151,9 @@ def against_nvml(before: Checkpoint, after: Checkpoint) -> str:
     growth = after.gpu()["counted_bytes"] - before.gpu()["counted_bytes"]
     require(growth >= 200 * MIB, f"we count only {mib(growth)} more after 256 MiB were allocated")
     rests = context(before), context(after)
-    require(abs(rests[1] - rests[0]) <= 4 * MIB, f"the difference went from {mib(rests[0])} to {mib(rests[1])}")
+    require(
+        abs(rests[1] - rests[0]) <= 4 * MIB, f"the difference went from {mib(rests[0])} to {mib(rests[1])}"
+    )
     return f"NVML {mib(after.gpu()['driver_bytes'])}, of which the context and unseen {mib(rests[1])}"
 
 

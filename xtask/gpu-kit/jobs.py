@@ -110,7 +110,9 @@ def compiled() -> Job:
     torch = start_torch()
     trainer = Trainer(torch, layers=2)
     # Triton builds its launchers with a C compiler.
-    has_triton = find_spec("triton") and (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    has_triton = find_spec("triton") and (
+        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    )
     options = {"mode": "reduce-overhead"} if has_triton else {"backend": "aot_eager"}
     trainer.forward = torch.compile(trainer.model, **options)
     for _ in range(5):

@@ -102,7 +102,9 @@ def describe_machine() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"only these of: {', '.join(CASES)}")
-    parser.add_argument("--out", type=Path, default=Path("gpu-kit-results"), help="the folder for the results")
+    parser.add_argument(
+        "--out", type=Path, default=Path("gpu-kit-results"), help="the folder for the results"
+    )
     parser.add_argument("--seconds", type=float, default=270, help="when to give up; 270 by default")
     parser.add_argument("--at-once", type=int, help="how many cases run side by side; by default up to 4")
     options = parser.parse_args()

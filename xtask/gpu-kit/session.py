@@ -127,7 +127,9 @@ class Session:
     def ctl(self, *arguments: str) -> str:
         command = [str(KIT / "memtracectl"), *arguments]
         timeout = max(1.0, self.deadline - time.monotonic())
-        done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, timeout=timeout)
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.environment, capture_output=True, timeout=timeout
+        )
         with open(self.folder / "memtracectl.txt", "ab") as log:
             log.write(f"$ {' '.join(arguments)}\n".encode() + done.stderr + done.stdout[:100_000])
         output = done.stdout.decode(errors="replace")
