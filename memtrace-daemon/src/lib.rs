@@ -31,12 +31,12 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Runs memtracectl with this process's arguments.
 pub fn memtracectl() -> ExitCode {
-    memtrace_ctl::main(&memtrace_ctl::DaemonHooks {
+    memtrace_ctl::main(Some(&memtrace_ctl::DaemonHooks {
         command_line: daemon::args::Args::command,
         diagnose: || {
             let mut diagnosis = bpf::support::diagnose();
             diagnosis.checks.extend(bpf::support::try_programs());
             diagnosis
         },
-    })
+    }))
 }

@@ -5,6 +5,7 @@ mod dist;
 #[path = "../../memtrace-daemon/build/ebpf.rs"]
 mod ebpf;
 mod gpu_kit;
+mod laptops;
 mod layers;
 mod setup;
 mod shell;
@@ -23,6 +24,7 @@ Usage: cargo xtask TASK
   setup                     Install what building needs: LLVM, bpf-linker and rust-src
   run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
   test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons and PyTorches
+  laptops                   Check that memtracectl compiles for macOS and Windows
   layers                    Check for dependency cycles between crates, folders and files
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] [--core] [FILTER]…
                             Run the end-to-end tests under QEMU, on one or all of Debian's kernels; --core is what CI runs
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         Some("setup") => setup::build_tools(),
         Some("run") => run(rest),
         Some("test") => test::run(rest),
+        Some("laptops") => laptops::check(),
         Some("layers") => layers::check(),
         Some("vm") => match vm::run(rest) {
             Ok(status) => return ExitCode::from(status),

@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path, process::Command, thread};
 use anyhow::anyhow;
 
 use crate::{
-    dist, ebpf, gpu_kit, layers, setup,
+    dist, ebpf, gpu_kit, laptops, layers, setup,
     shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
     tools::{self, Versions},
     vm, web,
@@ -32,6 +32,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         layers::check()?;
         web::lint()?;
         lint_rust()?;
+        laptops::check()?;
         lint_python(&tools::python_tools()?)?;
     }
     let test = |targets: &[&str]| {

@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpStream, UnixStream},
+    net::TcpStream,
     time::timeout,
 };
 use tokio_rustls::{
@@ -27,6 +27,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
+#[cfg(target_os = "linux")]
 fn explain(socket: &Path, error: &io::Error) -> anyhow::Error {
     let socket = socket.display();
     match error.kind() {
@@ -102,14 +103,21 @@ async fn over_tcp(target: &str, tls: Option<TlsConnector>) -> anyhow::Result<Cha
     over_stream(tls.connect(name, stream).await.map_err(|error| explain_handshake(&error))?).await
 }
 
+#[cfg(target_os = "linux")]
+async fn over_socket(socket: &Path) -> anyhow::Result<Channel> {
+    let stream = tokio::net::UnixStream::connect(socket).await.map_err(|error| explain(socket, &error))?;
+    over_stream(stream).await.with_context(|| format!("can't connect to {}", socket.display()))
+}
+
+#[cfg(not(target_os = "linux"))]
+async fn over_socket(_: &Path) -> anyhow::Result<Channel> {
+    bail!(
+        "memtraced runs on Linux. Give its address with --connect HOST:PORT, or read a file with `report FILE`"
+    )
+}
+
 pub async fn channel(address: &Address) -> anyhow::Result<Channel> {
-    let Some(target) = &address.connect else {
-        let stream =
-            UnixStream::connect(&address.socket).await.map_err(|error| explain(&address.socket, &error))?;
-        return over_stream(stream)
-            .await
-            .with_context(|| format!("can't connect to {}", address.socket.display()));
-    };
+    let Some(target) = &address.connect else { return over_socket(&address.socket).await };
     let connected = timeout(CONNECT_TIMEOUT, over_tcp(target, tls_connector(address)?)).await;
     connected
         .unwrap_or_else(|_| Err(anyhow!("it did not answer")))

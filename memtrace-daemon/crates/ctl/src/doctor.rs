@@ -41,11 +41,16 @@ impl Row {
     }
 }
 
-/// `diagnose` makes the checks of this machine.
-pub fn run(daemon: &Address, diagnose: fn() -> Diagnosis, format: Listing) -> anyhow::Result<ExitCode> {
+/// `diagnose` makes the checks of this machine. A client that has none is only there to reach a daemon.
+pub fn run(
+    daemon: &Address,
+    diagnose: Option<fn() -> Diagnosis>,
+    format: Listing,
+) -> anyhow::Result<ExitCode> {
     let status = Client::connect(daemon).and_then(|mut client| client.status());
-    let checks = diagnose().checks;
-    let has_failed = checks.iter().any(|check| check.result() == Outcome::Failed);
+    let checks = diagnose.map(|diagnose| diagnose().checks).unwrap_or_default();
+    let has_failed = checks.iter().any(|check| check.result() == Outcome::Failed)
+        || (diagnose.is_none() && status.is_err());
     let rows: Vec<_> = checks.into_iter().map(Row::of_check).chain([Row::of_daemon(status)]).collect();
     print(|out| write(&rows, format, out))?;
     Ok(if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })

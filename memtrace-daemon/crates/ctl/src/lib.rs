@@ -1,7 +1,7 @@
 //! memtracectl. It knows the daemon only through its gRPC service.
 //!
 //! `args` defines the command line, and each command has a module of its own. Only `run` needs Linux. The binary is in
-//! the daemon's package, so that one `cargo install` gives both programs.
+//! the daemon's package, so that one `cargo install` gives both programs. `examples/memtracectl.rs` is the client alone.
 
 mod args;
 mod check;
@@ -45,12 +45,13 @@ pub struct DaemonHooks {
     pub diagnose: fn() -> Diagnosis,
 }
 
-/// Runs memtracectl with this process's arguments.
-pub fn main(hooks: &DaemonHooks) -> ExitCode {
+/// Runs memtracectl with this process's arguments. With no `hooks`, it knows nothing of a memtraced on this machine.
+pub fn main(hooks: Option<&DaemonHooks>) -> ExitCode {
     dispatch(Args::parse(), hooks).unwrap_or_else(|error| fail(&error))
 }
 
-fn dispatch(Args { daemon, command }: Args, hooks: &DaemonHooks) -> anyhow::Result<ExitCode> {
+fn dispatch(Args { daemon, command }: Args, hooks: Option<&DaemonHooks>) -> anyhow::Result<ExitCode> {
+    let memtraced = || hooks.map(|it| (it.command_line)());
     match command {
         Command::Snapshot { saved, report } => {
             let source = saved.as_ref().map_or(Source::Daemon(&daemon), |it| Source::Saved(&daemon, it));
@@ -67,11 +68,11 @@ fn dispatch(Args { daemon, command }: Args, hooks: &DaemonHooks) -> anyhow::Resu
         Command::Follow { pid, heap, duration } => follow::follow(&daemon, pid, heap, duration)?,
         Command::Unfollow { pid } => follow::unfollow(&daemon, pid)?,
         Command::Completions { shell, program } => {
-            manuals::completions((hooks.command_line)(), shell, program.as_deref())?
+            manuals::completions(memtraced(), shell, program.as_deref())?
         }
-        Command::Man { folder } => manuals::man_pages((hooks.command_line)(), &folder)?,
+        Command::Man { folder } => manuals::man_pages(memtraced(), &folder)?,
         Command::Check(args) => return check::run(&daemon, args),
-        Command::Doctor { format } => return doctor::run(&daemon, hooks.diagnose, format),
+        Command::Doctor { format } => return doctor::run(&daemon, hooks.map(|it| it.diagnose), format),
         #[cfg(target_os = "linux")]
         Command::Run(args) => return run::run(&daemon, &args),
     }

@@ -1,10 +1,6 @@
 //! The parts of an ELF file that names come from. Each is read by itself, so that a damaged one spoils no other.
 
-use std::{
-    ffi::{CStr, OsStr},
-    os::unix::ffi::OsStrExt,
-    path::Path,
-};
+use std::{ffi::CStr, path::Path};
 
 use gimli::Reader;
 use object::{
@@ -58,8 +54,15 @@ impl<'a> Section<'a> {
     }
 }
 
+#[cfg(unix)]
 pub fn path(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
+    Path::new(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes))
+}
+
+/// No file here can have a name that is not UTF-8.
+#[cfg(not(unix))]
+pub fn path(bytes: &[u8]) -> &Path {
+    Path::new(str::from_utf8(bytes).unwrap_or_default())
 }
 
 /// Splits off a name that ends with a NUL.

@@ -1,13 +1,11 @@
 //! Writing a file so that it is either whole or as it was before.
 
 use std::{
-    fs::{self, File, FileType, Permissions},
+    fs::{self, File, FileType},
     io::{self, BufWriter, Write},
-    os::unix::fs::{PermissionsExt, fchown},
     path::{Path, PathBuf},
 };
 
-use nix::unistd::{AccessFlags, access};
 use tempfile::NamedTempFile;
 
 /// A file can't be written.
@@ -52,7 +50,7 @@ impl Output {
         let checked = find_target(path).and_then(|target| {
             match &target {
                 Target::File(file) => drop(temporary_beside(file)?),
-                Target::Stream => access(path, AccessFlags::W_OK)?,
+                Target::Stream => may_write(path)?,
             }
             Ok(Self { path: path.into(), target })
         });
@@ -74,13 +72,8 @@ impl Output {
             Target::Stream => File::options().append(true).open(&self.path).and_then(|file| fill(&file)),
             Target::File(path) => temporary_beside(path).and_then(|temporary| {
                 let file = temporary.as_file();
-                // Some file systems have no owners or modes, and the contents matter more.
-                if let Some((user, group)) = super::sudo::caller() {
-                    let _ = fchown(file, Some(user.as_raw()), Some(group.as_raw()));
-                }
-                if let Ok(old) = fs::metadata(path) {
-                    let _ = file.set_permissions(Permissions::from_mode(old.permissions().mode() & 0o777));
-                }
+                #[cfg(unix)]
+                set_owner_and_mode(file, path);
                 fill(file)?;
                 file.sync_all()?;
                 temporary.persist(path).map(drop).map_err(|failure| failure.error)
@@ -103,7 +96,7 @@ fn find_target(path: &Path) -> io::Result<Target> {
     } else if kind.is_file()
         && !["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"].iter().any(|it| path.starts_with(it))
     {
-        access(path, AccessFlags::W_OK)?;
+        may_write(path)?;
         Ok(Target::File(real_path?))
     } else {
         Ok(Target::Stream)
@@ -133,15 +126,41 @@ fn look_up(path: &Path) -> io::Result<Existing> {
 
 fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::Builder::new()
-        .prefix(".memtrace-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder)
+    let mut builder = tempfile::Builder::new();
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    builder.prefix(".memtrace-").tempfile_in(folder)
 }
 
-#[cfg(test)]
+#[cfg(unix)]
+fn may_write(path: &Path) -> io::Result<()> {
+    Ok(nix::unistd::access(path, nix::unistd::AccessFlags::W_OK)?)
+}
+
+#[cfg(not(unix))]
+fn may_write(path: &Path) -> io::Result<()> {
+    File::options().append(true).open(path).map(drop)
+}
+
+/// For a `file` that is to replace `path`. Some file systems have no owners or modes, and the contents matter more.
+#[cfg(unix)]
+fn set_owner_and_mode(file: &File, path: &Path) {
+    use std::os::unix::fs::{PermissionsExt, fchown};
+
+    if let Some((user, group)) = super::sudo::caller() {
+        let _ = fchown(file, Some(user.as_raw()), Some(group.as_raw()));
+    }
+    if let Ok(old) = fs::metadata(path) {
+        let _ = file.set_permissions(fs::Permissions::from_mode(old.permissions().mode() & 0o777));
+    }
+}
+
+#[cfg(all(test, unix))]
 mod tests {
-    use std::os::fd::AsRawFd;
+    use std::{
+        fs::Permissions,
+        os::{fd::AsRawFd, unix::fs::PermissionsExt},
+    };
 
     use super::*;
 

@@ -5,6 +5,7 @@ mod process_pane;
 mod row_pane;
 mod rows;
 mod screen;
+mod signals;
 mod stack_pane;
 mod state;
 #[cfg(test)]
@@ -20,7 +21,6 @@ use std::{
 
 use anyhow::{Context, bail};
 use memtrace_report::Paint;
-use nix::sys::signal::{SigSet, Signal, raise};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event},
@@ -28,6 +28,7 @@ use ratatui::{
 
 use self::{
     analysis::{Analysis, Analyzer},
+    signals::HeldSignals,
     state::{Feed, State},
 };
 use crate::{
@@ -77,37 +78,29 @@ pub fn run(daemon: &Address, Top { files, interval, selection, debug_files }: To
     )?)?;
     drop(progress);
 
-    // These would end the process with the terminal still in raw mode. So block them, in the threads that start from
-    // here on too, and raise the one that came once the terminal is restored.
-    let ending = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGQUIT]);
-    ending.thread_block()?;
-    let (sender, signals) = mpsc::channel();
-    thread::spawn(move || ending.wait().map(|signal| sender.send(signal)));
+    let signals = HeldSignals::hold()?;
     let updates =
         files.is_empty().then(|| poll_daemon(daemon.clone(), selection.pid.clone(), interval, analyzer));
     let state = State::new(analysis, &selection, if updates.is_some() { Feed::Live } else { Feed::Saved });
     let shown = ratatui::try_init().and_then(|terminal| show(terminal, state, updates, &signals));
     let _ = ratatui::try_restore();
-    if let Some(signal) = shown.context("can't use the terminal")? {
-        ending.thread_unblock()?;
-        raise(signal)?;
-    }
-    Ok(())
+    shown.context("can't use the terminal")?;
+    signals.release()
 }
 
-/// Redraws after each key and each snapshot. Returns the signal that ended that, or `None` if the user quit.
+/// Redraws after each key and each snapshot. Returns when the user quits, or a signal comes.
 fn show(
     mut terminal: DefaultTerminal,
     mut state: State,
     updates: Option<Receiver<anyhow::Result<Analysis>>>,
-    signals: &Receiver<Signal>,
-) -> io::Result<Option<Signal>> {
+    signals: &HeldSignals,
+) -> io::Result<()> {
     let paint = Paint::for_stream(&io::stdout());
     loop {
         terminal.draw(|it| screen::draw(it, &mut state, paint))?;
         loop {
-            if let Ok(signal) = signals.try_recv() {
-                return Ok(Some(signal));
+            if signals.has_come() {
+                return Ok(());
             }
             if let Some(analysis) =
                 updates.as_ref().filter(|_| state.feed == Feed::Live).and_then(|it| it.try_recv().ok())
@@ -117,7 +110,7 @@ fn show(
             }
             if event::poll(POLL)? {
                 if matches!(event::read()?, Event::Key(key) if state.press(key).is_break()) {
-                    return Ok(None);
+                    return Ok(());
                 }
                 break;
             }

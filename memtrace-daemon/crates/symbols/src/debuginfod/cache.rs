@@ -4,7 +4,6 @@ use std::{
     cmp::Reverse,
     fs::{self, DirBuilder, File},
     io,
-    os::unix::fs::DirBuilderExt,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
@@ -32,7 +31,8 @@ impl Cache {
 
     /// Opens a file, and marks it as used.
     pub fn open(&self, id: &BuildId) -> Option<File> {
-        let file = File::open(self.path_of(id)).ok()?;
+        // Windows sets the time only of a file that is open for writing.
+        let file = File::options().read(true).write(cfg!(windows)).open(self.path_of(id)).ok()?;
         let _ = file.set_modified(SystemTime::now());
         Some(file)
     }
@@ -41,7 +41,10 @@ impl Cache {
     pub fn begin(&self) -> io::Result<NamedTempFile> {
         // Other things live in the folders above it, so only its own is private.
         self.folder.parent().map_or(Ok(()), fs::create_dir_all)?;
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let mut folder = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
+        folder.recursive(true).create(&self.folder)?;
         tempfile::Builder::new().prefix(PARTIAL).tempfile_in(&self.folder)
     }
 
