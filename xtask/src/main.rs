@@ -23,14 +23,14 @@ Usage: cargo xtask TASK
 
   setup                     Install what building needs: LLVM, bpf-linker and rust-src
   run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
-  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons and PyTorches
+  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons, PyTorches and a cluster's node
   laptops                   Check that memtracectl compiles for macOS and Windows
   layers                    Check for dependency cycles between crates, folders and files
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] [--core] [FILTER]…
                             Run the end-to-end tests under QEMU, on one or all of Debian's kernels; --core is what CI runs
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] -- COMMAND [ARG]…
                             Run a command there, as root
-  dist                      Build a .deb and a tarball, in target/dist
+  dist                      Build a .deb, an .rpm, a tarball and a container image, in target/dist
   gpu-kit                   Build a folder that checks memtrace on a real GPU, in target/gpu-kit
   bench [NAME]              Measure what tracing costs";
 

@@ -53,7 +53,13 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         end_to_end.arg(format!("--config=target.x86_64-unknown-linux-gnu.runner={runner:?}"));
     }
     end_to_end.run()?;
-    if filter.is_empty() { vm::run_core_tests(&environment) } else { Ok(()) }
+    if filter.is_empty() {
+        vm::run_core_tests(&environment)?;
+        if versions == Versions::All {
+            vm::run_cluster_tests(&environment)?;
+        }
+    }
+    Ok(())
 }
 
 fn lint_rust() -> anyhow::Result<()> {

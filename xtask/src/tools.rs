@@ -155,6 +155,7 @@ pub fn test_environment(versions: Versions) -> anyhow::Result<Environment> {
     venv("bundled", &["duckdb==2.0.1", "pyarrow==27.0.0"])?;
     python_tools()?;
     gpu_tools()?;
+    cluster_tools()?;
     Ok([
         ("MEMTRACE_TEST_TOOLS", folder().into()),
         ("MEMTRACE_TEST_PYTHONS", env::join_paths(pythons(versions)?)?),
@@ -173,6 +174,19 @@ fn gpu_tools() -> anyhow::Result<()> {
         once("memory-viz", &["trixie", "pytorch", visualizer], |prefix| {
             Sources::source_suite("trixie")?.unpack_source("pytorch", visualizer, prefix)
         })?;
+    }
+    Ok(())
+}
+
+/// Kubernetes, a runtime for its containers, and Apptainer.
+fn cluster_tools() -> anyhow::Result<()> {
+    let kubernetes = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "kubernetes-helm", "etcd"];
+    conda("kubernetes", &kubernetes)?;
+    conda("apptainer", &["apptainer"])?;
+    if find_program("apt-get").is_some() {
+        // Only unpacked, since installing them would start a service.
+        let runtime = ["containerd", "runc"];
+        once("containerd", &runtime, |prefix| Sources::system()?.unpack(&runtime, prefix))?;
     }
     Ok(())
 }

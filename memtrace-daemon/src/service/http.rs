@@ -1,4 +1,4 @@
-//! Routing each request to gRPC, the metrics or a profile, if its caller may have that.
+//! Routing each request to gRPC, the metrics, the health check or a profile, if its caller may have that.
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -46,6 +46,7 @@ impl Protocol {
 enum Route {
     Grpc,
     Metrics,
+    Health,
     Profile { domain: String, query: String },
     Unknown,
 }
@@ -59,6 +60,8 @@ impl Route {
             Self::Profile { domain: domain.into(), query: uri.query().unwrap_or_default().into() }
         } else if uri.path() == "/metrics" {
             Self::Metrics
+        } else if uri.path() == "/healthz" {
+            Self::Health
         } else {
             Self::Unknown
         }
@@ -127,13 +130,15 @@ impl Router {
                 error_response(&Status::unimplemented("use GET, or gRPC over HTTP/2"))
             }
             Route::Metrics => self.send(&caller, metrics::CONTENT_TYPE, move || metrics::write(&state)).await,
+            Route::Health if state.tracer.health().is_working() => "ok\n".into_response(),
+            Route::Health => (StatusCode::SERVICE_UNAVAILABLE, "the books stand still\n").into_response(),
             Route::Profile { domain, query } => {
                 let user = caller.user();
                 let write = move || profile::write(&state.tracer, user, &domain, &query);
                 self.send(&caller, "application/octet-stream", write).await
             }
             Route::Unknown => {
-                error_response(&Status::not_found("memtraced serves /metrics and /debug/pprof/DOMAIN"))
+                error_response(&Status::not_found("memtraced serves /metrics, /healthz and /debug/pprof/DOMAIN"))
             }
         }
     }

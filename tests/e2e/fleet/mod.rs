@@ -1,5 +1,7 @@
 //! The daemon as a service: who may use it, what it saves, what watches it, and how it is installed.
 
+mod chart;
+mod cluster;
 mod guest;
 mod history;
 mod monitoring;

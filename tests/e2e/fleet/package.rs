@@ -10,7 +10,7 @@ use std::{
 use super::{busy, line_with, report};
 use crate::support::{Daemon, NOBODY, Sandbox, refused, skip, stdout, succeed, tool};
 
-fn package(ending: &str) -> Option<PathBuf> {
+pub fn package(ending: &str) -> Option<PathBuf> {
     let entries = fs::read_dir(Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("dist"));
     let mut files = entries.into_iter().flatten().map(|entry| entry.unwrap().path());
     let found = files.find(|path| path.to_str().unwrap().ends_with(ending));
@@ -60,7 +60,7 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
             .args(["--config=root/etc/memtrace/memtraced.toml", "--check-config"])
             .uid(NOBODY),
     );
-    assert_eq!(flags, "--all\n--state-dir=/var/lib/memtrace\n--metrics=127.0.0.1:9763\n");
+    assert_eq!(flags, "--all\n--state-dir=/var/lib/memtrace\n--snapshot-every=10m\n--metrics=127.0.0.1:9763\n");
     sandbox.program("busy");
     fs::write(sandbox.path("orders"), "l\n").unwrap();
     let orders = File::open(sandbox.path("orders")).unwrap();
@@ -68,6 +68,26 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
         installed("memtraced").args(["--socket=socket", "-o", "out.memtrace", "--", "./busy"]).stdin(orders),
     );
     assert_eq!(report(installed("memtracectl").args(["report", "out.memtrace"])).by("leak").live_count, 64);
+}
+
+#[test]
+fn the_rpm_installs_and_needs_no_newer_glibc_than_rhel_9s() {
+    let sandbox = need!(Sandbox::new());
+    let program = need!(tool("rpm"));
+    let package = need!(package(".rpm"));
+    let rpm = |arguments: &[&str]| {
+        let mut rpm = sandbox.command(&program);
+        rpm.arg("--root").arg(sandbox.path("root")).args(["--dbpath=/database"]).args(arguments);
+        rpm
+    };
+    // That root has no C library, and no shell for the scripts.
+    succeed(rpm(&["--install", "--nodeps", "--noscripts", "--force-debian"]).arg(package));
+    let needs = stdout(&mut rpm(&["--query", "--requires", "memtrace"]));
+    let minors = needs.split("GLIBC_2.").skip(1).map(|it| it.split(['.', ')']).next().unwrap().parse::<u32>().unwrap());
+    assert!(minors.max().is_some_and(|newest| newest <= 34), "{needs}");
+    assert_eq!(stdout(&mut rpm(&["--query", "--configfiles", "memtrace"])), "/etc/memtrace/memtraced.toml\n");
+    assert!(sandbox.path("root/usr/lib/systemd/system/memtraced.service").is_file());
+    succeed(sandbox.command(sandbox.path("root/usr/bin/memtraced")).args(["--config=root/etc/memtrace/memtraced.toml", "--check-config"]));
 }
 
 #[test]

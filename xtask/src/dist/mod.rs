@@ -1,5 +1,6 @@
-//! Building the tarball and the .deb, which hold the same programs, manuals and documents.
+//! Building the tarball, the .deb, the .rpm and the image, which hold the same programs, manuals and documents.
 
+mod image;
 mod notices;
 
 use std::{
@@ -19,12 +20,13 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAMS: [&str; 2] = ["memtraced", "memtracectl"];
 
 /// These keep their paths under the folder of documents, so that the links between them work.
-const DOCUMENTS: [&str; 7] = [
+const DOCUMENTS: [&str; 8] = [
     "README.md",
     "docs",
     "packaging/memtraced.toml",
     "packaging/memtraced.service",
     "packaging/alerts.yml",
+    "packaging/helm",
     "LICENSE-MIT",
     "LICENSE-APACHE",
 ];
@@ -49,7 +51,15 @@ pub fn pack() -> anyhow::Result<()> {
     }
     fill_prefix(&programs, &prefix)?;
     make_tarball(&prefix, &out)?;
-    make_deb(&out)
+    if find_program("dpkg").is_none() {
+        say("the .deb, the .rpm and the image are made with Debian's tools, so none is built here");
+        return Ok(());
+    }
+    // Without its dpkg-shlibdeps, cargo-deb only warns, and leaves out the version of glibc that is needed.
+    setup::apt_install(&["dpkg-dev", "rpm", "umoci"])?;
+    make_deb(&out)?;
+    make_rpm(&prefix, &out)?;
+    image::make(&prefix, &out)
 }
 
 /// Joins `path` to `root`, and creates the folders on the way to it.
@@ -107,12 +117,6 @@ fn make_tarball(prefix: &Path, out: &Path) -> anyhow::Result<()> {
 
 /// The package is described under `[package.metadata.deb]` in memtrace-daemon/Cargo.toml.
 fn make_deb(out: &Path) -> anyhow::Result<()> {
-    if find_program("dpkg").is_none() {
-        say("there is no dpkg to work out the dependencies of a .deb with, so none is built");
-        return Ok(());
-    }
-    // Without its dpkg-shlibdeps, cargo-deb only warns, and leaves out the version of glibc that is needed.
-    setup::apt_install(&["dpkg-dev"])?;
     let deb = out.join(format!("memtrace_{VERSION}_amd64.deb"));
     Command::new(tools::cargo_deb()?)
         .current_dir(workspace())
@@ -122,5 +126,27 @@ fn make_deb(out: &Path) -> anyhow::Result<()> {
         .arg(&deb)
         .read()?;
     say(&format!("wrote {}", deb.display()));
+    Ok(())
+}
+
+fn make_rpm(prefix: &Path, out: &Path) -> anyhow::Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let name = format!("memtrace-{VERSION}-1.x86_64.rpm");
+    let macros = [
+        format!("release_version {VERSION}"),
+        format!("staged {}", prefix.display()),
+        format!("_topdir {}", scratch.path().display()),
+        format!("_dbpath {}", scratch.path().display()),
+        format!("_rpmdir {}", out.display()),
+        format!("_build_name_fmt {name}"),
+        "_buildhost localhost".into(),
+        "_binary_payload w9.zstdio".into(),
+    ];
+    Command::new("rpmbuild")
+        .args(macros.map(|it| format!("--define={it}")))
+        .arg("-bb")
+        .arg(workspace().join("packaging/memtrace.spec"))
+        .read()?;
+    say(&format!("wrote {}", out.join(name).display()));
     Ok(())
 }

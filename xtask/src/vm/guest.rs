@@ -36,6 +36,7 @@ const MODULES: &[&str] = &[
     "fs/fuse/virtiofs",
     "drivers/block/loop",
     "fs/overlayfs/overlay",
+    "fs/squashfs/squashfs",
 ];
 
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off init_on_alloc=0 transparent_hugepage=madvise";

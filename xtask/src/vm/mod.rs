@@ -63,6 +63,11 @@ pub fn run_core_tests(environment: &Environment) -> anyhow::Result<()> {
     run_tests(&Options::core(), environment)
 }
 
+/// Runs the tests with Kubernetes and Apptainer, on one kernel.
+pub fn run_cluster_tests(environment: &Environment) -> anyhow::Result<()> {
+    run_tests(&Options::parse(&["--kernel=6.12".into(), "fleet::cluster::".into()])?, environment)
+}
+
 fn guest<'a>(options: &Options, series: &'a str, cpus: u32) -> Guest<'a> {
     // Tests run on all the kernels at once, so their output needs labels. A command runs on one at a time.
     let is_interleaved = options.command.is_none() && options.kernels.len() > 1;
