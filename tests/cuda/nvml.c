@@ -34,7 +34,7 @@ int nvmlDeviceGetUUID(intptr_t device, char *text, unsigned size) {
     return 0;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, struct process *list) {
+int nvmlDeviceGetComputeRunningProcesses_v2(intptr_t device, unsigned *count, struct process *list) {
     char path[4096];
     DIR *folder = usage_path(path, ".") ? opendir(path) : NULL;
     unsigned found = 0;

@@ -218,7 +218,11 @@ async function choosesBlocks(page) {
   assert.ok(strip && marker && marker.x === strip.x && Math.abs(marker.width - strip.width / 2) < 1);
 
   await page.locator(".tile").last().focus();
-  await type(page, "Tab", "ArrowDown", "ArrowRight", "ArrowRight");
+  for (let tabs = 0; !(await page.locator(".strip:focus").count()); tabs++) {
+    assert.ok(tabs < 10, "Tab does not reach the segments");
+    await type(page, "Tab");
+  }
+  await type(page, "ArrowDown", "ArrowRight", "ArrowRight");
   await shows(page, ".chosen", "Block of 2.00 MiB", "at 0x800000", "activations");
   assert.equal(await page.locator(".marker").count(), 1);
   await page.locator("#gpu .legend").getByRole("link", { name: "activations" }).click();

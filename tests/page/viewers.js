@@ -39,7 +39,6 @@ async function showEveryView(page) {
 /** @param {Page} page @param {string[]} args */
 async function torch(page, [script, ...pickles]) {
   const d3 = createRequire(import.meta.url).resolve("d3/dist/d3.min.js");
-  await page.addInitScript({ path: d3 });
   await page.route(`${ORIGIN}/`, (route) => route.fulfill({ contentType: "text/html", body: "<!doctype html>" }));
   await page.route(`${ORIGIN}/MemoryViz.js`, (route) => route.fulfill({ path: script }));
   // It imports d3 and its parts from a CDN.
@@ -51,6 +50,7 @@ async function torch(page, [script, ...pickles]) {
   const steps = [];
   for (const pickle of pickles) {
     await page.goto(ORIGIN);
+    await page.addScriptTag({ path: d3 });
     await page.evaluate(
       async ([script, base64]) =>
         (await import(script)).add_local_files([{ name: "ours", base64 }], "Active Memory Timeline"),

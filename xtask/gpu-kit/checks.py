@@ -77,6 +77,10 @@ def to_the_byte(point: Checkpoint, *, with_peak: bool = True) -> str:
         same("peak", ours["peak_bytes"], stats["allocated_bytes.all.peak"])
     same("ever allocated", ours["allocated_bytes"], stats["allocated_bytes.all.allocated"])
     same("unseen", ours["unseen_bytes"], 0)
+    has_pools = any(any(it.get("segment_pool_id", ())) for it in theirs["segments"])
+    is_old = [int(it) for it in point.theirs["version"].split(".")[:2]] < [2, 10]
+    if has_pools and is_old and ours["private_pool_bytes"] is None:
+        raise Skip("this PyTorch doesn't name its pools")
     export = point.export or {}
     same("segment", segments(export), segments(theirs))
     same("event", events(export), events(theirs))

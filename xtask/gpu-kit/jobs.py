@@ -12,6 +12,7 @@ import pickle
 import shutil
 import statistics
 import sys
+import sysconfig
 import time
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -110,9 +111,9 @@ def compiled() -> Job:
     torch = start_torch()
     trainer = Trainer(torch, layers=2)
     # Triton builds its launchers with a C compiler.
-    has_triton = find_spec("triton") and (
-        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    )
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_header = os.path.exists(os.path.join(sysconfig.get_paths()["include"], "Python.h"))
+    has_triton = find_spec("triton") and compiler and has_header
     options = {"mode": "reduce-overhead"} if has_triton else {"backend": "aot_eager"}
     trainer.forward = torch.compile(trainer.model, **options)
     for _ in range(5):

@@ -82,6 +82,8 @@ def run_all(names: list[str], work: Path, seconds: float, at_once: int) -> list[
     rows = {}
     if "doctor" in names:
         rows["doctor"] = run_shared("doctor")
+        if any(row.result == "FAIL" for row in rows["doctor"]):
+            return rows["doctor"]
     # The compiler takes the longest, so it starts first.
     shared = sorted((it for it in names if it not in ("doctor", "timing")), key=lambda it: it != "compiled")
     with ThreadPoolExecutor(at_once) as pool:

@@ -180,7 +180,13 @@ fn gpu_tools() -> anyhow::Result<()> {
 
 /// Kubernetes, a runtime for its containers, and Apptainer.
 fn cluster_tools() -> anyhow::Result<()> {
-    let kubernetes = ["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "kubernetes-helm", "etcd"];
+    let kubernetes = [
+        "kubernetes-client=1.34",
+        "kubernetes-node=1.34",
+        "kubernetes-server=1.34",
+        "kubernetes-helm",
+        "etcd",
+    ];
     conda("kubernetes", &kubernetes)?;
     conda("apptainer", &["apptainer"])?;
     if find_program("apt-get").is_some() {

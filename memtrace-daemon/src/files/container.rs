@@ -59,7 +59,7 @@ impl Root {
     pub fn of(pids: &[u32]) -> Option<Self> {
         let (pid, folder) = pids.iter().find_map(|&pid| Some((pid, open_root(pid)?)))?;
         let identity = Identity::at(&folder, "").filter(|&it| Some(it) != Identity::at(CWD, "/"))?;
-        let prefix = fs::read_link(path_of(&folder)).ok()?;
+        let prefix = fs::read_link(path_of(&folder)).unwrap_or_else(|_| "/".into());
         let metadata = folder.metadata().ok()?;
         Some(Self { identity, pid, prefix, folder: Descriptor::new(folder, &metadata) })
     }
@@ -124,8 +124,11 @@ impl Container {
     pub fn open(&self, path: &Path) -> Option<File> {
         let present = match &self.root {
             Some(root) => open_under(&root.folder, path),
-            None => open_root(self.pid)
-                .filter(|root| Identity::at(root, "") == Some(self.identity))
+            // The host's own root is another than the daemon's, if that is in a sandbox or a container.
+            None => [self.pid, 1]
+                .into_iter()
+                .filter_map(open_root)
+                .find(|root| Identity::at(root, "") == Some(self.identity))
                 .and_then(|root| open_under(&root, path)),
         };
         present.or_else(|| self.kept.get()?.iter().find(|(known, _)| known == path)?.1.try_clone().ok())

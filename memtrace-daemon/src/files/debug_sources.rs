@@ -1,12 +1,34 @@
 //! Where the daemon looks for the debug files of a mapped file.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::mpsc,
+    time::Duration,
+};
 
 use memtrace_core::file::MappedFile;
-use memtrace_symbols::{Binary, BuildId, Debuginfod, Search};
+use memtrace_symbols::{Binary, BuildId, Debuginfod, SYSTEM_FOLDER, Search};
 
 use super::OpenFile;
-use crate::linux::{file::open_regular, shrink_guard::guarded};
+use crate::linux::{
+    file::{has_costly_holes, open_regular},
+    pool::{self, Group, Item, Priority, Subject},
+    shrink_guard::guarded,
+};
+
+/// Less than the time after which the pool gives up on the caller.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+/// Opens a path on another thread. A build's folder may be on a server that has gone, which says nothing against the file
+/// system of the binary that names it.
+fn open_elsewhere(path: &Path) -> Option<File> {
+    let (reply, opened) = mpsc::channel();
+    let path = path.to_owned();
+    let subject = Subject { group: Group::BuildFolders, item: Item::Any };
+    pool::post(subject, Priority::Normal, move || open_regular(&path), move |file| drop(reply.send(file)));
+    opened.recv_timeout(PATIENCE).ok()?.ok()?
+}
 
 /// Those besides the usual places.
 #[derive(Default)]
@@ -30,9 +52,16 @@ impl DebugSources {
     ) -> R {
         let container = open.and_then(|open| open.container.as_ref());
         let path = container.map_or_else(|| file.path.clone(), |it| it.inside(&file.path));
-        let in_target = |path: &Path| match container {
-            Some(container) => container.open(path),
-            None => open.and_then(|_| open_regular(path)),
+        let is_near = |other: &Path| {
+            other.starts_with(SYSTEM_FOLDER) || path.parent().is_some_and(|it| other.starts_with(it))
+        };
+        let in_target = |path: &Path| {
+            let file = match container {
+                Some(container) => container.open(path),
+                None if is_near(path) => open.and_then(|_| open_regular(path)),
+                None => open.and_then(|_| open_elsewhere(path)),
+            };
+            file.filter(|file| !has_costly_holes(file))
         };
         let search = Search {
             in_target: &in_target,

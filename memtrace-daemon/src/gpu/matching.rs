@@ -29,12 +29,14 @@ pub fn add_driver_figures(processes: &mut [Process], physical: &[PhysicalGpu]) {
         if let ([ours], [theirs]) = (&mut numbered[..], &used[..])
             && physical.iter().all(|gpu| ours.uuid.as_ref() != Some(&gpu.uuid))
         {
-            ours.uuid = Some(theirs.uuid.clone());
+            ours.uuid.get_or_insert_with(|| theirs.uuid.clone());
+            ours.index = Some(theirs.index);
         }
         for gpu in physical {
             let index = Some(gpu.index);
             let driver_bytes = held_on(gpu);
-            match process.gpus.iter_mut().find(|it| it.uuid.as_ref() == Some(&gpu.uuid)) {
+            match process.gpus.iter_mut().find(|it| it.index == index || it.uuid.as_ref() == Some(&gpu.uuid))
+            {
                 Some(ours) => {
                     ours.index = index;
                     ours.driver_bytes = driver_bytes;
@@ -93,6 +95,7 @@ mod tests {
     #[test]
     fn with_no_uuid_only_one_device_on_one_gpu_is_certain() {
         assert_eq!(matched(State::Running, &[None], &[1]), [(cuda(0), Some(1), Some(101))]);
+        assert_eq!(matched(State::Running, &[Some("GPU-slice")], &[1]), [(cuda(0), Some(1), Some(101))]);
         let apart = [(cuda(0), None, None), (None, Some(0), Some(100)), (None, Some(1), Some(101))];
         assert_eq!(matched(State::Running, &[None], &[0, 1]), apart);
         assert_eq!(matched(State::Running, &[], &[2]), [(None, Some(2), Some(102))]);

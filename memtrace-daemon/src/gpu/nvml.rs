@@ -1,20 +1,17 @@
 //! Asking NVML, the library behind nvidia-smi, for the machine's GPUs and what each process holds on them.
 //!
 //! NVML makes no CUDA context, and so takes none of a GPU's memory. It is shut down after each reading, since its open
-//! devices would stand in the way of a GPU's reset. A sick GPU can block it for good, so it runs on the pool.
+//! devices would stand in the way of a GPU's reset. A sick GPU can block it for good, so it runs on a thread of its own.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
     ptr,
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError},
+    thread,
+    time::{Duration, Instant},
 };
 
-use tracing::debug;
-
-use crate::linux::{
-    clock,
-    pool::{self, Group, Item, Subject},
-};
+use tracing::{debug, warn};
 
 const SUCCESS: c_int = 0;
 const INSUFFICIENT_SIZE: c_int = 7;
@@ -24,7 +21,10 @@ const NOT_AVAILABLE: u64 = u64::MAX;
 const UUID_SIZE: usize = 96;
 
 /// A scrape reuses a reading for this many times as long as it took.
-const REUSE_FACTOR: u64 = 20;
+const REUSE_FACTOR: u32 = 20;
+
+/// How long after a reading has begun it is still waited for.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// One of the machine's GPUs.
 #[derive(Clone, Debug)]
@@ -89,8 +89,9 @@ impl Library {
                 count: function(library, c"nvmlDeviceGetCount_v2")?,
                 device: function(library, c"nvmlDeviceGetHandleByIndex_v2")?,
                 uuid: function(library, c"nvmlDeviceGetUUID")?,
-                processes: function(library, c"nvmlDeviceGetComputeRunningProcesses_v3")
-                    .or_else(|| function(library, c"nvmlDeviceGetComputeRunningProcesses_v2"))?,
+                // Early drivers of series 535 write longer entries for `_v3`.
+                processes: function(library, c"nvmlDeviceGetComputeRunningProcesses_v2")
+                    .or_else(|| function(library, c"nvmlDeviceGetComputeRunningProcesses_v3"))?,
             })
         }
     }
@@ -126,7 +127,8 @@ impl Library {
 
     fn users(&self, device: Device) -> Vec<(u32, u64)> {
         for room in [64, 4096] {
-            let mut list = vec![ProcessInfo::default(); room];
+            // With room for such longer entries too.
+            let mut list = vec![ProcessInfo::default(); 2 * room];
             let mut count = room as c_uint;
             // SAFETY: the list has room for `count` entries.
             match unsafe { (self.processes)(device, &mut count, list.as_mut_ptr()) } {
@@ -147,32 +149,60 @@ impl Library {
 struct Reading {
     gpus: Vec<PhysicalGpu>,
     /// Until when a scrape may reuse it.
-    until: u64,
+    until: Option<Instant>,
+    /// When the next one began, if that is under way.
+    busy_since: Option<Instant>,
+    has_warned: bool,
 }
 
 /// Keeps the last reading.
 #[derive(Default)]
-pub struct Nvml(Mutex<Reading>);
+pub struct Nvml {
+    last: Mutex<Reading>,
+    has_read: Condvar,
+}
 
 impl Nvml {
     fn last(&self) -> MutexGuard<'_, Reading> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.last.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The GPUs as they are now. There are none if NVML is missing, fails or has stalled.
-    pub fn read(&self) -> Vec<PhysicalGpu> {
-        let start = clock::now();
-        let subject = Subject { group: Group::Gpus, item: Item::Any };
-        let gpus =
-            pool::call(subject, || Library::get().map(Library::read)).ok().flatten().unwrap_or_default();
-        let end = clock::now();
-        *self.last() = Reading { gpus: gpus.clone(), until: end + (end - start) * REUSE_FACTOR };
-        gpus
+    fn take_reading(&self, start: Instant) {
+        let gpus = Library::get().map(Library::read).unwrap_or_default();
+        let mut last = self.last();
+        last.gpus = gpus;
+        last.until = Some(Instant::now() + start.elapsed() * REUSE_FACTOR);
+        last.busy_since = None;
+        self.has_read.notify_all();
+    }
+
+    /// The GPUs as they are now. There are none if NVML is missing or fails, and they have no users if it is too slow.
+    pub fn read(self: &Arc<Self>) -> Vec<PhysicalGpu> {
+        let mut last = self.last();
+        let start = last.busy_since.unwrap_or_else(Instant::now);
+        if last.busy_since.is_none() {
+            let this = self.clone();
+            if thread::Builder::new().name("nvml".into()).spawn(move || this.take_reading(start)).is_err() {
+                return Vec::new();
+            }
+            last.busy_since = Some(start);
+        }
+        let left = PATIENCE.saturating_sub(start.elapsed());
+        let waited = self.has_read.wait_timeout_while(last, left, |it| it.busy_since == Some(start));
+        let (mut last, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if last.busy_since != Some(start) {
+            return last.gpus.clone();
+        }
+        if !std::mem::replace(&mut last.has_warned, true) {
+            warn!("NVML has not answered in {PATIENCE:?}, so GPUs have no figures from the driver meanwhile");
+        }
+        drop(last);
+        self.remembered()
     }
 
     /// The same, or as they were a moment ago.
-    pub fn read_sparingly(&self) -> Vec<PhysicalGpu> {
-        let recent = Some(self.last()).filter(|it| clock::now() < it.until).map(|it| it.gpus.clone());
+    pub fn read_sparingly(self: &Arc<Self>) -> Vec<PhysicalGpu> {
+        let recent = Some(self.last()).filter(|it| Some(Instant::now()) < it.until).map(|it| it.gpus.clone());
         recent.unwrap_or_else(|| self.read())
     }
 

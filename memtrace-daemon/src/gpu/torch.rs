@@ -43,14 +43,15 @@ fn figures(array: &[u64]) -> Option<(u64, u64)> {
         .then_some((current, peak))
 }
 
-/// The allocated and the reserved bytes, if `words` start with the `DeviceStats` of a device that has been used.
+/// The allocated and the reserved bytes, if `words` start with the `DeviceStats` of a device that has a segment.
 fn device_stats(words: &[u64]) -> Option<(u64, u64)> {
     let array = |index: usize| figures(words.chunks_exact(ARRAY_WORDS).nth(index)?);
     let (blocks, _) = array(0)?;
     let (active_blocks, _) = array(2)?;
     let (allocated, _) = array(4)?;
-    let (reserved, most_reserved) = array(5)?;
-    let makes_sense = most_reserved >= 1 << 20
+    let (reserved, _) = array(5)?;
+    // Until something is freed, the word before the true start passes for a device that has given everything back.
+    let makes_sense = reserved >= 1 << 20
         && blocks <= active_blocks
         && (blocks == 0) == (allocated == 0)
         && (blocks * SMALLEST_BLOCK..=reserved).contains(&allocated);
@@ -80,43 +81,52 @@ fn device_totals(read: &impl Words, device: u32, address: u64) -> Option<TorchTo
     read_once().filter(|&first| read_once() == Some(first))
 }
 
-/// The addresses of the devices' allocators, and the totals of those that have been used.
-fn search(read: &impl Words, variable: u64) -> Option<(Vec<u64>, Vec<TorchTotals>)> {
+struct Found {
+    /// The address of the vector's elements.
+    vector: u64,
+    /// Those elements: the addresses of the devices' allocators.
+    allocators: Vec<u64>,
+    /// Of the devices that have been used.
+    totals: Vec<TorchTotals>,
+}
+
+fn search(read: &impl Words, variable: u64) -> Option<Found> {
     let object = read(*read(variable, 1).first()?, OBJECT_WORDS);
     let vectors = object.windows(3).filter_map(|window| {
         let [begin, end, capacity] = *window else { return None };
         let is_vector =
             begin % 8 == 0 && (begin..=capacity).contains(&end) && capacity - begin <= 8 * MAX_DEVICES;
-        (is_vector && begin >= 4096 && end > begin).then(|| read(begin, (end - begin) as usize / 8))
+        (is_vector && begin >= 4096 && end > begin).then(|| (begin, read(begin, (end - begin) as usize / 8)))
     });
-    vectors.take(MAX_VECTORS).find_map(|allocators| {
+    vectors.take(MAX_VECTORS).find_map(|(vector, allocators)| {
         let totals =
             (0..).zip(&allocators).filter_map(|(device, &address)| device_totals(read, device, address));
         let totals = Vec::from_iter(totals);
-        (!totals.is_empty()).then_some((allocators, totals))
+        (!totals.is_empty()).then_some(Found { vector, allocators, totals })
     })
 }
 
-fn search_process(pid: u32, variables: &[u64]) -> Option<(Vec<u64>, Vec<TorchTotals>)> {
+fn memory_of(pid: u32) -> Option<impl Words> {
     let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
-    let read = |address, count| {
+    Some(move |address, count| {
         let mut words = vec![0_u64; count];
         let len = memory.read_at(bytemuck::cast_slice_mut(&mut words), address).unwrap_or(0);
         words.truncate(len / 8);
         words
-    };
-    variables.iter().find_map(|&variable| search(&read, variable))
+    })
 }
 
 /// Empty if they can't be found, or are not the process's own.
 pub fn torch_totals(TorchLookUp { pid, variables, .. }: TorchLookUp) -> Vec<TorchTotals> {
     let read = move || {
-        let (allocators, totals) = search_process(pid, &variables)?;
+        let memory = memory_of(pid)?;
+        let Found { vector, allocators, totals } = variables.iter().find_map(|&it| search(&memory, it))?;
         // A child that was forked from a process with a GPU, as a DataLoader's workers are, has a copy of its figures and
         // none of its memory. If its parent has gone, we can't tell.
         if process::has_only_forked(pid)? {
             let parent = process::parent(pid).filter(|&parent| process::has_same_program(pid, parent))?;
-            if search_process(parent, &variables).is_some_and(|(theirs, _)| theirs == allocators) {
+            // The parent's figures may be changing, but its vector is not.
+            if memory_of(parent)?(vector, allocators.len()) == allocators {
                 return None;
             }
         }
@@ -155,7 +165,7 @@ mod tests {
         let read = |address: u64, count| {
             Vec::from_iter(words.iter().copied().skip((address.wrapping_sub(BASE) / 8) as usize).take(count))
         };
-        let totals = search(&read, BASE).map(|(_, totals)| totals).unwrap_or_default();
+        let totals = search(&read, BASE).map(|it| it.totals).unwrap_or_default();
         totals.iter().map(|it| (it.device, it.allocated, it.reserved)).collect()
     }
 
@@ -167,6 +177,15 @@ mod tests {
             words[6000 + at + 4 * ARRAY_WORDS] += SMALLEST_BLOCK;
             assert_eq!(found(&words), []);
         }
+    }
+
+    #[test]
+    fn they_are_found_before_anything_has_been_freed() {
+        let mut words = memory(8);
+        words[6008..][..6 * ARRAY_WORDS]
+            .chunks_mut(4)
+            .for_each(|it| it.copy_from_slice(&[it[0], it[0], it[0], 0]));
+        assert_eq!(found(&words), [(1, 30 * MIB + 1024, 42 * MIB)]);
     }
 
     proptest! {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use memtrace_common::maps::FileStamp;
-use rustix::fs::{StatVfsMountFlags, fstatvfs};
+use rustix::fs::{StatVfsMountFlags, fstatfs, fstatvfs};
 
 use super::pool::{self, Group, Item, Subject};
 
@@ -78,15 +78,25 @@ pub fn crowds_its_disk(file: &File) -> bool {
     room_beside(file).zip(file.metadata().ok()).is_some_and(|(room, it)| room / COPIES < it.blocks() * 512)
 }
 
+/// Whether reading it through a mapping would take much new memory, as each hole in a file of tmpfs does.
+pub fn has_costly_holes(file: &File) -> bool {
+    const HARMLESS: u64 = 16 << 20;
+    let in_holes = file.metadata().map_or(0, |it| it.size().saturating_sub(it.blocks() * 512));
+    in_holes > HARMLESS && fstatfs(file).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC)
+}
+
 /// A path that leads to an open file, whatever has become of its name.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Opens a path that another process controls. Opening a FIFO would block, and opening a device can set it off.
+/// So can reading one of the kernel's own files, some of which are a device's registers.
 pub fn open_regular(path: &Path) -> Option<File> {
     let place = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
     place.metadata().ok().filter(Metadata::is_file)?;
+    let kernels_own = [libc::SYSFS_MAGIC, libc::PROC_SUPER_MAGIC, libc::DEBUGFS_MAGIC, libc::TRACEFS_MAGIC];
+    fstatfs(&place).ok().filter(|it| !kernels_own.contains(&it.f_type))?;
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path_of(&place)).ok()
 }
 
@@ -99,5 +109,19 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         nix::unistd::mkfifo(&folder.path().join("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
         assert!(open_regular(&folder.path().join("fifo")).is_none());
+    }
+
+    #[test]
+    fn the_kernels_own_files_are_not_opened() {
+        assert!(open_regular("/proc/self/status".as_ref()).is_none());
+        assert!(open_regular("/proc/self/exe".as_ref()).is_some());
+    }
+
+    #[test]
+    fn holes_cost_memory_in_tmpfs() {
+        let file = File::from(rustix::fs::memfd_create("sparse", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+        assert!(!has_costly_holes(&file));
+        file.set_len(1 << 30).unwrap();
+        assert!(has_costly_holes(&file));
     }
 }

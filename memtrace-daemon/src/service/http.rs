@@ -137,9 +137,9 @@ impl Router {
                 let write = move || profile::write(&state.tracer, user, &domain, &query);
                 self.send(&caller, "application/octet-stream", write).await
             }
-            Route::Unknown => {
-                error_response(&Status::not_found("memtraced serves /metrics, /healthz and /debug/pprof/DOMAIN"))
-            }
+            Route::Unknown => error_response(&Status::not_found(
+                "memtraced serves /metrics, /healthz and /debug/pprof/DOMAIN",
+            )),
         }
     }
 

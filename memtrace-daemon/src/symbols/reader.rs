@@ -61,6 +61,7 @@ pub fn name_all(
         let mut ceiling = None;
         let mut has_failed = false;
         for (index, &offset) in rest.iter().enumerate() {
+            rest = &rest[1..];
             let Some(frames) = guarded(|| frames_at(file, offset, build_id.as_deref(), calls)) else {
                 has_failed = true;
                 break;
@@ -73,7 +74,6 @@ pub fn name_all(
                 break;
             }
         }
-        rest = &offsets[named.frames.len()..];
         named.missing = named.missing.or_else(|| guarded(|| resolver.missing())?);
         failures += usize::from(has_failed);
         drop(resolver);

@@ -60,7 +60,7 @@ impl Collector {
     }
 
     /// Gives the engine PyTorch's totals in the processes that may have had no cause to report them.
-    fn look_up_torch(&self, query: Query) -> Result<(), Stopped> {
+    pub fn look_up_torch(&self, query: Query) -> Result<(), Stopped> {
         for wanted in self.engine.call(Wait::Nothing, move |engine| engine.torch_look_ups(&query))? {
             let image = wanted.image;
             let totals = torch_totals(wanted);

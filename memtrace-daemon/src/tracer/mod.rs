@@ -71,7 +71,7 @@ pub struct Tracer {
 }
 
 /// The machine's GPUs, with their users if a running process of the capture may be among them.
-fn physical_gpus(nvml: &Nvml, capture: &Capture) -> Vec<PhysicalGpu> {
+fn physical_gpus(nvml: &Arc<Nvml>, capture: &Capture) -> Vec<PhysicalGpu> {
     let uses_one = |it: &Summary| it.end.is_none() && (it.may_have_unseen_gpus || !it.gpus.is_empty());
     if capture.images.iter().any(|it| uses_one(it)) { nvml.read() } else { nvml.remembered() }
 }
@@ -96,19 +96,24 @@ impl Tracer {
         let prepared =
             order.fast.then(|| self.fast.prepare()).transpose().map_err(FollowError::NoRecorder)?;
         let (library, recorder) = prepared.unzip();
-        self.order(move |follower| {
+        let response = self.order(move |follower| {
             let processes = follower.follow(pid, order, library)?;
             Ok(FollowResponse {
                 processes,
                 tree_id: follower.tree_of(pid).map_or(0, |tree| tree.0),
                 recorder,
             })
-        })?
+        })?;
+        // A job that hangs may be killed before anybody asks for a snapshot.
+        let _ = self.collector.look_up_torch(Query::default());
+        response
     }
 
     /// See [`Follower::follow_chosen`].
     pub fn follow_chosen(&self, selector: Selector) -> anyhow::Result<u32> {
-        self.order(move |follower| follower.follow_chosen(selector))?
+        let count = self.order(move |follower| follower.follow_chosen(selector))??;
+        self.collector.look_up_torch(Query::default())?;
+        Ok(count)
     }
 
     /// `requester` is the user who asks, unless that is root.

@@ -35,10 +35,16 @@ enum Index {
 pub struct UnwindTable {
     segments: Segments,
     entry_point: u64,
+    /// See [`x86_64::init_body`].
+    init_body: Range<u64>,
     bases: BaseAddresses,
     frames: Vec<u8>,
     index: Index,
     debug_frames: Option<DebugFrames>,
+}
+
+fn init_body(elf: &Elf) -> Range<u64> {
+    elf.section_by_name(".init").map_or(0..0, |it| x86_64::init_body(it.address(), it.size()))
 }
 
 impl UnwindTable {
@@ -68,7 +74,15 @@ impl UnwindTable {
             true => Index::Linker(header?),
             false => Index::Ours(build_index(&EhFrame::new(&frames, LittleEndian), &bases)),
         };
-        Some(Self { entry_point: elf.entry(), segments, bases, frames, index, debug_frames: None })
+        Some(Self {
+            entry_point: elf.entry(),
+            init_body: init_body(elf),
+            segments,
+            bases,
+            frames,
+            index,
+            debug_frames: None,
+        })
     }
 
     /// The same with the rules in `.debug_frame` too. `find` gets that from the file or its debug file.
@@ -84,6 +98,7 @@ impl UnwindTable {
             let table = table.unwrap_or_else(|| Self {
                 segments: elf::segments(elf),
                 entry_point: elf.entry(),
+                init_body: init_body(elf),
                 bases: BaseAddresses::default(),
                 frames: Vec::new(),
                 index: Index::Ours(Vec::new()),
@@ -113,6 +128,7 @@ impl UnwindTable {
         let Some(entry) = self.entry(&section, address) else {
             return match self.debug_frames.as_ref().and_then(|it| it.function_at(address)) {
                 Some(function) => function.rule(address, context),
+                None if self.init_body.contains(&address) => Some(x86_64::IN_INIT),
                 None => Some(memtrace_common::dwarf::rule_without_row(address, self.entry_point)),
             };
         };

@@ -29,7 +29,14 @@ fn control_plane(sandbox: &Sandbox) -> Option<[Background; 2]> {
     let mut etcd = kubernetes(sandbox, "etcd")?;
     etcd.args(["--listen-client-urls", &store, "--advertise-client-urls", &store]);
     etcd.arg(format!("--listen-peer-urls=http://127.0.0.1:{peers}"));
-    succeed(sandbox.command("openssl").args(["ecparam", "-genkey", "-name", "prime256v1", "-out", "accounts.key"]));
+    succeed(sandbox.command("openssl").args([
+        "ecparam",
+        "-genkey",
+        "-name",
+        "prime256v1",
+        "-out",
+        "accounts.key",
+    ]));
     fs::write(sandbox.path("tokens"), "secret,admin,1,system:masters\n").unwrap();
     let mut server = kubernetes(sandbox, "kube-apiserver")?;
     server.args([format!("--etcd-servers={store}"), format!("--secure-port={port}")]).args([
@@ -50,7 +57,8 @@ fn control_plane(sandbox: &Sandbox) -> Option<[Background; 2]> {
         "users": [{"name": "test", "user": {"token": "secret"}}],
     });
     fs::write(sandbox.path("kubeconfig"), config.to_string()).unwrap();
-    let running = [Background::start(sandbox, "etcd", &mut etcd), Background::start(sandbox, "server", &mut server)];
+    let running =
+        [Background::start(sandbox, "etcd", &mut etcd), Background::start(sandbox, "server", &mut server)];
     let mut ask = kubernetes(sandbox, "kubectl")?;
     ask.args(["get", "--raw=/readyz"]);
     wait_until("the API server is ready", || {
@@ -69,7 +77,8 @@ fn an_api_server_takes_the_chart_and_the_daemon_its_options() {
     succeed(helm().args(["lint", "--strict"]).arg(chart()));
     let settings = ["--namespace=memtrace", "--set=extraArgs={--snapshot-at-rss=16GiB}"];
     succeed(helm().args(["install", "memtrace", "--create-namespace"]).args(settings).arg(chart()));
-    let installed = stdout(kubectl().args(["get", "--namespace=memtrace", "daemonset/memtrace", "--output=json"]));
+    let installed =
+        stdout(kubectl().args(["get", "--namespace=memtrace", "daemonset/memtrace", "--output=json"]));
     let installed: Value = serde_json::from_str(&installed).unwrap();
     let options = installed["spec"]["template"]["spec"]["containers"][0]["args"].as_array().unwrap().iter();
     // Its folder would be the node's.
@@ -80,7 +89,11 @@ fn an_api_server_takes_the_chart_and_the_daemon_its_options() {
     succeed(sandbox.memtraced().args(["--config=empty.toml", "--check-config"]).args(options));
 
     // Only this finds a field that is misspelled.
-    fs::write(sandbox.path("all.yaml"), stdout(helm().args(["template", "memtrace"]).args(settings).arg(chart()))).unwrap();
+    fs::write(
+        sandbox.path("all.yaml"),
+        stdout(helm().args(["template", "memtrace"]).args(settings).arg(chart())),
+    )
+    .unwrap();
     succeed(kubectl().args(["replace", "--validate=strict", "--dry-run=server", "--filename=all.yaml"]));
 
     let mut monitored = helm();
@@ -104,5 +117,8 @@ fn an_api_server_takes_the_chart_and_the_daemon_its_options() {
     succeed(kubectl().args(["create", "--filename=definition.json"]));
     wait_until("the server knows PodMonitors", || monitored.output().unwrap().status.success());
     let port = "--output=jsonpath={.items[0].spec.podMetricsEndpoints[0].port}";
-    assert_eq!(stdout(kubectl().args(["get", "--namespace=memtrace", "podmonitors", "--selector=release=a", port])), "metrics");
+    assert_eq!(
+        stdout(kubectl().args(["get", "--namespace=memtrace", "podmonitors", "--selector=release=a", port])),
+        "metrics"
+    );
 }

@@ -43,7 +43,8 @@ impl<'a> Node<'a> {
         fs::write(sandbox.path("containerd.toml"), config).unwrap();
         let mut runtime = sandbox.command(&containerd);
         runtime.env("PATH", path).arg("--config=containerd.toml");
-        let mut node = Self { sandbox, _running: vec![Background::start(sandbox, "containerd", &mut runtime)] };
+        let mut node =
+            Self { sandbox, _running: vec![Background::start(sandbox, "containerd", &mut runtime)] };
         wait_slowly("containerd answers", || node.ctr(&["version"]).output().unwrap().status.success());
         node.import_images()?;
 
@@ -124,15 +125,20 @@ fn the_daemonsets_pod_says_why_another_was_oomkilled() {
     let rendered = stdout(need!(kubernetes(&sandbox, "helm")).args(["template", "memtrace"]).arg(chart()));
     fs::write(sandbox.path("daemonset.yaml"), rendered).unwrap();
     let as_json = ["label", "--local", "--filename=daemonset.yaml", "--output=json", "as=json"];
-    let set: Value = serde_json::from_str(&stdout(need!(kubernetes(&sandbox, "kubectl")).args(as_json))).unwrap();
+    let set: Value =
+        serde_json::from_str(&stdout(need!(kubernetes(&sandbox, "kubectl")).args(as_json))).unwrap();
     node.run("memtrace", "memtrace", set["spec"]["template"]["spec"].clone());
     let health = ["--silent", "--fail", "--noproxy", "*", "http://127.0.0.1:9763/healthz"];
-    wait_slowly("the daemon is healthy", || sandbox.command("curl").args(health).output().unwrap().status.success());
+    wait_slowly("the daemon is healthy", || {
+        sandbox.command("curl").args(health).output().unwrap().status.success()
+    });
 
     let limits = json!({"limits": {"memory": "96Mi"}});
     let container = json!({"name": "api", "image": "localhost/memtrace:job", "resources": limits});
     node.run("shop", "web", json!({"restartPolicy": "Never", "containers": [container]}));
-    wait_slowly("an incident is saved", || stdout(&mut node.exec(&["saved"])).contains("api in pod shop/web-node"));
+    wait_slowly("an incident is saved", || {
+        stdout(&mut node.exec(&["saved"])).contains("api in pod shop/web-node")
+    });
 
     let question = ["snapshot", "--saved=latest", "--pod=shop/web-node"];
     let answer = stdout(&mut node.exec(&question));
@@ -158,13 +164,15 @@ fn two_ranks_in_one_apptainer_image_have_their_job_and_their_own_books() {
     succeed(sandbox.command("sh").args(["-c", fill, &program]));
     succeed(sandbox.command(mksquashfs).args(["root", "job.squashfs"]));
     // Each rank mounts the image for itself.
-    let script = format!("#!/bin/sh\nexec {} --quiet exec --contain job.squashfs /busy\n", apptainer.display());
+    let script =
+        format!("#!/bin/sh\nexec {} --quiet exec --contain job.squashfs /busy\n", apptainer.display());
     fs::write(sandbox.path("rank.sh"), script).unwrap();
     succeed(sandbox.command("install").args(["rank.sh", "rank"]));
 
     let job = "system.slice/slurmstepd.scope/job_4217";
     let daemon = Daemon::start(&sandbox, &["--heap=exact", "--follow-cgroup", &format!("/{job}")]);
-    let mut ranks = [0, 1].map(|it| Server::spawn(&mut in_cgroup(&sandbox, &format!("{job}/step_0/task_{it}"), "./rank")));
+    let mut ranks = [0, 1]
+        .map(|it| Server::spawn(&mut in_cgroup(&sandbox, &format!("{job}/step_0/task_{it}"), "./rank")));
     for rank in &mut ranks {
         wait_until("the rank has probes", || rank.order("") == "trapped");
     }

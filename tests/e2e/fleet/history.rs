@@ -115,7 +115,7 @@ fn a_full_disk_costs_the_oldest_of_the_history_and_no_incident() {
     let sandbox = need!(Sandbox::new());
     let mut server = busy(&sandbox);
     // The mount is in a namespace of its own, and goes with the daemon.
-    let script = r#"mkdir state && mount -t tmpfs -o size=48k none state && exec "$@""#;
+    let script = r#"mkdir state && mount -t tmpfs -o size=80k none state && exec "$@""#;
     let daemon = sandbox.memtraced();
     let mut confined = sandbox.command("unshare");
     confined.args(["--mount", "sh", "-c", script, "sh"]).arg(daemon.get_program()).args(daemon.get_args());

@@ -60,7 +60,10 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
             .args(["--config=root/etc/memtrace/memtraced.toml", "--check-config"])
             .uid(NOBODY),
     );
-    assert_eq!(flags, "--all\n--state-dir=/var/lib/memtrace\n--snapshot-every=10m\n--metrics=127.0.0.1:9763\n");
+    assert_eq!(
+        flags,
+        "--all\n--state-dir=/var/lib/memtrace\n--snapshot-every=10m\n--metrics=127.0.0.1:9763\n"
+    );
     sandbox.program("busy");
     fs::write(sandbox.path("orders"), "l\n").unwrap();
     let orders = File::open(sandbox.path("orders")).unwrap();
@@ -83,11 +86,18 @@ fn the_rpm_installs_and_needs_no_newer_glibc_than_rhel_9s() {
     // That root has no C library, and no shell for the scripts.
     succeed(rpm(&["--install", "--nodeps", "--noscripts", "--force-debian"]).arg(package));
     let needs = stdout(&mut rpm(&["--query", "--requires", "memtrace"]));
-    let minors = needs.split("GLIBC_2.").skip(1).map(|it| it.split(['.', ')']).next().unwrap().parse::<u32>().unwrap());
+    let minors = needs
+        .split("GLIBC_2.")
+        .skip(1)
+        .map(|it| it.split(['.', ')']).next().unwrap().parse::<u32>().unwrap());
     assert!(minors.max().is_some_and(|newest| newest <= 34), "{needs}");
     assert_eq!(stdout(&mut rpm(&["--query", "--configfiles", "memtrace"])), "/etc/memtrace/memtraced.toml\n");
     assert!(sandbox.path("root/usr/lib/systemd/system/memtraced.service").is_file());
-    succeed(sandbox.command(sandbox.path("root/usr/bin/memtraced")).args(["--config=root/etc/memtrace/memtraced.toml", "--check-config"]));
+    succeed(
+        sandbox
+            .command(sandbox.path("root/usr/bin/memtraced"))
+            .args(["--config=root/etc/memtrace/memtraced.toml", "--check-config"]),
+    );
 }
 
 #[test]

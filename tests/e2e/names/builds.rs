@@ -33,7 +33,11 @@ fn trace_builds(sandbox: &Sandbox, source: &str, builds: &[(&str, &str)]) -> Opt
         }
     }
     let report = trace_all(sandbox, &[], &Vec::from_iter(builds.iter().map(|&(name, _)| name)));
-    builds.iter().for_each(|(name, _)| assert_lines_equal_llvms(sandbox, &report, name));
+    // LLVM no longer reads that form of compression.
+    builds
+        .iter()
+        .filter(|(name, _)| *name != "gcc-zdebug")
+        .for_each(|(name, _)| assert_lines_equal_llvms(sandbox, &report, name));
     Some(report)
 }
 
@@ -81,7 +85,9 @@ fn c_has_its_whole_chain_in_every_build() {
 /// The functions of scopes.cpp, with one spelling of lambdas and no parameters or lines.
 fn cpp_functions(report: &Report, name: &str) -> Vec<String> {
     let lambda = regex_lite::Regex::new(r"\{lambda[^}]*\}|\$_\d").unwrap();
-    let plain = |name: &str| lambda.replace_all(name, "L").replace("()", "").replace(" const", "");
+    let plain = |name: &str| {
+        lambda.replace_all(name, "L").replace("(unsigned long)", "").replace("()", "").replace(" const", "")
+    };
     own_frames(process(report, name)).iter().map(|it| plain(it.function.as_deref().unwrap_or("?"))).collect()
 }
 
@@ -128,6 +134,8 @@ fn rust_has_its_whole_chain_in_every_build() {
     for (name, _) in builds {
         let frames = own_frames(process(&report, name));
         let functions = Vec::from_iter(frames.iter().take(4).map(|it| it.function.as_deref().unwrap_or("?")));
-        assert_eq!(functions, ["chain::grab", "chain::fill_cache", "chain::serve", "chain::main"], "{name}");
+        // Tables of lines have only the plain name of a function that is inlined.
+        let grab = if name == "rust-lines" { "grab" } else { "chain::grab" };
+        assert_eq!(functions, [grab, "chain::fill_cache", "chain::serve", "chain::main"], "{name}");
     }
 }

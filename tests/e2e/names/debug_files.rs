@@ -9,7 +9,7 @@ use crate::support::{Report, Sandbox, stdout, tool};
 /// As Fedora's find-debuginfo does it: the symbols that are not exported, compressed into a section.
 const MINI_DEBUG_INFO: &str = "
     mini() {
-        objcopy --only-keep-debug $1 $1.mini; objcopy -S -K fill_cache -K main $1.mini; xz $1.mini
+        objcopy --only-keep-debug $1 $1.mini; objcopy -S -K fill_cache -K main -K _start $1.mini; xz $1.mini
         strip $1; objcopy --add-section .gnu_debugdata=$1.mini.xz $1
     }";
 
@@ -27,12 +27,21 @@ fn each_source_of_symbols_is_used_and_a_damaged_one_hides_no_other() {
         objcopy --update-section .debug_info=junk bad_dwarf_and_file
         chain bad_file; cp bad_file whole; by_link bad_file bad_file.dbg
         objcopy --update-section .debug_abbrev=junk --update-section .debug_info=junk whole; by_id whole debug
+        chain bad_table; cp bad_table whole; by_link bad_table bad_table.dbg
+        objcopy --update-section .debug_abbrev=junk whole; by_id whole debug
         headless() { dd if=/dev/zero of=$1 bs=1 seek=40 count=8 conv=notrunc; dd if=/dev/zero of=$1 bs=1 seek=60 count=4 conv=notrunc; }
         chain headless $exported; headless headless
         chain headless_and_file; by_id headless_and_file debug; headless headless_and_file
         chain unstripped_copy; cp unstripped_copy debug/; strip unstripped_copy"#;
     package(&sandbox, &format!("{MINI_DEBUG_INFO}\n{script}"));
-    let whole = ["mini_and_file", "bad_dwarf_and_file", "bad_file", "headless_and_file", "unstripped_copy"];
+    let whole = [
+        "mini_and_file",
+        "bad_dwarf_and_file",
+        "bad_file",
+        "bad_table",
+        "headless_and_file",
+        "unstripped_copy",
+    ];
     let lacking = [
         ("mini", NAMES_ONLY, "no debug information"),
         ("bad_mini", "? < serve < ?", "it is stripped"),

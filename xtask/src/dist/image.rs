@@ -11,8 +11,11 @@ use crate::shell::{Run, say};
 const STUBS: [&str; 3] = ["libdl.so.2", "libpthread.so.0", "librt.so.1"];
 
 /// Those of the libraries.
-const LICENCES: [&str; 3] =
-    ["/usr/share/doc/libc6/copyright", "/usr/share/doc/libgcc-s1/copyright", "/usr/share/common-licenses/LGPL-2.1"];
+const LICENCES: [&str; 3] = [
+    "/usr/share/doc/libc6/copyright",
+    "/usr/share/doc/libgcc-s1/copyright",
+    "/usr/share/common-licenses/LGPL-2.1",
+];
 
 /// Writes an OCI archive, with umoci.
 pub fn make(prefix: &Path, out: &Path) -> anyhow::Result<()> {
@@ -41,7 +44,13 @@ pub fn make(prefix: &Path, out: &Path) -> anyhow::Result<()> {
         Command::new("umoci").current_dir(&scratch).args(step).read()?;
     }
     let archive = out.join(format!("memtrace-{VERSION}-amd64.oci.tar"));
-    Command::new("tar").arg("-cf").arg(&archive).arg("-C").arg(scratch.path().join("layout")).arg(".").run()?;
+    Command::new("tar")
+        .arg("-cf")
+        .arg(&archive)
+        .arg("-C")
+        .arg(scratch.path().join("layout"))
+        .arg(".")
+        .run()?;
     say(&format!("wrote {}", archive.display()));
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{
 use hashbrown::HashMap;
 use memtrace_proto::{Frame, Snapshot, frame::Kind};
 use memtrace_report::base_name;
-use memtrace_symbols::{Binary, BuildId, Call, Debuginfod, Fetch, Resolver, Search, Store};
+use memtrace_symbols::{Binary, BuildId, Call, Debuginfod, Fetch, Missing, Resolver, Search, Store};
 
 use crate::{args::DebugFiles, progress::Progress};
 
@@ -25,8 +25,7 @@ const MAX_NAME: usize = 8192;
 struct Module<'a> {
     paths: BTreeSet<&'a str>,
     addresses: BTreeSet<u64>,
-    has_lines: bool,
-    lacks_names: bool,
+    is_incomplete: bool,
 }
 
 /// The calls at each address of each build, innermost first.
@@ -37,7 +36,7 @@ fn cache_folder() -> Option<PathBuf> {
     Some(chosen.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("memtrace/debuginfod"))
 }
 
-/// By build id, the files that lack some names, or all lines.
+/// By build id, the files that lack some names or lines.
 fn incomplete_modules(frames: &[Frame]) -> Vec<(BuildId, &str, Module<'_>)> {
     let mut modules = BTreeMap::<_, Module>::new();
     for frame in frames {
@@ -45,10 +44,9 @@ fn incomplete_modules(frames: &[Frame]) -> Vec<(BuildId, &str, Module<'_>)> {
         let module = modules.entry(id).or_default();
         module.paths.extend(frame.module.as_deref());
         module.addresses.insert(address);
-        module.has_lines |= frame.line.is_some();
-        module.lacks_names |= frame.function.is_none();
+        module.is_incomplete |= frame.line.is_none() || frame.function.is_none();
     }
-    let incomplete = modules.into_iter().filter(|(_, module)| module.lacks_names || !module.has_lines);
+    let incomplete = modules.into_iter().filter(|(_, module)| module.is_incomplete);
     incomplete.filter_map(|(text, module)| Some((BuildId::parse(text)?, text, module))).collect()
 }
 
@@ -70,6 +68,7 @@ pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progr
     }
     let mut names = Names::new();
     let mut completed = Vec::new();
+    // Returns the build id of the file that is still missing, if any.
     let mut read = |(id, text, module): &(BuildId, &str, Module)| {
         let path = module.paths.first().copied().unwrap_or_default();
         progress.stage(&format!("Reading the debug file of {}", base_name(path)));
@@ -79,16 +78,20 @@ pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progr
         let calls =
             module.addresses.iter().map(|&address| (((*text).to_owned(), address), resolver.calls(address)));
         names.extend(calls.filter(|(_, calls)| calls.last().is_some_and(|it| it.function.is_some())));
-        let is_complete = resolver.missing().is_none();
-        completed.extend(module.paths.iter().filter(|_| is_complete).map(|path| format!("{path} has no ")));
-        is_complete
+        let missing = resolver.missing();
+        completed
+            .extend(module.paths.iter().filter(|_| missing.is_none()).map(|path| format!("{path} has no ")));
+        missing.map(|missing| match missing {
+            Missing::Supplement(_, Some(shared)) => shared,
+            _ => id.clone(),
+        })
     };
-    let mut modules = incomplete_modules(&snapshot.frames);
-    modules.retain(|module| !read(module));
+    let modules = incomplete_modules(&snapshot.frames);
+    let wanted = Vec::from_iter(modules.iter().filter_map(|module| Some((read(module)?, module))));
     if let Some(debuginfod) = &debuginfod {
-        modules.iter().for_each(|(id, ..)| _ = debuginfod.request(id));
+        wanted.iter().for_each(|(id, _)| _ = debuginfod.request(id));
         let mut failures = BTreeMap::<_, Vec<_>>::new();
-        for module @ (id, _, Module { paths, .. }) in &modules {
+        for (id, module @ (.., Module { paths, .. })) in &wanted {
             let name = base_name(paths.first().copied().unwrap_or_default());
             progress.stage(&format!("Fetching the debug file of {name}"));
             debuginfod.wait(id, None);

@@ -10,9 +10,10 @@ use addr2line::{Context, LookupContinuation, LookupResult};
 use gimli::{DwarfFileType, UnitOffset, UnitRef};
 
 use crate::{
+    bytes::{Bytes, with_limited_stack},
     demangle::{demangle_original, try_demangle},
     missing::Missing,
-    scopes::{Bytes, Scopes},
+    scopes::Scopes,
     search::{Found, Search},
     split::{self, SplitFiles},
     store::Store,
@@ -78,7 +79,7 @@ impl<'a> DebugInfo<'a> {
         symbol: &dyn Fn() -> Option<&'a [u8]>,
         report: &dyn Fn(Missing),
     ) -> Vec<Call> {
-        self.try_calls(address, symbol, report).unwrap_or_else(|_| {
+        with_limited_stack(|| self.try_calls(address, symbol, report)).unwrap_or_else(|_| {
             report(Missing::Damaged(self.split_files.place.path().into()));
             Vec::new()
         })
@@ -140,7 +141,7 @@ impl<'a> DebugInfo<'a> {
         entry: UnitOffset,
         symbol: impl Fn() -> Option<&'a [u8]>,
     ) -> Option<String> {
-        let plain = Some(name.name.to_string_lossy()).filter(|name| !name.is_empty())?;
+        let plain = Some(name.name.text()).filter(|name| !name.is_empty())?;
         let qualified = || {
             name.language.is_none_or(|it| !UNSCOPED.contains(&it)).then_some(())?;
             let symbol = symbol();
@@ -157,6 +158,6 @@ impl<'a> DebugInfo<'a> {
 
 /// Whether the linker has dropped the function. Its entry stays, with the address 0, and so can cover real code.
 fn is_discarded(unit: UnitRef<Bytes>, function: UnitOffset) -> bool {
-    let start = || unit.attr_address(unit.entry(function).ok()?.attr_value(gimli::DW_AT_low_pc)?).ok()?;
-    start() == Some(0)
+    let ranges = unit.entry(function).and_then(|entry| unit.die_ranges(&entry));
+    ranges.is_ok_and(|mut ranges| std::iter::from_fn(|| ranges.next().ok()?).any(|it| it.begin == 0))
 }

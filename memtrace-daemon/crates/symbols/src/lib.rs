@@ -6,6 +6,7 @@
 //! The files are mapped. A caller that reads files which others can truncate has to survive SIGBUS.
 
 mod build_id;
+mod bytes;
 mod debuginfod;
 mod demangle;
 mod dwarf;
@@ -24,6 +25,6 @@ pub use self::{
     dwarf::Call,
     missing::Missing,
     resolver::{Resolver, debug_frame},
-    search::{Binary, Search},
+    search::{Binary, SYSTEM_FOLDER, Search},
     store::Store,
 };

@@ -23,6 +23,25 @@ enum Table {
 
 const TABLES: [Table; 4] = [Table::Own, Table::OfDebugFile, Table::MiniDebugInfo, Table::Exported];
 
+/// A file that has debug information.
+struct DwarfSource<'a> {
+    found: Found<'a>,
+    parsed: OnceCell<Option<DebugInfo<'a>>>,
+    /// The first thing that was found to be wrong with it.
+    fault: OnceCell<Missing>,
+}
+
+impl<'a> DwarfSource<'a> {
+    fn among(files: &[Found<'a>]) -> Vec<Self> {
+        let new = |found: &Found<'a>| Self {
+            found: found.clone(),
+            parsed: OnceCell::new(),
+            fault: OnceCell::new(),
+        };
+        files.iter().filter(|it| it.elf.has_dwarf()).map(new).collect()
+    }
+}
+
 /// Names the addresses of one binary, as its symbols and addr2line count them.
 pub struct Resolver<'a> {
     binary: &'a Binary<'a>,
@@ -30,8 +49,8 @@ pub struct Resolver<'a> {
     store: &'a Store,
     own: Option<Found<'a>>,
     debug_files: OnceCell<Vec<Found<'a>>>,
-    own_dwarf: OnceCell<Option<DebugInfo<'a>>>,
-    separate_dwarf: OnceCell<Option<DebugInfo<'a>>>,
+    own_dwarf: OnceCell<Vec<DwarfSource<'a>>>,
+    separate_dwarf: OnceCell<Vec<DwarfSource<'a>>>,
     tables: [OnceCell<Option<SymbolTable<'a>>>; TABLES.len()],
     /// The first thing that was found to be missing.
     missing: RefCell<Option<Missing>>,
@@ -55,14 +74,7 @@ impl<'a> Resolver<'a> {
 
     /// The calls at `address`, innermost first. All but the last are inlined, and there is at least one.
     pub fn calls(&self, address: u64) -> Vec<Call> {
-        let in_dwarf = |dwarf: &Option<DebugInfo<'a>>| {
-            let calls = dwarf.as_ref()?.calls(address, &|| self.raw_symbol(address), &|it| self.report(it));
-            Some(calls).filter(|calls| !calls.is_empty())
-        };
-        let own = || self.own_dwarf.get_or_init(|| self.first_dwarf(self.own.as_slice()));
-        let separate = || self.separate_dwarf.get_or_init(|| self.first_dwarf(self.debug_files()));
-        let mut calls =
-            in_dwarf(own()).or_else(|| in_dwarf(separate())).unwrap_or_else(|| vec![Call::default()]);
+        let mut calls = self.calls_in_dwarf(address).unwrap_or_else(|| vec![Call::default()]);
         if let Some(outermost) = calls.last_mut().filter(|it| it.function.is_none()) {
             outermost.function = self.symbol(address);
         }
@@ -102,11 +114,29 @@ impl<'a> Resolver<'a> {
         })
     }
 
-    /// That of the first of `files` whose debug information can be read.
-    fn first_dwarf(&self, files: &[Found<'a>]) -> Option<DebugInfo<'a>> {
-        let load =
-            |found| DebugInfo::load(found, self.binary.path, self.search, self.store, &|it| self.report(it));
-        files.iter().filter(|it| it.elf.has_dwarf()).find_map(load)
+    /// From the first file that has an answer. Another's fault matters only if no sound one is left.
+    fn calls_in_dwarf(&self, address: u64) -> Option<Vec<Call>> {
+        let own = self.own_dwarf.get_or_init(|| DwarfSource::among(self.own.as_slice()));
+        let separate = || self.separate_dwarf.get_or_init(|| DwarfSource::among(self.debug_files()));
+        let sources = || own.iter().chain(std::iter::once_with(separate).flatten());
+        let answer = sources().find_map(|source| {
+            let report = |fault| _ = source.fault.set(fault);
+            let load = || DebugInfo::load(&source.found, self.binary.path, self.search, self.store, &report);
+            let calls = source.parsed.get_or_init(load).as_ref()?.calls(
+                address,
+                &|| self.raw_symbol(address),
+                &report,
+            );
+            (!calls.is_empty()).then_some((source, calls))
+        });
+        let at_fault = match &answer {
+            Some((source, _)) => Some(*source),
+            None => sources().next().filter(|_| sources().all(|it| it.fault.get().is_some())),
+        };
+        if let Some(fault) = at_fault.and_then(|it| it.fault.get()) {
+            self.report(fault.clone());
+        }
+        answer.map(|(_, calls)| calls)
     }
 
     fn table(&self, which: Table) -> Option<&SymbolTable<'a>> {

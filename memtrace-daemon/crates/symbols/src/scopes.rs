@@ -8,9 +8,7 @@ use std::rc::Rc;
 use gimli::{AttributeValue, DebugInfoOffset, Dwarf, Unit, UnitOffset, UnitRef};
 use hashbrown::HashMap;
 
-use crate::demangle::try_demangle;
-
-pub type Bytes<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
+use crate::{bytes::Bytes, demangle::try_demangle};
 
 /// How many references, and how many scopes, are followed. A damaged file can have a circle of them.
 const MAX_STEPS: usize = 32;
@@ -136,7 +134,7 @@ impl<'a> Scopes<'a> {
             let found = entry.unit.unit.entry(entry.offset).ok()?;
             let text = |attribute| {
                 let text = entry.dwarf.attr_string(&entry.unit.unit, found.attr_value(attribute)?).ok()?;
-                Some(text.to_string_lossy().into_owned())
+                Some(text.text().into_owned())
             };
             name = name.or_else(|| text(gimli::DW_AT_name));
             demangled = demangled.or_else(|| try_demangle(&text(gimli::DW_AT_linkage_name)?));

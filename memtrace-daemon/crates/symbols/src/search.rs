@@ -7,7 +7,8 @@ use std::{
 
 use crate::{build_id::BuildId, debuginfod::Debuginfod, elf::Elf, store::Store};
 
-const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+/// Where distributions install debug files.
+pub const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 
 /// The longest file that is read from end to end for its checksum. A file of holes can have any length.
 const MAX_CHECKSUMMED: usize = 1 << 30;

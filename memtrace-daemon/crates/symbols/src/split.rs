@@ -3,12 +3,12 @@
 use std::{cell::OnceCell, path::Path};
 
 use addr2line::SplitDwarfLoad;
-use gimli::{Dwarf, DwarfPackage, LittleEndian, SectionId};
+use gimli::{Dwarf, DwarfPackage, SectionId};
 
 use crate::{
+    bytes::Bytes,
     elf::{self, Elf},
     missing::Missing,
-    scopes::Bytes,
     search::{Found, Place, Search},
     store::Store,
 };
@@ -29,6 +29,15 @@ const NEEDED: [SectionId; 12] = [
     SectionId::DebugTuIndex,
 ];
 
+/// A package's index has each unit's share of these too, and is refused if they are missing.
+const INDEXED: [SectionId; 5] = [
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
+    SectionId::DebugTypes,
+];
+
 /// Sections that claim to take more than this are damaged, and more memory would not help.
 const MAX_PLAUSIBLE: u64 = 64 << 30;
 
@@ -42,13 +51,15 @@ fn loader<'a>(
     store: &'a Store,
 ) -> Result<impl Fn(SectionId) -> gimli::Result<Bytes<'a>> + use<'a>, Missing> {
     let elf: Elf<'a> = found.elf;
-    let section = move |id| elf.section(naming(id).filter(|_| NEEDED.contains(&id))?);
-    match NEEDED.into_iter().filter_map(section).map(|it| it.unpacked_len()).fold(0, u64::saturating_add) {
+    let is_package = elf.section(".debug_cu_index").is_some();
+    let wanted = move || NEEDED.into_iter().chain(INDEXED.into_iter().filter(move |_| is_package));
+    let section = move |id| elf.section(naming(id).filter(|_| wanted().any(|it| it == id))?);
+    match wanted().filter_map(section).map(|it| it.unpacked_len()).fold(0, u64::saturating_add) {
         len if len > MAX_PLAUSIBLE => Err(damaged(found)),
         len if len > store.room() => Err(Missing::Memory),
         _ => Ok(move |id| {
             let bytes = section(id).map_or(Some(&[][..]), |it| it.read(store));
-            Ok(Bytes::new(bytes.ok_or(gimli::Error::Io)?, LittleEndian))
+            Ok(Bytes::new(bytes.ok_or(gimli::Error::Io)?))
         }),
     }
 }
@@ -59,7 +70,10 @@ pub fn damaged(found: &Found) -> Missing {
 
 /// The debug information of a binary, of its debug file or of a supplement.
 pub fn load<'a>(found: &Found<'a>, store: &'a Store) -> Result<Dwarf<Bytes<'a>>, Missing> {
-    Dwarf::load(loader(found, |id| Some(id.name()), store)?).map_err(|_| damaged(found))
+    let mut dwarf = Dwarf::load(loader(found, |id| Some(id.name()), store)?).map_err(|_| damaged(found))?;
+    // After dwz, many units share one table. Each would otherwise keep a copy.
+    dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
+    Ok(dwarf)
 }
 
 /// Finds the rest of a binary's skeleton units.
@@ -93,7 +107,7 @@ impl<'a> SplitFiles<'a> {
 
     fn package(&self, found: &Found<'a>) -> Result<DwarfPackage<Bytes<'a>>, Missing> {
         let sections = loader(found, SectionId::dwo_name, self.store)?;
-        DwarfPackage::load(sections, Bytes::new(&[], LittleEndian)).map_err(|_| damaged(found))
+        DwarfPackage::load(sections, Bytes::new(&[])).map_err(|_| damaged(found))
     }
 
     /// `None` unless the file is from the same compilation as the skeleton.

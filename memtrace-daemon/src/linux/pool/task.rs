@@ -24,10 +24,10 @@ pub enum Group {
     Search(u32),
     /// The search for debug files under the root with this mount id, which can lead anywhere too.
     Container(u64),
+    /// The folders in which binaries say that they were built.
+    BuildFolders,
     /// The daemon's own files.
     Daemon,
-    /// NVIDIA's driver.
-    Gpus,
 }
 
 impl Group {
@@ -35,9 +35,8 @@ impl Group {
     pub(super) fn max_threads(self) -> usize {
         match self {
             // Its other tasks would most likely stall too, and each would cost a wait.
-            Self::Device(_) | Self::Search(_) | Self::Container(_) | Self::Daemon => 4,
+            Self::Device(_) | Self::Search(_) | Self::Container(_) | Self::BuildFolders | Self::Daemon => 4,
             Self::Opening(..) | Self::Processes(_) => 32,
-            Self::Gpus => 1,
         }
     }
 }

@@ -58,7 +58,10 @@ impl DeviceBooks {
             allocated,
             reserved,
             private_pool: request.private_pool,
-            private_free: self.pool.private_free().unwrap_or(0),
+            private_free: self
+                .pool
+                .private_free()
+                .filter(|_| self.pool.segment_bytes() >= self.pool.reserved),
             live,
             by_torch,
         });

@@ -66,6 +66,13 @@ impl Memory {
             let rest = block.size.saturating_sub(in_segments.map_or(0, |(_, bytes)| bytes));
             match block.caller {
                 Caller::Torch => tally.unseen = tally.unseen.saturating_sub(rest),
+                // A pluggable allocator has woken a segment that is older than the trace.
+                Caller::Other(_)
+                    if rest <= tally.unseen
+                        && ranges.iter().any(|it| self.driver.handles.was_in_use(it.start)) =>
+                {
+                    tally.unseen -= rest
+                }
                 Caller::Other(file) if rest > 0 => {
                     let held = tally.outside.entry(file).or_default();
                     *held = held.saturating_add(rest);

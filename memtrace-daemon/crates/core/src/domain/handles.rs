@@ -31,6 +31,8 @@ pub struct Handles {
     mappings: BTreeMap<u64, Mapping>,
     /// By key: how many of those two there are.
     users: HashMap<u64, u64>,
+    /// Where memory that is older than the trace has been unmapped: each start, and its end.
+    vacated: BTreeMap<u64, u64>,
     created: u64,
     /// The keys that have lost their last user.
     dead: Vec<u64>,
@@ -85,7 +87,7 @@ impl Handles {
 
     pub fn map(&mut self, handle: u64, address: u64, size: u64) {
         // The driver maps nothing over a mapping, so any that is here has had its end lost.
-        self.unmap(address, size.max(1));
+        self.remove_mappings(address, size.max(1));
         if let Some(&Handle { key, .. }) = self.handles.get(&handle) {
             *self.users.entry(key).or_default() += 1;
             self.mappings.insert(address, Mapping { key, end: address.saturating_add(size) });
@@ -94,6 +96,19 @@ impl Handles {
 
     /// One call can take several mappings, but the driver refuses to take a part of one.
     pub fn unmap(&mut self, address: u64, size: u64) {
+        let before = self.mappings.len();
+        self.remove_mappings(address, size);
+        if self.mappings.len() == before {
+            self.vacated.insert(address, address.saturating_add(size));
+        }
+    }
+
+    /// Whether memory that is older than the trace has been mapped at this address.
+    pub fn was_in_use(&self, address: u64) -> bool {
+        self.vacated.range(..=address).next_back().is_some_and(|(_, &end)| address < end)
+    }
+
+    fn remove_mappings(&mut self, address: u64, size: u64) {
         let end = address.saturating_add(size);
         let gone = Vec::from_iter(self.mappings.extract_if(address..end, |_, it| it.end <= end));
         gone.into_iter().for_each(|(_, mapping)| self.leave(mapping.key));
@@ -115,6 +130,6 @@ impl Handles {
 
     /// About how much memory it takes.
     pub fn weight(&self) -> usize {
-        (self.handles.len() + self.mappings.len() + self.users.len()) * ENTRY_WEIGHT
+        (self.handles.len() + self.mappings.len() + self.users.len() + self.vacated.len()) * ENTRY_WEIGHT
     }
 }

@@ -22,7 +22,7 @@ pub struct OutOfMemory {
     /// The private pool that it was made in.
     pub private_pool: Option<PrivatePool>,
     /// What was free in private pools at that moment.
-    pub private_free: u64,
+    pub private_free: Option<u64>,
     /// The largest of the stacks that were live.
     pub live: Vec<(StackRef, Amount)>,
     /// Whether it is a call to CUDA that PyTorch made.

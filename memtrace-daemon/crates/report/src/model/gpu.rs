@@ -67,3 +67,8 @@ pub fn late_attach_hint(snapshot: &Snapshot) -> &'static str {
         ""
     }
 }
+
+/// Whether some of what counts as free may be in private pools, since their segments are older than the trace.
+pub fn may_hide_private_pools(pool: &memtrace_proto::Pool) -> bool {
+    pool.unseen_reserved_bytes > 0
+}

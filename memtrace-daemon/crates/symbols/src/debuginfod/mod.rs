@@ -68,8 +68,9 @@ impl Debuginfod {
         Ok(Self(Arc::new(Shared { client, state: Mutex::default(), changed: Condvar::new() })))
     }
 
-    /// Where the file is, if it has been fetched.
+    /// Where the file is, if it has been fetched. That counts as a use of it.
     pub(crate) fn path_of(&self, id: &BuildId) -> PathBuf {
+        self.0.client.cache.open(id);
         self.0.client.cache.path_of(id)
     }
 

@@ -165,6 +165,18 @@ fn a_private_pool_is_known_only_where_pytorch_names_it_and_never_joins_another()
 }
 
 #[test]
+fn a_segment_from_before_the_trace_that_sleeps_and_wakes_is_counted_once() {
+    let mut job = Job::new();
+    job.usage(SEGMENT, 1024, 1024);
+    job.harness.report(job.process, report::UNMAPPED, &[], [SEGMENT, 2 * MIB, 0, 0, 0, 0]);
+    job.harness.report(job.process, report::LOCATION, &[], [1 << 32 | 1, 0, 0, 0, 0, 0]);
+    job.harness.allocate(job.process, memtrace_common::site::domain::HANDLE, RENDER, 7, 2 * MIB);
+    job.harness.report(job.process, report::HANDLE_MAPPED, &[], [2 * MIB, 7, SEGMENT, 0, 0, 0]);
+    let [gpu] = &job.harness.summary(job.process).gpus.clone()[..] else { panic!("not one GPU") };
+    assert_eq!((gpu.counted, gpu.outside_bytes()), (2 * MIB, 0));
+}
+
+#[test]
 fn of_another_librarys_block_only_what_is_in_no_segment_is_outside() {
     let mut job = Job::new();
     job.harness.allocate(job.process, DRIVER, RENDER, SEGMENT, 5 * MIB);

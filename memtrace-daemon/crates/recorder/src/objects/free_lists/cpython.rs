@@ -19,8 +19,15 @@ pub const TP_DEALLOC: u64 = 32;
 pub const TP_FREE: u64 = 304;
 pub const MA_KEYS: u64 = 16;
 
-const VERSIONS: [(&[u8], u8); 6] =
-    [(b"3.9.", 9), (b"3.10.", 10), (b"3.11.", 11), (b"3.12.", 12), (b"3.13.", 13), (b"3.14.", 14)];
+const VERSIONS: [(&[u8], u8); 7] = [
+    (b"3.9.", 9),
+    (b"3.10.", 10),
+    (b"3.11.", 11),
+    (b"3.12.", 12),
+    (b"3.13.", 13),
+    (b"3.14.", 14),
+    (b"3.15.", 15),
+];
 
 /// Only debug builds have these. They assert what the lists hold, or give objects a longer header.
 const DEBUG_SYMBOLS: [&CStr; 2] = [c"_Py_NegativeRefcount", c"PyModule_Create2TraceRefs"];
@@ -57,7 +64,7 @@ impl CPython {
         unsafe {
             let version = function::<extern "C" fn() -> *const c_char>(object, c"Py_GetVersion")?();
             let (_, minor) = VERSIONS.into_iter().find(|(start, _)| linker::starts_with(version, start))?;
-            (!is_free_threaded || minor == 14).then_some(())?;
+            (!is_free_threaded || minor >= 14).then_some(())?;
             Some(Self {
                 api,
                 object,
@@ -96,7 +103,7 @@ impl CPython {
 
     /// # Safety
     ///
-    /// The object must be alive, or on a free list of 3.14.
+    /// The object must be alive, or on a free list of 3.14 or later.
     pub unsafe fn type_of(&self, object: PyObject) -> PyObject {
         // SAFETY: the caller's promise.
         unsafe { read(object + self.header - 8) }

@@ -5,7 +5,7 @@
 //! | --- | --- | --- | --- |
 //! | 3.9, 3.10 | `twins` | `twins` | emptied often |
 //! | 3.11 to 3.13 | `twins` | made to look full | emptied often |
-//! | 3.14, also ints | turned off | turned off | turned off |
+//! | From 3.14, also ints | turned off | turned off | turned off |
 //!
 //! The lists belong to an interpreter, or without the GIL to a thread, so that work is repeated (`upkeep`). It is done only
 //! on those that an experiment has found (`survey`).

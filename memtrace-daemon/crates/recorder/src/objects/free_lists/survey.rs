@@ -37,19 +37,32 @@ pub struct Keys {
 
 /// `struct _Py_freelists`, in which each list is its first entry and a count.
 #[derive(Clone, Copy)]
-pub struct Table(u64);
+pub struct Table {
+    start: u64,
+    /// How many lists come before that of lists: floats, from 3.15 complex numbers, ints, and twenty sizes of tuples.
+    before_lists: u64,
+}
 
 impl Table {
     pub const COUNT: u64 = 8;
 
-    /// Indexes. Ints and twenty sizes of tuples lie between the first two.
+    /// An index, as the next three are.
     pub const FLOATS: u64 = 0;
-    pub const LISTS: u64 = 22;
-    pub const DICTS: u64 = 25;
-    pub const KEYS: u64 = 26;
+
+    pub fn lists(self) -> u64 {
+        self.before_lists
+    }
+
+    pub fn dicts(self) -> u64 {
+        self.before_lists + 3
+    }
+
+    pub fn keys(self) -> u64 {
+        self.before_lists + 4
+    }
 
     pub fn list(self, index: u64) -> u64 {
-        self.0 + 16 * index
+        self.start + 16 * index
     }
 }
 
@@ -196,11 +209,14 @@ impl Survey<'_> {
 
     /// The first and the last of the lists that are used must both be where they are expected.
     fn table(&self) -> Option<Table> {
-        let table = Table(self.floats(|first, count| [first, count])?);
+        let table = Table {
+            start: self.floats(|first, count| [first, count])?,
+            before_lists: if self.python.minor == 14 { 22 } else { 23 },
+        };
         self.with_keys(|dicts, keys| {
             dicts[..RELEASED].iter().for_each(|&dict| (self.python.clear_dict)(dict));
             let list = only(search(self.haystack(), [keys[RELEASED - 1], RELEASED as u64]))?;
-            (list == self.owner + table.list(Table::KEYS)).then_some(table)
+            (list == self.owner + table.list(table.keys())).then_some(table)
         })
     }
 

@@ -73,7 +73,7 @@ impl Found {
     #[cold]
     unsafe fn turn_off(&self, owner: u64, table: Table) {
         // Iterators are seldom kept, and loops are faster with their lists.
-        for index in (Table::FLOATS..=Table::LISTS).chain([Table::DICTS, Table::KEYS]) {
+        for index in (Table::FLOATS..=table.lists()).chain([table.dicts(), table.keys()]) {
             let list = owner + table.list(index);
             // SAFETY: this is what Python does when the owner ends. An entry's first word leads to the next.
             unsafe {
@@ -84,7 +84,7 @@ impl Found {
                     let entry = next;
                     next = read(entry);
                     let free = match index {
-                        Table::KEYS => self.python.free_keys,
+                        _ if index == table.keys() => self.python.free_keys,
                         _ => read(self.python.type_of(entry) + self.python.header + TP_FREE),
                     };
                     free(entry);

@@ -100,6 +100,7 @@ pub fn pools(snapshot: &Snapshot, domains: &Domains, table: &Table, notices: &mu
             "free": pool.free_bytes,
             "largestFree": pool.largest_free_bytes,
             "private": pool.private_pool_bytes,
+            "mayHidePrivate": gpu::may_hide_private_pools(&pool),
             "outside": pool.outside_bytes,
             "unseen": pool.unseen_bytes,
             "droppedEvents": pool.dropped_events,

@@ -111,7 +111,7 @@ struct OutOfMemory<'a> {
     requested_bytes: u64,
     live_bytes: u64,
     reserved_bytes: u64,
-    private_pool_bytes: u64,
+    private_pool_bytes: Option<u64>,
     frames: Frames<'a>,
     stacks: Vec<LiveStack<'a>>,
 }

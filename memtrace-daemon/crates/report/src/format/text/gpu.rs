@@ -17,7 +17,7 @@ use crate::{
         units::{bytes, count, duration},
     },
     model::{
-        gpu::{OutOfMemory, context_and_unseen, library_name, out_of_memory_errors},
+        gpu::{OutOfMemory, context_and_unseen, library_name, may_hide_private_pools, out_of_memory_errors},
         process::pid_label,
     },
 };
@@ -63,7 +63,11 @@ fn write_pools(snapshot: &Snapshot, paint: Paint, out: &mut dyn Write) -> io::Re
         let bound =
             if pool.private_pool_bytes.is_some() && pool.unseen_reserved_bytes > 0 { "≥ " } else { "" };
         let mut row = first_cells(process, domain.device.as_deref());
-        row.extend(figures.map(known));
+        let mut figures = figures.map(known);
+        if may_hide_private_pools(&pool) && pool.free_bytes > 0 {
+            figures[3].insert_str(0, "≤ ");
+        }
+        row.extend(figures);
         row.extend(has_private.then(|| format!("{bound}{}", known(pool.private_pool_bytes))));
         row.extend([pool.outside_bytes, Some(pool.unseen_bytes)].map(known));
         rows.push(row);
@@ -139,7 +143,7 @@ pub fn write_errors(snapshot: &Snapshot, layout: &Layout, out: &mut dyn Write) -
         let device = printable(
             process.domains[request.domain as usize].device.as_deref().unwrap_or("an unknown device"),
         );
-        let reserved = match (request.total_reserved, request.private_pool_bytes) {
+        let reserved = match (request.total_reserved, request.private_pool_bytes()) {
             (0, _) => String::new(),
             (reserved, 0) => format!(" of {} reserved", bytes(reserved)),
             (reserved, private) => {

@@ -38,14 +38,14 @@ pub fn find(digest: &Digest) -> Vec<Finding> {
 /// That doesn't hold for private pools, nor while a graph is being captured.
 fn at_an_error(digest: &Digest) -> Option<Finding> {
     let free = |it: &Detail| {
-        it.total_reserved.saturating_sub(it.total_allocated).saturating_sub(it.private_pool_bytes)
+        it.total_reserved.saturating_sub(it.total_allocated).saturating_sub(it.private_pool_bytes())
     };
     let mut requests =
         latest_errors(digest).into_iter().map(|it| it.request).filter(|it| it.private_pool.is_none());
     // Some is always free, in the segments for small blocks. A request that is smaller still has simply found the GPU full.
     let request = requests.find(|it| free(it) >= it.size && free(it) >= it.total_reserved / 10)?;
     let domain = &digest.snapshot.processes[request.process as usize].domains[request.domain as usize];
-    let text = format!(
+    let mut text = format!(
         "{} had {} free in PyTorch's {} on {} when its request for {} failed, but in no piece that the request could \
          use.",
         who(&digest.snapshot, &[request.process]),
@@ -54,6 +54,9 @@ fn at_an_error(digest: &Digest) -> Option<Finding> {
         domain.device.as_deref().unwrap_or("a GPU"),
         bytes(request.size)
     );
+    if request.private_pool_bytes.is_none() {
+        text += " If it has CUDA graphs or a MemPool, that can be in their private pools instead.";
+    }
     Some(finding(digest, request.process, request.domain, free(request), text))
 }
 
@@ -178,7 +181,7 @@ mod tests {
             size: 200 * MIB,
             total_allocated: 100 * MIB,
             total_reserved: 1000 * MIB,
-            private_pool_bytes: 900 * MIB,
+            private_pool_bytes: Some(900 * MIB),
             ..Detail::default()
         });
         assert_eq!(texts(&snapshot), [""; 0]);

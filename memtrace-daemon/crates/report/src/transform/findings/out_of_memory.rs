@@ -173,7 +173,7 @@ fn gpu_full(digest: &Digest) -> Option<Finding> {
         bytes(request.size),
         bytes(request.total_allocated)
     );
-    let private = request.private_pool_bytes;
+    let private = request.private_pool_bytes();
     let holder = holders::largest(digest, holders.iter().filter_map(|it| Some((it.stack?, it.size))));
     let is_request_at_fault = request.size > request.total_allocated;
     let holder =

@@ -33,7 +33,12 @@ function poolView(pool, alone) {
       colour: "var(--series-1)",
       hint: "Reserved for CUDA graphs or a MemPool. No ordinary request can use it",
     },
-    { name: "Free in the pool", size: pool.free, colour: "var(--free)", hint: "Reserved, and in no block" },
+    {
+      name: pool.mayHidePrivate ? "Free, or in older private pools" : "Free in the pool",
+      size: pool.free,
+      colour: "var(--free)",
+      hint: "Reserved, and in no block",
+    },
   ];
   const { pid } = data.processes[pool.process];
   const open = !alone && processLink(pool.process, `Segments of pid ${pid}`);
@@ -66,7 +71,7 @@ function deviceLine(gpu) {
 
 export function drawGpu() {
   const pools = data.gpus.filter((pool) => pool.domain === state.domain && inScope(pool.process));
-  const { name, device } = data.domains[state.domain];
+  const { name, device } = data.domains[state.domain] ?? {};
   const isShown = (/** @type {Device} */ gpu) => gpu.device === null || gpu.device === device;
   const gpus = data.devices.filter((gpu) => isShown(gpu) && inScope(gpu.process));
   const lines = name === "cuda" || pools.length > 0 ? gpus.flatMap(deviceLine) : [];

@@ -169,6 +169,8 @@ interface Pool {
   largestFree: number | null;
   /** Reserved for private pools, and in no block. */
   private: number | null;
+  /** Some of `free` may belong there. */
+  mayHidePrivate: boolean;
   outside: number | null;
   unseen: number;
   droppedEvents: number;
