@@ -198,7 +198,7 @@ fn cluster_tools() -> anyhow::Result<()> {
 }
 
 /// A `t` marks a free-threaded build.
-const USUAL_PYTHONS: &[&str] = &["3.9", "3.14", "3.14t", "3.15"];
+const USUAL_PYTHONS: &[&str] = &["3.9", "3.14t", "3.15"];
 const ALL_PYTHONS: &[&str] =
     &["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15", "3.13t", "3.14t", "3.15t"];
 

@@ -11,7 +11,7 @@ use super::Session;
 
 fn describe(what: Happening) -> (Kind, String) {
     match what {
-        Happening::Started => (Kind::Started, "it has started".into()),
+        Happening::Started => (Kind::Started, "it has started, or is now followed".into()),
         Happening::Ended(End::Exit(_)) => (Kind::Ended, "it has exited".into()),
         Happening::Ended(End::Exec) => (Kind::Ended, "it has replaced its program".into()),
         Happening::Ended(End::Unfollow) => (Kind::Ended, "it is no longer followed".into()),

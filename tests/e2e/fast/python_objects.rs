@@ -73,7 +73,10 @@ fn no_kind_of_object_is_charged_to_the_function_that_has_just_dropped_one() {
         for place in ["main", "thread", "tracemalloc"] {
             let command = [&python, script.to_str().unwrap(), place];
             let printed = stdout(&mut sandbox.traced(&["--python-objects"], &command));
-            let report = sandbox.report();
+            // The interpreter's start has far more stacks.
+            let options =
+                ["report", "out.memtrace", "--format=json", "--domain=heap", "--match=^(keep|drop)_"];
+            let report = crate::support::Report::parse(&stdout(&mut sandbox.ctl(&options)));
             let heap = report.processes[0].heap();
             assert_eq!(printed.lines().count(), 7, "{python}: {printed}");
             for (kind, kept) in printed.lines().map(|line| line.split_once(' ').unwrap()) {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use clap::ValueEnum;
 use hashbrown::HashMap;
 use memtrace_proto::{Gap, Snapshot, process::State};
@@ -45,7 +45,12 @@ pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
     let progress = Progress::start();
     let mut snapshot = source.load(&selection, &debug_files, &progress)?;
     progress.stage("Sorting the stacks");
-    selection.apply(&mut snapshot, format)?;
+    selection.apply(&mut snapshot, format).map_err(|error| match source {
+        Source::Daemon(_) if error.is_outside_trace() => {
+            anyhow!("{error}. To look in the daemon's history, add --saved with a time just after that")
+        }
+        _ => error.into(),
+    })?;
     let gaps = gap_kinds(snapshot.info.as_slice(), &snapshot.processes).join(", ");
     let window = snapshot.info.as_ref().and_then(|info| text::describe_window(info, &snapshot.processes));
     window.iter().filter(|_| !format.shows_gaps()).for_each(|window| progress.say(window));
@@ -57,11 +62,15 @@ pub fn report(source: Source, args: args::Report) -> anyhow::Result<()> {
 }
 
 /// A restart empties the books, so that the memory of the processes that have outlived it would seem to have been freed.
-fn mark_restart(before: &Snapshot, after: &mut Snapshot) {
+fn mark_restart(before: &Snapshot, after: &mut Snapshot, progress: &Progress) {
     let started = |snapshot: &Snapshot| snapshot.info.as_ref().map(|info| info.started_unix_ns);
     if started(before) == started(after) {
         return;
     }
+    progress.say(
+        "the daemon was restarted in between, so the true growth can be far larger than what follows. Compare each side \
+         with the shutdown in `memtracectl saved --history`",
+    );
     let running = before.processes.iter().filter(|it| it.state() == State::Running);
     let earlier = HashMap::<_, _>::from_iter(running.map(|it| ((it.pid, &it.command), it)));
     for process in &mut after.processes {
@@ -70,7 +79,7 @@ fn mark_restart(before: &Snapshot, after: &mut Snapshot) {
         let change =
             sizes.map(|(then, now)| format!(". Its RSS went from {then} to {now}")).unwrap_or_default();
         let detail = format!(
-            "the daemon was restarted in between, so stacks that seem to have shrunk may still hold it all{change}"
+            "the daemon was restarted in between, so the later figures lack all from before that, and each change is a lower bound{change}"
         );
         process.gaps.push(Gap { kind: "restarted".into(), detail });
     }
@@ -102,10 +111,14 @@ pub fn diff(daemon: &Address, args: args::Diff) -> anyhow::Result<()> {
         );
         Diff::within(load(0)?, &selection, format)?
     } else {
-        let before = load(0)?;
+        let mut before = load(0)?;
         let mut after = load(1)?;
+        let taken = |it: &Snapshot| it.info.as_ref().map(|it| it.started_unix_ns.saturating_add(it.taken_ns));
+        if saved.len() == 2 && taken(&before) > taken(&after) {
+            std::mem::swap(&mut before, &mut after);
+        }
         if !saved.is_empty() {
-            mark_restart(&before, &mut after);
+            mark_restart(&before, &mut after, &progress);
         }
         progress.stage("Comparing");
         let line_numbers = if ignore_lines { LineNumbers::Ignore } else { LineNumbers::Compare };

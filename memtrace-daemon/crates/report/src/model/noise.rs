@@ -56,8 +56,11 @@ const SIGPIPE: u32 = 13;
 /// Such as `29 wrappers and small helpers (bash ×20, sed ×5, env, …)`. The names are untrusted text.
 pub fn describe_minor(minor: &[&Process]) -> String {
     const MAX_NAMES: usize = 4;
+    fn without_title(process: &Process) -> &str {
+        program(process).split(": ").next().unwrap_or_default()
+    }
     let mut copies = BTreeMap::<_, u64>::new();
-    minor.iter().for_each(|process| *copies.entry(program(process)).or_default() += 1);
+    minor.iter().for_each(|process| *copies.entry(without_title(process)).or_default() += 1);
     let mut copies = Vec::from_iter(copies);
     copies.sort_by_key(|&(_, copies)| Reverse(copies));
     let name = |&(name, copies): &(&str, u64)| {

@@ -5,6 +5,13 @@
 #[error(transparent)]
 pub struct Error(#[from] Reason);
 
+impl Error {
+    /// Whether a time was asked for that the trace doesn't cover.
+    pub fn is_outside_trace(&self) -> bool {
+        matches!(self.0, Reason::OutsideTrace { .. })
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Reason {
     #[error("process {0} is not in the snapshot. Leave out --pid to see those that are")]

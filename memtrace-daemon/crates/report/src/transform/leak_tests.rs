@@ -128,6 +128,33 @@ fn a_leak_shows_beside_a_sawtooth_of_its_line_but_a_cache_that_changes_stacks_do
 }
 
 #[test]
+fn a_finding_names_the_caller_and_leaves_out_what_a_library_keeps_with_the_leak() {
+    let mut snapshot = server();
+    add_usage(&mut snapshot, "heap", &[own("render"), own("get_order"), own("main")], ramp(MIB));
+    add_usage(&mut snapshot, "heap", &[native("parse_request", "/usr/lib/libweb.so")], ramp(MIB / 5));
+    assert_one_finding(&snapshot, &["render (server) under get_order (server) has gained"]);
+    assert_eq!(listed(&snapshot).len(), 2);
+}
+
+#[test]
+fn with_no_names_for_java_methods_the_native_one_is_named_and_the_hint_given_once() {
+    let mut snapshot = job("java", SECONDS);
+    for (name, rate) in
+        [("Java_java_util_zip_Inflater_inflate", 2 * MIB), ("Java_java_util_zip_Inflater_init", MIB)]
+    {
+        let frames = [
+            native("zcalloc", "/usr/lib/libz.so.1"),
+            native(name, "/usr/lib/jvm/lib/libzip.so"),
+            Frame::default(),
+        ];
+        add_usage(&mut snapshot, "heap", &frames, ramp(rate));
+    }
+    let found = found(&snapshot);
+    assert!(found.iter().all(|it| it.contains("Java_java_util_zip_Inflater_in")), "{found:#?}");
+    assert_eq!(Vec::from_iter(found.iter().map(|it| it.contains("jcmd"))), [true, false]);
+}
+
+#[test]
 fn a_leak_is_shown_in_one_domain() {
     let mut snapshot = server();
     add_usage(&mut snapshot, "heap", &[own("keep")], ramp(MIB));

@@ -170,9 +170,8 @@ fn write_suspect(
     let was_freed_at_exit = live.bytes < most / 2 && processes.iter().all(|it| it.ended_ns.is_some());
     let size = if was_freed_at_exit {
         format!(
-            "reached {}, and {} was left at the end",
-            mark_estimate(*estimated, bytes(most)),
-            bytes(live.bytes)
+            "reached {}, and was held until the process began to exit",
+            mark_estimate(*estimated, bytes(most))
         )
     } else {
         let age = usage.live_age_ns.map(|age| format!(", mean age {}", duration(age))).unwrap_or_default();

@@ -181,6 +181,8 @@ impl<'a> Clues<'a> {
             self.main_crates.get(module).is_some_and(|it| !symbol::is_in_crate(function, it));
         match frame.file.as_deref() {
             _ if module.starts_with('[') || function.starts_with("runtime.") => Rank::Runtime,
+            // A native method's name tells its Java class, where the frames around it have none.
+            _ if is_installed_module && function.starts_with("Java_") => Rank::Program,
             _ if is_interpreter(module) || is_installed_module && is_shared_library(module) => {
                 Rank::NativeLibrary
             }

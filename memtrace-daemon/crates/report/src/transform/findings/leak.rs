@@ -3,17 +3,21 @@
 //! `leaks` lists all that grows. A finding needs more: a size that matters, and growth that has gone on for long enough
 //! not to be a start-up, a cache that is nearly full or a range that is never touched.
 
-use memtrace_proto::{Domain, Snapshot};
+use memtrace_proto::{Domain, Snapshot, Usage};
 
 use super::{
     Finding, Kind,
-    sentence::{name, own_line, who},
+    holders::{self, line_of, usages_of},
+    sentence::{line_and_caller, name, own_line, who},
 };
 use crate::{
     display::units::{bytes, count, duration, mark_estimate},
-    model::domain::{domain_of, is_of_pages},
+    model::{
+        domain::{domain_of, is_of_pages},
+        own::Rank,
+    },
     transform::{
-        digest::Digest,
+        digest::{Digest, highest},
         leaks::{Growth, Lines, MIN_GROWTH_NS, Shape, Suspect, suspects},
     },
 };
@@ -32,7 +36,34 @@ const MAX_LEAKS: usize = 3;
 pub fn find(digest: &Digest) -> Vec<Finding> {
     let leaks = lasting(digest, MIN_GROWTH_NS, None);
     let least = leaks.first().map_or(0.0, |it| it.stake * LEAST_STAKE);
-    leaks.iter().filter(|it| it.stake >= least).take(MAX_LEAKS).map(|it| finding(digest, it)).collect()
+    let stands_alone = |it: &&Suspect| !leaks.iter().any(|other| is_carried_along(digest, it, other));
+    let notable = leaks.iter().filter(|it| it.stake >= least).filter(stands_alone);
+    notable.take(MAX_LEAKS).map(|it| finding(digest, it)).collect()
+}
+
+/// Whether a library's line grows in step with a far larger leak of the user's. An object that is kept keeps all that it
+/// refers to, such as the rest of a request.
+fn is_carried_along(digest: &Digest, leak: &Suspect, larger: &Suspect) -> bool {
+    let is_own = |it: &Suspect| {
+        let line = digest.own.line(&digest.snapshot.stacks[it.usage.stack as usize].frames);
+        line.is_some_and(|line| digest.own.rank(line) == Rank::Own)
+    };
+    let span = larger.trend.span;
+    leak.has_holder()
+        && !is_own(leak)
+        && is_own(larger)
+        && larger.processes.contains(&leak.processes[0])
+        && leak.trend.grown_bytes <= larger.trend.grown_bytes / 4
+        && leak.trend.span.from_ns.abs_diff(span.from_ns) <= span.duration_ns() / 4
+}
+
+/// The leaking line and, if most of its bytes come through one, its caller. A constructor or a helper is seldom at fault.
+fn leaking_line(digest: &Digest, leak: &Suspect) -> String {
+    let Usage { process, domain, stack, .. } = leak.parts[0].usage;
+    let line = line_of(digest, stack);
+    let of_line = usages_of(digest, process, domain).filter(|it| line_of(digest, it.stack) == line);
+    let holder = holders::largest(digest, of_line.map(|it| (it.stack, highest(it))));
+    holder.map_or_else(|| own_line(digest, stack), |it| line_and_caller(digest, it))
 }
 
 /// Every leak in the `wanted` domains that has grown for at least so long.
@@ -108,7 +139,11 @@ fn describe(digest: &Digest, leak: &Suspect) -> String {
         };
         return format!("Likely leak: the resident memory of {who} has grown by {grown} {pace}. {next}");
     }
-    let line = own_line(digest, leak.usage.stack);
+    let line = if leak.model_call.is_some() {
+        own_line(digest, leak.usage.stack)
+    } else {
+        leaking_line(digest, leak)
+    };
     let memory = match (&*leak.domain, leak.title()) {
         ("torch", title) => title.replacen("torch", "tensors", 1),
         ("heap", title) => title,

@@ -15,7 +15,7 @@ mod shares;
 mod spike;
 mod unnamed;
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use memtrace_proto::{self as proto, Findings, Packed, Snapshot};
 use regex_lite::Regex;
@@ -109,7 +109,8 @@ impl Finding {
             && (other.kind == Kind::Fragmentation || line(self).is_some_and(|own| Some(own) == line(other)))
     }
 
-    fn into_message(self, digest: &Digest) -> proto::Finding {
+    /// `hints` are those that have been given so far.
+    fn into_message(self, digest: &Digest, hints: &mut BTreeSet<String>) -> proto::Finding {
         let snapshot = &digest.snapshot;
         let processes = Vec::from_iter(self.processes.iter().map(|&it| &snapshot.processes[it as usize]));
         let domain = self.domain.map(|it| &processes[0].domains[it as usize]);
@@ -117,6 +118,7 @@ impl Finding {
         let named =
             |it: &&proto::Process| proto::ProcessRef { id: it.id, pid: it.pid, program: program(it).into() };
         let hint = unnamed::hint(processes[0], frames.iter().map(|&it| &snapshot.frames[it as usize]));
+        let hint = hint.filter(|it| hints.insert(it.clone()));
         proto::Finding {
             kind: self.kind.name().into(),
             processes: processes.iter().map(named).collect(),
@@ -170,7 +172,8 @@ fn most_important(found: Vec<Finding>, digest: &Digest) -> Vec<proto::Finding> {
     let mut distinct =
         Vec::from_iter(found.iter().filter(|it| !found.iter().any(|other| it.repeats(other, digest))));
     distinct.sort_by_key(|it| Reverse(it.importance()));
-    distinct.into_iter().take(MAX_FINDINGS).map(|it| it.clone().into_message(digest)).collect()
+    let mut hints = BTreeSet::new();
+    distinct.into_iter().take(MAX_FINDINGS).map(|it| it.clone().into_message(digest, &mut hints)).collect()
 }
 
 pub(crate) fn of_digest(digest: &Digest) -> Findings {

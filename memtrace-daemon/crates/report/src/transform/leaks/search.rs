@@ -26,7 +26,9 @@ fn grouped<'a, K: Ord>(usages: &[&'a Usage], key: impl Fn(&'a Usage) -> Option<K
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for &usage in usages {
         if let Some(key) = key(usage) {
-            groups.entry((usage.domain, &usage.kind, key)).or_default().push(usage);
+            // Most kinds are empty, and memcmp takes far longer over the dangling pointers of two empty strings.
+            let kind = Some(&usage.kind).filter(|it| !it.is_empty());
+            groups.entry((usage.domain, kind, key)).or_default().push(usage);
         }
     }
     groups.into_values().collect()
