@@ -93,7 +93,7 @@ fn stacks_equal_the_interpreters_own() {
 fn every_kind_of_worker_has_its_lines_and_a_label() {
     let sandbox = need!(Sandbox::new());
     let script = program("python_workers.py");
-    for python in pythons().iter().filter(|python| !is_free_threaded(python)) {
+    for python in crate::support::some_pythons().iter().filter(|python| !is_free_threaded(python)) {
         let report = sandbox.trace(&[python, &script]);
         let tasks: Vec<_> = of_size(&report, 777_777)
             .iter()

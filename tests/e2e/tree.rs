@@ -21,6 +21,13 @@ fn each_child_is_exact(way: &str, count: usize) -> Option<Report> {
     gaps.retain(|kind| {
         *kind != "unreliable_kernel" || !stdout(&mut sandbox.ctl(&["doctor"])).contains("can swap")
     });
+    // Another test's daemon takes a child's lock on its mappings as it sets probes. If ours needs that just then, and the
+    // child is gone before it can look again, it says so.
+    let all = report.processes.iter().flat_map(|it| &it.gaps);
+    let unreadable = Vec::from_iter(all.filter(|it| it.kind == "unreadable_file"));
+    if unreadable.len() <= 2 && unreadable.iter().all(|it| it.detail.contains("could not be looked up")) {
+        gaps.retain(|kind| *kind != "unreadable_file");
+    }
     assert_eq!(gaps, [""; 0]);
     Some(report)
 }

@@ -188,6 +188,8 @@ const SCENES = {
       }));
       await page.locator(".chart").dragTo(page.locator(".chart"), { sourcePosition, targetPosition });
     };
+    // Under load, the finding can be about the resident pages.
+    await page.locator(".tile", { hasText: "heap" }).click();
     await drag("export");
     await shows(page, "#summary", /^11[56] MiB of heap .* at the window's peak, at .* Times are to within/);
     await shows(page, "tr.line >> nth=0", "hold", "114 MiB");

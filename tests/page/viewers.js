@@ -45,7 +45,7 @@ async function torch(page, [script, ...pickles]) {
   await page.route(/\/d3[\w-]*@/, async (route) => {
     const names = await page.evaluate("Object.keys(d3).join()");
     const headers = { "access-control-allow-origin": "*" };
-    await route.fulfill({ contentType: "text/javascript", headers, body: `export const {${names}} = window.d3;` });
+    await route.fulfill({ contentType: "text/javascript", headers, body: `export const {${names}} = globalThis.d3;` });
   });
   const steps = [];
   for (const pickle of pickles) {

@@ -64,7 +64,7 @@ pub enum Versions {
 }
 
 /// The variables that tell tests where their tools are.
-pub type Environment = [(&'static str, OsString); 3];
+pub type Environment = [(&'static str, OsString); 4];
 
 /// Where the tools are kept.
 pub fn folder() -> PathBuf {
@@ -155,9 +155,10 @@ pub fn test_environment(versions: Versions) -> anyhow::Result<Environment> {
     venv("bundled", &["duckdb==2.0.1", "pyarrow==27.0.0"])?;
     python_tools()?;
     gpu_tools()?;
-    cluster_tools()?;
+    conda("kubernetes", KUBERNETES)?;
     Ok([
         ("MEMTRACE_TEST_TOOLS", folder().into()),
+        ("MEMTRACE_TEST_MATRIX", (versions == Versions::All).to_string().into()),
         ("MEMTRACE_TEST_PYTHONS", env::join_paths(pythons(versions)?)?),
         ("MEMTRACE_TEST_TORCHES", env::join_paths(torches(versions == Versions::All)?)?),
     ])
@@ -178,16 +179,11 @@ fn gpu_tools() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Kubernetes, a runtime for its containers, and Apptainer.
-fn cluster_tools() -> anyhow::Result<()> {
-    let kubernetes = [
-        "kubernetes-client=1.34",
-        "kubernetes-node=1.34",
-        "kubernetes-server=1.34",
-        "kubernetes-helm",
-        "etcd",
-    ];
-    conda("kubernetes", &kubernetes)?;
+const KUBERNETES: &[&str] =
+    &["kubernetes-client=1.34", "kubernetes-node=1.34", "kubernetes-server=1.34", "kubernetes-helm", "etcd"];
+
+/// What only the tests of a cluster's node need: a runtime for Kubernetes' containers, and Apptainer.
+pub fn container_runtimes() -> anyhow::Result<()> {
     conda("apptainer", &["apptainer"])?;
     if find_program("apt-get").is_some() {
         // Only unpacked, since installing them would start a service.

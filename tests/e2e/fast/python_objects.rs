@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use super::{assert_near, assert_source};
-use crate::support::{Report, Sandbox, pythons, repository, stdout};
+use crate::support::{Report, Sandbox, pythons, repository, some_pythons, stdout};
 
 const REQUESTS: u64 = 30_000;
 
@@ -76,7 +76,7 @@ fn no_kind_of_object_is_charged_to_the_function_that_has_just_dropped_one() {
             // The interpreter's start has far more stacks.
             let options =
                 ["report", "out.memtrace", "--format=json", "--domain=heap", "--match=^(keep|drop)_"];
-            let report = crate::support::Report::parse(&stdout(&mut sandbox.ctl(&options)));
+            let report = serde_json::from_str::<Report>(&stdout(&mut sandbox.ctl(&options))).unwrap();
             let heap = report.processes[0].heap();
             assert_eq!(printed.lines().count(), 7, "{python}: {printed}");
             for (kind, kept) in printed.lines().map(|line| line.split_once(' ').unwrap()) {
@@ -99,7 +99,7 @@ fn no_kind_of_object_is_charged_to_the_function_that_has_just_dropped_one() {
 fn objects_end_as_they_do_untraced() {
     let sandbox = need!(Sandbox::new());
     let script = repository().join("tests/programs/dying_objects.py");
-    for python in pythons() {
+    for python in some_pythons() {
         // The development mode checks that each block goes back to the allocator that it has come from.
         for options in [&[][..], &["-Xdev"]] {
             let command = [&[&*python], options, &[script.to_str().unwrap()]].concat();
@@ -125,7 +125,7 @@ fn a_large_object_is_counted_once_although_pymalloc_hands_it_to_malloc() {
 #[test]
 fn they_are_still_counted_after_a_second_py_initialize() {
     let sandbox = need!(Sandbox::new());
-    for python in pythons() {
+    for python in some_pythons() {
         let ask = |code: &str| {
             let script = format!("from sysconfig import get_config_var as var; print({code})");
             stdout(Command::new(&python).args(["-c", &script])).trim().to_owned()

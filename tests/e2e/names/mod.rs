@@ -89,7 +89,7 @@ const PACKAGING: &str = r#"
     id_path() { readelf -n "$1" | sed -n 's|.*Build ID: \(..\)\(.*\)|.build-id/\1/\2.debug|p'; }
     by_id() { to="$2/$(id_path "$1")"; mkdir -p "${to%/*}"; objcopy --only-keep-debug --compress-debug-sections "$1" "$to"; strip "$1"; }
     by_link() { objcopy --only-keep-debug "$1" "$2"; objcopy --strip-all --add-gnu-debuglink="$2" "$1"; }
-    chain() { name=$1; shift; cc -O2 -g -Wl,--defsym="is_$name=1" "$P/chain.c" -o "$name" "$@"; }
+    chain() { name=$1; shift; cc -O2 -g -Wl,--build-id=0x$(echo "$name" | sha1sum | cut -c-40) "$P/chain.c" -o "$name" "$@"; }
 "#;
 
 /// Runs a script that has those functions. `chain NAME FLAG...` builds chain.c, with a build id of its own.

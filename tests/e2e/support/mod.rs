@@ -74,6 +74,12 @@ pub fn pythons() -> Vec<String> {
     env::var("MEMTRACE_TEST_PYTHONS").unwrap_or("python3".into()).split(':').map(Into::into).collect()
 }
 
+/// For a slow test: only the first of those, unless `cargo xtask test` was given `--matrix`.
+pub fn some_pythons() -> Vec<String> {
+    let count = if env::var("MEMTRACE_TEST_MATRIX").is_ok_and(|it| it == "true") { usize::MAX } else { 1 };
+    pythons().into_iter().take(count).collect()
+}
+
 /// A file in the compiler's folders.
 pub fn library(sandbox: &Sandbox, name: &str) -> Option<String> {
     let path = stdout(sandbox.command("cc").arg(format!("-print-file-name={name}"))).trim().to_owned();

@@ -10,6 +10,7 @@ pub struct Report {
     /// Empty in a listing, whose JSON has null.
     #[serde(deserialize_with = "or_empty")]
     pub findings: Vec<Finding>,
+    pub window: Option<serde_json::Value>,
     pub folded: Folded,
     pub processes: Vec<Process>,
 }
@@ -193,7 +194,10 @@ impl Report {
         for domain in report.processes.iter().flat_map(|process| &process.domains) {
             assert_eq!(sum(&domain.stacks), domain.counters, "the stacks must sum to their domain");
             let timeline = domain.timeline.as_ref().unwrap();
-            assert_eq!(timeline.max_bytes.iter().max().unwrap_or(&0), &domain.counters.peak_bytes);
+            let highest = *timeline.max_bytes.iter().max().unwrap_or(&0);
+            // An interval that lies across a window's edge has a maximum that is only a bound.
+            let is_bound = report.window.is_some() && highest > domain.counters.peak_bytes;
+            assert!(highest == domain.counters.peak_bytes || is_bound, "{highest} in {:?}", domain.counters);
             for stack in &domain.stacks {
                 assert_eq!(stack.timeline.end_bytes.last().unwrap_or(&0), &stack.counters.live_bytes);
                 let mut modules = stack.frames.iter().filter_map(|frame| frame.module.as_deref());

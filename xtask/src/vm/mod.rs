@@ -115,6 +115,9 @@ fn rounds(options: &Options) -> Vec<Round> {
 
 fn run_tests(options: &Options, environment: &Environment) -> anyhow::Result<()> {
     let tests = build_tests()?;
+    if !options.core {
+        tools::container_runtimes()?;
+    }
     let rounds = rounds(options);
     // A filter that matches nothing would pass, as would a core test that has been renamed.
     let names = Command::new(&tests).arg("--list").read()?;

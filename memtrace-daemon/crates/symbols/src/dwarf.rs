@@ -65,6 +65,10 @@ impl<'a> DebugInfo<'a> {
                 None => report(Missing::Supplement(link.into(), id.clone())),
             }
         }
+        // addr2line passes over the units that it can't parse, and says nothing.
+        if dwarf.units().next().ok().flatten().is_none_or(|first| dwarf.unit(first).is_err()) {
+            report(split::damaged(found));
+        }
         let context = Context::from_dwarf(dwarf).map_err(|_| report(split::damaged(found))).ok()?;
         let split_files =
             SplitFiles { store, search, binary, place: found.place.clone(), packages: OnceCell::new() };
