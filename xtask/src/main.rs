@@ -23,11 +23,11 @@ Usage: cargo xtask TASK
 
   setup                     Install what building needs: LLVM, bpf-linker and rust-src
   run [COMMAND [ARG]…]      Set up, build, and trace the command or else an example
-  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds more Pythons, PyTorches and a cluster's node
+  test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds the slow checks
   laptops                   Check that memtracectl compiles for macOS and Windows
   layers                    Check for dependency cycles between crates, folders and files
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] [--core] [FILTER]…
-                            Run the end-to-end tests under QEMU, on one or all of Debian's kernels; --core is what CI runs
+                            Run the end-to-end tests under QEMU, on one or all of Debian's kernels; --core is the set that CI runs
   vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] -- COMMAND [ARG]…
                             Run a command there, as root
   dist                      Build a .deb, an .rpm, a tarball and a container image, in target/dist

@@ -32,7 +32,9 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         layers::check()?;
         web::lint()?;
         lint_rust()?;
-        laptops::check()?;
+        if versions == Versions::All {
+            laptops::check()?;
+        }
         lint_python(&tools::python_tools()?)?;
     }
     let test = |targets: &[&str]| {
@@ -52,9 +54,13 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     if let runner @ [_, ..] = &root_prefix()?[..] {
         end_to_end.arg(format!("--config=target.x86_64-unknown-linux-gnu.runner={runner:?}"));
     }
-    end_to_end.run()?;
+    // The tests wait about a third of the time.
+    let threads = thread::available_parallelism()?.get() * 3 / 2;
+    end_to_end
+        .env("RUST_TEST_THREADS", std::env::var("RUST_TEST_THREADS").unwrap_or(threads.to_string()))
+        .run()?;
     if filter.is_empty() {
-        vm::run_core_tests(&environment)?;
+        vm::run_core_tests(versions, &environment)?;
         if versions == Versions::All {
             vm::run_cluster_tests(&environment)?;
         }

@@ -99,7 +99,8 @@ fn lack(frames: &[Frame], missing: Option<&Missing>, has_python: bool) -> Option
     let outermost = frames.last().filter(|it| !it.internal && !is_runtime(it))?;
     let module = outermost.module.as_deref().filter(|it| it.starts_with('/'))?;
     let is_installed = installed::is_installed(module);
-    if has_python && is_installed {
+    // Nor into the few frames of the JVM's launcher.
+    if is_installed && (has_python || module.ends_with("/bin/java")) {
         return None;
     } else if frames.iter().any(|it| it.function.is_none()) {
         return Some(Lack::Names);
@@ -116,7 +117,7 @@ fn missing_symbols(file: &MappedFile, lack: Lack, tables: &Tables) -> Option<Not
     let get = |thing: &str| match (build_id(file), tables.names().fetch(file.id)) {
         (None, _) => format!("Put {thing} beside it, or give memtraced a --debug-dir"),
         (Some(_), None) => format!(
-            "Install {thing}, or name the frames with `memtracectl report --debuginfod` or `--debug-dir DIR`"
+            "Install {thing} (a -dbgsym or -debuginfo package has it) and trace again, or name the frames with `memtracectl report --debuginfod` or `--debug-dir DIR`"
         ),
         (Some(_), Some(Fetch::Pending)) => {
             format!("debuginfod was still fetching {thing}; `memtracectl report --debuginfod` waits for it")
@@ -142,7 +143,7 @@ fn missing_symbols(file: &MappedFile, lack: Lack, tables: &Tables) -> Option<Not
         Some(Missing::Damaged(damaged)) => format!("the debug information in {} is damaged. Build or install it again", text::path(damaged)),
         Some(Missing::Supplement(link, _)) => format!("its debug information needs the dwz file {}, which was not found. {}", text::path(link), get("that file")),
         Some(Missing::SplitFile(dwo)) => format!(
-            "it was built with -gsplit-dwarf, and {} was not found or is of another build. Keep the .dwo files, or pack them into {path}.dwp",
+            "it was built with -gsplit-dwarf, and {} was not found or is of another build. Keep the .dwo files or pack them into {path}.dwp, and trace again; or give `memtracectl report --debug-dir` a folder with those and the binary",
             text::path(dwo)
         ),
     };

@@ -29,6 +29,8 @@ fn attach(sandbox: &Sandbox, torch: &Torch, setting: &str, pickle: &str) -> [Val
     let while_hung = processes_after(sandbox, &mut job, "");
     succeed(&mut sandbox.ctl(&["snapshot", "-o", "hung.pickle"]));
     processes_after(sandbox, &mut job, "work");
+    let text = stdout(&mut sandbox.ctl(&["snapshot", "--domain=torch"]));
+    assert!(!text.contains("code with no stack") && !text.contains("unseen blocks, mean age"), "{text}");
     succeed(&mut sandbox.ctl(&["snapshot", "-o", pickle]));
     while_hung
 }

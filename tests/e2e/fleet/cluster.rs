@@ -20,7 +20,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// containerd and a standalone kubelet. It has no network but loopback, so its pods share the node's.
 struct Node<'a> {
     sandbox: &'a Sandbox,
-    _running: Vec<Background>,
+    running: Vec<Background>,
 }
 
 /// Asks seldom, since each question takes the guest's CPU for a while.
@@ -39,12 +39,15 @@ impl<'a> Node<'a> {
         let containerd = tool("containerd/usr/bin/containerd")?;
         let runc = tool("containerd/usr/sbin/runc")?;
         let path = env::join_paths([containerd.parent()?, runc.parent()?, Path::new("/usr/bin")]).unwrap();
-        let config = "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'localhost/memtrace:pause'\n";
+        let config = "version = 2
+            [plugins.'io.containerd.grpc.v1.cri']
+            sandbox_image = 'localhost/memtrace:pause'
+            cni.conf_dir = '/var/lib/cni'";
         fs::write(sandbox.path("containerd.toml"), config).unwrap();
         let mut runtime = sandbox.command(&containerd);
         runtime.env("PATH", path).arg("--config=containerd.toml");
         let mut node =
-            Self { sandbox, _running: vec![Background::start(sandbox, "containerd", &mut runtime)] };
+            Self { sandbox, running: vec![Background::start(sandbox, "containerd", &mut runtime)] };
         wait_slowly("containerd answers", || node.ctr(&["version"]).output().unwrap().status.success());
         node.import_images()?;
 
@@ -63,7 +66,7 @@ impl<'a> Node<'a> {
         fs::write(sandbox.path("kubelet.json"), config.to_string()).unwrap();
         let mut kubelet = kubernetes(sandbox, "kubelet")?;
         kubelet.env("PATH", "/usr/bin").args(["--config=kubelet.json", "--hostname-override=node"]);
-        node._running.push(Background::start(sandbox, "kubelet", &mut kubelet));
+        node.running.push(Background::start(sandbox, "kubelet", &mut kubelet));
         Some(node)
     }
 
@@ -111,7 +114,7 @@ impl<'a> Node<'a> {
 impl Drop for Node<'_> {
     fn drop(&mut self) {
         if thread::panicking() {
-            let logs = "tail -n 25 containerd.log kubelet.log /var/log/containers/* | cut -c -500 >&2";
+            let logs = "{ grep -hv level=info containerd.log | tail; grep ^[EF] kubelet.log | tail -n 30; tail /var/log/containers/*; } | cut -c -700 >&2";
             let _ = self.sandbox.command("sh").args(["-c", logs]).status();
         }
     }
@@ -121,7 +124,7 @@ impl Drop for Node<'_> {
 #[ignore = "needs a guest: cargo xtask vm"]
 fn the_daemonsets_pod_says_why_another_was_oomkilled() {
     let sandbox = need!(Sandbox::in_guest());
-    let node = need!(Node::start(&sandbox));
+    let mut node = need!(Node::start(&sandbox));
     let rendered = stdout(need!(kubernetes(&sandbox, "helm")).args(["template", "memtrace"]).arg(chart()));
     fs::write(sandbox.path("daemonset.yaml"), rendered).unwrap();
     let as_json = ["label", "--local", "--filename=daemonset.yaml", "--output=json", "as=json"];
@@ -130,6 +133,7 @@ fn the_daemonsets_pod_says_why_another_was_oomkilled() {
     node.run("memtrace", "memtrace", set["spec"]["template"]["spec"].clone());
     let health = ["--silent", "--fail", "--noproxy", "*", "http://127.0.0.1:9763/healthz"];
     wait_slowly("the daemon is healthy", || {
+        assert!(node.running.iter_mut().all(|it| it.0.try_wait().unwrap().is_none()), "a server has ended");
         sandbox.command("curl").args(health).output().unwrap().status.success()
     });
 

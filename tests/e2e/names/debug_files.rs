@@ -108,7 +108,10 @@ fn what_is_missing_or_stale_gives_no_wrong_line_and_a_note_that_names_it() {
 #[test]
 fn a_snapshot_that_was_taken_without_symbols_is_named_afterwards() {
     let sandbox = need!(Sandbox::new());
-    package(&sandbox, "chain app; readelf -n app > id; by_id app debug; mkdir empty");
+    package(
+        &sandbox,
+        "chain app; readelf -n app > id; by_id app debug; mkdir -p empty flat root/usr/lib; cp debug/.build-id/*/* flat; cp -R debug root/usr/lib",
+    );
     let before = trace_all(&sandbox, &[], &["app"]);
     assert_lacking(&before, "app", NO_NAMES, "--debug-dir");
     let id = block(process(&before, "app")).frames[0].build_id.clone().unwrap();
@@ -117,7 +120,9 @@ fn a_snapshot_that_was_taken_without_symbols_is_named_afterwards() {
     let report = |folder| {
         Report::parse(&stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--format=json", folder])))
     };
-    assert_whole(&report("--debug-dir=debug"), "app");
+    for folder in ["--debug-dir=debug", "--debug-dir=flat", "--debug-dir=root"] {
+        assert_whole(&report(folder), "app");
+    }
     assert_lacking(&report("--debug-dir=empty"), "app", NO_NAMES, "--debug-dir");
     stdout(&mut sandbox.ctl(&["report", "out.memtrace", "--debug-dir=debug", "-o", "out.memtrace"]));
     assert_whole(&sandbox.report(), "app");

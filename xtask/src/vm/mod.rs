@@ -58,9 +58,13 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
     run_tests(&options, &tools::test_environment(Versions::Usual)?).map(|()| 0)
 }
 
-/// Runs the core set on each kernel.
-pub fn run_core_tests(environment: &Environment) -> anyhow::Result<()> {
-    run_tests(&Options::core(), environment)
+/// Runs the core set on the oldest and the newest kernel, or on all.
+pub fn run_core_tests(versions: Versions, environment: &Environment) -> anyhow::Result<()> {
+    let mut options = Options::core();
+    if versions == Versions::Usual {
+        options.kernels.drain(1..options.kernels.len() - 1);
+    }
+    run_tests(&options, environment)
 }
 
 /// Runs the tests with Kubernetes and Apptainer, on one kernel.

@@ -5,8 +5,8 @@ use std::error::Error;
 use anyhow::{Context, anyhow};
 use memtrace_proto::{
     Event, FollowRequest, FollowResponse, GetSavedSnapshotRequest, GetSnapshotRequest, GetStatusRequest,
-    ListEventsRequest, ListProcessesRequest, ListSavedSnapshotsRequest, Packed, SavedSnapshot, Snapshot,
-    Status, UnfollowRequest, WatchEventsRequest, file, memtrace_client::MemtraceClient,
+    ListEventsRequest, ListProcessesRequest, ListSavedSnapshotsRequest, SavedSnapshot, Snapshot, Status,
+    UnfollowRequest, WatchEventsRequest, file, memtrace_client::MemtraceClient,
 };
 use tokio::runtime::Runtime;
 use tonic::{
@@ -128,7 +128,8 @@ impl Client {
     }
 
     /// The processes that are or were in a tree. Its times count from the start of the first.
-    pub fn snapshot_of_tree(&mut self, tree_id: u64) -> anyhow::Result<Packed> {
+    #[cfg(target_os = "linux")]
+    pub fn snapshot_of_tree(&mut self, tree_id: u64) -> anyhow::Result<memtrace_proto::Packed> {
         let request = GetSnapshotRequest {
             tree_id,
             file_version: file::VERSION,

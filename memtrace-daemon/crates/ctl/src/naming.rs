@@ -67,7 +67,8 @@ pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progr
         progress.say("this snapshot has no build ids, so no debug file can be found for it");
     }
     let mut names = Names::new();
-    let mut completed = Vec::new();
+    // What the notes about a file are to say from now on, if anything.
+    let mut verdicts = HashMap::<String, Option<String>>::new();
     // Returns the build id of the file that is still missing, if any.
     let mut read = |(id, text, module): &(BuildId, &str, Module)| {
         let path = module.paths.first().copied().unwrap_or_default();
@@ -79,8 +80,10 @@ pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progr
             module.addresses.iter().map(|&address| (((*text).to_owned(), address), resolver.calls(address)));
         names.extend(calls.filter(|(_, calls)| calls.last().is_some_and(|it| it.function.is_some())));
         let missing = resolver.missing();
-        completed
-            .extend(module.paths.iter().filter(|_| missing.is_none()).map(|path| format!("{path} has no ")));
+        if !matches!(missing, Some(Missing::DebugInfo { .. })) {
+            let why = missing.as_ref().map(explain);
+            verdicts.extend(module.paths.iter().map(|path| (format!("{path} has no "), why.clone())));
+        }
         missing.map(|missing| match missing {
             Missing::Supplement(_, Some(shared)) => shared,
             _ => id.clone(),
@@ -104,12 +107,39 @@ pub fn add_names(snapshot: &mut Snapshot, options: &DebugFiles, progress: &Progr
             progress.say(&format!("no debug file from debuginfod for {}: {why}", names.join(", ")));
         }
     }
+    if names.is_empty() && !modules.is_empty() && !options.debug_dir.is_empty() {
+        progress
+            .say("--debug-dir has no debug file for this snapshot's frames. Its subfolders are not searched");
+    }
     replace_frames(snapshot, &names);
     for process in &mut snapshot.processes {
-        let is_settled = |detail: &str| completed.iter().any(|start| detail.starts_with(start));
-        process.notes.retain(|note| note.kind != "missing_symbols" || !is_settled(&note.detail));
+        process.notes.retain_mut(|note| {
+            let is_its =
+                |(start, _): &(&String, _)| note.kind == "missing_symbols" && note.detail.starts_with(*start);
+            let Some((start, why)) = verdicts.iter().find(is_its) else { return true };
+            why.as_ref()
+                .map(|why| note.detail = format!("{start}names or lines for some frames: {why}"))
+                .is_some()
+        });
     }
     Ok(())
+}
+
+/// Why a debug file that was looked for afterwards has not given everything.
+fn explain(missing: &Missing) -> String {
+    match missing {
+        Missing::DebugInfo { .. } => "no debug file was found".into(),
+        Missing::Mismatched(path) => format!("the debug file {} is of another build", path.display()),
+        Missing::Damaged(path) => format!("the debug information in {} is damaged", path.display()),
+        Missing::Supplement(link, _) => {
+            format!("its debug information needs the dwz file {}, which was not found", link.display())
+        }
+        Missing::SplitFile(dwo) => format!(
+            "it was built with -gsplit-dwarf, and {} was not found or is of another build",
+            dwo.display()
+        ),
+        Missing::Memory => "its debug information is too large to unpack".into(),
+    }
 }
 
 fn shorten(name: &str) -> String {

@@ -115,7 +115,12 @@ impl Search<'_> {
 
     fn by_id(&self, id: &BuildId) -> impl Iterator<Item = Place> + use<'_> {
         let path = id.debug_path();
-        self.in_all_folders(&path).chain([Place::Host(Path::new(SYSTEM_FOLDER).join(path))])
+        let in_system = Path::new(SYSTEM_FOLDER).join(&path);
+        // A folder may be the root of an unpacked package, or hold the file by itself.
+        let loose = self
+            .in_debug_folders(&in_system)
+            .chain(self.in_debug_folders(path.file_name().unwrap_or_default().as_ref()));
+        self.in_all_folders(&path).chain(loose).chain([Place::Host(in_system)])
     }
 
     fn fetched(&self, id: Option<&BuildId>) -> Option<Place> {

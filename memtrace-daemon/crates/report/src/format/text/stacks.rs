@@ -121,6 +121,8 @@ pub fn write(
         let process = list_processes(&[&snapshot.processes[usage.process as usize]]);
         if group == Group::Stack {
             let age = usage.live_age_ns.filter(|_| view == View::Live);
+            // Blocks that are older than the trace have bytes, but no count and no known age.
+            let age = age.filter(|_| View::Live.of(usage.counters).count > 0);
             let age = age.map(|age| format!(", mean age {}", duration(age))).unwrap_or_default();
             writeln!(out, "\n{rank}. {size} ({share}) in {blocks}{age}, {process}")?;
             write_stack(snapshot, usage.stack, layout, out)?;

@@ -55,7 +55,7 @@ fn at_an_error(digest: &Digest) -> Option<Finding> {
         bytes(request.size)
     );
     if request.private_pool_bytes.is_none() {
-        text += " If it has CUDA graphs or a MemPool, that can be in their private pools instead.";
+        text += " That includes any private pools (CUDA graphs, MemPool): PyTorch's own error says how much is in those, and the next step is for the rest.";
     }
     Some(finding(digest, request.process, request.domain, free(request), text))
 }

@@ -163,7 +163,7 @@ fn describe(digest: &Digest, leak: &Suspect) -> String {
             "Look for what keeps them, such as a result that is stored without .item() or torch.no_grad().",
         ),
         None if leak.trend.doubles => (line, "Look for what should remove its entries."),
-        None => (line, "Look for what should free it; `memtracectl leaks` has the stack."),
+        None => (line, "Look for what should free it; `memtracectl leaks [FILE]` has the stack."),
     };
     format!("Likely leak: {subject} has gained {grown} of {memory} {pace}, in {who}. {next}")
 }

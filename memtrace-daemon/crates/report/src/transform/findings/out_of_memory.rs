@@ -178,21 +178,34 @@ fn gpu_full(digest: &Digest) -> Option<Finding> {
     let is_request_at_fault = request.size > request.total_allocated;
     let holder =
         holder.filter(|it| !is_request_at_fault && it.bytes >= request.total_allocated / NAMED_SHARE);
+    let is_unseen = |it: &holders::Holder| digest.snapshot.stacks[it.stack as usize].frames.is_empty();
+    let are_pools_at_fault =
+        request.private_pool.is_none() && private >= request.size.max(request.total_reserved / 10);
+    if are_pools_at_fault {
+        text += &format!(
+            "Another {} lay unused in private pools (CUDA graphs, MemPool), which the request could not use. Share one \
+             pool among the graphs, or delete those that are done with. ",
+            bytes(private)
+        );
+    }
     text += &match holder {
+        Some(it) if is_unseen(&it) => format!(
+            "{} was allocated before the trace began. Launch the job under memtrace to see by which line.",
+            bytes(it.bytes)
+        ),
+        Some(it) if are_pools_at_fault => {
+            format!("{} was held by {}.", bytes(it.bytes), line_and_caller(digest, it))
+        }
         Some(it) => format!(
             "{} of that was held by {}. Make that line keep less, or use smaller batches.",
             bytes(it.bytes),
             line_and_caller(digest, it)
         ),
+        None if are_pools_at_fault => String::new(),
         None if is_request_at_fault => "Check the size of that request, and what else uses the GPU.".into(),
         None => "No one line held much of it. Use smaller batches, or see the holders in the report.".into(),
     };
-    if request.private_pool.is_none() && private >= request.size.max(request.total_reserved / 10) {
-        text += &format!(
-            " Another {} lay unused in private pools (CUDA graphs, MemPool), which the request could not use.",
-            bytes(private)
-        );
-    }
+    text.truncate(text.trim_end().len());
     Some(Finding {
         kind: Kind::OutOfMemory,
         processes: errors.iter().map(|it| it.request.process).collect(),

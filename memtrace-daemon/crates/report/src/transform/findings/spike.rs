@@ -125,12 +125,17 @@ fn median_at_ends(timeline: &Timeline, span: TimeSpan) -> u64 {
     median(&Timeline { max_bytes: timeline.end_bytes.clone(), ..timeline.clone() }, span)
 }
 
+fn is_older_than_trace(digest: &Digest, spike: &Spike, cause: &Holder) -> bool {
+    spike.domain.pool.is_some() && digest.snapshot.stacks[cause.stack as usize].frames.is_empty()
+}
+
 /// The highest of the spikes, and the processes that have one from the same line.
 fn describe(digest: &Digest, mut spikes: Vec<Spike>) -> Option<Finding> {
     const MAX_COMPARED: usize = 64;
     spikes.sort_by_key(|it| Reverse(it.height));
     let spike = spikes.first()?;
-    let cause = spike.cause(digest)?;
+    // What was there before the trace has not risen: it has only been freed since.
+    let cause = spike.cause(digest).filter(|it| !is_older_than_trace(digest, spike, it))?;
     let is_alike = |it: &&Spike| {
         it.cause(digest).is_some_and(|it| line_of(digest, it.stack) == line_of(digest, cause.stack))
     };

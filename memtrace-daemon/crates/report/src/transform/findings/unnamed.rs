@@ -13,8 +13,8 @@ pub fn hint<'a>(process: &Process, mut frames: impl Iterator<Item = &'a Frame> +
     frames.find(|it| !is_python(it) && it.module.is_none() && it.function.is_none())?;
     if program(process) == "java" || modules.clone().any(|it| it == "libjvm.so") {
         Some(format!(
-            "To name the Java method, start it with -XX:+PreserveFramePointer and run `jcmd {} Compiler.perfmap` \
-             before the snapshot, or add -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit.",
+            "To name the Java method, start it with -XX:+PreserveFramePointer. Then run `jcmd {} Compiler.perfmap` \
+             before the snapshot or, if it ends by itself, also give it -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit.",
             if process.ended_ns.is_some() { "PID".into() } else { process.pid.to_string() }
         ))
     } else {
