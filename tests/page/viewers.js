@@ -43,9 +43,12 @@ async function torch(page, [script, ...pickles]) {
   await page.route(`${ORIGIN}/MemoryViz.js`, (route) => route.fulfill({ path: script }));
   // It imports d3 and its parts from a CDN.
   await page.route(/\/d3[\w-]*@/, async (route) => {
-    const names = await page.evaluate("Object.keys(d3).join()");
+    const names = await page.evaluate("Object.keys(d3).filter((name) => name !== 'event').join()");
     const headers = { "access-control-allow-origin": "*" };
-    await route.fulfill({ contentType: "text/javascript", headers, body: `export const {${names}} = globalThis.d3;` });
+    // d3 changes `event` for each event, which a copy would miss.
+    const body = `export const {${names}} = globalThis.d3;
+      export const event = new Proxy({}, { get: (_, key) => d3.event[key]?.bind?.(d3.event) ?? d3.event[key] });`;
+    await route.fulfill({ contentType: "text/javascript", headers, body });
   });
   const steps = [];
   for (const pickle of pickles) {

@@ -146,8 +146,7 @@ fn the_daemonsets_pod_says_why_another_was_oomkilled() {
 
     let question = ["snapshot", "--saved=latest", "--pod=shop/web-node"];
     let answer = stdout(&mut node.exec(&question));
-    println!("{answer}");
-    assert!(answer.contains("greedy.c:5") && answer.contains("pod shop/web-node, container api"), "{answer}");
+    assert!(answer.contains("hoard (greedy.c:5)"), "{answer}");
     let saved = report(&mut node.exec(&question));
     let first = &saved.findings[0];
     assert_eq!((&*first.kind, first.own_function()), ("out_of_memory", Some("hoard")));

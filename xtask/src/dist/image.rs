@@ -4,7 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use anyhow::Context;
 
-use super::{VERSION, with_parents};
+use super::{PROGRAMS, VERSION, with_parents};
 use crate::shell::{Run, say};
 
 /// The programs don't need these, but NVML does. Their functions are all in the C library.
@@ -23,7 +23,10 @@ pub fn make(prefix: &Path, out: &Path) -> anyhow::Result<()> {
     let root = scratch.path().join("root");
     fs::create_dir(&root)?;
     Command::new("cp").arg("-R").arg(prefix).arg(root.join("usr")).run()?;
-    let linked = Command::new("ldd").arg(prefix.join("bin/memtraced")).read()?;
+    let linked = Command::new("ldd")
+        .current_dir(prefix.join("bin"))
+        .args(PROGRAMS.map(|it| format!("./{it}")))
+        .read()?;
     let libraries = Vec::from_iter(linked.split_whitespace().filter(|word| word.starts_with('/')));
     let folder = libraries.iter().find_map(|it| it.strip_suffix("libc.so.6")).context("ldd names no libc")?;
     let stubs = STUBS.map(|name| format!("{folder}{name}"));
