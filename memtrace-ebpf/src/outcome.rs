@@ -3,7 +3,7 @@
 use memtrace_common::{
     PAGE_SIZE,
     maps::{Loss, Process, heap},
-    record::{Block, Header, NO_STACK, flag, kind},
+    record::{Block, Header, flag, kind},
     site::{LARGEST_CACHED, domain, manner, shape},
 };
 

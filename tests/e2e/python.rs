@@ -111,6 +111,26 @@ fn every_kind_of_worker_has_its_lines_and_a_label() {
     }
 }
 
+/// No registry has a tail-calling build. This gives an ordinary one's evaluator the names that such a build's handlers have.
+#[test]
+fn the_handlers_of_a_tail_calling_interpreter_stand_for_its_evaluator() {
+    let sandbox = need!(Sandbox::new());
+    let python = need!(tool("python-3.15/bin/python"));
+    let renames = ["", ".cold"]
+        .map(|part| format!("--redefine-sym=_PyEval_EvalFrameDefault{part}=_TAIL_CALL_CALL{part}"));
+    succeed(sandbox.command("objcopy").args(renames).arg(&python).arg("python3"));
+    let mut traced =
+        sandbox.traced(&[], &["./python3", "-c", "def keep(): return bytearray(555_555)\nkept = keep()"]);
+    succeed(traced.env("PYTHONHOME", python.ancestors().nth(2).unwrap()));
+    let report = sandbox.report();
+    let [stack] = of_size(&report, 555_555)[..] else { panic!("{report:?}") };
+    assert_eq!(
+        Vec::from_iter(places(stack).into_iter().map(|it| (it.0, it.2))),
+        [("keep".into(), Some(1)), ("<module>".into(), Some(2))]
+    );
+    assert!(stack.functions().iter().any(|it| it.starts_with("_TAIL_CALL_")), "{stack:?}");
+}
+
 #[test]
 fn attaching_to_a_running_interpreter_gives_lines() {
     let sandbox = need!(Sandbox::new());

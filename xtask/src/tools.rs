@@ -211,41 +211,8 @@ fn pythons(versions: Versions) -> anyhow::Result<Vec<PathBuf>> {
     }
     if versions == Versions::All {
         pythons.extend(pyenv_pythons());
-        pythons.push(tail_calling_python()?);
     }
     Ok(pythons)
-}
-
-/// The suite of Debian and the source package in it, and the options for `configure`. The builds that uv installs are
-/// optimized at link time, which inlines the evaluator into its callers. This asks for that directly, and builds much sooner.
-const TAIL_CALLING: &[&str] = &[
-    "forky",
-    "python3.14",
-    "--with-tail-call-interp",
-    "--disable-test-modules",
-    "CC=clang-22",
-    "OPT=-O1 -DNDEBUG",
-    "CFLAGS_NODIST=-mllvm -force-attribute=_PyEval_EvalFrameDefault:alwaysinline",
-];
-
-/// An interpreter whose instructions are functions. It runs from the folder in which it is built.
-fn tail_calling_python() -> anyhow::Result<PathBuf> {
-    let prefix = once("python-tail-calling", TAIL_CALLING, |prefix| {
-        let [suite, package, options @ ..] = TAIL_CALLING else { anyhow::bail!("no package is named") };
-        apt_install(&["libffi-dev", "make"])?;
-        say(&format!("building from Debian's source in {}: {package}", prefix.display()));
-        fs::create_dir(prefix)?;
-        let sources = Sources::source_suite(suite)?;
-        sources
-            .apt("apt-get")
-            .current_dir(prefix)
-            .args(["source", "-qq", "--download-only", package])
-            .read()?;
-        let script =
-            r#"tar -xf *.orig.tar.xz --strip-components=1 && ./configure -q "$@" && make -s -j"$(nproc)""#;
-        Command::new("sh").current_dir(prefix).args(["-c", script, "sh"]).args(options).run()
-    })?;
-    Ok(prefix.join("python"))
 }
 
 /// The supported interpreters that pyenv has installed.
