@@ -118,7 +118,7 @@ fn the_handlers_of_a_tail_calling_interpreter_stand_for_its_evaluator() {
     let python = need!(tool("python-3.15/bin/python"));
     let renames = ["", ".cold"]
         .map(|part| format!("--redefine-sym=_PyEval_EvalFrameDefault{part}=_TAIL_CALL_CALL{part}"));
-    succeed(sandbox.command("objcopy").args(renames).arg(&python).arg("python3"));
+    succeed(sandbox.command("objcopy").arg("--strip-debug").args(renames).arg(&python).arg("python3"));
     let mut traced =
         sandbox.traced(&[], &["./python3", "-c", "def keep(): return bytearray(555_555)\nkept = keep()"]);
     succeed(traced.env("PYTHONHOME", python.ancestors().nth(2).unwrap()));
