@@ -79,6 +79,13 @@ fn hour(first_spike: u64) -> Snapshot {
 fn window(mut snapshot: Snapshot, from_ns: u64, to_ns: u64) -> Snapshot {
     apply_window(&mut snapshot, Window { from_ns: Some(from_ns), to_ns: Some(to_ns), ..Window::default() })
         .unwrap();
+    let domain = &snapshot.processes[0].domains[0];
+    let of_stacks = snapshot.usages.iter().map(|it| (&it.timeline, it.counters));
+    for (timeline, counters) in of_stacks.chain([(&domain.timeline, domain.counters)]) {
+        let (timeline, counters) = (timeline.as_ref().unwrap(), counters.unwrap());
+        assert_eq!(timeline.end_bytes.last().unwrap_or(&0), &counters.live_bytes);
+        assert!(timeline.max_bytes.iter().max().unwrap_or(&0) >= &counters.peak_bytes);
+    }
     snapshot
 }
 

@@ -96,6 +96,7 @@ pub fn narrow(domain: &mut Domain, usages: &mut [Usage], part: Part, has_every_s
             .iter_mut()
             .chain(&mut timeline.end_bytes)
             .for_each(|it| *it = peak_at_most_bytes.min(*it));
+        timelines::agree(timeline, total, part.span);
     }
     let resolution = Resolution {
         live: accuracies[0].into(),

@@ -43,6 +43,17 @@ fn a_timeline_is_exact_between_its_intervals_and_a_bound_inside_one() {
 }
 
 #[test]
+fn a_timeline_ends_with_what_is_live_wherever_the_window_ends() {
+    for tenths in 1..100 {
+        let part = window(old_file(), 0.0, f64::from(tenths) / 10.0).unwrap();
+        for usage in &part.usages {
+            let last = usage.timeline.as_ref().and_then(|it| it.end_bytes.last().copied());
+            assert_eq!(last.unwrap_or(0), usage.counters.unwrap().live_bytes, "{tenths}");
+        }
+    }
+}
+
+#[test]
 fn a_process_that_ended_later_is_running_and_idle_stacks_are_gone() {
     let part = window(old_file(), 4.0, 6.5).unwrap();
     assert_eq!((part.processes[0].state(), part.processes[0].ended_ns), (State::Running, None));

@@ -32,6 +32,20 @@ pub fn clip(timeline: &mut Timeline, span: TimeSpan) {
     *timeline = part;
 }
 
+/// Makes a clipped timeline end with what the window's counters say is live, and reach their peak. Its last interval can
+/// reach beyond the window, and the counters can be those of a moment just outside it.
+pub fn agree(timeline: &mut Timeline, counters: Counters, span: TimeSpan) {
+    if timeline.start_ns.is_empty() && counters.peak_bytes.max(counters.live_bytes) > 0 {
+        push(timeline, span.to_ns, 0, 0);
+    }
+    if let Some((max, end)) = timeline.max_bytes.last_mut().zip(timeline.end_bytes.last_mut()) {
+        (*max, *end) = (counters.live_bytes.max(*max), counters.live_bytes);
+    }
+    if let Some(highest) = timeline.max_bytes.iter_mut().max() {
+        *highest = counters.peak_bytes.max(*highest);
+    }
+}
+
 /// Clips a stack's timeline, or makes it anew from its samples if those are finer. The usage has the window's counters.
 pub fn narrow(usage: &mut Usage, domain: &Domain, span: TimeSpan) {
     let is_finer = |timeline: &Timeline| {
@@ -39,9 +53,13 @@ pub fn narrow(usage: &mut Usage, domain: &Domain, span: TimeSpan) {
     };
     let is_few = |timeline: &Timeline| span.duration_ns() / timeline.interval_ns < STACK_POINTS as u64 / 2;
     if usage.timeline.as_ref().is_some_and(|it| is_finer(it) && is_few(it)) {
-        usage.timeline = from_samples(usage, domain, span);
+        let empty = Timeline { interval_ns: domain.moment_interval_ns, ..Timeline::default() };
+        usage.timeline = Some(from_samples(usage, domain, span).unwrap_or(empty));
     } else if let Some(timeline) = &mut usage.timeline {
         clip(timeline, span);
+    }
+    if let Some(timeline) = &mut usage.timeline {
+        agree(timeline, usage.counters.unwrap_or_default(), span);
     }
 }
 
