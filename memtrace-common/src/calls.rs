@@ -1,6 +1,6 @@
 //! The allocator calls that one thread has entered and not yet returned from.
 //!
-//! A call is known by the stack slot that holds its return address. That survives what a depth counter would
+//! A call is known by its *slot*: the stack pointer at its entry, where x86-64 has its return address. That survives what a depth counter would
 //! not: `longjmp` skips returns, and a signal handler can allocate in the middle of another allocation.
 
 use bytemuck::{Pod, Zeroable};
@@ -21,7 +21,7 @@ const CUDA_NESTING_DISTANCE: u64 = 1 << 20;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Call {
-    /// The address of its return address; 0 marks an empty entry.
+    /// The stack pointer at its entry; 0 marks an empty entry.
     pub slot: u64,
     /// The size that was asked for.
     pub size: u64,
@@ -29,7 +29,7 @@ pub struct Call {
     pub resized: u64,
     /// Where the new block's address will be stored, or 0 if it is returned.
     pub out: u64,
-    /// What its slot holds while it is open; 0 for a return probe's trampoline.
+    /// Where it returns to; 0 for a return probe's trampoline.
     pub return_address: u64,
     /// What the size is to be multiplied by, if it is only known on return.
     pub rows: u64,

@@ -11,6 +11,7 @@
 //! - A *space* is one layout of a process's code, by which unwind rules are cached.
 #![cfg_attr(not(test), no_std)]
 
+pub mod arch;
 pub mod calls;
 #[cfg(feature = "dwarf")]
 pub mod dwarf;
@@ -24,12 +25,16 @@ pub mod python;
 pub mod record;
 pub mod recorder;
 pub mod site;
-pub mod x86_64;
+
+/// The name under which the first release has it.
+#[cfg(target_arch = "x86_64")]
+pub use arch as x86_64;
 
 /// The most native frames, and the most Python frames, that one stack holds.
 pub const MAX_FRAMES: usize = 256;
 
-/// The unit in which a stack is read.
+/// The smallest size that a kernel's pages can have. Stacks are read, and resident memory is sampled and counted, in these
+/// units on every machine.
 pub const PAGE_SIZE: usize = 4096;
 
 /// How much of a stack is copied to the daemon when the kernel lacks a rule for one of its frames.

@@ -7,7 +7,7 @@ use core::{hint::black_box, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{PAGE_SIZE, hash::frame_key, x86_64::Rule};
+use crate::{PAGE_SIZE, arch::Rule, hash::frame_key};
 
 /// The most ranges in a page. It is a power of two.
 pub const MAX_RANGES: usize = 64;
@@ -63,14 +63,14 @@ impl PageRules {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::x86_64::base;
+    use crate::arch::base;
 
     #[test]
     fn finds_the_range_of_each_offset_and_nothing_between_them() {
         const PAGE: u64 = 7 * PAGE_SIZE as u64;
         for (count, len) in [(0, 1), (1, 1), (5, 63), (63, 10), (64, 64)] {
             let last_first = (0..count).map(|index| PAGE + PAGE_SIZE as u64 - 64 * index);
-            let ranges = last_first.rev().map(|end| (end - len..end, Rule::new(base::SP, end as i32)));
+            let ranges = last_first.rev().map(|end| (end - len..end, Rule::new(base::SP, 8 * end as i32)));
             let page = PageRules::new(0, ranges.clone());
             for offset in PAGE..PAGE + PAGE_SIZE as u64 {
                 let expected = ranges.clone().find(|(range, _)| range.contains(&offset));

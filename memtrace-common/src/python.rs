@@ -208,7 +208,7 @@ impl Interpreter {
     /// one that has been freed keeps its id.
     #[inline(always)]
     pub fn top_frame(&self, thread_pointer: u64, objects: &impl Objects) -> Option<u64> {
-        if objects.field(self.thread_id) != thread_pointer {
+        if !crate::arch::is_thread_at(objects.field(self.thread_id), thread_pointer) {
             return None;
         }
         let mut frame = objects.field(self.thread_frame);

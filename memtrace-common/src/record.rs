@@ -4,8 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 pub use crate::end;
 use crate::{
+    arch::{Hijacks, Registers},
     maps::FileStamp,
-    x86_64::{Hijacks, Registers},
 };
 
 /// The values of [`Header::kind`].

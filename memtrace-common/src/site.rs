@@ -56,7 +56,7 @@ pub mod shape {
     pub const PLAIN: u8 = 0;
     /// The size argument points to where the size of a row will be stored.
     pub const PITCHED: u8 = 1;
-    /// cudaMalloc3D: a row's size follows the stored pointer, and the height and depth are on the stack.
+    /// cudaMalloc3D: a row's size follows the stored pointer, and the height and depth are in a structure.
     pub const VOLUME: u8 = 2;
     /// The `out` argument is the block itself, which the caller already has.
     pub const REGISTERED: u8 = 3;

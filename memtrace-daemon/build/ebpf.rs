@@ -65,21 +65,22 @@ impl Embedded {
         }
     }
 
-    pub fn target(self) -> &'static str {
+    /// `arch` is the daemon's processor, as in `target_arch`.
+    pub fn target(self, arch: &str) -> String {
         match self {
-            Self::Programs => "bpfel-unknown-none",
-            Self::Recorder => "x86_64-unknown-linux-gnu",
+            Self::Programs => "bpfel-unknown-none".into(),
+            Self::Recorder => format!("{arch}-unknown-linux-gnu"),
         }
     }
 
-    fn compiler_flags(self) -> Result<OsString, &'static str> {
+    fn compiler_flags(self, arch: &str) -> Result<OsString, &'static str> {
         let mut flags = OsString::new();
         match self {
             Self::Programs => {
                 // Version 3 of the instruction set has the atomic add that returns a value.
-                flags.push(
-                    "--cfg=bpf_target_arch=\"x86_64\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf\x1f-Clinker=",
-                );
+                flags.push(format!(
+                    "--cfg=bpf_target_arch=\"{arch}\"\x1f-Ctarget-cpu=v3\x1f-Clink-arg=--btf\x1f-Clinker=",
+                ));
                 flags.push(find_program("bpf-linker").ok_or("bpf-linker")?);
             }
             // The default model for thread-local variables calls malloc. Its own functions must not be replaced by the
@@ -97,6 +98,7 @@ impl Embedded {
     pub fn cargo(
         self,
         subcommand: &str,
+        arch: &str,
         workspace: &Path,
         target_dir: &Path,
     ) -> Result<Command, &'static str> {
@@ -108,13 +110,13 @@ impl Embedded {
             .args([
                 format!("--package=memtrace-{name}"),
                 format!("--profile={name}"),
-                format!("--target={}", self.target()),
+                format!("--target={}", self.target(arch)),
             ])
             .args(["-Zbuild-std=core", "--target-dir"])
             .arg(target_dir)
             // build-std is unstable; this lets the stable compiler do it.
             .env("RUSTC_BOOTSTRAP", "1")
-            .env("CARGO_ENCODED_RUSTFLAGS", self.compiler_flags()?)
+            .env("CARGO_ENCODED_RUSTFLAGS", self.compiler_flags(arch)?)
             .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src().ok_or("rust-src")?)
             .env_remove("RUSTC_WORKSPACE_WRAPPER");
         if let Self::Recorder = self {

@@ -3,9 +3,10 @@
 //! This library is the body of the two programs. Other programs should use the gRPC service, whose types are in
 //! `memtrace-proto`. docs/architecture.md follows one command through the modules.
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("memtrace runs on Linux on x86-64 only");
+#[cfg(not(all(target_os = "linux", any(target_arch = "aarch64", target_arch = "x86_64"))))]
+compile_error!("memtraced runs only on Linux, on x86-64 and aarch64");
 
+mod arch;
 mod bpf;
 mod daemon;
 mod elf;

@@ -17,6 +17,8 @@ use memtrace_common::{
 };
 
 use crate::{
+    arch::{ProbeRegisters, is_under_way},
+    kernel::trampoline,
     maps::{count_loss, current_ids, followed},
     outcome::{self, multiply},
     preemption::keep_own_stack,
@@ -26,8 +28,6 @@ use crate::{
     samples,
     thread::{self, Thread},
     user::user_word,
-    walk,
-    x86_64::ProbeRegisters,
 };
 
 /// How to read the call at each probed instruction, by [`site_key`]. The daemon fills it.
@@ -116,9 +116,9 @@ fn enter(
     let slot = registers.return_slot();
     let calls = Thread::calls(&mut thread.calls, site.domain);
     if site.role == role::RETURN {
-        let return_address = user_word(slot)?;
+        let return_address = registers.return_address()?;
         // Another tracer's return probe may have replaced the address since the entry.
-        let is_hijacked = return_address == walk::trampoline();
+        let is_hijacked = return_address == trampoline();
         let matches =
             |call: &Call| call.return_address == return_address || (is_hijacked && call.return_address != 0);
         calls.leave(slot, matches, &mut thread.call).then_some(())?;
@@ -129,12 +129,11 @@ fn enter(
             argument(thread, site.block)
         });
     }
-    // A call that the allocator makes to itself is not counted. The outer call is still open only if its return
-    // address is still on the stack, since a longjmp may have left it. What the driver tells its runtime always counts.
+    // A call that the allocator makes to itself is not counted. A longjmp may have left the outer call, though.
+    // What the driver tells its runtime always counts.
     if site.shape & shape::TELLS == 0
         && let Some(outer) = calls.enclosing(slot)
-        && let Some(found @ 1..) = user_word(outer.slot)
-        && (found == outer.return_address || found == walk::trampoline())
+        && is_under_way(registers, &mut thread.window, outer.slot, outer.return_address)
     {
         return None;
     }
@@ -148,7 +147,7 @@ fn enter(
         }
     }
     if matches!(site.role, role::REFUSE | role::ANNOUNCE) {
-        thread.stack.walk.registers = registers.caller(slot, user_word(slot)?);
+        thread.stack.walk.registers = registers.caller(slot, registers.return_address()?);
         thread.call = Call { slot, mode, size: argument(thread, site.size), ..Call::default() };
         return Some(argument(thread, site.out));
     }
@@ -182,11 +181,12 @@ fn enter(
     call.manner = site.manner;
     call.announced = announced.into();
     call.mode = mode;
-    call.return_address = if site.manner & manner::BY_RET == 0 { 0 } else { user_word(slot)? };
+    call.return_address = if site.manner & manner::BY_RET == 0 { 0 } else { registers.return_address()? };
     match site.shape {
         shape::PLAIN => call.size = multiply(size, count),
         shape::VOLUME => {
-            (call.size, call.rows) = (size + 8, multiply(user_word(slot + 16)?, user_word(slot + 24)?))
+            let extent = registers.large_argument();
+            (call.size, call.rows) = (size + 8, multiply(user_word(extent + 8)?, user_word(extent + 16)?))
         }
         shape::HANDLE => {
             // The second word of the properties is a `CUmemLocation`, in which 0 is no place.

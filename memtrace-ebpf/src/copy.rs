@@ -2,7 +2,7 @@
 
 use memtrace_common::{
     MAX_STACK_COPY, PAGE_SIZE,
-    x86_64::{Memory, ucontext},
+    arch::{Memory, ucontext},
 };
 
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
 
 const PAGE: u64 = PAGE_SIZE as u64;
 
-/// A leaf function can save registers this far below rsp.
+/// A leaf function can save registers this far below the stack pointer.
 const RED_ZONE: u64 = 128;
 
 /// Sends the pages above the walk's last frame. False if the ring can't spare the room.

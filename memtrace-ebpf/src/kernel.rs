@@ -86,6 +86,12 @@ pub fn file_behind(vma: u64, start: u64, end: u64) -> u64 {
     }
 }
 
+/// The address that return probes put on the running process's stacks.
+#[inline(always)]
+pub fn trampoline() -> u64 {
+    field!(field!(field!(current_task(), task_mm), mm_xol_area), xol_address)
+}
+
 /// The `struct file` that the running process has open as `descriptor`.
 #[inline(always)]
 pub fn open_file(descriptor: u64) -> u64 {

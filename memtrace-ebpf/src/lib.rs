@@ -1,7 +1,7 @@
 //! memtrace's eBPF programs. The daemon's build script compiles this crate and embeds the result; for any
 //! other target it is empty.
 //!
-//! The programs are in `allocator` (uprobes), and in `lifecycle`, `syscall_hooks` and `faults`. They take
+//! The programs are in `allocator` (uprobes), and in `lifecycle`, `syscall_hooks`, `new_pages` and `arch`. They take
 //! stacks with `walk` and `python`, keep their scratch space in `thread`, and send records through `ring`.
 //! `memtrace_common` defines those records, and the words image, books and space.
 //!
@@ -15,14 +15,16 @@
 #![expect(internal_features, reason = "the atomic add is an intrinsic")]
 
 mod allocator;
+mod arch;
 mod copy;
-mod faults;
+mod fault;
 mod kernel;
 mod lifecycle;
 mod mapping;
 mod maps;
 mod meter;
 mod mman;
+mod new_pages;
 mod outcome;
 mod paging;
 mod preemption;
@@ -39,7 +41,7 @@ mod tasks;
 mod thread;
 mod user;
 mod walk;
-mod x86_64;
+mod window;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -14,7 +14,7 @@ use crate::{
     kernel::{current_task, field, offset, opaque, untyped},
     mapping,
     maps::{PROCESSES, count_loss, current_ids, followed, new_id},
-    paging::count_resident,
+    paging::{count_resident, small_pages},
     preemption::{Program, first_program},
     python,
     ring::{Priority, Ring, Wake, emit, header, wake_soon},
@@ -149,7 +149,7 @@ fn on_exec(old_tid: u32, program: Program) -> u32 {
         header: header(kind::EXEC, scope_flag(task), process.image, tid),
         next: new_id(),
         standing: standing(process),
-        peak_pages: field!(field!(task, task_signal), signal_peak_pages),
+        peak_pages: small_pages(field!(field!(task, task_signal), signal_peak_pages)),
         arguments_len: field!(mm, mm_arg_end).wrapping_sub(start),
     };
     process.image = exec.next;
@@ -216,7 +216,7 @@ fn on_exit(program: Program) -> u32 {
             status => status,
         };
         emit(image, Priority::Lifecycle, Wake::WhenFilling, |record| {
-            let peak_pages = field!(signal, signal_peak_pages);
+            let peak_pages = small_pages(field!(signal, signal_peak_pages));
             *record = Exit { header: header(kind::EXIT, 0, image, tid), status: status.into(), peak_pages };
         });
     }

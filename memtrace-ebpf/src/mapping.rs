@@ -10,15 +10,16 @@ use memtrace_common::{
 };
 
 use crate::{
+    arch::{Syscall, page_shift, syscall},
     kernel::{
         CONTINUE, STOP, checked_once, current_task, field, file_behind, find_vma, offset, opaque, open_file,
         overlaps_program, repeat, stamp_file, untyped,
     },
     maps::{current_ids, followed, new_id},
     mman::{MAP_ANONYMOUS, PROT_EXEC},
+    paging::whole_pages,
     python,
     ring::{Priority, Wake, emit_or_count, header, wake_soon},
-    x86_64::{Syscall, syscall},
 };
 
 /// A range of addresses, and what is mapped there.
@@ -53,7 +54,7 @@ pub fn send_new_code(process: &mut Process, call: Syscall, number: u64, result: 
     process.space = new_id();
     if number == syscall::MMAP {
         code.start = result;
-        code.end = result + call.argument(1).next_multiple_of(4096);
+        code.end = result + whole_pages(call.argument(1));
         if call.argument(3) & MAP_ANONYMOUS == 0 {
             // By its descriptor, since looking up the mapping fails while another thread is making one.
             code.file = open_file(call.argument(4));
@@ -117,7 +118,7 @@ extern "C" fn read_vma(_task: u64, vma: u64, code: &mut CodeRange) -> i64 {
     code.end = field!(vma, vma_end);
     code.executable = field!(vma, vma_flags) & PROT_EXEC;
     code.file = file_behind(vma, code.start, code.end);
-    code.file_offset = field!(vma, vma_page_offset) << 12;
+    code.file_offset = field!(vma, vma_page_offset) << page_shift();
     code.inode = inode_of(code.file);
     0
 }

@@ -1,18 +1,19 @@
 //! Sending what happens to ranges and pages.
 
 use memtrace_common::{
+    PAGE_SIZE,
     maps::{Loss, Process},
     record::{NO_STACK, Paging, backing, kind},
 };
 
 use crate::{
+    arch::{Syscall, page_shift},
     kernel::{current_task, field, offset},
     maps::count_loss,
     meter,
     ring::{Priority, Wake, emit, header},
     thread::{self, Probe},
     walk,
-    x86_64::Syscall,
 };
 
 // The magic numbers of the file systems that are held in memory.
@@ -51,14 +52,27 @@ pub fn backing_of(file: u64, shared: bool) -> u16 {
     if shared { backing::SHARED } else { backing::ANONYMOUS }
 }
 
+/// A length, rounded up to the kernel's pages.
+#[inline(always)]
+pub fn whole_pages(len: u64) -> u64 {
+    let last = (1 << page_shift()) - 1;
+    len.wrapping_add(last) & !last
+}
+
+/// A number of the kernel's pages, in the units of [`PAGE_SIZE`] that records count in.
+#[inline(always)]
+pub fn small_pages(pages: u64) -> u64 {
+    pages << (page_shift() - PAGE_SIZE.ilog2())
+}
+
 /// Fills in [`Paging::resident`] from the address of a `struct mm_struct`.
 #[inline(always)]
 pub fn count_resident(mm: u64, pages: &mut [u32; 3]) {
     let mm = if offset!(mm_private_pages) == 0 { 0 } else { mm };
     // The kernel's counts lag behind each CPU's own, so one can be negative.
-    pages[0] = field!(mm, mm_private_pages as i64).max(0) as u32;
-    pages[1] = field!(mm, mm_shared_pages as i64).max(0) as u32;
-    pages[2] = field!(mm, mm_file_pages as i64).max(0) as u32;
+    pages[0] = small_pages(field!(mm, mm_private_pages as i64).max(0) as u64) as u32;
+    pages[1] = small_pages(field!(mm, mm_shared_pages as i64).max(0) as u64) as u32;
+    pages[2] = small_pages(field!(mm, mm_file_pages as i64).max(0) as u64) as u32;
 }
 
 /// Sends the change and, if it wants one, the stack from which the thread has entered the kernel. The time since
@@ -90,7 +104,7 @@ pub fn send(process: &Process, tid: u32, change: &PageChange, stack: u64) {
         record.action = change.action;
         record.backing = change.backing;
         let mm = field!(current_task(), task_mm);
-        record.peak_pages = field!(mm, mm_peak_pages);
+        record.peak_pages = small_pages(field!(mm, mm_peak_pages));
         count_resident(mm, &mut record.resident);
     });
     crate::recorder::note_trap(process);

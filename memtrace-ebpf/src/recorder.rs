@@ -54,7 +54,7 @@ pub enum Claim {
     Chosen,
 }
 
-/// For the call whose return address is at `slot`.
+/// For the call at `slot`.
 #[inline(never)]
 pub fn claim(process: &Process, slot: u64) -> Claim {
     let mark = field!(current_task(), task_thread_pointer).wrapping_add(process.mark_offset);

@@ -8,12 +8,12 @@ use memtrace_common::{
 };
 
 use crate::{
+    arch::ProbeRegisters,
     maps::count_loss,
     ring::{Priority, Wake, emit, header},
     thread::{Probe, Thread},
     user::user_word,
     walk,
-    x86_64::ProbeRegisters,
 };
 
 /// Sends a call of the function that `what`, one of [`report`], stands for. `thread.arguments` must be filled in.
@@ -28,13 +28,13 @@ pub fn entered(thread: &mut Thread, process: &Process, tid: u32, registers: Prob
     };
     let slot = registers.return_slot();
     if what == report::TRACE_WITH_POOL {
-        // The id is a pair of counters, for which no registers are left. It takes the place of `this`.
-        thread.arguments[0] = user_word(slot + 8).unwrap_or(0) << 32;
-        thread.arguments[0] |= user_word(slot + 16).unwrap_or(0) & u64::from(u32::MAX);
+        // The id is a pair of counters. It takes the place of `this`.
+        let [first, second] = registers.seventh_argument();
+        thread.arguments[0] = first << 32 | second & u64::from(u32::MAX);
     }
     let mut stack = NO_STACK;
     if wants_stack {
-        thread.stack.walk.registers = registers.caller(slot, user_word(slot).unwrap_or(0));
+        thread.stack.walk.registers = registers.caller(slot, registers.return_address().unwrap_or(0));
         let Some(id) = walk::capture(thread, process, tid, Probe::Uprobe) else {
             return count_loss(process.books, Loss::RingFull);
         };

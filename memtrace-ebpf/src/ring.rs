@@ -13,6 +13,7 @@ use aya_ebpf::{
     macros::btf_map,
 };
 use memtrace_common::{
+    arch::LARGEST_PAGE,
     maps::{Loss, MAX_CPUS, counter},
     record::Header,
 };
@@ -25,7 +26,7 @@ use crate::{
 
 /// The daemon makes the rings, at [`RING_SIZE`]; the size here is only the template's.
 #[btf_map]
-static RINGS: ArrayOfMaps<RingBuf<u64, 4096>, MAX_CPUS> = ArrayOfMaps::new();
+static RINGS: ArrayOfMaps<RingBuf<u64, LARGEST_PAGE>, MAX_CPUS> = ArrayOfMaps::new();
 
 /// In bytes. The daemon sets it before it loads the programs.
 #[unsafe(no_mangle)]

@@ -10,13 +10,14 @@ use aya_ebpf::{
     maps::{Array, LruHashMap},
 };
 use memtrace_common::{
+    arch::{Rule, base},
     hash::{SEED, frame_key, mix, moved_code_key},
     maps::FileStamp,
     page_rules::{PageRules, page_key},
-    x86_64::{Rule, base},
 };
 
 use crate::{
+    arch::page_shift,
     kernel::{NOT_MAPPED, field, file_behind, find_vma, opaque, overlaps_program, stamp_file, untyped},
     mman::PROT_EXEC,
     thread::Thread,
@@ -178,7 +179,7 @@ extern "C" fn read_code_location(_task: u64, vma: u64, thread: &mut &mut Thread)
     location.file_offset = 0;
     location.is_code = field!(vma, vma_flags) & PROT_EXEC;
     if file != 0 && location.is_code != 0 {
-        location.file_offset = field!(vma, vma_page_offset) << 12;
+        location.file_offset = field!(vma, vma_page_offset) << page_shift();
         stamp_file(file, &mut location.stamp);
         location.file_key = location.stamp.key();
     } else if location.start == field!(field!(vma, vma_mm), mm_vdso) {

@@ -15,10 +15,10 @@ use aya_ebpf::{
 };
 
 use crate::{
+    arch::Syscall,
     preemption::{Program, first_program},
     ring::deliver_wake,
     syscalls::{on_syscall_entry, on_syscall_return},
-    x86_64::Syscall,
 };
 
 #[raw_tracepoint(tracepoint = "sys_enter")]

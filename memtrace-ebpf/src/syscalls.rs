@@ -2,13 +2,13 @@
 
 use aya_ebpf::{bindings::BPF_ANY, macros::map, maps::HashMap};
 use memtrace_common::{
-    PAGE_SIZE,
     hash::mix,
     maps::{DAEMON_ID_BIT, Loss, Process, Tracepoint},
     record::{NO_STACK, action, backing},
 };
 
 use crate::{
+    arch::{Syscall, page_shift, syscall},
     kernel::{current_task, field, find_vma, now, open_file, untyped},
     mapping,
     maps::{count_loss, current_ids, followed},
@@ -16,9 +16,8 @@ use crate::{
         MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_POPULATE_WRITE, MADV_REMOVE, MAP_ANONYMOUS, MAP_HUGETLB,
         MAP_LOCKED, MAP_POPULATE, MAP_SHARED, MREMAP_DONTUNMAP, PROT_WRITE,
     },
-    paging::{self, PageChange, VM_MAYSHARE, backing_of},
+    paging::{self, PageChange, VM_MAYSHARE, backing_of, whole_pages},
     preemption::Program,
-    x86_64::{Syscall, syscall},
 };
 
 /// For this many nanoseconds after the daemon finds a running process, a call that returns without a recorded entry
@@ -28,11 +27,6 @@ const ATTACH_GRACE: u64 = 1_000_000_000;
 /// For each thread that is in a call that can release memory: when it began, and where the break was.
 #[map]
 static ENTERED: HashMap<u32, [u64; 2]> = HashMap::with_max_entries(16_384, 0);
-
-#[inline(always)]
-fn whole_pages(len: u64) -> u64 {
-    len.wrapping_add(PAGE_SIZE as u64 - 1) & !(PAGE_SIZE as u64 - 1)
-}
 
 /// Whether the system call can release memory.
 #[inline(always)]
@@ -175,8 +169,10 @@ fn describe_mmap(call: Syscall, result: u64, change: &mut PageChange) -> u16 {
     change.address = result;
     change.backing = backing_of(file, flags & MAP_SHARED != 0);
     if flags & MAP_HUGETLB != 0 {
-        // The top bits of the flags are the logarithm of the huge page's size, or 0 for the default of 2 MiB.
-        let last = (1 << if flags >> 26 & 63 == 0 { 21 } else { flags >> 26 & 63 }) - 1;
+        // The top bits of the flags are the logarithm of the huge page's size, or 0 for the default: what one
+        // page table maps.
+        let shift = if flags >> 26 & 63 == 0 { u64::from(2 * page_shift() - 3) } else { flags >> 26 & 63 };
+        let last = (1 << shift) - 1;
         change.len = (change.len + last) & !last;
         return action::MAP;
     }

@@ -2,15 +2,16 @@
 
 use memtrace_common::{
     MAX_FRAMES,
+    arch::{Hijacks, Rule, base, step},
     hash::{SEED, mix},
     maps::Process,
     record::{COPIED_STACK, NO_STACK, Walk, end, kind},
-    x86_64::{Hijacks, Rule, base, step},
 };
 
 use crate::{
+    arch::step_inside,
     copy,
-    kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
+    kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat, trampoline},
     python,
     ring::{Priority, Ring, Wake, header, wake_now, wake_soon},
     rules::{self, HotRules},
@@ -117,12 +118,6 @@ fn send(thread: &mut Thread) -> bool {
             .is_some_and(|ring| ring.send(stack, len))
 }
 
-/// The address that return probes put on the running process's stacks.
-#[inline(always)]
-pub fn trampoline() -> u64 {
-    field!(field!(field!(current_task(), task_mm), mm_xol_area), xol_address)
-}
-
 /// Lists the return addresses that the thread's pending return probes have replaced.
 #[inline(never)]
 fn find_hijacks(hijacks: &mut Hijacks) {
@@ -154,7 +149,7 @@ fn fast_steps(thread: &mut Thread) -> bool {
     rules::hot_rules().is_some_and(|hot| (0..FAST_STEPS).all(|_| fast_step(thread, hot).is_some()))
 }
 
-/// The fast path, which calls no helper: passes a frame whose rule is in the hot cache and based on rsp or rbp, and
+/// The fast path, which calls no helper: passes a frame whose rule is in the hot cache and based on the stack or frame pointer, and
 /// whose words are in the window.
 #[inline(always)]
 fn fast_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
@@ -166,7 +161,7 @@ fn fast_step(thread: &mut Thread, hot: &HotRules) -> Option<()> {
     if depth >= MAX_FRAMES - 1 || !matches!(rule.base, base::SP | base::BP) {
         return None;
     }
-    thread.window.step_inside(&mut walk.registers, rule)?;
+    step_inside(&thread.window, &mut walk.registers, rule)?;
     thread.stack.addresses[opaque(depth as u64) as usize % MAX_FRAMES] = pc;
     walk.id = fold(walk.id, found.frame);
     walk.depth = depth as u32 + 1;

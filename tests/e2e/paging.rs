@@ -2,7 +2,6 @@
 
 use crate::support::{Daemon, Sandbox, Server, repository, succeed, tool};
 
-const PAGE: u64 = 4096;
 const MIB: u64 = 1 << 20;
 
 /// Within 15%, and a few samples.
@@ -32,7 +31,7 @@ fn ranges_come_out_exact_with_their_kinds() {
         ("racing", 64, 4, "anonymous"),
     ] {
         let it = mapped.under(function);
-        assert_eq!((it.live_bytes, it.live_count), (pages * PAGE, ranges), "{function}");
+        assert_eq!((it.live_bytes, it.live_count), (pages * procfs::page_size(), ranges), "{function}");
         assert!(
             mapped.through(function).iter().all(|stack| stack.kind.as_deref() == Some(kind)),
             "{function}"

@@ -120,7 +120,7 @@ mod guest {
             if losses.is_empty() {
                 assert_eq!(
                     (mapped.allocated_count, mapped.live_bytes),
-                    (ROUNDS, ROUNDS / 10 * 4096 * number)
+                    (ROUNDS, ROUNDS / 10 * procfs::page_size() * number)
                 );
             }
         }

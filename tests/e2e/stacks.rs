@@ -4,7 +4,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Daemon, Report, Sandbox, Server, Stack, repository, stdout, succeed, tool};
+use crate::support::{Daemon, IS_AARCH64, Report, Sandbox, Server, Stack, repository, stdout, succeed, tool};
 
 /// The one stack of `leaf`. If the daemon's walk and the kernel's differed, there would be two.
 fn only<'a>(report: &'a Report, leaf: &str) -> &'a Stack {
@@ -85,7 +85,8 @@ fn hard_stacks_are_whole_with_no_frame_pointers() {
 
 #[test]
 fn hard_stacks_are_whole_with_frame_pointers_at_a_fixed_address() {
-    hard_stacks_are_whole(&["-fno-omit-frame-pointer", "-no-pie", "-fcf-protection"]);
+    let protection = if IS_AARCH64 { "-mbranch-protection=standard" } else { "-fcf-protection" };
+    hard_stacks_are_whole(&["-fno-omit-frame-pointer", "-no-pie", protection]);
 }
 
 #[test]

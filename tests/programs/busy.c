@@ -29,7 +29,7 @@ int main(void) {
         for (int path = 0; order == 'd' && path < 131072; path++) branch(40, path);
         for (int n = 0; order == 'L' || (order == 'l' && n < 64); n++) leak();
         if (order == 'o') leak();
-        if (order == '\n') puts(memchr((void *)malloc, 0xcc, 8) ? "trapped" : "ok");
+        if (order == '\n') puts(memmem((void *)malloc, 8, BREAKPOINT, sizeof BREAKPOINT) ? "trapped" : "ok");
     }
     return 0;
 }

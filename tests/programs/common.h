@@ -11,6 +11,15 @@
 
 #define MARKED __attribute__((noipa))
 
+/* The kernel's page size. */
+#define PAGE ((long)getpagesize())
+
+#ifdef __aarch64__
+static const unsigned char BREAKPOINT[] = {0xa0, 0x00, 0x20, 0xd4};
+#else
+static const unsigned char BREAKPOINT[] = {0xcc};
+#endif
+
 #define CHECK(condition) \
     do { \
         if (!(condition)) { \

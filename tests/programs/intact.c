@@ -6,6 +6,6 @@ extern const char code[];
 __asm__(".text\ncode: .fill 4 << 20, 1, 0x90");
 
 int main(void) {
-    CHECK(!memchr(code, 0xcc, SIZE));
+    CHECK(!memmem(code, SIZE, BREAKPOINT, sizeof BREAKPOINT));
     return 0;
 }

@@ -18,7 +18,11 @@ MARKED void in_loop(void) { free(keep(malloc(24))); }
 MARKED void afterwards(void) { keep(malloc(500)); }
 
 static void on_tick(int number, siginfo_t *info, void *context) {
+#ifdef __aarch64__
+    void *at = (void *)((ucontext_t *)context)->uc_mcontext.pc;
+#else
     void *at = (void *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
+#endif
     if (ticks == TICKS) return;
     in_handler();
     ticks++;

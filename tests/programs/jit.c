@@ -4,8 +4,13 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#ifdef __aarch64__
+/* stp x29, x30, [sp, #-32]!; mov x29, sp; blr x0; ldp x29, x30, [sp], #32; ret */
+static const uint32_t CODE[] = {0xa9be7bfd, 0x910003fd, 0xd63f0000, 0xa8c27bfd, 0xd65f03c0};
+#else
 /* push rbp; mov rbp, rsp; call rdi; pop rbp; ret */
 static const unsigned char CODE[] = {0x55, 0x48, 0x89, 0xe5, 0xff, 0xd7, 0x5d, 0xc3};
+#endif
 
 MARKED void from_generated_code(void) { keep(malloc(123)); }
 

@@ -4,7 +4,8 @@
 #include <setjmp.h>
 #include <sys/mman.h>
 
-enum { ROUNDS = 100, SIZE = 16 << 10 };
+enum { ROUNDS = 100 };
+#define SIZE (4 * PAGE)
 static sigjmp_buf escape;
 
 static void on_fault(int number) { siglongjmp(escape, 1); }
@@ -23,11 +24,11 @@ int main(void) {
     for (volatile int round = 0; round < ROUNDS; round++) {
         char *block = keep(malloc(SIZE));
         keep(malloc(SIZE));
-        char *volatile page = (char *)(((uintptr_t)block + 8192) & ~4095ul);
-        mprotect(page, 4096, PROT_NONE);
+        char *volatile page = (char *)(((uintptr_t)block + 2 * PAGE) & -PAGE);
+        mprotect(page, PAGE, PROT_NONE);
         if (sigsetjmp(escape, 1) == 0) descend(3, abandoned, block);
         else jumped++;
-        mprotect(page, 4096, PROT_READ | PROT_WRITE);
+        mprotect(page, PAGE, PROT_READ | PROT_WRITE);
         descend(round % 7, after_jump, NULL);
     }
     printf("%d jumps\n", jumped);

@@ -5,7 +5,7 @@
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
-enum { PAGE = 4096, RW = PROT_READ | PROT_WRITE, OWN = MAP_PRIVATE | MAP_ANONYMOUS };
+enum { RW = PROT_READ | PROT_WRITE, OWN = MAP_PRIVATE | MAP_ANONYMOUS };
 
 static inline __attribute__((always_inline)) char *map(void *at, long pages, int flags, int file) {
     char *range = mmap(at, pages * PAGE - 1, RW, flags, file, 0);
@@ -37,9 +37,15 @@ MARKED void by_the_break(void) {
     CHECK((uintptr_t)start % PAGE == 0 && !brk(start + 12 * PAGE - 9) && !brk(start + 10 * PAGE + 1));
 }
 MARKED void raw(void) {
+    long len = 13 * PAGE;
+#ifdef __aarch64__
+    __asm__ volatile("mov x0, 0; mov x1, %0; mov x2, %1; mov x3, %2; mov x4, -1; mov x5, 0; mov x8, %3; svc 0"
+                     : : "r"(len), "i"(RW), "i"(OWN), "i"(SYS_mmap) : "x0", "x1", "x2", "x3", "x4", "x5", "x8");
+#else
     register long flags __asm__("r10") = OWN, file __asm__("r8") = -1, offset __asm__("r9") = 0;
     long result = SYS_mmap;
-    __asm__ volatile("syscall" : "+a"(result) : "D"(0), "S"(13 * PAGE), "d"(RW), "r"(flags), "r"(file), "r"(offset) : "rcx", "r11");
+    __asm__ volatile("syscall" : "+a"(result) : "D"(0), "S"(len), "d"(RW), "r"(flags), "r"(file), "r"(offset) : "rcx", "r11");
+#endif
 }
 MARKED void failing(void) { CHECK(mmap(NULL, 1L << 60, RW, OWN, -1, 0) == MAP_FAILED); }
 

@@ -8,7 +8,7 @@ static char *page;
 
 MARKED void on_fault(int number) {
     keep(malloc(24));
-    mprotect(page, 4096, PROT_READ | PROT_WRITE);
+    mprotect(page, PAGE, PROT_READ | PROT_WRITE);
 }
 
 MARKED void *outer(void *block) { return keep(realloc(block, SIZE + 8192)); }
@@ -19,8 +19,8 @@ int main(void) {
         char *block = keep(malloc(SIZE));
         keep(malloc(SIZE));
         free(keep(malloc(24)));
-        page = (char *)(((uintptr_t)block + 8192) & ~4095ul);
-        mprotect(page, 4096, PROT_NONE);
+        page = (char *)(((uintptr_t)block + 2 * PAGE) & -PAGE);
+        mprotect(page, PAGE, PROT_NONE);
         outer(block);
         usleep(200000);
     }

@@ -8,7 +8,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-enum { PAGE = 4096, MOST = 1024, SEEDS = 12, ROUNDS = 5, BLOCKS = 500 };
+enum { MOST = 1024, SEEDS = 12, ROUNDS = 5, BLOCKS = 500 };
 
 static struct {
     uint64_t *start, *end;
@@ -43,7 +43,7 @@ static void inherit(void) {
     CHECK(count > 0);
     unsigned long parents = rings[0].inode;
     for (int is_raw = 0; is_raw < 2; is_raw++) {
-        if ((is_raw ? syscall(SYS_fork) : fork()) != 0) continue;
+        if ((is_raw ? syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) : fork()) != 0) continue;
         for (int n = find_rings(); n-- > 0;) CHECK(rings[n].inode != parents);
         marked();
         CHECK(find_rings() > 0);

@@ -9,9 +9,9 @@ static int maps;
 #define WORKER(name, size) \
     MARKED void name(int rounds) { \
         for (int round = 0; round < rounds; round++) { \
-            void *block = maps ? mmap(NULL, size * 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) \
+            void *block = maps ? mmap(NULL, size * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) \
                                : keep(malloc(size * 100)); \
-            if (round % 10) maps ? (void)munmap(block, size * 4096) : free(block); \
+            if (round % 10) maps ? (void)munmap(block, size * PAGE) : free(block); \
         } \
     }
 

@@ -31,7 +31,7 @@ static void await_helpers(void) {
     for (int helper = 0; helper < 3; helper++) CHECK(read(done[0], &byte, 1) == 1);
 }
 
-static int has_breakpoint(void) { return memchr((void *)malloc, 0xcc, 8) != NULL; }
+static int has_breakpoint(void) { return memmem((void *)malloc, 8, BREAKPOINT, sizeof BREAKPOINT) != NULL; }
 
 int main(void) {
     pthread_t thread;

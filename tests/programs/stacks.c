@@ -73,8 +73,13 @@ MARKED void load(const char *path) {
 }
 
 void without_unwind_info(void);
-__asm__(".text\n.type without_unwind_info, @function\nwithout_unwind_info:\n"
-        "push %rax\ncall bare_leaf\npop %rax\nret\n.size without_unwind_info, .-without_unwind_info");
+#ifdef __aarch64__
+#define CALL_BARE_LEAF "str x30, [sp, #-16]!\nbl bare_leaf\nldr x30, [sp], #16\n"
+#else
+#define CALL_BARE_LEAF "push %rax\ncall bare_leaf\npop %rax\n"
+#endif
+__asm__(".text\n.type without_unwind_info, @function\nwithout_unwind_info:\n" CALL_BARE_LEAF
+        "ret\n.size without_unwind_info, .-without_unwind_info");
 
 MARKED void everything(char **plugins) {
     pthread_t thread;

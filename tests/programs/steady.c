@@ -33,15 +33,15 @@ static char next_order(void) {
 
 static void on_fault(int number) {
     CHECK(write(1, "inside\n", 7) == 7 && next_order());
-    mprotect(page, 4096, PROT_READ | PROT_WRITE);
+    mprotect(page, PAGE, PROT_READ | PROT_WRITE);
 }
 
 /* realloc faults as it copies from a protected page. */
 static void hold(void) {
     char *block = memset(malloc(SIZE), 7, SIZE);
     keep(malloc(SIZE));
-    page = (char *)(((uintptr_t)block + 8192) & ~4095ul);
-    mprotect(page, 4096, PROT_NONE);
+    page = (char *)(((uintptr_t)block + 2 * PAGE) & -PAGE);
+    mprotect(page, PAGE, PROT_NONE);
     block = keep(realloc(block, SIZE + 8192));
     puts(block[SIZE - 1] == 7 ? "returned" : "damaged");
 }
@@ -55,7 +55,7 @@ int main(void) {
     puts("ready");
     for (char order; (order = next_order());) {
         if (order == 'r') printf("%lx\n", one_round());
-        if (order == 't') puts(memchr((void *)malloc, 0xcc, 8) ? "trapped" : "ok");
+        if (order == 't') puts(memmem((void *)malloc, 8, BREAKPOINT, sizeof BREAKPOINT) ? "trapped" : "ok");
         if (order == 'h') hold();
     }
     return 0;

@@ -1,37 +1,33 @@
 //! `cargo xtask gpu-kit`: one folder to carry to a machine that has a GPU, and no network or compiler.
 
-use std::{fs, process::Command};
+use std::{ffi::OsString, fs};
 
 use anyhow::ensure;
 
 use crate::{
-    setup,
-    shell::{Run, build_release, say, target_dir, workspace},
+    arch::Arch,
+    dist, setup,
+    shell::{Run, say, target_dir, workspace},
 };
 
 /// It has to pass through channels that are meant for source code.
 const MAX_BYTES: u64 = 40_000_000;
 
-pub fn run() -> anyhow::Result<()> {
+pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
+    let arch = Arch::chosen(arguments)?.unwrap_or(Arch::HOST);
     setup::build_tools()?;
-    build_release()?;
-    pack()
+    arch.cargo("build")?.run()?;
+    pack(arch)
 }
 
-/// Puts the programs that have been built in target/release, and the scripts of xtask/gpu-kit, into target/gpu-kit.
-pub fn pack() -> anyhow::Result<()> {
+/// Puts the programs that have been built for `arch`, and the scripts of xtask/gpu-kit, into target/gpu-kit.
+pub fn pack(arch: Arch) -> anyhow::Result<()> {
     let kit = target_dir().join("gpu-kit");
     if kit.exists() {
         fs::remove_dir_all(&kit)?;
     }
     fs::create_dir_all(&kit)?;
-    for name in ["memtraced", "memtracectl"] {
-        Command::new("strip")
-            .arg(target_dir().join("release").join(name))
-            .arg("-o")
-            .arg(kit.join(name))
-            .run()?;
-    }
+    dist::copy_programs(arch, &kit)?;
     for entry in fs::read_dir(workspace().join("xtask/gpu-kit"))? {
         let entry = entry?;
         if entry.file_type()?.is_file() {

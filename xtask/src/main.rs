@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets up, runs, tests, packs and measures memtrace.
 
+mod arch;
 mod bench;
 mod dist;
 #[path = "../../memtrace-daemon/build/ebpf.rs"]
@@ -26,13 +27,15 @@ Usage: cargo xtask TASK
   test [--matrix] [FILTER]  Set up, lint, and run every test, or those that match; --matrix adds the slow checks
   laptops                   Check that memtracectl compiles for macOS and Windows
   layers                    Check for dependency cycles between crates, folders and files
-  vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] [--core] [FILTER]…
+  vm [GUEST] [--core] [FILTER]…
                             Run the end-to-end tests under QEMU, on one or all of Debian's kernels; --core is the set that CI runs
-  vm [--kernel 6.1|6.12|7.2] [--cpus N] [--preempt MODE] -- COMMAND [ARG]…
+  vm [GUEST] -- COMMAND [ARG]…
                             Run a command there, as root
-  dist                      Build a .deb, an .rpm, a tarball and a container image, in target/dist
-  gpu-kit                   Build a folder that checks memtrace on a real GPU, in target/gpu-kit
-  bench [NAME]              Measure what tracing costs";
+  dist [--arch ARCH]        Build a .deb, an .rpm, a tarball and a container image for both processors, or one, in target/dist
+  gpu-kit [--arch ARCH]     Build a folder that checks memtrace on a real GPU, in target/gpu-kit
+  bench [NAME]              Measure what tracing costs
+
+GUEST is any of --arch ARCH, --kernel 6.1|6.12|7.2, --cpus N and --preempt MODE. ARCH is x86_64 or aarch64.";
 
 /// `cargo xtask run`: traces `command`, or else one of the examples.
 fn run(command: &[OsString]) -> anyhow::Result<()> {
@@ -62,8 +65,8 @@ fn main() -> ExitCode {
             Ok(status) => return ExitCode::from(status),
             Err(error) => Err(error),
         },
-        Some("dist") => dist::run(),
-        Some("gpu-kit") => gpu_kit::run(),
+        Some("dist") => dist::run(rest),
+        Some("gpu-kit") => gpu_kit::run(rest),
         Some("bench") => bench::run(rest),
         task => {
             eprintln!("{USAGE}");

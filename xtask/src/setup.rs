@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use tempfile::TempDir;
 
 use crate::{
+    arch::Arch,
     ebpf::{self, find_program},
     shell::{Run, as_root, cargo, say},
 };
@@ -59,7 +60,7 @@ pub enum Sources {
     /// Those of the machine.
     System,
     /// One suite of the machine's Debian mirror. Its lists are kept in this folder, and the machine's are left alone.
-    Suite(TempDir),
+    Suite(TempDir, Arch),
 }
 
 impl Sources {
@@ -68,17 +69,17 @@ impl Sources {
         apt_update().map(|()| Self::System)
     }
 
-    /// The suite called `name`, such as `trixie-backports`.
-    pub fn suite(name: &str) -> anyhow::Result<Self> {
-        Self::of_kind("deb", name)
+    /// The packages for `arch` in the suite called `name`, such as `trixie-backports`.
+    pub fn suite(name: &str, arch: Arch) -> anyhow::Result<Self> {
+        Self::of_kind("deb", name, arch)
     }
 
     /// The source packages of that suite.
     pub fn source_suite(name: &str) -> anyhow::Result<Self> {
-        Self::of_kind("deb-src", name)
+        Self::of_kind("deb-src", name, Arch::HOST)
     }
 
-    fn of_kind(kind: &str, name: &str) -> anyhow::Result<Self> {
+    fn of_kind(kind: &str, name: &str, arch: Arch) -> anyhow::Result<Self> {
         apt_install(&["debian-archive-keyring"])?;
         apt_update()?;
         let mirrors =
@@ -88,9 +89,11 @@ impl Sources {
         for part in ["lists/partial", "parts", "cache"] {
             fs::create_dir_all(folder.path().join(part))?;
         }
+        // As far as these sources know, nothing is installed.
+        fs::write(folder.path().join("status"), "")?;
         let keys = "signed-by=/usr/share/keyrings/debian-archive-keyring.gpg";
         fs::write(folder.path().join("sources.list"), format!("{kind} [{keys}] {mirror} {name} main\n"))?;
-        let sources = Self::Suite(folder);
+        let sources = Self::Suite(folder, arch);
         sources.apt("apt-get").args(["update", "-qq"]).read()?;
         Ok(sources)
     }
@@ -98,16 +101,20 @@ impl Sources {
     /// apt-get or apt-cache, set to use these sources.
     pub fn apt(&self, program: &str) -> Command {
         let mut apt = Command::new(program);
-        if let Self::Suite(folder) = self {
+        if let Self::Suite(folder, arch) = self {
             let places = [
                 ("Etc::sourcelist", "sources.list"),
                 ("Etc::sourceparts", "parts"),
                 ("State::lists", "lists"),
+                ("State::status", "status"),
                 ("Cache", "cache"),
             ];
             apt.args(
                 places
                     .map(|(option, name)| format!("-oDir::{option}={}", folder.path().join(name).display())),
+            );
+            apt.args(
+                ["Architecture", "Architectures"].map(|it| format!("-oAPT::{it}={}", arch.debian_name())),
             );
         }
         apt
@@ -122,6 +129,17 @@ impl Sources {
             Command::new("dpkg-deb").arg("--extract").arg(entry?.path()).arg(prefix).run()?;
         }
         Ok(())
+    }
+
+    /// The same with all that they depend on, for a suite.
+    pub fn unpack_all(&self, packages: &[&str], prefix: &Path) -> anyhow::Result<()> {
+        let plan = self
+            .apt("apt-get")
+            .args(["install", "--simulate", "--no-install-recommends"])
+            .args(packages)
+            .read()?;
+        let all = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+        self.unpack(&Vec::from_iter(all), prefix)
     }
 
     /// Puts one file of a package's upstream source under `prefix`, by its path there.

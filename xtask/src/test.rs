@@ -5,6 +5,7 @@ use std::{ffi::OsString, path::Path, process::Command, thread};
 use anyhow::anyhow;
 
 use crate::{
+    arch::Arch,
     dist, ebpf, gpu_kit, laptops, layers, setup,
     shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
     tools::{self, Versions},
@@ -32,9 +33,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         layers::check()?;
         web::lint()?;
         lint_rust()?;
-        if versions == Versions::All {
-            laptops::check()?;
-        }
+        laptops::check()?;
         lint_python(&tools::python_tools()?)?;
     }
     let test = |targets: &[&str]| {
@@ -47,12 +46,15 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     test(&["--doc"]).run()?;
     // In the profile that xtask itself was built in, so that its dependencies are not compiled again.
     cargo(&["test", "--locked", "--package=xtask", "--example=xtask"]).args(&filter).run()?;
-    dist::pack()?;
-    gpu_kit::pack()?;
+    if filter.is_empty() {
+        Arch::OTHER.cargo_for_tests()?.run()?;
+    }
+    dist::pack(if filter.is_empty() { &Arch::ALL } else { &[Arch::HOST] })?;
+    gpu_kit::pack(Arch::HOST)?;
     say("end-to-end tests, as root");
     let mut end_to_end = test(&["--test", "e2e"]);
     if let runner @ [_, ..] = &root_prefix()?[..] {
-        end_to_end.arg(format!("--config=target.x86_64-unknown-linux-gnu.runner={runner:?}"));
+        end_to_end.arg(format!("--config=target.{}.runner={runner:?}", Arch::HOST.target()));
     }
     // The tests wait about a third of the time.
     let threads = thread::available_parallelism()?.get() * 3 / 2;
@@ -61,6 +63,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
         .run()?;
     if filter.is_empty() {
         vm::run_core_tests(versions, &environment)?;
+        vm::run_tests_of_other_processor(versions)?;
         if versions == Versions::All {
             vm::run_cluster_tests(&environment)?;
         }
@@ -74,10 +77,11 @@ fn lint_rust() -> anyhow::Result<()> {
     // In the tests' profile, so that the macros and build scripts are not compiled again.
     cargo(&["clippy", "--release", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"])
         .run()?;
-    ebpf::Embedded::ALL.into_iter().try_for_each(|embedded| {
-        let clippy = embedded.cargo("clippy", workspace(), &target_dir().join("ebpf-lint"));
-        clippy.map_err(|tool| anyhow!("{tool} is missing"))?.args(["--", "--deny=warnings"]).run()
-    })
+    for (embedded, arch) in ebpf::Embedded::ALL.into_iter().flat_map(|it| Arch::ALL.map(|arch| (it, arch))) {
+        let clippy = embedded.cargo("clippy", arch.name(), workspace(), &target_dir().join("ebpf-lint"));
+        clippy.map_err(|tool| anyhow!("{tool} is missing"))?.args(["--", "--deny=warnings"]).run()?;
+    }
+    Ok(())
 }
 
 fn lint_python(programs: &Path) -> anyhow::Result<()> {

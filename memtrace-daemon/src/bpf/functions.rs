@@ -10,6 +10,7 @@ use aya::{
 };
 
 use super::programs::program;
+use crate::arch::SYSCALL_PREFIX;
 
 /// The programs for a function's start and for its end. Each serves the functions of one type.
 const BEFORE: [&str; 2] = ["before_1", "before_2"];
@@ -59,7 +60,7 @@ impl Functions {
     pub fn attach(ebpf: &mut Ebpf, types: Btf, starts: &[&str], ends: &[&str]) -> anyhow::Result<Self> {
         let mut stubs = Vec::new();
         for (calls, [first, second]) in [(starts, BEFORE), (ends, AFTER)] {
-            for function in calls.iter().map(|call| format!("__x64_sys_{call}")) {
+            for function in calls.iter().map(|call| format!("{SYSCALL_PREFIX}{call}")) {
                 let mut attach = |target| attach_stub(ebpf, target, &function, &types);
                 stubs.push(attach(first).or_else(|_| attach(second)).with_context(|| function.clone())?);
             }

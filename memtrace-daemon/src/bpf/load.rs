@@ -86,6 +86,7 @@ pub(super) fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>, Hoo
         .override_global("SAMPLE_INTERVAL", &options.sample_interval, true)
         .override_global("SENDS_TASKS", &u64::from(options.tasks), true)
         .override_global("SENDS_CANDIDATES", &u64::from(options.candidates), true)
+        .override_global("PAGE_SHIFT", &procfs::page_size().ilog2(), false)
         .override_global("HAS_SPARES", &u64::from(options.spares), true)
         .load(OBJECT)?;
     let rings = ring::create(&mut ebpf, options.ring_size)

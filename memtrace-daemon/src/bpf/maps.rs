@@ -17,11 +17,11 @@ use aya::{
 use memmap2::MmapOptions;
 use memtrace_common::{
     PAGE_SIZE,
+    arch::Rule,
     maps::{Losses, NO_TREE, Process, Spent, Tracepoint, counter, heap},
     page_rules::PageRules,
     python::{Interpreter, Loaded},
     site::Site,
-    x86_64::Rule,
 };
 
 pub use self::recorders::Refusal;

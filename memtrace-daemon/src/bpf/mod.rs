@@ -3,6 +3,7 @@
 mod btf;
 mod command;
 mod drain;
+mod faults;
 mod functions;
 mod load;
 mod maps;

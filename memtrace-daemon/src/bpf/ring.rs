@@ -16,7 +16,7 @@ use aya::{
 };
 use aya_obj::generated::{BPF_RINGBUF_BUSY_BIT, BPF_RINGBUF_DISCARD_BIT, bpf_map_type::BPF_MAP_TYPE_RINGBUF};
 use memmap2::{MmapOptions, MmapRaw};
-use memtrace_common::{PAGE_SIZE, maps::MAX_CPUS};
+use memtrace_common::maps::MAX_CPUS;
 
 /// The kernel's header of each record.
 const HEADER: u64 = 8;
@@ -58,11 +58,10 @@ impl Ring {
             None,
         )?;
         let fd = map.fd().as_fd().as_raw_fd();
-        let consumer = MmapOptions::new().len(PAGE_SIZE).map_raw(fd)?;
-        let producer = MmapOptions::new()
-            .offset(PAGE_SIZE as u64)
-            .len(PAGE_SIZE + 2 * size as usize)
-            .map_raw_read_only(fd)?;
+        let page = procfs::page_size() as usize;
+        let consumer = MmapOptions::new().len(page).map_raw(fd)?;
+        let producer =
+            MmapOptions::new().offset(page as u64).len(page + 2 * size as usize).map_raw_read_only(fd)?;
         Ok(Self { map, consumer, producer, size: size.into(), read_until: 0, unfinished: Vec::new() })
     }
 
@@ -111,7 +110,7 @@ impl Ring {
     fn pass_on(&self, position: u64, record: &mut impl FnMut(&[u8])) -> (u64, bool) {
         // SAFETY: the offset is inside the data, where the kernel has written an aligned header.
         let (start, word) = unsafe {
-            let start = self.producer.as_ptr().add(PAGE_SIZE + (position % self.size) as usize);
+            let start = self.producer.as_ptr().add(self.consumer.len() + (position % self.size) as usize);
             (start, (*start.cast::<AtomicU32>()).load(Ordering::Acquire))
         };
         let len = word & !(BPF_RINGBUF_BUSY_BIT | BPF_RINGBUF_DISCARD_BIT);

@@ -8,7 +8,8 @@ use nix::{
     unistd::{ForkResult, fork},
 };
 
-const SYS_URETPROBE: u32 = 335;
+use crate::arch::SYS_URETPROBE;
+
 const REACHED: i32 = 42;
 
 extern "C" fn exit_as_reached(_: libc::c_int) {
@@ -17,7 +18,7 @@ extern "C" fn exit_as_reached(_: libc::c_int) {
 }
 
 /// Whether a child's `uretprobe` gets to the kernel's code for it, which answers with SIGILL outside a probe.
-fn reaches_kernel(filter: Option<&[libc::sock_filter]>) -> bool {
+fn reaches_kernel(number: u32, filter: Option<&[libc::sock_filter]>) -> bool {
     // SAFETY: the child makes only system calls, with arguments that outlive them, and never returns.
     unsafe {
         match fork() {
@@ -32,7 +33,7 @@ fn reaches_kernel(filter: Option<&[libc::sock_filter]>) -> bool {
                             == 0
                 });
                 if is_ready {
-                    libc::syscall(SYS_URETPROBE.into());
+                    libc::syscall(number.into());
                 }
                 libc::_exit(0)
             }
@@ -46,14 +47,15 @@ fn reaches_kernel(filter: Option<&[libc::sock_filter]>) -> bool {
 
 /// `is_suspect` says whether the kernel's version has the fault. It decides if the trial can't be made.
 pub fn has_fault(is_suspect: bool) -> bool {
+    let Some(number) = SYS_URETPROBE else { return false };
     let step = |code: u32, skip_unless, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip_unless, k };
     let refuse_it = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, SYS_URETPROBE),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, number),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
         step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
     ];
-    !reaches_kernel(Some(&refuse_it)) && (is_suspect || reaches_kernel(None))
+    !reaches_kernel(number, Some(&refuse_it)) && (is_suspect || reaches_kernel(number, None))
 }
 
 #[cfg(test)]

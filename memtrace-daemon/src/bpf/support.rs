@@ -9,7 +9,7 @@ use aya::{
 use memtrace_proto::{Check, Diagnosis, check::Result as Outcome};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::{Options, btf, load::prepare, perf::has_unswappable_scopes, seccomp, tracepoints};
+use super::{Options, btf, faults, load::prepare, perf::has_unswappable_scopes, seccomp, tracepoints};
 
 /// The inode of the first pid namespace is a constant in the kernel.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
@@ -150,12 +150,11 @@ fn following() -> (Outcome, String) {
 
 fn page_faults() -> (Outcome, String) {
     let types = fs::read(btf::PATH).unwrap_or_default();
-    let is_missing = |name: &&str| !has_type(&types, &format!("btf_trace_{name}"));
-    match tracepoints::FAULTS.iter().map(|attachment| attachment.tracepoint).find(is_missing) {
+    let has_tracepoint = |name: &str| has_type(&types, &format!("btf_trace_{name}"));
+    let for_pages = Some(tracepoints::NEW_PAGES.tracepoint).filter(|name| !has_tracepoint(name));
+    match faults::missing(has_tracepoint).or(for_pages.map(|name| format!("tracepoint {name}"))) {
         None => (Outcome::Ok, "can be traced".into()),
-        Some(name) => {
-            (Outcome::Limited, format!("there is no tracepoint {name}, and so no domain `resident`"))
-        }
+        Some(name) => (Outcome::Limited, format!("there is no {name}, and so no domain `resident`")),
     }
 }
 

@@ -7,7 +7,7 @@ use aya::{Ebpf, programs::RawTracePoint};
 use memtrace_common::maps::Tracepoint;
 
 use super::{
-    Options, Tracefs, perf,
+    Options, Tracefs, faults, perf,
     programs::{descriptor, program},
     skips::Programs,
     syscalls::Hooks,
@@ -48,11 +48,8 @@ const EVERY_CALL: &[Attachment] = &[
     on("sys_exit", "syscall_returned", Some("raw_syscalls"), Some(Tracepoint::SystemCallEnd)),
 ];
 
-pub(super) const FAULTS: &[Attachment] = &[
-    on("page_fault_user", "page_faulted", None, None),
-    on("page_fault_kernel", "page_faulted", None, None),
-    on("mm_page_alloc", "page_allocated", Some("kmem"), Some(Tracepoint::NewPage)),
-];
+pub(super) const NEW_PAGES: Attachment =
+    on("mm_page_alloc", "page_allocated", Some("kmem"), Some(Tracepoint::NewPage));
 
 const CANDIDATES: &[Attachment] = &[on("cgroup_attach_task", "cgroup_changed", None, None)];
 
@@ -75,7 +72,8 @@ impl Attached {
             Some(programs) => attached.counted.push(programs),
             None => attached.add_all(ebpf, EVERY_CALL, options.spares)?,
         }
-        attached.no_faults = attached.add_all(ebpf, FAULTS, options.spares).err();
+        attached.no_faults =
+            faults::attach(ebpf).and_then(|()| attached.add_all(ebpf, &[NEW_PAGES], options.spares)).err();
         if options.candidates {
             attached.add_all(ebpf, CANDIDATES, options.spares)?;
         }

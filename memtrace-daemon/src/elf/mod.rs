@@ -14,7 +14,7 @@ use std::{
 
 use memtrace_core::file::{Segment, Segments};
 use object::{
-    Architecture, LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, Relocation, RelocationTarget,
+    LittleEndian, Object, ObjectKind, ObjectSegment, ReadCache, Relocation, RelocationTarget,
     elf::{DF_1_PIE, DT_FLAGS_1, ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID, PT_INTERP, STT_FUNC},
     read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, SectionHeader, Sym},
 };
@@ -83,7 +83,7 @@ impl Seek for Cursor<'_> {
 /// Calls `read` on the file, if it is a well-formed ELF file for this machine.
 pub fn with<R>(file: &File, read: impl FnOnce(&Elf) -> Option<R>) -> Option<R> {
     let cache = ReadCache::new(Cursor::new(file));
-    read(&Elf::parse(Bounded(&cache)).ok().filter(|elf| elf.architecture() == Architecture::X86_64)?)
+    read(&Elf::parse(Bounded(&cache)).ok().filter(|elf| elf.architecture() == crate::arch::ARCHITECTURE)?)
 }
 
 /// The width of an ELF file's addresses.

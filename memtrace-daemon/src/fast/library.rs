@@ -10,25 +10,21 @@ use std::{
 };
 
 use anyhow::bail;
-use memtrace_common::recorder::FILE_NAME;
+use memtrace_common::{arch::LARGEST_PAGE, recorder::FILE_NAME};
 use object::elf;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use tempfile::NamedTempFile;
+
+use crate::arch::PLATFORMS;
 
 static LIBRARY: &[u8] = include_bytes!(env!("MEMTRACE_RECORDER_OBJECT"));
 
 /// The first that can be written, and run from, is used.
 const FOLDERS: [&str; 2] = ["/var/cache/memtrace", "/run/memtrace"];
 
-/// What glibc's dynamic linker can put for `$PLATFORM`. musl's doesn't know that word, and passes over the library in silence.
-const PLATFORMS: [&str; 3] = ["x86_64", "haswell", "xeon_phi"];
-
-/// The same for a 32-bit program, which prints an error unless it finds a library of its own kind.
-const PLATFORMS_32: [&str; 2] = ["i686", "i586"];
-
 pub struct Library {
     pub file: PathBuf,
-    /// For `LD_PRELOAD`.
+    /// For `LD_PRELOAD`. musl's dynamic linker doesn't know `$PLATFORM`, and passes over the library in silence.
     pub preload: String,
 }
 
@@ -50,8 +46,9 @@ fn install_in(parent: &Path, folder: &Path) -> io::Result<PathBuf> {
         return Err(io::Error::other("it is mounted with noexec"));
     }
     make_folder(folder)?;
-    install_for(folder, &PLATFORMS_32, &empty_32_bit_library())?;
-    install_for(folder, &PLATFORMS, LIBRARY)
+    // A 32-bit program prints an error unless it finds a library of its own kind.
+    install_for(folder, PLATFORMS.names_32, &empty_32_bit_library())?;
+    install_for(folder, PLATFORMS.names, LIBRARY)
 }
 
 /// Makes one that every user can read, whatever the umask, unless it is there.
@@ -98,6 +95,7 @@ fn empty_32_bit_library() -> Vec<u8> {
     const LEN: u32 = TABLES + 16;
     let halves = |low: u16, high: u16| u32::from(high) << 16 | u32::from(low);
     let identity = u32::from_le_bytes([elf::ELFCLASS32, elf::ELFDATA2LSB, elf::EV_CURRENT, 0]);
+    let (machine, flags) = PLATFORMS.header_32;
     let writable = elf::PF_R | elf::PF_W;
     let parts: [&[u32]; 7] = [
         &[
@@ -105,15 +103,15 @@ fn empty_32_bit_library() -> Vec<u8> {
             identity,
             0,
             0,
-            halves(elf::ET_DYN, elf::EM_386),
+            halves(elf::ET_DYN, machine),
             1,
             0,
             HEADER_LEN,
             0,
-            0,
+            flags,
         ],
         &[halves(HEADER_LEN as u16, SEGMENT_LEN as u16), 3, 0],
-        &[elf::PT_LOAD, 0, 0, 0, LEN, LEN, writable, 4096],
+        &[elf::PT_LOAD, 0, 0, 0, LEN, LEN, writable, LARGEST_PAGE as u32],
         &[elf::PT_DYNAMIC, DYNAMIC, DYNAMIC, DYNAMIC, DYNAMIC_LEN, DYNAMIC_LEN, writable, 4],
         // Without this, the program's stack would become executable.
         &[elf::PT_GNU_STACK, 0, 0, 0, 0, 0, writable, 16],

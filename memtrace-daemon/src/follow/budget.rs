@@ -11,8 +11,8 @@ use tracing::warn;
 
 use super::Membership;
 use crate::{
+    arch,
     linux::{clock, process, worker::Stopped},
-    probe,
 };
 
 /// The time over which each estimate is made: two of the follower's ticks, which may come a little early.
@@ -21,8 +21,7 @@ const WINDOW: u64 = 2 * SECOND - SECOND / 4;
 /// The nanoseconds that a trap is taken to cost until one has been timed.
 const TYPICAL_TRAP: u64 = 850;
 
-/// How many traps a single step is worth. The debug exception that ends it leaves a virtual machine.
-static TRAPS_PER_STEP: LazyLock<u64> = LazyLock::new(|| if probe::is_virtual() { 13 } else { 2 });
+static TRAPS_PER_STEP: LazyLock<u64> = LazyLock::new(arch::traps_per_step);
 
 pub struct Budget {
     /// When the present window began.

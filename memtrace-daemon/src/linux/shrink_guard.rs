@@ -10,12 +10,13 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Once,
-        atomic::{Ordering, compiler_fence},
+        atomic::{AtomicUsize, Ordering, compiler_fence},
     },
 };
 
-use memtrace_common::PAGE_SIZE;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+
+static PAGE_SIZE: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// While this thread is guarded: whether a page has been replaced.
@@ -26,9 +27,10 @@ extern "C" fn on_fault(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `info`. The page is one that could not be read anyway, and both calls are
     // plain system calls.
     unsafe {
-        let page = (*info).si_addr().map_addr(|address| address & !(PAGE_SIZE - 1));
+        let len = PAGE_SIZE.load(Ordering::Relaxed);
+        let page = (*info).si_addr().map_addr(|address| address & !(len - 1));
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        if FAULTED.get().is_some() && libc::mmap(page, PAGE_SIZE, libc::PROT_READ, flags, -1, 0) == page {
+        if FAULTED.get().is_some() && libc::mmap(page, len, libc::PROT_READ, flags, -1, 0) == page {
             FAULTED.set(Some(true));
         } else {
             libc::signal(libc::SIGBUS, libc::SIG_DFL);
@@ -40,6 +42,7 @@ extern "C" fn on_fault(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
 pub fn guarded<T>(read: impl FnOnce() -> T) -> Option<T> {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
+        PAGE_SIZE.store(procfs::page_size() as usize, Ordering::Relaxed);
         let action = SigAction::new(SigHandler::SigAction(on_fault), SaFlags::SA_ONSTACK, SigSet::empty());
         // SAFETY: the handler is safe at any point.
         let _ = unsafe { sigaction(Signal::SIGBUS, &action) };

@@ -3,16 +3,18 @@
 use std::ops::{ControlFlow, Range};
 
 use hashbrown::HashSet;
-use object::{Object, ObjectSection};
+use object::{Object, ObjectSection, SectionKind};
 
 use super::{
     catalogue::{Allocator, SlowPaths},
     sites::Code,
-    x86_64,
 };
-use crate::elf::{self, Symbols};
+use crate::{
+    arch,
+    elf::{self, Symbols},
+};
 
-/// The entries of the procedure linkage table are this long, or half of it.
+/// The entries of the procedure linkage table are this long, or half of it more or less.
 const STUB_LEN: usize = 16;
 
 /// If code that is not the allocator's own calls one of its slow paths: the addresses of each that the file has.
@@ -41,13 +43,18 @@ pub fn inlined_slow_paths(
             || own.iter().any(|part| memchr::memmem::find(name, part.as_bytes()).is_some())
     };
     let own: Vec<_> = functions().filter(|(name, _)| is_own(name)).map(|(_, range)| range).collect();
+    // Constants can share the code's segment, and any of them can look like a call.
+    let constants = Vec::from_iter(code.elf.sections().filter(|it| it.kind() != SectionKind::Text));
+    let is_constant = |address: u64| {
+        constants.iter().any(|it| it.address() != 0 && address.wrapping_sub(it.address()) < it.size())
+    };
     let mut is_inlined = false;
     for (addresses, offset) in code.segments.code() {
         let range = offset..offset.saturating_add(addresses.end - addresses.start);
-        elf::scan(code.file, range, x86_64::LONGEST_CALL, |start, piece| {
-            let mut calls =
-                x86_64::possible_calls(piece, addresses.start + (start - offset), &targets, &slots);
-            is_inlined |= calls.any(|call| !own.iter().any(|function| function.contains(&call)));
+        elf::scan(code.file, range, arch::LONGEST_CALL, |start, piece| {
+            let mut calls = arch::possible_calls(piece, addresses.start + (start - offset), &targets, &slots);
+            is_inlined |=
+                calls.any(|call| !is_constant(call) && !own.iter().any(|function| function.contains(&call)));
             if is_inlined { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
     }
@@ -74,9 +81,7 @@ fn stubs_of(code: &Code, slots: &[u64]) -> Vec<u64> {
         for offset in (0..bytes.len()).step_by(STUB_LEN / 2) {
             let address = section.address().wrapping_add(offset as u64);
             let stub = &bytes[offset..bytes.len().min(offset + STUB_LEN)];
-            stubs.extend(
-                x86_64::stub_slot(stub, address).filter(|slot| slots.contains(slot)).map(|_| address),
-            );
+            stubs.extend(arch::stub_slot(stub, address).filter(|slot| slots.contains(slot)).map(|_| address));
         }
     }
     stubs

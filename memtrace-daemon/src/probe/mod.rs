@@ -10,8 +10,9 @@ mod pins;
 mod scope;
 mod set;
 mod sites;
-mod x86_64;
 
+#[cfg(all(test, target_arch = "x86_64"))]
+pub use self::catalogue::JEMALLOC;
 pub use self::{
     inspect::{allocators_in, inspect},
     lease::Lease,
@@ -19,5 +20,4 @@ pub use self::{
     scope::{MAX_PASSES, Reach, Scope, close_all},
     set::{ProbeSet, Prober},
     sites::Returns,
-    x86_64::is_virtual,
 };

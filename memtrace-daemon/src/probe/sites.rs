@@ -5,11 +5,9 @@ use std::{fs::File, ops::Range};
 use memtrace_common::site::{ProbeSite, Site, manner};
 use memtrace_core::file::Segments;
 
-use super::{
-    catalogue::{Function, REFUSAL, RETURN},
-    x86_64,
-};
+use super::catalogue::{Function, REFUSAL, RETURN};
 use crate::{
+    arch,
     elf::{self, Elf},
     unwind::UnwindTable,
 };
@@ -62,12 +60,12 @@ impl Code<'_, '_, '_> {
         let mut table = None;
         for (function, range) in &functions {
             let code = self.read(range)?;
-            if let Some(refusals) = function.forwards.then(|| x86_64::refusals(&code)).flatten() {
+            if let Some(refusals) = function.forwards.then(|| arch::refusals(&code)).flatten() {
                 entries.extend(refusals.into_iter().map(|offset| (range.start + offset, REFUSAL)));
                 continue;
             }
             let stepped = (0, Site { manner: function.site.manner | manner::STEPPED, ..function.site });
-            let (offset, mut site) = x86_64::cheap_site(&code, function.site).unwrap_or(stepped);
+            let (offset, mut site) = arch::cheap_site(&code, function.site).unwrap_or(stepped);
             site.manner |= if self.returns == Returns::AtInstructions { manner::BY_RET } else { 0 };
             entries.push((range.start + offset, site));
             if site.has_result() && site.manner & manner::BY_RET != 0 {
@@ -92,7 +90,7 @@ impl Code<'_, '_, '_> {
         is_probed: &dyn Fn(u64) -> bool,
     ) -> Option<Vec<(u64, Site)>> {
         let on_return = Site { domain: function.site.domain, ..RETURN };
-        let stub = |target| x86_64::stub_slot(&elf::read_at(self.file, &self.segments, target, 16)?, target);
+        let stub = |target| arch::stub_slot(&elf::read_at(self.file, &self.segments, target, 16)?, target);
         let reach = |range| table.reach(range, |it| self.read(it), |it| stub(it).is_none() && !is_probed(it));
         let mut returns = Vec::new();
         let mut parts = reach(range.clone());
@@ -100,8 +98,8 @@ impl Code<'_, '_, '_> {
         while let Some(part) = parts.get(next).cloned() {
             next = Some(next + 1).filter(|&next| next <= MAX_PARTS)?;
             let code = self.read(&part)?;
-            returns.extend(x86_64::returns(&code).into_iter().map(|offset| (part.start + offset, on_return)));
-            for jump in x86_64::jumps_out(&code, part.start) {
+            returns.extend(arch::returns(&code)?.into_iter().map(|offset| (part.start + offset, on_return)));
+            for jump in arch::jumps_out(&code, part.start) {
                 let Some(slot) = stub(jump.target) else {
                     // With no unwind information, nothing says where that code ends.
                     (is_probed(jump.target) || parts.iter().any(|part| part.contains(&jump.target)))

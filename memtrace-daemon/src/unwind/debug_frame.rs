@@ -1,12 +1,13 @@
 //! A file's `.debug_frame`, which has the rules of the code that `.eh_frame` leaves out.
 
 use gimli::{
-    BaseAddresses, CieOrFde, DebugFrame, DebugFrameOffset, FrameDescriptionEntry, LittleEndian,
-    UnwindContext, UnwindSection,
+    BaseAddresses, CieOrFde, DebugFrame, DebugFrameOffset, FrameDescriptionEntry, UnwindContext,
+    UnwindSection,
 };
-use memtrace_common::x86_64::{Rule, base};
-
-use super::x86_64::{self, Bytes};
+use memtrace_common::{
+    arch::{Rule, base},
+    dwarf::{self, Bytes},
+};
 
 pub struct DebugFrames {
     bytes: Vec<u8>,
@@ -20,17 +21,11 @@ pub struct Function<'a> {
     entry: FrameDescriptionEntry<Bytes<'a>>,
 }
 
-fn section(bytes: &[u8]) -> DebugFrame<Bytes<'_>> {
-    let mut section = DebugFrame::new(bytes, LittleEndian);
-    section.set_address_size(8);
-    section
-}
-
 impl DebugFrames {
     pub fn new(bytes: Vec<u8>) -> Self {
         let bases = BaseAddresses::default();
         let mut functions = Vec::new();
-        let mut entries = section(&bytes).entries(&bases);
+        let mut entries = dwarf::debug_frame(&bytes).entries(&bases);
         while let Ok(Some(entry)) = entries.next() {
             // A function that the linker has dropped keeps its entry, with the address 0.
             if let CieOrFde::Fde(partial) = entry
@@ -47,7 +42,7 @@ impl DebugFrames {
     pub fn function_at(&self, address: u64) -> Option<Function<'_>> {
         let (_, offset) =
             self.functions[self.functions.partition_point(|&(start, _)| start <= address).checked_sub(1)?];
-        let section = section(&self.bytes);
+        let section = dwarf::debug_frame(&self.bytes);
         let entry = section.fde_from_offset(
             &BaseAddresses::default(),
             DebugFrameOffset(offset),
@@ -69,6 +64,6 @@ impl Function<'_> {
         }
         let row =
             self.entry.unwind_info_for_address(&self.section, &BaseAddresses::default(), context, address);
-        x86_64::rule(row.ok()?, &self.section, address)
+        dwarf::rule(row.ok()?, &self.section, address)
     }
 }

@@ -3,7 +3,6 @@
 mod debug_frame;
 pub mod python;
 mod table;
-mod x86_64;
 
 use std::fs::File;
 

@@ -6,15 +6,18 @@ use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, FrameDescriptionEntry,
     LittleEndian, UnwindContext, UnwindSection,
 };
-use memtrace_common::x86_64::{Rule, base};
+use memtrace_common::{
+    arch::{Rule, base},
+    dwarf::{self, Bytes},
+};
 use memtrace_core::{file::Segments, question};
 use object::{Object, ObjectSection, elf::PT_GNU_EH_FRAME, read::elf::ProgramHeader};
 
-use super::{
-    debug_frame::DebugFrames,
-    x86_64::{self, Bytes},
+use super::debug_frame::DebugFrames;
+use crate::{
+    arch,
+    elf::{self, Elf},
 };
-use crate::elf::{self, Elf};
 
 /// More than any real file has, and little enough to hold in memory.
 const MAX_SECTION_LEN: u64 = 256 << 20;
@@ -35,16 +38,12 @@ enum Index {
 pub struct UnwindTable {
     segments: Segments,
     entry_point: u64,
-    /// See [`x86_64::init_body`].
-    init_body: Range<u64>,
+    /// See [`arch::known_rules`].
+    known: Vec<(Range<u64>, Rule)>,
     bases: BaseAddresses,
     frames: Vec<u8>,
     index: Index,
     debug_frames: Option<DebugFrames>,
-}
-
-fn init_body(elf: &Elf) -> Range<u64> {
-    elf.section_by_name(".init").map_or(0..0, |it| x86_64::init_body(it.address(), it.size()))
 }
 
 impl UnwindTable {
@@ -72,11 +71,11 @@ impl UnwindTable {
         let bases = bases.set_eh_frame(address);
         let index = match parsed.is_some_and(|parsed| parsed.table().is_some()) {
             true => Index::Linker(header?),
-            false => Index::Ours(build_index(&EhFrame::new(&frames, LittleEndian), &bases)),
+            false => Index::Ours(build_index(&dwarf::eh_frame(&frames), &bases)),
         };
         Some(Self {
             entry_point: elf.entry(),
-            init_body: init_body(elf),
+            known: arch::known_rules(elf),
             segments,
             bases,
             frames,
@@ -94,17 +93,23 @@ impl UnwindTable {
                 [".gopclntab", ".go.buildinfo"].iter().any(|name| elf.section_by_name(name).is_some());
             let may_help = elf.section_by_name(".debug_frame").is_some()
                 || table.as_ref().is_none_or(|it| it.has_holes(elf));
-            let Some(bytes) = (may_help && !is_go).then(find).flatten() else { return table };
-            let table = table.unwrap_or_else(|| Self {
-                segments: elf::segments(elf),
-                entry_point: elf.entry(),
-                init_body: init_body(elf),
-                bases: BaseAddresses::default(),
-                frames: Vec::new(),
-                index: Index::Ours(Vec::new()),
-                debug_frames: None,
-            });
-            Some(Self { debug_frames: Some(DebugFrames::new(bytes)), ..table })
+            let debug_frames = (may_help && !is_go).then(find).flatten().map(DebugFrames::new);
+            if let Some(table) = table {
+                return Some(Self { debug_frames, ..table });
+            }
+            // aarch64's vDSO has no unwind information, and signal handlers return to it.
+            let known = arch::known_rules(elf);
+            (debug_frames.is_some() || known.iter().any(|(_, rule)| rule.base == base::SIGNAL)).then(|| {
+                Self {
+                    segments: elf::segments(elf),
+                    entry_point: elf.entry(),
+                    known,
+                    bases: BaseAddresses::default(),
+                    frames: Vec::new(),
+                    index: Index::Ours(Vec::new()),
+                    debug_frames,
+                }
+            })
         })
     }
 
@@ -114,7 +119,7 @@ impl UnwindTable {
         const SAMPLES: u64 = 256;
         const LONGEST_PADDING: u64 = 32;
         let Some(code) = elf.section_by_name(".text") else { return true };
-        let section = EhFrame::new(&self.frames, LittleEndian);
+        let section = dwarf::eh_frame(&self.frames);
         let is_bare = |inside: u64| self.entry(&section, code.address().wrapping_add(inside)).is_none();
         let samples =
             (0..code.size().saturating_sub(LONGEST_PADDING)).step_by((code.size() / SAMPLES + 1) as usize);
@@ -124,18 +129,18 @@ impl UnwindTable {
     /// The rule for the instruction at `offset` in the file.
     pub fn rule(&self, offset: u64, context: &mut UnwindContext<usize>) -> Option<Rule> {
         let address = self.segments.address_of(offset)?;
-        let section = EhFrame::new(&self.frames, LittleEndian);
+        let section = dwarf::eh_frame(&self.frames);
         let Some(entry) = self.entry(&section, address) else {
-            return match self.debug_frames.as_ref().and_then(|it| it.function_at(address)) {
-                Some(function) => function.rule(address, context),
-                None if self.init_body.contains(&address) => Some(x86_64::IN_INIT),
-                None => Some(memtrace_common::dwarf::rule_without_row(address, self.entry_point)),
-            };
+            if let Some(function) = self.debug_frames.as_ref().and_then(|it| it.function_at(address)) {
+                return function.rule(address, context);
+            }
+            let known = self.known.iter().find(|(range, _)| range.contains(&address));
+            return Some(known.map_or_else(|| dwarf::rule_without_row(address, self.entry_point), |it| it.1));
         };
         if entry.is_signal_trampoline() {
             return Some(Rule::new(base::SIGNAL, 0));
         }
-        x86_64::rule(
+        dwarf::rule(
             entry.unwind_info_for_address(&section, &self.bases, context, address).ok()?,
             &section,
             address,
@@ -158,7 +163,7 @@ impl UnwindTable {
         let address_of = |offset: u64| code.start.saturating_add(offset.saturating_sub(first)).min(code.end);
         let offset_of = |address: u64| first + (address - code.start);
         let mut wanted = address_of(offsets.start)..address_of(offsets.end);
-        let section = EhFrame::new(&self.frames, LittleEndian);
+        let section = dwarf::eh_frame(&self.frames);
         let mut work = 0;
         let mut index = self.first_function(wanted.start);
         while let Some((start, entry)) = self.function(index).filter(|&(start, _)| start < wanted.end)
@@ -181,7 +186,7 @@ impl UnwindTable {
                     continue;
                 }
                 wanted.start = range.end;
-                let Some(rule) = x86_64::rule(row, &section, range.start) else { continue };
+                let Some(rule) = dwarf::rule(row, &section, range.start) else { continue };
                 match found.last_mut() {
                     Some((last, same))
                         if *same == rule && range.start > start && last.end == offset_of(range.start) =>
@@ -231,10 +236,12 @@ impl UnwindTable {
         mut wanted: impl FnMut(u64) -> bool,
     ) -> Vec<Range<u64>> {
         let mut parts = vec![function];
-        let section = EhFrame::new(&self.frames, LittleEndian);
+        let section = dwarf::eh_frame(&self.frames);
         for next in 0..MAX_PARTS {
             let Some(part) = parts.get(next) else { break };
-            for target in x86_64::jump_targets(&read(part).unwrap_or_default(), part.start) {
+            for target in
+                arch::jumps_out(&read(part).unwrap_or_default(), part.start).iter().map(|it| it.target)
+            {
                 if !parts.iter().any(|part| part.contains(&target)) && wanted(target) {
                     parts.extend(
                         self.entry(&section, target).map(|it| it.initial_address()..it.end_address()),

@@ -17,8 +17,9 @@ use memtrace_common::{
 };
 
 use crate::{
-    kernel::{CONTINUE, STOP, checked_once, current_task, field, opaque, repeat},
-    thread::Thread,
+    arch,
+    kernel::{CONTINUE, STOP, checked_once, opaque, repeat},
+    thread::{PythonState, Thread},
     user::user_word,
 };
 
@@ -95,13 +96,13 @@ checked_once!(pass_python_frame = visit_frame(thread: Thread, interpreter: Inter
 #[inline(always)]
 fn find_top_frame(thread: &mut Thread, layout: &Interpreter) -> bool {
     let state = &mut thread.python;
-    state.thread_pointer = field!(current_task(), task_thread_pointer);
+    state.thread_addresses = arch::thread_addresses();
     let Some(newest @ 1..) = user_word(state.anchor.wrapping_add(layout.interpreters)) else { return false };
     // A thread that has gone into a newer interpreter keeps its frames in the older one.
     if state.interpreter == newest
         && state.buffer.load(state.thread_state, layout.thread_len)
         && state.buffer.field(layout.thread_interpreter) == newest
-        && let Some(frame) = layout.top_frame(state.thread_pointer, &state.buffer)
+        && let Some(frame) = own_top_frame(state, layout)
     {
         state.cursor.frame = frame;
         return true;
@@ -110,6 +111,12 @@ fn find_top_frame(thread: &mut Thread, layout: &Interpreter) -> bool {
     state.thread_state = user_word(newest + u64::from(layout.interpreter_threads)).unwrap_or(0);
     repeat(MAX_SEARCH, try_thread_state, &mut LoopContext { thread, interpreter: layout });
     thread.python.cursor.frame != 0
+}
+
+/// The innermost frame of the thread state in the buffer, if that is the running thread's.
+#[inline(always)]
+fn own_top_frame(state: &PythonState, layout: &Interpreter) -> Option<u64> {
+    state.thread_addresses.iter().find_map(|&address| layout.top_frame(address, &state.buffer))
 }
 
 #[inline(always)]
@@ -122,7 +129,7 @@ fn try_thread_state(_: u64, context: &mut LoopContext) -> i64 {
         };
         state.interpreter = next;
         state.thread_state = user_word(next + u64::from(layout.interpreter_threads)).unwrap_or(0);
-    } else if let Some(frame) = layout.top_frame(state.thread_pointer, &state.buffer) {
+    } else if let Some(frame) = own_top_frame(state, layout) {
         state.cursor.frame = frame;
         return STOP;
     } else {

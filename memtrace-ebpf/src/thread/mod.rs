@@ -5,7 +5,6 @@
 
 mod python_buffer;
 mod python_state;
-mod window;
 
 use aya_ebpf::{
     bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST},
@@ -20,9 +19,8 @@ use memtrace_common::{
     site::domain,
 };
 
-use self::window::Window;
 pub use self::{python_buffer::CachedCode, python_state::PythonState};
-use crate::{kernel::opaque, meter::Meter};
+use crate::{kernel::opaque, meter::Meter, window::Window};
 
 /// By thread id.
 #[map]
@@ -91,7 +89,7 @@ pub struct CopyRange {
     pub end: u64,
     /// Where the alternate signal stack starts, and its size.
     pub signal_stack: [u64; 2],
-    /// The rsp of the code that a signal interrupted, once it is found.
+    /// The stack pointer of the code that a signal interrupted, once it is found.
     pub interrupted: u64,
 }
 

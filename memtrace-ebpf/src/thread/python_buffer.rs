@@ -122,7 +122,7 @@ impl Objects for Buffer {
     #[inline(always)]
     fn field(&self, offset: u32) -> u64 {
         let at = (self.base as usize).wrapping_add(offset as usize % LOAD) % (LOAD + RUN);
-        // SAFETY: the buffer has a word to spare. x86-64 allows a misaligned load.
+        // SAFETY: the buffer has a word to spare. Both processors allow a misaligned load.
         unsafe { self.bytes.as_ptr().add(at).cast::<u64>().read() }
     }
 

@@ -8,6 +8,7 @@ use memtrace_common::{
 
 use super::python_buffer::Buffer;
 use crate::{
+    arch::ThreadAddresses,
     kernel::opaque,
     ring::{Priority, Ring, Wake},
 };
@@ -17,7 +18,7 @@ pub struct PythonState {
     /// The interpreter and the thread state in which the thread was last found, or that are being searched.
     pub interpreter: u64,
     pub thread_state: u64,
-    pub thread_pointer: u64,
+    pub thread_addresses: ThreadAddresses,
     /// See [`Loaded::anchor`](memtrace_common::python::Loaded::anchor).
     pub anchor: u64,
     pub cursor: Cursor,

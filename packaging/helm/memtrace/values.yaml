@@ -33,7 +33,6 @@ podMonitor:
 priorityClassName: ""
 nodeSelector:
   kubernetes.io/os: linux
-  kubernetes.io/arch: amd64
 # Nodes with GPUs are usually tainted.
 tolerations:
   - operator: Exists

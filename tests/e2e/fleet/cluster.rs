@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     guest::in_cgroup,
-    support::{Daemon, Sandbox, Server, stdout, succeed, tool, wait_until},
+    support::{DEBIAN_ARCH, Daemon, Sandbox, Server, stdout, succeed, tool, wait_until},
 };
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -80,15 +80,32 @@ impl<'a> Node<'a> {
     fn import_images(&self) -> Option<()> {
         let sandbox = self.sandbox;
         fs::create_dir(sandbox.path("layout")).unwrap();
-        succeed(sandbox.command("tar").args(["-C", "layout", "-xf"]).arg(package(".oci.tar")?));
+        let archive = package(".oci.tar")?;
+        let import = |archive: &str| {
+            succeed(&mut self.ctr(&["images", "import", "--base-name=localhost/memtrace", archive]))
+        };
+        import(archive.to_str().unwrap());
+        succeed(sandbox.command("tar").args(["-C", "layout", "-xf"]).arg(archive));
+        // umoci can only add to an image for one processor.
+        let read =
+            |path: &str| -> Value { serde_json::from_slice(&fs::read(sandbox.path(path)).unwrap()).unwrap() };
+        let mut top = read("layout/index.json");
+        let images = read(&format!(
+            "layout/blobs/{}",
+            top["manifests"][0]["digest"].as_str().unwrap().replace(':', "/")
+        ));
+        let is_ours = |image: &&Value| image["platform"]["architecture"] == DEBIAN_ARCH;
+        top["manifests"][0] = images["manifests"].as_array().unwrap().iter().find(is_ours).unwrap().clone();
+        top["manifests"][0]["annotations"] = json!({"org.opencontainers.image.ref.name": "job"});
+        fs::write(sandbox.path("layout/index.json"), top.to_string()).unwrap();
         let program = sandbox.program("greedy");
         let umoci = |arguments: &[&str]| succeed(sandbox.command("umoci").args(arguments));
-        umoci(&["insert", &format!("--image=layout:{VERSION}"), "--tag=job", &program, "/app/greedy"]);
+        umoci(&["insert", "--image=layout:job", &program, "/app/greedy"]);
         umoci(&["config", "--image=layout:job", "--config.entrypoint=/app/greedy"]);
         umoci(&["config", "--image=layout:job", "--tag=pause", "--config.cmd=wait"]);
         fs::remove_file(program).unwrap();
         succeed(sandbox.command("tar").args(["-C", "layout", "-cf", "images.tar", "."]));
-        succeed(&mut self.ctr(&["images", "import", "--base-name=localhost/memtrace", "images.tar"]));
+        import("images.tar");
         Some(())
     }
 

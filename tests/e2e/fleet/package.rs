@@ -1,6 +1,7 @@
 //! The packages, and what systemd needs of the daemon.
 
 use std::{
+    env::consts::ARCH,
     fs::{self, File},
     os::unix::{fs::MetadataExt, net::UnixDatagram, process::CommandExt},
     path::{Path, PathBuf},
@@ -8,7 +9,7 @@ use std::{
 };
 
 use super::{busy, line_with, report};
-use crate::support::{Daemon, NOBODY, Sandbox, refused, skip, stdout, succeed, tool};
+use crate::support::{DEBIAN_ARCH, Daemon, NOBODY, Sandbox, refused, skip, stdout, succeed, tool};
 
 pub fn package(ending: &str) -> Option<PathBuf> {
     let entries = fs::read_dir(Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("dist"));
@@ -21,8 +22,19 @@ pub fn package(ending: &str) -> Option<PathBuf> {
 fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
     let sandbox = need!(Sandbox::new());
     let dpkg = need!(tool("dpkg-deb"));
-    succeed(sandbox.command(dpkg).arg("--extract").arg(need!(package(".deb"))).arg("root"));
-    succeed(sandbox.command("tar").args(["--strip-components=1", "-xf"]).arg(need!(package(".tar.gz"))));
+    succeed(
+        sandbox
+            .command(dpkg)
+            .arg("--extract")
+            .arg(need!(package(&format!("_{DEBIAN_ARCH}.deb"))))
+            .arg("root"),
+    );
+    succeed(
+        sandbox
+            .command("tar")
+            .args(["--strip-components=1", "-xf"])
+            .arg(need!(package(&format!("-{ARCH}-linux.tar.gz")))),
+    );
     for file in [
         "bin/memtraced",
         "bin/memtracectl",
@@ -77,7 +89,7 @@ fn the_unpacked_packages_trace_a_program_with_nothing_from_the_checkout() {
 fn the_rpm_installs_and_needs_no_newer_glibc_than_rhel_9s() {
     let sandbox = need!(Sandbox::new());
     let program = need!(tool("rpm"));
-    let package = need!(package(".rpm"));
+    let package = need!(package(&format!(".{ARCH}.rpm")));
     let rpm = |arguments: &[&str]| {
         let mut rpm = sandbox.command(&program);
         rpm.arg("--root").arg(sandbox.path("root")).args(["--dbpath=/database"]).args(arguments);

@@ -7,13 +7,13 @@ use crate::support::{Sandbox, succeed};
 
 /// Each program gets a root of its own, with the host's libraries. `outside` is the host's, and links there lead nowhere.
 const CONTAINERS: &str = r#"
-    here=$PWD
-    root() { mkdir -p $1/app $1/old $1/usr/lib/debug $1/lib/x86_64-linux-gnu $1/lib64; cp app.stripped $1/app/$1; }
+    here=$PWD libraries=lib/$(uname -m)-linux-gnu
+    root() { mkdir -p $1/app $1/old $1/usr/lib/debug $1/$libraries $1/lib64; cp app.stripped $1/app/$1; }
     enter() {
         name=$1; way=$2; shift 2
         unshare --mount sh -ec "
-            mount --bind $name $name; mount --bind /lib/x86_64-linux-gnu $name/lib/x86_64-linux-gnu
-            mount --bind /lib64 $name/lib64; cd $name; $*
+            mount --bind $name $name; mount --bind /$libraries $name/$libraries
+            cp -P /lib/ld-linux* $name/lib || :; [ ! -e /lib64 ] || mount --bind /lib64 $name/lib64; cd $name; $*
             if [ $way = chroot ]; then exec chroot . /app/$name wait; fi
             pivot_root . old; exec /app/$name wait" > /dev/null
     }

@@ -24,6 +24,11 @@ pub use self::{
 /// The user and group `nobody`.
 pub const NOBODY: u32 = 65_534;
 
+pub const IS_AARCH64: bool = cfg!(target_arch = "aarch64");
+
+/// The processor, as Debian and container images have it.
+pub const DEBIAN_ARCH: &str = if IS_AARCH64 { "arm64" } else { "amd64" };
+
 /// The value in an `Option`, or else an end to the test, which has said why it can't run.
 macro_rules! need {
     ($found:expr) => {

@@ -29,7 +29,7 @@ fn place_to_keep(source: &Path, name: &str, flags: &[&str]) -> PathBuf {
     inputs.sort();
     inputs.push(source.into());
     let mut hasher = DefaultHasher::new();
-    (name, flags).hash(&mut hasher);
+    (std::env::consts::ARCH, name, flags).hash(&mut hasher);
     inputs.iter().for_each(|input| fs::read(input).unwrap().hash(&mut hasher));
     Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("program-{:016x}", hasher.finish()))
 }

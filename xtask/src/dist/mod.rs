@@ -4,15 +4,17 @@ mod image;
 mod notices;
 
 use std::{
+    ffi::OsString,
     fs,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use crate::{
+    arch::Arch,
     ebpf::find_program,
     setup,
-    shell::{Run, build_release, say, target_dir, workspace},
+    shell::{Run, say, target_dir, workspace},
     tools,
 };
 
@@ -31,35 +33,59 @@ const DOCUMENTS: [&str; 8] = [
     "LICENSE-APACHE",
 ];
 
-pub fn run() -> anyhow::Result<()> {
+pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
+    let has_debians_tools = find_program("dpkg").is_some();
+    let chosen = Arch::chosen(arguments)?.or((!has_debians_tools).then_some(Arch::HOST));
+    let arches = chosen.map_or(Arch::ALL.into(), |arch| vec![arch]);
     setup::build_tools()?;
-    build_release()?;
-    pack()
+    // This machine's memtracectl writes the manuals.
+    for arch in Arch::ALL.into_iter().filter(|arch| *arch == Arch::HOST || arches.contains(arch)) {
+        arch.cargo("build")?.run()?;
+    }
+    pack(&arches)
 }
 
-/// Packs the programs that have been built in target/release into target/dist.
-pub fn pack() -> anyhow::Result<()> {
-    let programs = target_dir().join("release");
-    // cargo-deb can only find generated files under target/release. memtrace-daemon/Cargo.toml names this folder.
-    let prefix = programs.join("prefix");
-    let out = target_dir().join("dist");
-    for folder in [&prefix, &out] {
-        if folder.exists() {
-            fs::remove_dir_all(folder)?;
-        }
-        fs::create_dir_all(folder)?;
+fn empty_folder(path: PathBuf) -> anyhow::Result<PathBuf> {
+    if path.exists() {
+        fs::remove_dir_all(&path)?;
     }
-    fill_prefix(&programs, &prefix)?;
-    make_tarball(&prefix, &out)?;
+    fs::create_dir_all(&path)?;
+    Ok(path)
+}
+
+/// Packs the programs that have been built for these processors into target/dist.
+pub fn pack(arches: &[Arch]) -> anyhow::Result<()> {
+    let out = empty_folder(target_dir().join("dist"))?;
+    let mut prefixes = Vec::new();
+    for &arch in arches {
+        // cargo-deb can only find generated files beside the programs. memtrace-daemon/Cargo.toml names this folder.
+        let prefix = empty_folder(arch.release_folder().join("prefix"))?;
+        fill_prefix(arch, &prefix)?;
+        make_tarball(arch, &prefix, &out)?;
+        prefixes.push((arch, prefix));
+    }
     if find_program("dpkg").is_none() {
         say("the .deb, the .rpm and the image are made with Debian's tools, so none is built here");
         return Ok(());
     }
-    // Without its dpkg-shlibdeps, cargo-deb only warns, and leaves out the version of glibc that is needed.
-    setup::apt_install(&["dpkg-dev", "rpm", "umoci"])?;
-    make_deb(&out)?;
-    make_rpm(&prefix, &out)?;
-    image::make(&prefix, &out)
+    setup::apt_install(&["rpm", "umoci"])?;
+    for (arch, prefix) in &prefixes {
+        make_deb(*arch, &out)?;
+        make_rpm(*arch, prefix, &out)?;
+    }
+    image::make(&prefixes, &out)
+}
+
+/// Puts the two programs, stripped, into `folder`.
+pub fn copy_programs(arch: Arch, folder: &Path) -> anyhow::Result<()> {
+    fs::create_dir_all(folder)?;
+    PROGRAMS.iter().try_for_each(|name| {
+        Command::new(arch.tool("strip"))
+            .arg(arch.release_folder().join(name))
+            .arg("-o")
+            .arg(folder.join(name))
+            .run()
+    })
 }
 
 /// Joins `path` to `root`, and creates the folders on the way to it.
@@ -74,11 +100,10 @@ fn copy_from_workspace(source: &str, destination: &Path) -> anyhow::Result<()> {
 }
 
 /// Writes the files that are installed under /usr or /usr/local.
-fn fill_prefix(programs: &Path, prefix: &Path) -> anyhow::Result<()> {
-    let ctl = || Command::new(programs.join("memtracectl"));
+fn fill_prefix(arch: Arch, prefix: &Path) -> anyhow::Result<()> {
+    let ctl = || Command::new(Arch::HOST.release_folder().join("memtracectl"));
+    copy_programs(arch, &prefix.join("bin"))?;
     for name in PROGRAMS {
-        let stripped = with_parents(prefix, &format!("bin/{name}"))?;
-        Command::new("strip").arg(programs.join(name)).arg("-o").arg(stripped).run()?;
         for (shell, path) in [
             ("bash", format!("share/bash-completion/completions/{name}")),
             ("zsh", format!("share/zsh/site-functions/_{name}")),
@@ -94,12 +119,12 @@ fn fill_prefix(programs: &Path, prefix: &Path) -> anyhow::Result<()> {
     let unit = with_parents(prefix, "lib/systemd/system/memtraced.service")?;
     copy_from_workspace("packaging/memtraced.service", &unit)?;
     let documents = prefix.join("share/doc/memtrace");
-    fs::write(with_parents(&documents, "THIRD-PARTY")?, notices::collect()?)?;
+    fs::write(with_parents(&documents, "THIRD-PARTY")?, notices::collect(arch)?)?;
     DOCUMENTS.iter().try_for_each(|source| copy_from_workspace(source, &with_parents(&documents, source)?))
 }
 
-fn make_tarball(prefix: &Path, out: &Path) -> anyhow::Result<()> {
-    let name = format!("memtrace-{VERSION}-x86_64-linux");
+fn make_tarball(arch: Arch, prefix: &Path, out: &Path) -> anyhow::Result<()> {
+    let name = format!("memtrace-{VERSION}-{}-linux", arch.name());
     let tarball = out.join(format!("{name}.tar.gz"));
     Command::new("tar")
         // The builder's user and umask must not reach the archive.
@@ -116,11 +141,12 @@ fn make_tarball(prefix: &Path, out: &Path) -> anyhow::Result<()> {
 }
 
 /// The package is described under `[package.metadata.deb]` in memtrace-daemon/Cargo.toml.
-fn make_deb(out: &Path) -> anyhow::Result<()> {
-    let deb = out.join(format!("memtrace_{VERSION}_amd64.deb"));
+fn make_deb(arch: Arch, out: &Path) -> anyhow::Result<()> {
+    let deb = out.join(format!("memtrace_{VERSION}_{}.deb", arch.debian_name()));
     Command::new(tools::cargo_deb()?)
         .current_dir(workspace())
         .args(["--package=memtrace-daemon", "--locked", "--no-build", "--no-strip"])
+        .args((arch != Arch::HOST).then(|| format!("--target={}", arch.target())))
         // Its own compressor would take minutes, since it is compiled without optimization.
         .args(["--compress-type=gzip", "--compress-system", "--output"])
         .arg(&deb)
@@ -129,9 +155,9 @@ fn make_deb(out: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn make_rpm(prefix: &Path, out: &Path) -> anyhow::Result<()> {
+fn make_rpm(arch: Arch, prefix: &Path, out: &Path) -> anyhow::Result<()> {
     let scratch = tempfile::tempdir()?;
-    let name = format!("memtrace-{VERSION}-1.x86_64.rpm");
+    let name = format!("memtrace-{VERSION}-1.{}.rpm", arch.name());
     let macros = [
         format!("release_version {VERSION}"),
         format!("staged {}", prefix.display()),
@@ -144,7 +170,7 @@ fn make_rpm(prefix: &Path, out: &Path) -> anyhow::Result<()> {
     ];
     Command::new("rpmbuild")
         .args(macros.map(|it| format!("--define={it}")))
-        .arg("-bb")
+        .args(["-bb", "--target", arch.name()])
         .arg(workspace().join("packaging/memtrace.spec"))
         .read()?;
     say(&format!("wrote {}", out.join(name).display()));

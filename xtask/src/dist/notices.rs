@@ -9,7 +9,7 @@ use std::{
 use anyhow::Context;
 use cargo_metadata::{DependencyKind, Metadata, NodeDep, PackageId};
 
-use crate::shell::metadata;
+use crate::{arch::Arch, shell::metadata};
 
 /// The crates that the daemon and its eBPF programs depend on, other than for building or testing.
 fn linked_crates(metadata: &Metadata) -> anyhow::Result<BTreeSet<&PackageId>> {
@@ -40,8 +40,8 @@ fn licence_files(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// Lists each crate with its terms, and then each distinct licence text under the names of the crates that have it.
-pub fn collect() -> anyhow::Result<String> {
-    let metadata = metadata(&["--filter-platform=x86_64-unknown-linux-gnu"])?;
+pub fn collect(arch: Arch) -> anyhow::Result<String> {
+    let metadata = metadata(&["--filter-platform", &arch.target()])?;
     let linked = linked_crates(&metadata)?;
     let mut out = String::new();
     let mut crates_by_text = BTreeMap::<_, BTreeSet<_>>::new();

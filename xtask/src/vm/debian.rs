@@ -10,27 +10,74 @@ use std::{
 use anyhow::Context;
 
 use crate::{
+    arch::Arch,
     ebpf::find_program,
     setup::{Sources, apt_install},
     shell::Run,
     tools,
 };
 
-const QEMU: &[&str] =
-    &["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
+const QEMU: &[&str] = &[
+    "qemu-system-x86",
+    "qemu-system-arm",
+    "qemu-system-common",
+    "qemu-system-data",
+    "seabios",
+    "busybox-static",
+];
+
+/// All that a guest with another processor has.
+const SYSTEM: &[&str] = &[
+    "base-passwd",
+    "bash",
+    "busybox-static",
+    "coreutils",
+    "dash",
+    "g++",
+    "grep",
+    "libc-bin",
+    "libgoogle-perftools-dev",
+    "libjemalloc-dev",
+    "libmimalloc-dev",
+    "mount",
+    "perl-base",
+    "procps",
+    "python3",
+    "sed",
+    "sqlite3",
+    "util-linux",
+];
+
+/// What the packages' own scripts would have done. The machine's Python is the same version, and much quicker.
+const CONFIGURE: &str = r#"
+set -e
+for folder in bin sbin lib; do cp -alf $folder/. usr/$folder && rm -r $folder && ln -s usr/$folder $folder; done
+ln -s gcc usr/bin/cc && ln -s g++ usr/bin/c++
+cp usr/share/base-passwd/passwd.master etc/passwd && cp usr/share/base-passwd/group.master etc/group
+/usr/bin/python3 -m compileall -q -s . -p / usr/lib/python3.*
+"#;
 
 /// Returns the folder with QEMU, its firmware, virtiofsd and busybox.
 pub fn emulator() -> anyhow::Result<PathBuf> {
     find_program("apt-get")
         .context("the guests are made from Debian 12's packages, and there is no apt-get")?;
     let prefix = tools::once("qemu", QEMU, |prefix| Sources::system()?.unpack(QEMU, prefix))?;
-    let needs = Command::new("apt-cache").args(["depends", "--important", QEMU[0]]).read()?;
+    let needs = Command::new("apt-cache").args(["depends", "--important", QEMU[0], QEMU[1]]).read()?;
     let needs = needs.lines().filter_map(|line| line.trim().strip_prefix("Depends: "));
     let mut libraries = Vec::from_iter(needs.filter(|name| name.starts_with("lib")));
     // virtiofsd needs this one.
     libraries.push("libcap-ng0");
     apt_install(&libraries)?;
     Ok(prefix)
+}
+
+/// The folder with the programs of a guest that can't run the machine's own.
+pub fn system(arch: Arch) -> anyhow::Result<Option<PathBuf>> {
+    let install = |prefix: &Path| {
+        Sources::suite("bookworm", arch)?.unpack_all(SYSTEM, prefix)?;
+        Command::new("sh").current_dir(prefix).args(["-c", CONFIGURE]).run()
+    };
+    (arch != Arch::HOST).then(|| tools::once(&format!("debian-{}", arch.name()), SYSTEM, install)).transpose()
 }
 
 pub struct Kernel {
@@ -40,40 +87,28 @@ pub struct Kernel {
     pub modules: PathBuf,
 }
 
-/// The cloud kernel of `series` that was the newest when it was first asked for.
-pub fn kernel(series: &str) -> anyhow::Result<Kernel> {
-    if series.starts_with("7.") { backported_kernel(series) } else { debian_12_kernel(series) }
-}
-
-/// Debian 12 has one package for each kernel, with the image in /boot.
-fn debian_12_kernel(series: &str) -> anyhow::Result<Kernel> {
-    let pattern = package_pattern("image", series);
-    let prefix = tools::once(&format!("linux-{series}"), &[&pattern], |prefix| {
-        let sources = Sources::system()?;
-        sources.unpack(&[&newest_package(&sources, &pattern)?], prefix)
-    })?;
-    let (release, folder) = find_release(&prefix.join("lib/modules"))?;
-    Ok(Kernel {
-        image: prefix.join(format!("boot/vmlinuz-{release}")),
-        modules: folder.join("kernel"),
-        release,
-    })
-}
-
-/// Debian 13's backports have the image and the modules in separate packages, which unpack into one folder.
-fn backported_kernel(series: &str) -> anyhow::Result<Kernel> {
-    let pattern = package_pattern("binary", series);
-    let prefix = tools::once(&format!("linux-{series}"), &[&pattern], |prefix| {
-        let sources = Sources::suite("trixie-backports")?;
+/// The kernel of `series` that was the newest when it was first asked for. It is the one for clouds, except that
+/// aarch64's 6.12 is the one with pages of 16 KiB.
+pub fn kernel(series: &str, arch: Arch) -> anyhow::Result<Kernel> {
+    let cloud = format!("cloud-{}", arch.debian_name());
+    // The backports have the image and the modules in separate packages, which unpack into one folder.
+    let (suite, kind, flavour) = match (series, arch) {
+        ("6.1", _) => ("bookworm", "image", &*cloud),
+        ("6.12", Arch::X86_64) => ("trixie", "image", &*cloud),
+        ("6.12", Arch::Aarch64) => ("trixie", "image", "arm64-16k"),
+        _ => ("trixie-backports", "binary", &*cloud),
+    };
+    let pattern = format!(r"^linux-{kind}-{}\.[0-9].*-{flavour}$", series.replace('.', r"\."));
+    let prefix = tools::once(&format!("linux-{series}-{}", arch.name()), &[&pattern], |prefix| {
+        let sources = Sources::suite(suite, arch)?;
         let image = newest_package(&sources, &pattern)?;
         sources.unpack(&[&image, &image.replace("binary", "modules")], prefix)
     })?;
-    let (release, folder) = find_release(&prefix.join("usr/lib/modules"))?;
-    Ok(Kernel { image: folder.join("vmlinuz"), modules: folder.join("kernel"), release })
-}
-
-fn package_pattern(kind: &str, series: &str) -> String {
-    format!(r"^linux-{kind}-{}\.[0-9].*-cloud-amd64$", series.replace('.', r"\."))
+    let (release, folder) =
+        find_release(&prefix.join(if suite == "bookworm" { "lib/modules" } else { "usr/lib/modules" }))?;
+    let image =
+        if kind == "image" { prefix.join(format!("boot/vmlinuz-{release}")) } else { folder.join("vmlinuz") };
+    Ok(Kernel { image, modules: folder.join("kernel"), release })
 }
 
 /// Of the packages that match `pattern`, the one with the highest numbers in its name.

@@ -16,6 +16,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::{debian, relay::Relay, share::Share};
 use crate::{
+    arch::Arch,
     shell::{Run, say, target_dir, workspace},
     tools,
 };
@@ -39,10 +40,12 @@ const MODULES: &[&str] = &[
     "fs/squashfs/squashfs",
 ];
 
-const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off init_on_alloc=0 transparent_hugepage=madvise";
+const KERNEL_OPTIONS: &str =
+    "loglevel=4 panic=-1 oops=panic mitigations=off init_on_alloc=0 transparent_hugepage=madvise";
 
 #[derive(Clone, Copy)]
 pub struct Guest<'a> {
+    pub arch: Arch,
     /// The kernel's major and minor version, such as `6.1`.
     pub series: &'a str,
     pub cpus: u32,
@@ -86,7 +89,13 @@ fn script(command: &Command, folder: &Path, exchange: &Path) -> anyhow::Result<S
 }
 
 /// Packs busybox, the kernel modules and init.sh, which reads `settings`. Returns the path of the archive.
-fn initramfs(scratch: &Path, busybox: &Path, modules: &Path, settings: &str) -> anyhow::Result<PathBuf> {
+fn initramfs(
+    scratch: &Path,
+    emulator: &Path,
+    busybox: &Path,
+    modules: &Path,
+    settings: &str,
+) -> anyhow::Result<PathBuf> {
     let root = scratch.join("initramfs");
     let archive = scratch.join("initramfs.cpio");
     fs::create_dir_all(root.join("modules"))?;
@@ -102,8 +111,8 @@ fn initramfs(scratch: &Path, busybox: &Path, modules: &Path, settings: &str) -> 
     fs::write(root.join("settings"), settings)?;
     fs::write(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), Permissions::from_mode(0o755))?;
-    let pack = "./busybox find . | ./busybox cpio -o -H newc -R 0:0 > ../initramfs.cpio";
-    Command::new("sh").current_dir(root).args(["-c", pack]).read()?;
+    let pack = r#""$0" find . | "$0" cpio -o -H newc -R 0:0 > ../initramfs.cpio"#;
+    Command::new("sh").current_dir(root).args(["-c", pack]).arg(emulator.join("bin/busybox")).read()?;
     Ok(archive)
 }
 
@@ -111,7 +120,8 @@ impl Guest<'_> {
     /// Runs `command` as root, passes on its output, and returns its exit status.
     pub fn run(self, command: &Command) -> anyhow::Result<u8> {
         let emulator = debian::emulator()?;
-        let kernel = debian::kernel(self.series)?;
+        let kernel = debian::kernel(self.series, self.arch)?;
+        let system = debian::system(self.arch)?;
         let cpus = if self.cpus == 1 { "1 CPU".into() } else { format!("{} CPUs", self.cpus) };
         say(&format!("booting Linux {} on {cpus}, with preempt={}", kernel.release, self.preempt));
 
@@ -126,15 +136,20 @@ impl Guest<'_> {
         let folders = [workspace().into(), target_dir(), tools::folder(), folder.clone()];
 
         fs::write(exchange.join("script"), script(command, &folder, exchange)?)?;
-        let settings =
-            format!("script={}\nset -- {}\n", quote(exchange.join("script"))?, quote_all(&folders)?);
-        let initramfs = initramfs(scratch, &emulator.join("bin/busybox"), &kernel.modules, &settings)?;
+        let settings = format!(
+            "script={}\nsystem={}\nset -- {}\n",
+            quote(exchange.join("script"))?,
+            quote(system.clone().unwrap_or_default())?,
+            quote_all(&folders)?
+        );
+        let busybox = system.as_ref().unwrap_or(&emulator).join("bin/busybox");
+        let initramfs = initramfs(scratch, &emulator, &busybox, &kernel.modules, &settings)?;
         let relay = |name| Relay::create(&exchange.join(name), self.label);
         let mut stdout = relay("stdout")?;
         let mut stderr = relay("stderr")?;
 
         let share = Share::start(&emulator, scratch, &folders, &writable)?;
-        let console = target_dir().join(format!("guest-{}-console.log", self.series));
+        let console = target_dir().join(format!("guest-{}-{}-console.log", self.series, self.arch.name()));
         let mut qemu = self.qemu(&emulator, &share.socket);
         qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(initramfs);
         let mut qemu = qemu.stdin(Stdio::null()).stdout(File::create(&console)?).spawn()?;
@@ -163,10 +178,16 @@ impl Guest<'_> {
 
     /// Emulated in software and with no network, so that it needs no privilege and behaves the same everywhere.
     fn qemu(self, emulator: &Path, socket: &Path) -> Command {
+        let (machine, cpu, console) = match self.arch {
+            // Return addresses are signed, with a quicker cipher than real processors have. Vector registers slow each switch.
+            Arch::Aarch64 => ("virt", "max,pauth-impdef=on,lpa2=off,sve=off,sme=off", "ttyAMA0"),
+            // Emulating five levels of page tables is slow, and so is copying memory a byte at a time.
+            Arch::X86_64 => ("q35", "max,la57=off,erms=off,fsrm=off", "ttyS0"),
+        };
         let mut qemu = Command::new("timeout");
         qemu.args(["--foreground", &self.timeout.as_secs().to_string()])
-            .arg(emulator.join("usr/bin/qemu-system-x86_64"))
-            .env("QEMU_MODULE_DIR", emulator.join("usr/lib/x86_64-linux-gnu/qemu"))
+            .arg(emulator.join(format!("usr/bin/qemu-system-{}", self.arch.name())))
+            .env("QEMU_MODULE_DIR", emulator.join(format!("usr/lib/{}-linux-gnu/qemu", Arch::HOST.name())))
             .arg("-L")
             .arg(emulator.join("usr/share/qemu"))
             .arg("-L")
@@ -174,11 +195,10 @@ impl Guest<'_> {
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-nic", "none", "-display", "none"])
             // With a thread for each CPU, one can run stale code while the kernel patches itself, and crash it.
             .args(["-accel", "tcg,thread=single"])
-            // Emulating five levels of page tables is slow, and so is copying memory a byte at a time.
-            .args(["-cpu", "max,la57=off,erms=off,fsrm=off", "-smp", &self.cpus.to_string(), "-m", MEMORY])
+            .args(["-cpu", cpu, "-smp", &self.cpus.to_string(), "-m", MEMORY])
             .args(["-object", &format!("memory-backend-memfd,id=memory,size={MEMORY},share=on")])
-            .args(["-machine", "q35,memory-backend=memory", "-serial", "stdio"])
-            .args(["-append", &format!("{KERNEL_OPTIONS} preempt={}", self.preempt)])
+            .args(["-machine", &format!("{machine},memory-backend=memory"), "-serial", "stdio"])
+            .args(["-append", &format!("console={console} {KERNEL_OPTIONS} preempt={}", self.preempt)])
             .args(["-chardev", &format!("socket,id=files,path={}", socket.display())])
             .args(["-device", "vhost-user-fs-pci,chardev=files,tag=host"]);
         qemu

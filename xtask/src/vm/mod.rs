@@ -13,8 +13,9 @@ use cargo_metadata::Message;
 
 use self::{guest::Guest, options::Options};
 use crate::{
+    arch::Arch,
     setup,
-    shell::{Run, cargo, joined, workspace},
+    shell::{Run, joined, workspace},
     tools::{self, Environment, Versions},
 };
 
@@ -37,8 +38,25 @@ const CORE: &[&str] = &[
     "stacks::hard_stacks_are_whole_with_no_frame",
 ];
 
+/// With another processor, the core set also has one test for each thing that depends on that.
+const BY_PROCESSOR: &[&str] = &["paging::"];
+
+/// What CI runs with another processor, on a kernel with kprobes and small pages and on one with fentry and larger pages.
+const SHORT: &[&str] = &["errors::doctor"];
+const SHORT_KERNELS: [&str; 2] = ["6.1", "6.12"];
+
 const CORE_TIMEOUT: Duration = Duration::from_mins(20);
 const TIMEOUT: Duration = Duration::from_hours(4);
+
+/// Its arguments are the tests' program and the filters. One that matches nothing would pass, as would a core test that has
+/// been renamed.
+const RUN_TESTS: &str = r#"
+names=$("$0" --list) || exit
+for filter; do
+    case $names in *"$filter"*) ;; *) echo "no end-to-end test matches $filter" >&2; exit 1 ;; esac
+done
+exec "$0" --include-ignored "$@"
+"#;
 
 const DEFAULT_CPUS: u32 = 2;
 
@@ -55,7 +73,12 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
         return run_command(&options, command);
     }
     setup::build_tools()?;
-    run_tests(&options, &tools::test_environment(Versions::Usual)?).map(|()| 0)
+    let environment = if options.arch == Arch::HOST {
+        tools::test_environment(Versions::Usual)?.into()
+    } else {
+        Vec::new()
+    };
+    run_tests(&options, &environment).map(|()| 0)
 }
 
 /// Runs the core set on the oldest and the newest kernel, or on all.
@@ -67,6 +90,18 @@ pub fn run_core_tests(versions: Versions, environment: &Environment) -> anyhow::
     run_tests(&options, environment)
 }
 
+/// Runs a short part of the core set with the other processor, or all of it.
+pub fn run_tests_of_other_processor(versions: Versions) -> anyhow::Result<()> {
+    let mut options = Options::core();
+    options.arch = Arch::OTHER;
+    if versions == Versions::Usual {
+        options.core = false;
+        options.kernels = SHORT_KERNELS.into();
+        options.filters = SHORT.iter().map(OsString::from).collect();
+    }
+    run_tests(&options, &[])
+}
+
 /// Runs the tests with Kubernetes and Apptainer, on one kernel.
 pub fn run_cluster_tests(environment: &Environment) -> anyhow::Result<()> {
     run_tests(&Options::parse(&["--kernel=6.12".into(), "fleet::cluster::".into()])?, environment)
@@ -76,6 +111,7 @@ fn guest<'a>(options: &Options, series: &'a str, cpus: u32) -> Guest<'a> {
     // Tests run on all the kernels at once, so their output needs labels. A command runs on one at a time.
     let is_interleaved = options.command.is_none() && options.kernels.len() > 1;
     Guest {
+        arch: options.arch,
         series,
         cpus,
         preempt: options.preempt(series),
@@ -97,8 +133,8 @@ fn run_command(options: &Options, command: &[OsString]) -> anyhow::Result<u8> {
 }
 
 /// Returns the path of the end-to-end tests' program.
-fn build_tests() -> anyhow::Result<PathBuf> {
-    let mut build = cargo(&["test", "--release", "--locked", "--test", "e2e", "--no-run"]);
+fn build_tests(arch: Arch) -> anyhow::Result<PathBuf> {
+    let mut build = arch.cargo_for_tests()?;
     let messages = build.arg("--message-format=json-render-diagnostics").read()?;
     let program = Message::parse_stream(messages.as_bytes()).find_map(|message| match message {
         Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == "e2e" => artifact.executable,
@@ -113,44 +149,45 @@ fn rounds(options: &Options) -> Vec<Round> {
         return vec![main];
     }
     main.filters.extend(CORE.iter().chain(DEEP_TREES).map(OsString::from));
+    if options.arch != Arch::HOST {
+        main.filters.extend(BY_PROCESSOR.iter().map(OsString::from));
+        return vec![main];
+    }
     let on_one_cpu = Round { cpus: 1, filters: DEEP_TREES.iter().map(OsString::from).collect() };
     if options.cpus.is_none() { vec![main, on_one_cpu] } else { vec![main] }
 }
 
-fn run_tests(options: &Options, environment: &Environment) -> anyhow::Result<()> {
-    let tests = build_tests()?;
-    if !options.core {
+fn run_tests(options: &Options, environment: &[(&str, OsString)]) -> anyhow::Result<()> {
+    let tests = build_tests(options.arch)?;
+    if !options.core && options.arch == Arch::HOST {
         tools::container_runtimes()?;
     }
     let rounds = rounds(options);
-    // A filter that matches nothing would pass, as would a core test that has been renamed.
-    let names = Command::new(&tests).arg("--list").read()?;
-    for filter in rounds[0].filters.iter().map(|filter| filter.to_string_lossy()) {
-        ensure!(names.contains(&*filter), "no end-to-end test matches {filter}");
-    }
 
     // Returns the options that repeat each round that has failed.
     let test_kernel = |series: &str| {
         let mut failed = Vec::new();
         for Round { cpus, filters } in &rounds {
-            let mut command = Command::new(&tests);
-            command.current_dir(workspace().join("memtrace-daemon")).envs(environment.clone());
-            if options.core {
+            let mut command = Command::new("sh");
+            command.args(["-c", RUN_TESTS]).arg(&tests);
+            command.current_dir(workspace().join("memtrace-daemon")).envs(environment.iter().cloned());
+            if options.core || options.arch != Arch::HOST {
                 command.env("MEMTRACE_TEST_PYTHONS", "/usr/bin/python3");
             }
             // On Linux 7, a daemon that is preempted while it creates its maps can make another one lose events.
             if series.starts_with("7.") {
-                command.arg("--test-threads=1");
+                command.env("RUST_TEST_THREADS", "1");
             }
-            if guest(options, series, *cpus).run(command.arg("--include-ignored").args(filters))? != 0 {
-                failed.push(format!("--kernel {series} --cpus {cpus}"));
+            if guest(options, series, *cpus).run(command.args(filters))? != 0 {
+                failed.push(format!("--arch {} --kernel {series} --cpus {cpus}", options.arch.name()));
             }
         }
         anyhow::Ok(failed)
     };
     // A guest takes one core, so the kernels run side by side. They are installed first, since apt can't run so.
     debian::emulator()?;
-    options.kernels.iter().try_for_each(|series| debian::kernel(series).map(drop))?;
+    debian::system(options.arch)?;
+    options.kernels.iter().try_for_each(|series| debian::kernel(series, options.arch).map(drop))?;
     let failed = thread::scope(|scope| {
         let runs =
             Vec::from_iter(options.kernels.iter().map(|&series| scope.spawn(move || test_kernel(series))));

@@ -4,12 +4,14 @@ use std::ffi::OsString;
 
 use anyhow::{Context, bail};
 
+use crate::arch::Arch;
+
 pub const KERNELS: [&str; 3] = ["6.1", "6.12", "7.2"];
 
 const PREEMPTION_MODES: [&str; 4] = ["none", "voluntary", "lazy", "full"];
 
-#[derive(Default)]
 pub struct Options {
+    pub arch: Arch,
     pub kernels: Vec<&'static str>,
     pub cpus: Option<u32>,
     preempt: Option<&'static str>,
@@ -18,6 +20,20 @@ pub struct Options {
     pub filters: Vec<OsString>,
     /// What to run in place of the tests.
     pub command: Option<Vec<OsString>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            arch: Arch::HOST,
+            kernels: Vec::new(),
+            cpus: None,
+            preempt: None,
+            core: false,
+            filters: Vec::new(),
+            command: None,
+        }
+    }
 }
 
 impl Options {
@@ -34,6 +50,7 @@ impl Options {
             let (name, attached) = text.split_once('=').map_or((&*text, None), |(name, it)| (name, Some(it)));
             let mut value = || attached.or_else(|| words.next()?.to_str()).unwrap_or_default();
             match name {
+                "--arch" => options.arch = Arch::named(value())?,
                 "--kernel" => {
                     let wanted = value();
                     let kernel = KERNELS.into_iter().find(|series| *series == wanted);
@@ -60,6 +77,8 @@ impl Options {
         if options.kernels.is_empty() {
             options.kernels = KERNELS.into();
         }
+        // A guest with another processor lacks the tools of most tests.
+        options.core |= options.arch != Arch::HOST && options.filters.is_empty() && options.command.is_none();
         options.kernels.sort_unstable();
         options.kernels.dedup();
         Ok(options)

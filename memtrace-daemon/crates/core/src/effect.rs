@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use memtrace_common::{
+    arch::Rule,
     page_rules::PageRules,
     python::{Interpreter, Loaded},
-    x86_64::Rule,
 };
 
 use crate::{

@@ -5,7 +5,7 @@
 
 use std::{ops::Range, path::PathBuf, sync::Arc};
 
-use memtrace_common::{maps::FileStamp, x86_64::Rule};
+use memtrace_common::{arch::Rule, maps::FileStamp};
 
 use crate::{
     FileId, ImageId, TreeId,

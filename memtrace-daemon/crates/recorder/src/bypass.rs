@@ -7,7 +7,7 @@ use core::{
 };
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
-use memtrace_common::PAGE_SIZE;
+use memtrace_common::arch::LARGEST_PAGE;
 use rustix::{
     fd::OwnedFd,
     fs::{CWD, Mode, OFlags, openat},
@@ -15,8 +15,8 @@ use rustix::{
 };
 
 use crate::{
+    arch::{self, BREAKPOINT, PROLOGUE_LEN},
     linker::{self, Object},
-    x86_64::{self, BREAKPOINT, PROLOGUE_LEN},
 };
 
 /// The functions whose place the library takes.
@@ -33,7 +33,7 @@ pub enum Function {
 
 const NAMES: [&CStr; 7] =
     [c"malloc", c"free", c"calloc", c"realloc", c"posix_memalign", c"aligned_alloc", c"memalign"];
-const _: () = assert!(NAMES.len() <= x86_64::STUBS);
+const _: () = assert!(NAMES.len() <= arch::STUBS);
 
 const GLIBC_MARKER: &CStr = c"gnu_get_libc_version";
 
@@ -77,7 +77,7 @@ impl Function {
 
     #[cold]
     fn look_up(self) -> Entry {
-        let Some((start, _)) = linker::next(NAMES[self as usize]) else { x86_64::abort() };
+        let Some((start, _)) = linker::next(NAMES[self as usize]) else { arch::abort() };
         STARTS[self as usize].store(start, Relaxed);
         Entry(start)
     }
@@ -129,18 +129,18 @@ fn write_stubs() -> Option<()> {
         OWN_CODE[1].store(end - first_address, Relaxed);
     }
     let file = openat(CWD, allocator.path(), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let page = x86_64::stubs();
+    let page = arch::stubs();
     let mut stubs = [0; NAMES.len()];
     // SAFETY: the page holds only the stubs, and nothing runs one yet.
     unsafe {
-        mprotect(page.cast(), PAGE_SIZE, MprotectFlags::READ | MprotectFlags::WRITE).ok()?;
+        mprotect(page.cast(), LARGEST_PAGE, MprotectFlags::READ | MprotectFlags::WRITE).ok()?;
         for (index, name) in NAMES.iter().enumerate() {
             let Some(start) = allocator.symbol(name) else { continue };
             let Some(code) = original_code(&file, allocator, first_address, start) else { continue };
             let stub = page.add(index);
-            stubs[index] = x86_64::relocate(&code, start, &mut *stub, stub as u64).unwrap_or(0);
+            stubs[index] = arch::relocate(&code, start, &mut *stub, stub as u64).unwrap_or(0);
         }
-        mprotect(page.cast(), PAGE_SIZE, MprotectFlags::READ | MprotectFlags::EXEC).ok()?;
+        mprotect(page.cast(), LARGEST_PAGE, MprotectFlags::READ | MprotectFlags::EXEC).ok()?;
     }
     STUBS.iter().zip(stubs).for_each(|(place, stub)| place.store(stub, Relaxed));
     Some(())
@@ -166,6 +166,7 @@ fn original_code(file: &OwnedFd, object: Object, header: u64, address: u64) -> O
     let read = rustix::io::pread(file, &mut code, in_file - segment.p_vaddr + segment.p_offset).ok()?;
     // SAFETY: it lies inside the segment.
     let loaded = unsafe { &*(address as *const [u8; PROLOGUE_LEN]) };
-    let is_same = code.iter().zip(loaded).all(|(&original, &byte)| byte == original || byte == BREAKPOINT);
+    let mut pieces = code.as_chunks().0.iter().zip(loaded.as_chunks().0);
+    let is_same = pieces.all(|(original, piece)| piece == original || *piece == BREAKPOINT);
     (read == PROLOGUE_LEN && is_same).then_some(code)
 }

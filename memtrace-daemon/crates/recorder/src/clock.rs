@@ -5,7 +5,7 @@ use core::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use crate::linker;
+use crate::{arch, linker};
 
 static CLOCK_GETTIME: AtomicU64 = AtomicU64::new(0);
 
@@ -13,7 +13,7 @@ static CLOCK_GETTIME: AtomicU64 = AtomicU64::new(0);
 pub fn find() -> Option<()> {
     if CLOCK_GETTIME.load(Relaxed) == 0 {
         let vdso = linker::objects().find(|object| object.path() == c"linux-vdso.so.1")?;
-        CLOCK_GETTIME.store(vdso.symbol(c"__vdso_clock_gettime")?, Relaxed);
+        CLOCK_GETTIME.store(vdso.symbol(arch::CLOCK_GETTIME)?, Relaxed);
     }
     Some(())
 }

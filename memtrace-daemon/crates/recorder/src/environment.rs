@@ -5,7 +5,7 @@ use core::ffi::{CStr, c_char};
 use memtrace_common::recorder::{FILE_NAME, VARIABLE};
 use rustix::fs::{CWD, Mode, OFlags, openat};
 
-use crate::{imports, linker::starts_with, sandbox, x86_64::PLATFORM};
+use crate::{arch::PLATFORM, imports, linker::starts_with, sandbox};
 
 /// A list of variables, which ends with a null pointer.
 #[derive(Clone, Copy)]
@@ -31,8 +31,8 @@ impl Environment {
         // SAFETY: the list and each of its strings end with a null.
         unsafe {
             let mut entries = (0..).map(|index| *self.0.add(index)).take_while(|entry| !entry.is_null());
-            let entry =
-                entries.find(|&entry| starts_with(entry, name) && *entry.add(name.len()) as u8 == b'=')?;
+            let entry = entries
+                .find(|&entry| starts_with(entry, name) && *entry.add(name.len()).cast::<u8>() == b'=')?;
             Some(entry.add(name.len() + 1))
         }
     }

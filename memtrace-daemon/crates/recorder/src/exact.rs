@@ -8,13 +8,13 @@ use core::sync::atomic::{
 use memtrace_common::recorder::{FrameCounts, StackChange, entry, state};
 
 use crate::{
+    arch::Caller,
     connection::Link,
     python,
     ring::{Ring, first_word},
     stack,
     stamp::Stamper,
     thread::Thread,
-    x86_64::Caller,
 };
 
 /// The length of an allocation's entry.

@@ -8,11 +8,11 @@ use core::{
 use memtrace_common::recorder::state;
 
 use crate::{
+    arch::{self, Arguments, ahead_of, with_caller},
     bypass::{Function, LEFT_ALONE},
     connection::Link,
     environment::Environment,
     heap, linker, sandbox,
-    x86_64::{self, Arguments, ahead_of, with_caller},
 };
 
 /// The process connects before its `main` can put the daemon out of reach.
@@ -69,7 +69,7 @@ fn next(place: &AtomicU64, name: &str) -> u64 {
         -1
     }
     if place.load(Relaxed) == 0 {
-        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { x86_64::abort() };
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { arch::abort() };
         place.store(linker::next(name).map_or(fail as *const () as u64, |(address, _)| address), Relaxed);
     }
     place.load(Relaxed)

@@ -5,6 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use memtrace_common::recorder::{Mark, entry, state};
 
 use crate::{
+    arch::Caller,
     bypass::{Entry, Function},
     connection::{self, Link},
     exact::{Recorder, StackId},
@@ -15,7 +16,6 @@ use crate::{
     stack,
     start::{is_linker, lane},
     thread,
-    x86_64::Caller,
 };
 
 /// Like [`lane`], for a call that allocates.

@@ -43,6 +43,9 @@ unsafe extern "C" {
     /// From glibc 2.35.
     #[linkage = "extern_weak"]
     pub static _dl_find_object: Option<unsafe extern "C" fn(u64, *mut FoundObject) -> c_int>;
+    #[cfg(target_arch = "aarch64")]
+    #[linkage = "extern_weak"]
+    pub static pthread_self: Option<unsafe extern "C" fn() -> u64>;
     #[linkage = "extern_weak"]
     pub static pthread_key_create: Option<unsafe extern "C" fn(*mut c_uint, Destructor) -> c_int>;
     #[linkage = "extern_weak"]

@@ -9,10 +9,10 @@ use memtrace_common::{
 };
 
 use crate::{
+    arch::Caller,
     bypass,
     connection::Link,
     thread::{self, Thread},
-    x86_64::Caller,
 };
 
 /// A call that the recorder can take.

@@ -10,9 +10,14 @@
 #![cfg_attr(preloaded, feature(linkage, thread_local))]
 
 #[cfg(all(test, not(preloaded)))]
-#[path = "x86_64/relocate.rs"]
-mod relocate;
+#[path = "arch/aarch64/relocate.rs"]
+mod relocate_aarch64;
+#[cfg(all(test, not(preloaded), target_arch = "x86_64"))]
+#[path = "arch/x86_64/relocate.rs"]
+mod relocate_x86_64;
 
+#[cfg(preloaded)]
+mod arch;
 #[cfg(preloaded)]
 mod bypass;
 #[cfg(preloaded)]
@@ -49,11 +54,9 @@ mod stamp;
 mod start;
 #[cfg(preloaded)]
 mod thread;
-#[cfg(preloaded)]
-mod x86_64;
 
 #[cfg(preloaded)]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    x86_64::abort()
+    arch::abort()
 }

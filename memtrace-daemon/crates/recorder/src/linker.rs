@@ -115,7 +115,8 @@ impl Object {
             let symbol = &*symbols.add(index);
             let address = self.0.base.wrapping_add(symbol.st_value);
             Some(match symbol.st_info & 15 {
-                STT_GNU_IFUNC => core::mem::transmute::<u64, extern "C" fn() -> u64>(address)(),
+                // On aarch64 it takes the processor's features, and chooses the plain version if there are none.
+                STT_GNU_IFUNC => core::mem::transmute::<u64, extern "C" fn(u64, u64) -> u64>(address)(0, 0),
                 _ => address,
             })
         }
@@ -127,7 +128,7 @@ impl Object {
 /// `text` must end with a NUL, and `start` may have one only at its end.
 pub unsafe fn starts_with(text: *const c_char, start: &[u8]) -> bool {
     // SAFETY: this stops at the first difference.
-    start.iter().enumerate().all(|(index, &byte)| unsafe { *text.add(index) } as u8 == byte)
+    start.iter().enumerate().all(|(index, &byte)| unsafe { *text.add(index).cast::<u8>() } == byte)
 }
 
 /// The indexes of the symbols whose names fall into the same bucket of a `.gnu.hash` as `name`.

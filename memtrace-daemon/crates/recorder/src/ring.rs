@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memtrace_common::recorder::{OWNER_DIED, Positions, RING_WORDS, entry};
 
-use crate::{clock, connection::Link, x86_64::probe_point};
+use crate::{arch::probe_point, clock, connection::Link};
 
 /// The daemon is woken each time that this much has been written.
 const WAKE_WORDS: u64 = RING_WORDS as u64 / 2;

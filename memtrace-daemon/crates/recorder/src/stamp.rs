@@ -10,7 +10,7 @@ use core::sync::atomic::{
 
 use memtrace_common::recorder::trap_counter;
 
-use crate::{clock, connection::Link, x86_64};
+use crate::{arch, clock, connection::Link};
 
 /// After this many readings of the exact clock, a thread tries whether it is alone.
 const READINGS_PER_CLAIM: u32 = 256;
@@ -68,7 +68,7 @@ impl Stamper {
         }
         self.time = clock::now();
         // A thread that claims after this load takes a later time than ours.
-        let alone = x86_64::load_after(self.time, self.alone);
+        let alone = arch::load_after(self.time, self.alone);
         if alone != self.own_id && alone != NOBODY {
             self.alone.store(NOBODY, Relaxed);
         }

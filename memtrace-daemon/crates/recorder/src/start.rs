@@ -3,6 +3,7 @@
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::{
+    arch::Caller,
     bypass,
     connection::{self, Link},
     environment::Environment,
@@ -10,7 +11,6 @@ use crate::{
     lane::Lane,
     linker,
     python::Api,
-    x86_64::Caller,
 };
 
 /// The start and the length of the dynamic linker's code.

@@ -14,8 +14,8 @@ use core::{
 use memtrace_common::recorder::Mark;
 
 use crate::{
+    arch::{Caller, control_block, thread_pointer},
     imports,
-    x86_64::{Caller, thread_pointer},
 };
 
 /// glibc keeps the values of this many keys without allocating.
@@ -23,9 +23,6 @@ const FIXED_KEYS: u32 = 32;
 
 /// Nothing else is mapped this close below the main thread's stack.
 const MAIN_STACK_ROOM: u64 = 64 << 20;
-
-/// How much of glibc's `struct pthread` is searched for the thread's stack. It is longer than this.
-const CONTROL_BLOCK_WORDS: usize = 256;
 
 /// Its destructor runs when a thread ends.
 static KEY: AtomicU32 = AtomicU32::new(u32::MAX);
@@ -184,13 +181,12 @@ impl Thread {
 /// `pthread_getattr_np` would allocate. glibc puts a thread's control block at the top of its stack, and notes in it where
 /// that starts and how long it is. The main thread's has no such pair of words.
 fn find_stack() -> [u64; 2] {
-    let block = thread_pointer();
-    // SAFETY: see the constant.
-    let words = unsafe { (block as *const [u64; CONTROL_BLOCK_WORDS]).as_ref_unchecked() };
+    let Some(Range { start: block, end }) = control_block() else { return [0, 8] };
+    // SAFETY: they are part of the structure.
+    let words = unsafe { core::slice::from_raw_parts(block as *const u64, (end - block) as usize / 8) };
     let ends_with_block = |pair: &&[u64; 2]| {
         let [start, len] = **pair;
-        let beyond = start.wrapping_add(len).wrapping_sub(block + 8 * CONTROL_BLOCK_WORDS as u64);
-        start < block && len < start && beyond < 1 << 16
+        start < block && len < start && start.wrapping_add(len).wrapping_sub(end) < 1 << 16
     };
     if let Some(&[start, _]) = words.array_windows().find(ends_with_block) {
         return [start, block];

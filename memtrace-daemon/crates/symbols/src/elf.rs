@@ -6,8 +6,8 @@ use gimli::Reader;
 use object::{
     LittleEndian as LE,
     elf::{
-        ELF_NOTE_GNU, ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD, EM_X86_64, FileHeader64, NT_GNU_BUILD_ID, PT_LOAD,
-        ProgramHeader64, SHT_NOBITS, SectionHeader64,
+        ELF_NOTE_GNU, ELFCOMPRESS_ZLIB, ELFCOMPRESS_ZSTD, EM_AARCH64, EM_X86_64, FileHeader64,
+        NT_GNU_BUILD_ID, PT_LOAD, ProgramHeader64, SHT_NOBITS, SectionHeader64,
     },
     read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable},
 };
@@ -21,7 +21,7 @@ pub const MAX_TABLE_LEN: u64 = 256 << 20;
 const MAX_HEADERS: usize = 1 << 20;
 const MAX_NOTES: usize = 64;
 
-/// An ELF file for x86-64.
+/// An ELF file for x86-64 or aarch64.
 #[derive(Clone, Copy)]
 pub struct Elf<'a> {
     pub bytes: &'a [u8],
@@ -73,7 +73,9 @@ fn split_name(bytes: &[u8]) -> Option<(&Path, &[u8])> {
 
 impl<'a> Elf<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let header = FileHeader64::<LE>::parse(bytes).ok().filter(|it| it.e_machine(LE) == EM_X86_64)?;
+        let header = FileHeader64::<LE>::parse(bytes)
+            .ok()
+            .filter(|it| matches!(it.e_machine(LE), EM_AARCH64 | EM_X86_64))?;
         let sections = header.sections(LE, bytes).ok().filter(|it| it.len() <= MAX_HEADERS);
         let segments = header.program_headers(LE, bytes).ok().filter(|it| it.len() <= MAX_HEADERS);
         Some(Self { bytes, sections: sections.unwrap_or_default(), segments: segments.unwrap_or_default() })

@@ -1,4 +1,4 @@
-//! Names for addresses in x86-64 ELF files, from wherever toolchains and distributions put them.
+//! Names for addresses in ELF files for x86-64 and aarch64, from wherever toolchains and distributions put them.
 //!
 //! A [`Resolver`] reads one [`Binary`], and the files that belong to it, which a [`Search`] opens. Each of those is used
 //! only if it provably belongs, and one that is damaged never hides the next.

@@ -67,8 +67,11 @@ impl<'a> SymbolTable<'a> {
         (size_of_val(all) as u64 <= MAX_TABLE_LEN).then_some(())?;
         let is_code = |symbol: &&Sym64<LE>| match symbol.st_type() {
             STT_FUNC | STT_GNU_IFUNC => !symbol.is_undefined(LE),
-            // Assembly often leaves the type out.
-            STT_NOTYPE => end_of_code_around(elf, symbol).is_some(),
+            // Assembly often leaves the type out. aarch64's `$x` and `$d` only mark where code and data begin.
+            STT_NOTYPE => {
+                names.get(symbol.st_name(LE) as usize) != Some(&b'$')
+                    && end_of_code_around(elf, symbol).is_some()
+            }
             _ => false,
         };
         let mut symbols = Vec::from_iter(all.iter().filter(|it| it.st_name(LE) != 0).filter(is_code));

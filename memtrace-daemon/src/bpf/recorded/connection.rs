@@ -142,7 +142,7 @@ impl Connection {
     pub(super) fn discard(&self) {
         self.close();
         self.was_used.store(true, Relaxed);
-        let start = std::mem::offset_of!(Shared, rings).next_multiple_of(memtrace_common::PAGE_SIZE);
+        let start = std::mem::offset_of!(Shared, rings).next_multiple_of(memtrace_common::arch::LARGEST_PAGE);
         // SAFETY: nothing refers to the rings' contents. If this fails, the pages go with the process.
         let _ = unsafe {
             self.memory.unchecked_advise_range(

@@ -16,12 +16,12 @@ use object::{
 };
 
 use super::Launch;
-use crate::{elf, linux::file::open_regular};
+use crate::{arch, elf, linux::file::open_regular};
 
 pub const SYSTEM_FOLDERS: [&str; 6] = [
     "/usr/local/lib",
-    "/usr/lib/x86_64-linux-gnu",
-    "/lib/x86_64-linux-gnu",
+    arch::LIBRARY_FOLDERS[0],
+    arch::LIBRARY_FOLDERS[1],
     "/usr/lib64",
     "/lib64",
     "/usr/lib",

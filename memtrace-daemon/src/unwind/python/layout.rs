@@ -1,4 +1,4 @@
-//! Where each version of CPython keeps what we read, on x86-64. A new version is a new row here.
+//! Where each version of CPython keeps what we read, on 64-bit Linux. A new version is a new row here.
 
 use memtrace_common::python::{ABSENT, Interpreter, MAX_LOAD, style};
 

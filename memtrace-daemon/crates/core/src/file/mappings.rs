@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use memtrace_common::PAGE_SIZE;
+use memtrace_common::arch::LARGEST_PAGE;
 
 use super::MappedFile;
 use crate::FileId;
@@ -38,7 +38,7 @@ impl Mapping {
         let (file, offset) = self.file.as_ref()?;
         // A mapping starts at the page that holds its segment's first byte.
         let (own, own_offset) =
-            file.info()?.segments.code().find(|(_, at)| at.wrapping_sub(*offset) < PAGE_SIZE as u64)?;
+            file.info()?.segments.code().find(|(_, at)| at.wrapping_sub(*offset) < LARGEST_PAGE as u64)?;
         Some(self.start.wrapping_add(own_offset.wrapping_sub(*offset)).wrapping_sub(own.start))
     }
 
@@ -47,7 +47,8 @@ impl Mapping {
         let Some((file, offset)) = &self.file else { return Vec::new() };
         let code: Vec<_> = file.info().iter().flat_map(|info| info.segments.code()).collect();
         // A mapping starts at the page that holds its segment's first byte.
-        let Some((own, own_offset)) = code.iter().find(|(_, at)| at.wrapping_sub(*offset) < PAGE_SIZE as u64)
+        let Some((own, own_offset)) =
+            code.iter().find(|(_, at)| at.wrapping_sub(*offset) < LARGEST_PAGE as u64)
         else {
             return Vec::new();
         };

@@ -4,8 +4,8 @@ use std::{cmp::Reverse, ops::Range};
 
 use memtrace_common::{
     PAGE_SIZE,
+    arch::Rule,
     page_rules::{MAX_RANGES, PageRules, page_key},
-    x86_64::Rule,
 };
 
 const PAGE: u64 = PAGE_SIZE as u64;
@@ -44,7 +44,7 @@ pub fn rule_pages(
 
 #[cfg(test)]
 mod tests {
-    use memtrace_common::x86_64::base;
+    use memtrace_common::arch::base;
 
     use super::*;
 

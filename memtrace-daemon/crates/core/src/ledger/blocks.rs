@@ -5,7 +5,7 @@
 
 use std::{hash::BuildHasher, ops::Range, sync::LazyLock};
 
-use memtrace_common::{PAGE_SIZE, hash::mix};
+use memtrace_common::{arch::LARGEST_PAGE, hash::mix};
 
 use crate::index::prefetch;
 
@@ -69,8 +69,8 @@ impl<V: Copy + Default> Part<V> {
 /// Frees a table, and its pages too. glibc would keep them, in holes that are too small for the next table.
 fn give_back<T: Copy>(mut table: Vec<T>) {
     let Range { start, end } = table.as_mut_ptr_range();
-    let first = start.cast::<u8>().map_addr(|address| address.next_multiple_of(PAGE_SIZE));
-    let len = end.addr().saturating_sub(first.addr()) / PAGE_SIZE * PAGE_SIZE;
+    let first = start.cast::<u8>().map_addr(|address| address.next_multiple_of(LARGEST_PAGE));
+    let len = end.addr().saturating_sub(first.addr()) / LARGEST_PAGE * LARGEST_PAGE;
     if len > 0 {
         // SAFETY: the pages lie inside the table, which is not read again.
         unsafe { libc::madvise(first.cast(), len, libc::MADV_DONTNEED) };

@@ -1,6 +1,6 @@
 //! The parts of a stack that the kernel has copied out.
 
-use memtrace_common::{MAX_STACK_COPY, PAGE_SIZE, x86_64::Memory};
+use memtrace_common::{MAX_STACK_COPY, PAGE_SIZE, arch::Memory};
 
 #[derive(Default)]
 pub struct CopiedPages {

@@ -4,8 +4,8 @@ use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 use memtrace_common::{
+    arch::{Rule, base},
     hash::frame_key,
-    x86_64::{Rule, base},
 };
 
 use crate::{

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use memtrace_common::{
     MAX_FRAMES, MAX_STACK_COPY,
+    arch::{Rule, base, step},
     hash::{frame_key, moved_code_key},
     record::{self, CodePiece, Walk, end},
-    x86_64::{Rule, base, step},
 };
 
 use super::{

@@ -12,12 +12,12 @@ use core::{
 use memtrace_common::recorder::{Mark, entry};
 
 use crate::{
+    arch::{Caller, probe_point, with_caller},
     exact::Recorder,
     lane::Lane,
     python::Api,
     start::lane,
     thread,
-    x86_64::{Caller, probe_point, with_caller},
 };
 
 /// `PYMEM_DOMAIN_MEM` and `PYMEM_DOMAIN_OBJ`.
@@ -117,16 +117,16 @@ macro_rules! hooks {
             with_caller! { fn malloc(caller, context, size, _) {
                 // Most calls of a sampled heap end in a jump to Python's function. What the others need is kept out of line.
                 #[inline(never)]
-                extern "C" fn watch(context: u64, size: u64, is_chosen: bool, slot: u64, bp: u64, bx: u64) -> u64 {
+                extern "C" fn watch(context: u64, size: u64, is_chosen: bool, slot: u64, bp: u64, extra: u64) -> u64 {
                     if $domain == OBJECTS {
                         free_lists::before_request(size);
                     }
-                    allocate(Caller { slot, bp, bx }, size, is_chosen, || call($domain, MALLOC, [context, size, 0]))
+                    allocate(Caller { slot, bp, extra }, size, is_chosen, || call($domain, MALLOC, [context, size, 0]))
                 }
                 let needs_upkeep = $domain == OBJECTS && free_lists::matter_for(size);
                 match Lane::sampled(caller).filter(|_| !needs_upkeep).map(|lane| lane.chooses(size)) {
                     Some(false) => call($domain, MALLOC, [context, size, 0]),
-                    drawn => watch(context, size, drawn.is_some(), caller.slot, caller.bp, caller.bx),
+                    drawn => watch(context, size, drawn.is_some(), caller.slot, caller.bp, caller.extra),
                 }
             } }
             with_caller! { fn calloc(caller, context, count, size) {
@@ -137,14 +137,14 @@ macro_rules! hooks {
             } }
             with_caller! { fn free(caller, context, block, _) {
                 #[inline(never)]
-                extern "C" fn watch(context: u64, block: u64, _: u64, slot: u64, bp: u64, bx: u64) -> u64 {
-                    note_free(Caller { slot, bp, bx }, block);
+                extern "C" fn watch(context: u64, block: u64, _: u64, slot: u64, bp: u64, extra: u64) -> u64 {
+                    note_free(Caller { slot, bp, extra }, block);
                     call($domain, FREE, [context, block, 0])
                 }
                 if Lane::sampled(caller).is_some_and(|lane| !lane.records_frees() && !lane.may_be_sample(block)) {
                     return call($domain, FREE, [context, block, 0]);
                 }
-                watch(context, block, 0, caller.slot, caller.bp, caller.bx)
+                watch(context, block, 0, caller.slot, caller.bp, caller.extra)
             } }
         }
     };

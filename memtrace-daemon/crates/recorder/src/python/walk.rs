@@ -14,7 +14,7 @@ use super::{
     Api,
     code::{self, InPlace, LongTable},
 };
-use crate::{ring::Ring, stack::fold, x86_64::thread_pointer};
+use crate::{arch::thread_pointer, ring::Ring, stack::fold};
 
 const MAX_CHECKS: usize = 1024;
 

@@ -1,6 +1,6 @@
 //! The short stacks that a thread has lately had. A loop goes round the same few, which then need no walk at all.
 
-use memtrace_common::x86_64::Registers;
+use memtrace_common::arch::{Registers, unsigned};
 
 /// The most words of the stack that one can depend on.
 const MAX_WORDS: usize = 44;
@@ -8,7 +8,7 @@ const MAX_WORDS: usize = 44;
 const SET_BITS: u32 = 5;
 const WAYS: usize = 4;
 
-/// What a word holds takes this many bits. Those above say how many words above rsp it is.
+/// What a word holds takes this many bits. Those above say how many words above the stack pointer it is.
 const VALUE_BITS: u32 = 48;
 
 #[derive(Clone, Copy)]
@@ -51,10 +51,10 @@ impl Recent {
     pub fn find(&self, layout: u64, registers: &Registers) -> Option<u64> {
         let set = set_of(registers);
         let holds = |&word: &u64| {
-            // SAFETY: a walk from the same rsp has read there, on this thread's own stack.
+            // SAFETY: a walk from the same stack pointer has read there, on this thread's own stack.
             let found =
                 unsafe { (registers.sp as *const u64).add((word >> VALUE_BITS) as usize).read_volatile() };
-            found == word % (1 << VALUE_BITS)
+            unsigned(found) == word % (1 << VALUE_BITS)
         };
         let is_it = |(key, known): &(&Key, &Known)| {
             (key.pc, key.sp) == (registers.pc ^ layout, registers.sp)

@@ -10,8 +10,9 @@ use gimli::{
     UnwindSection, UnwindTableRow,
 };
 use memtrace_common::{
-    PAGE_SIZE, dwarf,
-    x86_64::{Rule, base},
+    PAGE_SIZE,
+    arch::{Rule, base},
+    dwarf,
 };
 
 use crate::{imports::FoundObject, linker};
@@ -36,7 +37,7 @@ static LAYOUT: AtomicU64 = AtomicU64::new(memtrace_common::hash::SEED);
 pub struct Storage;
 
 impl UnwindContextStorage<usize> for Storage {
-    type Rules = [(Register, RegisterRule<usize>); 8];
+    type Rules = [(Register, RegisterRule<usize>); dwarf::SAVED_REGISTERS];
     type Stack = [UnwindTableRow<usize, Self>; 4];
 }
 
@@ -101,7 +102,7 @@ fn read(object: &FoundObject, pc: u64, context: &mut Context) -> Option<Rule> {
     let bases = BaseAddresses::default().set_eh_frame_hdr(object.unwind_index);
     let index = EhFrameHdr::new(from(object.unwind_index), LittleEndian).parse(&bases, 8).ok()?;
     let address = index.eh_frame_ptr().direct().ok()?;
-    let section = EhFrame::new(from(address), LittleEndian);
+    let section = dwarf::eh_frame(from(address));
     let bases = bases.set_eh_frame(address);
     let Ok(entry) = index.table()?.fde_for_address(&section, &bases, pc, EhFrame::cie_from_offset) else {
         let guess = dwarf::rule_without_row(pc, entry_point(object));

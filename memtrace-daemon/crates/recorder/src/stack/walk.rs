@@ -6,8 +6,9 @@
 use core::ops::Range;
 
 use memtrace_common::{
-    MAX_FRAMES, end,
-    x86_64::{Memory, Registers, Rule, base, step},
+    MAX_FRAMES,
+    arch::{Memory, Registers, Rule, base, step, unsigned},
+    end,
 };
 
 use super::{
@@ -35,7 +36,7 @@ struct Frame {
     id: u64,
     /// If this many checks hold, its callers are as they were.
     checks: u32,
-    /// Whether that also depends on its rbp.
+    /// Whether that also depends on its frame pointer.
     needs_bp: bool,
 }
 
@@ -170,7 +171,7 @@ impl Walker {
         let Some(innermost) = frames.last() else { return 0 };
         let checks = &self.checks[..(innermost.checks as usize).min(2 * MAX_DEPTH)];
         // SAFETY: a part of the thread's own stack that was once in use stays mapped.
-        let differs = |Check(address, word): &Check| unsafe { address.read_volatile() } != *word;
+        let differs = |Check(address, word): &Check| unsigned(unsafe { address.read_volatile() }) != *word;
         let Some(held) = checks.iter().position(differs) else { return frames.len() };
         frames.iter().rposition(|frame| frame.checks as usize <= held).map_or(0, |index| index + 1)
     }
@@ -188,8 +189,10 @@ impl Walker {
             };
             match rule.base {
                 base::OUTERMOST => {}
-                base::SP | base::BP if kept + index > 0 && caller.sp.is_multiple_of(8) => {
-                    add(caller.sp - 8, caller.pc.wrapping_add(1));
+                base::SP | base::BP
+                    if kept + index > 0 && caller.sp.is_multiple_of(8) && rule.return_slot() != 0 =>
+                {
+                    add(caller.sp - 8 * rule.return_slot(), caller.pc.wrapping_add(1));
                     if caller.needs_bp && rule.bp_slot != 0 {
                         add(caller.sp - 8 * u64::from(rule.bp_slot), caller.bp);
                     }

@@ -3,8 +3,8 @@
 use bytemuck::{Zeroable, cast_slice};
 use memtrace_common::{
     MAX_FRAMES,
+    arch::Registers,
     record::{CodePiece, Header, PythonFrame, Walk, action, end, flag, kind},
-    x86_64::Registers,
 };
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 

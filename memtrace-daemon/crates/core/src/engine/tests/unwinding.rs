@@ -3,10 +3,10 @@
 use bytemuck::{Zeroable, bytes_of};
 use memtrace_common::{
     MAX_FRAMES,
+    arch::Registers,
     hash::frame_key,
     page_rules::page_key,
     record::{Walk, end, kind},
-    x86_64::Registers,
 };
 
 use super::harness::*;

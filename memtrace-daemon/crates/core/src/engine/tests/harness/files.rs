@@ -4,10 +4,10 @@ use std::{ops::Range, path::Path, sync::Arc};
 
 use bytemuck::Zeroable;
 use memtrace_common::{
+    arch::{Rule, base},
     maps::FileStamp,
     python::Interpreter,
     site::{ProbeSite, Site},
-    x86_64::{Rule, base},
 };
 
 use crate::{

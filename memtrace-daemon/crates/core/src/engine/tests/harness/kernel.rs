@@ -2,13 +2,13 @@
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use memtrace_common::{
+    arch::Registers,
     hash::{SEED, mix},
     record::{
         Block, COPIED_STACK, Exec, Exit, Fork, Header, Mapping, NO_STACK, Paging, Release, Report, StackPage,
         Standing, Walk, action, backing, end, flag, kind,
     },
     site::domain,
-    x86_64::Registers,
 };
 
 use super::{APP, FILE_SIZE, File, Harness, LIBC, USER};

@@ -1,86 +1,28 @@
-//! Probes on page faults, and on the pages that the kernel allocates to meet them.
+//! Probes on the pages that the kernel allocates to meet page faults.
 //!
 //! A fault alone doesn't say what it costs: it may map the zero page, reuse a page that is no longer shared, or
 //! take a huge one. The allocation that follows it does.
 
-use core::ptr::read_volatile;
-
-use aya_ebpf::{
-    EbpfContext,
-    macros::{map, raw_tracepoint},
-    maps::Array,
-    programs::RawTracePointContext,
-};
+use aya_ebpf::{EbpfContext, macros::raw_tracepoint, programs::RawTracePointContext};
 use memtrace_common::{
-    PAGE_SIZE,
-    hash::mix,
     maps::Tracepoint,
     paging::{WINDOW, sampled_page},
     record::{action, backing},
 };
 
 use crate::{
+    arch::{Syscall, page_shift, syscall},
+    fault::{self, Fault},
     kernel::{NOT_MAPPED, field, find_vma, now, untyped},
     maps::{current_ids, followed},
     paging::{self, PageChange, VM_MAYSHARE, backing_of},
     preemption::{Program, first_program},
     ring::deliver_wake,
-    x86_64::{Syscall, fault, syscall},
 };
-
-const SLOTS: u32 = 4096;
 
 /// `__GFP_HIGHMEM | __GFP_MOVABLE`, as for the pages of processes and of files, and not the kernel's own.
 const GFP_USER_PAGE: u32 = 0x0a;
 const GFP_ZERO: u32 = 0x100;
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Fault {
-    address: u64,
-    error: u32,
-}
-
-/// A thread's last fault, on a cache line of its own.
-#[repr(C)]
-struct Slot {
-    fault: Fault,
-    /// See [`Fault::check`]; 0 once a page has been allocated for it.
-    check: u64,
-    _padding: [u64; 5],
-}
-
-impl Fault {
-    /// A checksum of the fault and its thread. It shows when another thread has overwritten all or part of the slot.
-    #[inline(always)]
-    fn check(&self, tid: u32) -> u64 {
-        mix(self.address, u64::from(self.error) << 32 | u64::from(tid))
-    }
-}
-
-/// By thread id. Threads that share a slot can cost each other a sample, if they fault at the same moment.
-#[map]
-static FAULTS: Array<Slot> = Array::with_max_entries(SLOTS, 0);
-
-#[inline(always)]
-fn last_fault(tid: u32) -> Option<&'static mut Slot> {
-    // SAFETY: it points into the map.
-    FAULTS.get_ptr_mut(tid % SLOTS).map(|fault| unsafe { &mut *fault })
-}
-
-/// Remembers the fault until a page is allocated for it. This is also attached to the faults that the kernel takes
-/// for a process, as when `read` fills a new buffer. Interrupts are off, so it is never preempted.
-#[raw_tracepoint(tracepoint = "page_fault_user")]
-fn page_faulted(context: RawTracePointContext) -> u32 {
-    let (_, tid) = current_ids();
-    if let Some(slot) = last_fault(tid) {
-        let fault = Fault { address: context.arg(0), error: context.arg(2) };
-        slot.fault.address = fault.address;
-        slot.fault.error = fault.error;
-        slot.check = fault.check(tid);
-    }
-    0
-}
 
 first_program!(page_allocated_first, |context| {
     let event = untyped(context.as_ptr() as u64);
@@ -104,22 +46,14 @@ fn is_user_page(flags: u32) -> bool {
     flags & GFP_USER_PAGE == GFP_USER_PAGE
 }
 
-/// Reports a new page, if it is for the thread's last fault and is one of the sampled pages.
+/// Reports a new page, if it is for the thread's last fault and holds a sampled one.
 ///
-/// The first and the spare program may both call this: whichever comes first clears the slot.
+/// The first and the spare program may both call this: whichever comes first takes the fault.
 #[inline(always)]
 fn on_new_page(order: u32, flags: u32) -> u32 {
     let (pid, tid) = current_ids();
-    let Some(slot) = last_fault(tid) else { return 0 };
-    // SAFETY: they are references. Each must be read exactly once.
-    let fault = unsafe {
-        Fault { address: read_volatile(&slot.fault.address), error: read_volatile(&slot.fault.error) }
-    };
-    if slot.check != fault.check(tid) {
-        return 0;
-    }
-    slot.check = 0;
-    let len = (PAGE_SIZE as u64) << (order % 32);
+    let Some(fault) = fault::take(tid) else { return 0 };
+    let len = 1 << page_shift() << (order % 32);
     let address = fault.address & !(len - 1);
     if len < WINDOW && sampled_page(address).wrapping_sub(address) >= len {
         return 0;
@@ -162,7 +96,7 @@ fn describe(fault: &Fault, flags: u32, change: &mut PageChange) -> bool {
     change.backing = match change.backing {
         backing::FILE if shared || !writes => return false,
         backing::FILE => backing::COPIED,
-        backing::ANONYMOUS if copies && change.len == PAGE_SIZE as u64 => backing::COPIED,
+        backing::ANONYMOUS if copies && change.len == 1 << page_shift() => backing::COPIED,
         other => other,
     };
     true

@@ -3,8 +3,8 @@
 use aya_ebpf::helpers::bpf_probe_read_user_str_bytes;
 use memtrace_common::{
     PAGE_SIZE,
+    arch::Memory,
     record::{Header, StackPage, kind},
-    x86_64::{Memory, Registers, Rule, base},
 };
 
 use crate::{
@@ -65,35 +65,20 @@ impl Window {
         }
     }
 
-    /// A fast path of [`step`](memtrace_common::x86_64::step), for a frame that is based on rsp or rbp. `None` if it
-    /// needs words from outside the window or ends the walk. It avoids branches, each of which slows the verifier too.
     #[inline(always)]
-    pub fn step_inside(&self, registers: &mut Registers, rule: Rule) -> Option<()> {
-        // SAFETY: `bp` follows `sp`, as `base::BP` follows `base::SP`.
-        let from =
-            unsafe { *(&raw const registers.sp).add(usize::from(rule.base.wrapping_sub(base::SP) & 1)) };
-        let frame = from.wrapping_add(i64::from(rule.offset) as u64);
-        let last = frame.wrapping_sub(8).wrapping_sub(self.start);
-        let bp_below = 8 * u64::from(rule.bp_slot);
-        let bx_below = 8 * u64::from(rule.bx_slot);
-        // A register that is not saved is read from just above the frame, and then not used.
-        let saved = |below: u64, old: u64| {
-            let keep = below.wrapping_sub(1) as i64 >> 63;
-            self.at(last.wrapping_add(8).wrapping_sub(below)) & !keep as u64 | old & keep as u64
-        };
-        if last >= self.words || last + 8 < (bp_below | bx_below) || self.at(last) == 0 {
-            return None;
-        }
-        registers.pc = self.at(last) - 1;
-        registers.sp = frame;
-        registers.bp = saved(bp_below, registers.bp);
-        registers.bx = saved(bx_below, registers.bx);
-        Some(())
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    /// How many offsets from [`Self::start`] have a whole word.
+    #[inline(always)]
+    pub fn words(&self) -> u64 {
+        self.words
     }
 
     #[inline(always)]
-    fn at(&self, offset: u64) -> u64 {
-        // SAFETY: the buffer has a word to spare after a page. x86-64 allows a misaligned load, and an aligned
+    pub fn at(&self, offset: u64) -> u64 {
+        // SAFETY: the buffer has a word to spare after a page. Both processors allow a misaligned load, and an aligned
         // one is a single instruction.
         unsafe { self.bytes.as_ptr().add(offset as usize % PAGE_SIZE).cast::<u64>().read() }
     }

@@ -1,30 +1,22 @@
-//! How the rows of `.eh_frame` and `.debug_frame` become the small rules of [`x86_64`](crate::x86_64). This allocates nothing, since the
-//! recorder runs it inside malloc.
+//! Rules on x86-64.
 
 use gimli::{
-    CfaRule, Encoding, Format, Operation, Register, RegisterRule, UnwindContextStorage, UnwindExpression,
-    UnwindSection, UnwindTableRow, X86_64,
+    CfaRule, Encoding, Format, Operation, RegisterRule, UnwindContextStorage, UnwindExpression,
+    UnwindSection, UnwindTableRow, Vendor, X86_64,
 };
 
-use crate::x86_64::{Rule, base};
+use super::row::{Bytes, slot};
+use crate::arch::{base, x86_64::Rule};
+
+pub const VENDOR: Vendor = Vendor::Default;
+
+/// How many registers a row of ordinary code has rules for, at most.
+pub const SAVED_REGISTERS: usize = 8;
 
 const ENCODING: Encoding = Encoding { address_size: 8, format: Format::Dwarf32, version: 4 };
 
 /// Of the longest expression that a rule can stand for.
 const MAX_OPERATIONS: usize = 9;
-
-/// The dynamic linker's entry code, which runs libraries' constructors, has no unwind information and is no
-/// longer than this.
-const ENTRY_CODE_LEN: u64 = 128;
-
-/// The rule for code with no unwind information, in a file with this entry point.
-pub fn rule_without_row(address: u64, entry_point: u64) -> Rule {
-    let at_entry = entry_point != 0 && address.wrapping_sub(entry_point) < ENTRY_CODE_LEN;
-    Rule::new(if at_entry { base::OUTERMOST } else { base::FRAME_POINTER }, 0)
-}
-
-/// The contents of a section.
-pub type Bytes<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 /// `None` if the row needs more than a rule can say. The stack then ends there, which is better than a guess.
 pub fn rule<'a, S: UnwindContextStorage<usize>>(
@@ -58,14 +50,6 @@ pub fn rule<'a, S: UnwindContextStorage<usize>>(
     // Only the dynamic linker's resolver needs rbx, and none of what it calls saves rbx in an unusual way.
     let bx_slot = slot(row, X86_64::RBX).unwrap_or(0);
     Some(Rule { bp_slot, bx_slot, ..Rule::new(base, offset.try_into().ok()?) })
-}
-
-fn slot<S: UnwindContextStorage<usize>>(row: &UnwindTableRow<usize, S>, register: Register) -> Option<u8> {
-    match row.register(register) {
-        None | Some(RegisterRule::Undefined | RegisterRule::SameValue) => Some(0),
-        Some(RegisterRule::Offset(offset)) if offset < 0 && offset % 8 == 0 => (offset / -8).try_into().ok(),
-        _ => None,
-    }
 }
 
 /// The expressions for the frame address that compilers, linkers and OpenSSL emit.

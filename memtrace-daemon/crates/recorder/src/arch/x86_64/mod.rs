@@ -1,15 +1,22 @@
-//! All that the recorder knows of x86-64.
+//! x86-64.
 
 mod relocate;
 
-use core::arch::{asm, global_asm};
+use core::{
+    arch::{asm, global_asm},
+    ffi::CStr,
+    ops::Range,
+};
 
-use memtrace_common::x86_64::Registers;
+use memtrace_common::arch::Registers;
 
 pub use self::relocate::{PROLOGUE_LEN, STUB_LEN, relocate};
 
 /// The instruction that a uprobe puts in place of another's first byte.
-pub const BREAKPOINT: u8 = 0xcc;
+pub const BREAKPOINT: [u8; 1] = [0xcc];
+
+/// The name of the vDSO's function.
+pub const CLOCK_GETTIME: &CStr = c"__vdso_clock_gettime";
 
 /// What the dynamic linker may put for `$PLATFORM`; the library is the same under each of those names.
 pub const PLATFORM: &[u8] = b"x86_64";
@@ -20,7 +27,8 @@ pub struct Caller {
     /// Where its return address is.
     pub slot: u64,
     pub bp: u64,
-    pub bx: u64,
+    /// rbx.
+    pub extra: u64,
 }
 
 impl Caller {
@@ -33,7 +41,7 @@ impl Caller {
     #[inline(always)]
     pub fn registers(self) -> Registers {
         let pc = self.return_address().wrapping_sub(1);
-        Registers { pc, sp: self.slot + 8, bp: self.bp, bx: self.bx, guesses: 0 }
+        Registers { pc, sp: self.slot + 8, bp: self.bp, bx: self.extra, guesses: 0 }
     }
 }
 
@@ -44,8 +52,8 @@ macro_rules! with_caller {
         $(#[$attribute])*
         #[unsafe(naked)]
         pub unsafe extern "C" fn $name() {
-            extern "C" fn body($first: u64, $second: u64, $third: u64, slot: u64, bp: u64, bx: u64) -> u64 {
-                let $caller = $crate::x86_64::Caller { slot, bp, bx };
+            extern "C" fn body($first: u64, $second: u64, $third: u64, slot: u64, bp: u64, extra: u64) -> u64 {
+                let $caller = $crate::arch::Caller { slot, bp, extra };
                 $body
             }
             core::arch::naked_asm!(
@@ -86,7 +94,7 @@ macro_rules! ahead_of {
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
-            extern "C" fn body($arguments: *const $crate::x86_64::Arguments) -> u64 {
+            extern "C" fn body($arguments: *const $crate::arch::Arguments) -> u64 {
                 $body;
                 $next
             }
@@ -134,7 +142,7 @@ global_asm!(
     count = const STUBS, before = const PROLOGUE_LEN, after = const STUB_LEN - PROLOGUE_LEN,
 );
 
-/// The page for what [`relocate`] writes.
+/// The page, of the largest size, for what [`relocate`] writes.
 pub fn stubs() -> *mut [u8; STUB_LEN] {
     unsafe extern "C" {
         static mut memtrace_stubs: [u8; STUB_LEN];
@@ -149,6 +157,11 @@ pub fn thread_pointer() -> u64 {
     // SAFETY: the structure starts with its own address.
     unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, readonly, preserves_flags)) };
     pointer
+}
+
+/// The start of that structure, which is longer than this.
+pub fn control_block() -> Option<Range<u64>> {
+    Some(thread_pointer()..thread_pointer() + 2048)
 }
 
 /// Loads a word, and keeps the processor from doing so before it has `earlier`.

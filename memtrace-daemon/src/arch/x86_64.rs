@@ -1,21 +1,60 @@
-//! Choosing the instruction to probe, on x86-64.
+//! x86-64.
 //!
 //! The kernel emulates a few instructions and single-steps all others, which costs a second trap: over ten times
 //! as much in a virtual machine. So a probe goes on the first emulated instruction at which the call can still
 //! be read as it was at the entry.
 
+use std::ops::Range;
+
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
     Register,
 };
-use memtrace_common::site::{NO_ARGUMENT, Site, role};
+use memtrace_common::{
+    arch::{Rule, base},
+    site::{NO_ARGUMENT, Site, role},
+};
+use object::{Architecture, Object, ObjectSection, elf::EM_386};
+
+use super::shared::{FaultHook, Jump, Platforms};
+
+pub const ARCHITECTURE: Architecture = Architecture::X86_64;
+
+/// Where Debian and its kin keep libraries.
+pub const LIBRARY_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/lib/x86_64-linux-gnu"];
+
+pub const PLATFORMS: Platforms = Platforms {
+    names: &["x86_64", "haswell", "xeon_phi"],
+    names_32: &["i686", "i586"],
+    header_32: (EM_386, 0),
+};
+
+/// Before a system call's name, it gives that of its function in the kernel.
+pub const SYSCALL_PREFIX: &str = "__x64_sys_";
+
+/// The system call that a return probe makes, if it makes one.
+pub const SYS_URETPROBE: Option<u32> = Some(335);
+
+pub const FAULT_HOOK: FaultHook = FaultHook::Tracepoints(["page_fault_user", "page_fault_kernel"]);
 
 const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 
-/// Whether we run under a hypervisor.
-pub fn is_virtual() -> bool {
-    std::arch::x86_64::__cpuid(1).ecx >> 31 != 0
+/// How many traps a single step is worth. The debug exception that ends it leaves a virtual machine.
+pub fn traps_per_step() -> u64 {
+    let is_virtual = std::arch::x86_64::__cpuid(1).ecx >> 31 != 0;
+    if is_virtual { 13 } else { 2 }
+}
+
+/// The rules for a file's code that has no unwind information, and is known all the same.
+///
+/// That is `_init`, from which older toolchains call constructors. The C library gives it its first and last instructions,
+/// which move rsp by one word.
+pub fn known_rules<'data>(file: &impl Object<'data>) -> Vec<(Range<u64>, Rule)> {
+    let body = |start: u64, len| start.saturating_add(5)..start.saturating_add(len).saturating_sub(1);
+    Vec::from_iter(
+        file.section_by_name(".init").map(|it| (body(it.address(), it.size()), Rule::new(base::SP, 16))),
+    )
 }
 
 /// Addresses are relative to the function's entry.
@@ -114,20 +153,14 @@ pub fn refusals(code: &[u8]) -> Option<Vec<u64>> {
                     .iter()
                     .any(|used| used.register() == Register::RSP)
         });
-    (!uses_stack).then(|| returns(code))
+    returns(code).filter(|_| !uses_stack)
 }
 
-/// The offsets of a function's `ret`s.
-pub fn returns(code: &[u8]) -> Vec<u64> {
+/// The offsets of a function's `ret`s. `None` if one can't be probed.
+pub fn returns(code: &[u8]) -> Option<Vec<u64>> {
     // After what can't be decoded, we may be in the middle of an instruction.
     let instructions = decode(code).into_iter().take_while(|instruction| !instruction.is_invalid());
-    instructions.filter(|it| it.mnemonic() == Mnemonic::Ret).map(|instruction| instruction.ip()).collect()
-}
-
-pub struct Jump {
-    pub from: u64,
-    pub target: u64,
-    pub conditional: bool,
+    Some(instructions.filter(|it| it.mnemonic() == Mnemonic::Ret).map(|it| it.ip()).collect())
 }
 
 /// The direct jumps that leave `code`, which starts at `address`.
@@ -176,7 +209,7 @@ pub fn possible_calls(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::catalogue::JEMALLOC;
+    use crate::probe::JEMALLOC;
 
     const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
     const TEST_RDI: &[u8] = &[0x48, 0x85, 0xff];

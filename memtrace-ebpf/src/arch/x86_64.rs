@@ -1,14 +1,50 @@
-//! A thread's registers on x86-64.
+//! x86-64.
 
 use core::mem::offset_of;
 
 use aya_ebpf::{
     bindings::pt_regs,
     helpers::{bpf_get_current_task_btf, bpf_task_pt_regs},
+    macros::raw_tracepoint,
+    programs::RawTracePointContext,
 };
-use memtrace_common::x86_64::Registers;
+use memtrace_common::arch::{Registers, Rule, base};
 
-use crate::kernel::{read, untyped};
+use crate::{
+    fault::{self, Fault},
+    kernel::{current_task, field, read, trampoline, untyped},
+    user::user_word,
+    window::Window,
+};
+
+/// The logarithm of the size of the kernel's pages.
+#[inline(always)]
+pub fn page_shift() -> u32 {
+    12
+}
+
+/// The addresses by which the running thread's control block is known.
+pub type ThreadAddresses = [u64; 1];
+
+#[inline(always)]
+pub fn thread_addresses() -> ThreadAddresses {
+    [field!(current_task(), task_thread_pointer)]
+}
+
+/// This is also attached to the faults that the kernel takes for a process, as when `read` fills a new buffer. Interrupts
+/// are off, so it is never preempted.
+#[raw_tracepoint(tracepoint = "page_fault_user")]
+fn page_faulted(context: RawTracePointContext) -> u32 {
+    // The bits are those of the processor's error code.
+    fault::remember(Fault { address: context.arg(0), error: context.arg(2) })
+}
+
+/// Whether the open call at `slot` is still under way, as far as the stack shows, at the entry of a later one. It is if its
+/// return address, which may be the trampoline's, is still there.
+#[inline(always)]
+pub fn is_under_way(_: ProbeRegisters, _: &mut Window, slot: u64, return_address: u64) -> bool {
+    user_word(slot).is_some_and(|found| found != 0 && (found == return_address || found == trampoline()))
+}
 
 /// The registers at a probe.
 #[derive(Clone, Copy)]
@@ -37,6 +73,24 @@ impl ProbeRegisters {
     #[inline(always)]
     pub fn return_slot(self) -> u64 {
         register!(self, rsp)
+    }
+
+    /// At the same places: its return address.
+    #[inline(always)]
+    pub fn return_address(self) -> Option<u64> {
+        user_word(self.return_slot())
+    }
+
+    /// At a function's entry: a pair of words that follows six other arguments.
+    #[inline(always)]
+    pub fn seventh_argument(self) -> [u64; 2] {
+        [user_word(self.return_slot() + 8).unwrap_or(0), user_word(self.return_slot() + 16).unwrap_or(0)]
+    }
+
+    /// At a function's entry: the address of its second argument, a structure of more than two words.
+    #[inline(always)]
+    pub fn large_argument(self) -> u64 {
+        self.return_slot() + 8
     }
 
     /// After a function's return: where its return address was.
@@ -85,13 +139,6 @@ pub mod syscall {
     pub const EXIT_GROUP: u64 = 231;
     pub const EXECVEAT: u64 = 322;
     pub const PKEY_MPROTECT: u64 = 329;
-}
-
-/// The bits of a page fault's error code.
-pub mod fault {
-    pub const PRESENT: u32 = 1;
-    pub const WRITE: u32 = 2;
-    pub const USER: u32 = 4;
 }
 
 /// The address of the registers that the kernel saved when a system call or a fault began.
@@ -160,4 +207,29 @@ impl Syscall {
     pub fn resume_address(self) -> u64 {
         read(self.0 + offset_of!(pt_regs, rip) as u64)
     }
+}
+
+/// A fast path of [`step`](memtrace_common::arch::step), for a frame that is based on rsp or rbp. `None` if it
+/// needs words from outside the window or ends the walk. It avoids branches, each of which slows the verifier too.
+#[inline(always)]
+pub fn step_inside(window: &Window, registers: &mut Registers, rule: Rule) -> Option<()> {
+    // SAFETY: `bp` follows `sp`, as `base::BP` follows `base::SP`.
+    let from = unsafe { *(&raw const registers.sp).add(usize::from(rule.base.wrapping_sub(base::SP) & 1)) };
+    let frame = from.wrapping_add(i64::from(rule.offset) as u64);
+    let last = frame.wrapping_sub(8).wrapping_sub(window.start());
+    let bp_below = 8 * u64::from(rule.bp_slot);
+    let bx_below = 8 * u64::from(rule.bx_slot);
+    // A register that is not saved is read from just above the frame, and then not used.
+    let saved = |below: u64, old: u64| {
+        let keep = below.wrapping_sub(1) as i64 >> 63;
+        window.at(last.wrapping_add(8).wrapping_sub(below)) & !keep as u64 | old & keep as u64
+    };
+    if last >= window.words() || last + 8 < (bp_below | bx_below) || window.at(last) == 0 {
+        return None;
+    }
+    registers.pc = window.at(last) - 1;
+    registers.sp = frame;
+    registers.bp = saved(bp_below, registers.bp);
+    registers.bx = saved(bx_below, registers.bx);
+    Some(())
 }

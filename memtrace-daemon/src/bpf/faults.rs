@@ -1,0 +1,51 @@
+//! Attaching the program that sees page faults, where this processor's kernel lets it.
+
+use std::path::Path;
+
+use anyhow::Context;
+use aya::{
+    Btf, Ebpf,
+    programs::{FEntry, KProbe, RawTracePoint},
+};
+
+use super::programs::program;
+use crate::arch::{FAULT_HOOK, FaultHook};
+
+pub fn attach(ebpf: &mut Ebpf) -> anyhow::Result<()> {
+    match FAULT_HOOK {
+        FaultHook::Tracepoints(names) => names.into_iter().try_for_each(|name| {
+            let attached = <&mut RawTracePoint>::try_from(program(ebpf, "page_faulted")?)?.attach(name);
+            attached.map(drop).with_context(|| format!("can't attach to the tracepoint {name}"))
+        }),
+        // A kprobe traps at each fault on the machine, but fentry needs Linux 6.4.
+        FaultHook::Function(name) => by_fentry(ebpf, name)
+            .inspect_err(|error| tracing::debug!("can't use fentry for page faults: {error:#}"))
+            .or_else(|_| by_kprobe(ebpf, name))
+            .with_context(|| format!("can't put fentry or a kprobe on {name}")),
+    }
+}
+
+fn by_fentry(ebpf: &mut Ebpf, function: &str) -> anyhow::Result<()> {
+    let program: &mut FEntry = program(ebpf, "fault_handled")?.try_into()?;
+    program.load(function, &Btf::from_sys_fs()?)?;
+    Ok(program.attach().map(drop)?)
+}
+
+fn by_kprobe(ebpf: &mut Ebpf, function: &str) -> anyhow::Result<()> {
+    let program: &mut KProbe = program(ebpf, "fault_probed")?.try_into()?;
+    program.load()?;
+    Ok(program.attach(function, 0).map(drop)?)
+}
+
+/// What the kernel lacks for that, if anything, as far as can be told without root.
+pub fn missing(has_tracepoint: impl Fn(&str) -> bool) -> Option<String> {
+    match FAULT_HOOK {
+        FaultHook::Tracepoints(names) => {
+            names.into_iter().find(|name| !has_tracepoint(name)).map(|name| format!("tracepoint {name}"))
+        }
+        FaultHook::Function(_) => {
+            let hooks = ["/sys/bus/event_source/devices/kprobe", "/proc/sys/kernel/ftrace_enabled"];
+            (!hooks.iter().any(|path| Path::new(path).exists())).then(|| "kprobe or fentry".into())
+        }
+    }
+}
