@@ -140,7 +140,7 @@ fn enter(
     let is_heap = site.domain == domain::HEAP;
     let mut mode = if is_heap { process.heap } else { heap::EXACT };
     if is_heap && process.mark_offset != 0 {
-        match recorder::claim(process, slot) {
+        match recorder::claim(process, registers, &mut thread.window) {
             Claim::Counted => return None,
             Claim::Chosen if mode == heap::SAMPLED => mode |= heap::CHOSEN,
             _ => {}

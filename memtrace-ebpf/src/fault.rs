@@ -13,6 +13,8 @@ const SLOTS: u32 = 4096;
 pub const PRESENT: u32 = 1;
 pub const WRITE: u32 = 2;
 pub const USER: u32 = 4;
+/// The page may have been present, or in swap. No processor sets this bit.
+pub const MAYBE_PRESENT: u32 = 1 << 30;
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -13,7 +13,7 @@ use memtrace_common::{
 use crate::{
     arch::{Syscall, page_shift, syscall},
     fault::{self, Fault},
-    kernel::{NOT_MAPPED, field, find_vma, now, untyped},
+    kernel::{NOT_MAPPED, field, find_vma, now, offset, untyped},
     maps::{current_ids, followed},
     paging::{self, PageChange, VM_MAYSHARE, backing_of},
     preemption::{Program, first_program},
@@ -83,7 +83,7 @@ fn describe(fault: &Fault, flags: u32, change: &mut PageChange) -> bool {
     if !is_current || !entry.is_64_bit() {
         return false;
     }
-    let mut found = VmaContext { change, shared: false };
+    let mut found = VmaContext { change, shared: false, may_copy: true };
     match find_vma(fault.address, read_vma, &mut found) {
         0 => {}
         NOT_MAPPED => return false,
@@ -92,7 +92,9 @@ fn describe(fault: &Fault, flags: u32, change: &mut PageChange) -> bool {
         _ => return false,
     }
     let shared = found.shared;
-    let copies = fault.error & fault::PRESENT != 0 && flags & GFP_ZERO == 0;
+    let was_present =
+        fault.error & fault::PRESENT != 0 || (fault.error & fault::MAYBE_PRESENT != 0 && found.may_copy);
+    let copies = was_present && flags & GFP_ZERO == 0;
     change.backing = match change.backing {
         backing::FILE if shared || !writes => return false,
         backing::FILE => backing::COPIED,
@@ -105,12 +107,19 @@ fn describe(fault: &Fault, flags: u32, change: &mut PageChange) -> bool {
 struct VmaContext<'a> {
     change: &'a mut PageChange,
     shared: bool,
+    /// Whether a fork has given its private pages to another process too.
+    may_copy: bool,
 }
 
 #[inline(never)]
 extern "C" fn read_vma(_task: u64, vma: u64, found: &mut VmaContext) -> i64 {
     let vma = untyped(vma);
     found.shared = field!(vma, vma_flags) & VM_MAYSHARE != 0;
+    // A mapping that was never forked is its own parent, and its only child.
+    let family = field!(vma, vma_family);
+    found.may_copy = offset!(family_children) == 0
+        || field!(family, family_parent) != family
+        || field!(family, family_children) > 1;
     let change = &mut *found.change;
     let end = (change.address + change.len).min(field!(vma, vma_end));
     change.address = change.address.max(field!(vma, vma_start));

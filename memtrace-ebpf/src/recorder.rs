@@ -13,9 +13,11 @@ use memtrace_common::{
 };
 
 use crate::{
+    arch::{ProbeRegisters, is_in_recorder},
     kernel::{current_task, field},
     maps::{add_to, followed},
     user::user_word,
+    window::Window,
 };
 
 /// [`Counters`], word by word.
@@ -54,13 +56,15 @@ pub enum Claim {
     Chosen,
 }
 
-/// For the call at `slot`.
+/// For the call that is being entered.
 #[inline(never)]
-pub fn claim(process: &Process, slot: u64) -> Claim {
+pub fn claim(process: &Process, registers: ProbeRegisters, window: &mut Window) -> Claim {
     let mark = field!(current_task(), task_thread_pointer).wrapping_add(process.mark_offset);
     let marked = user_word(mark).unwrap_or(0);
     let outer = marked & !Mark::CHOSEN;
-    if outer.wrapping_sub(slot) >= NESTING_DISTANCE || user_word(outer) != user_word(mark + 8) {
+    if outer.wrapping_sub(registers.return_slot()) >= NESTING_DISTANCE
+        || !is_in_recorder(registers, window, outer, user_word(mark + 8).unwrap_or(0))
+    {
         return Claim::None;
     }
     if marked & Mark::CHOSEN == 0 { Claim::Counted } else { Claim::Chosen }

@@ -73,7 +73,11 @@ fn hard_stacks_are_whole(flags: &[&str]) {
         own(bare)[..2 + usize::from(keeps_frame_pointers)],
         expected[..2 + usize::from(keeps_frame_pointers)]
     );
-    assert!(bare.truncated != keeps_frame_pointers && (bare.truncated || bare.by_frame_pointers), "{bare:?}");
+    // On aarch64, code without frame pointers seldom needs their register, so it still holds the C library's.
+    assert!(
+        bare.truncated != (keeps_frame_pointers || IS_AARCH64) && (bare.truncated || bare.by_frame_pointers),
+        "{bare:?}"
+    );
     let gaps: Vec<_> = report.processes[0].gaps.iter().map(|gap| &*gap.kind).collect();
     assert_eq!(gaps, vec!["truncated_stacks"; 1 + usize::from(bare.truncated)]);
 }

@@ -1,40 +1,16 @@
-//! The processors that memtrace runs on, and building for the one that this machine doesn't have.
+//! The processors that memtrace runs on.
 
-use std::{ffi::OsString, path::PathBuf, process::Command};
+use std::{ffi::OsString, path::PathBuf};
 
 use anyhow::{Context, bail};
 
-use crate::{
-    ebpf,
-    setup::apt_install,
-    shell::{cargo, target_dir},
-};
+use crate::shell::target_dir;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arch {
     Aarch64,
     X86_64,
 }
-
-/// The crates that keep their optimization in a build for an emulator's tests. The rest have little to do there.
-const BUSY_CRATES: &[&str] = &[
-    "addr2line",
-    "alloc",
-    "aya",
-    "aya-obj",
-    "compiler_builtins",
-    "core",
-    "crc32fast",
-    "gimli",
-    "hashbrown",
-    "memchr",
-    "memtrace-common",
-    "memtrace-core",
-    "memtrace-daemon",
-    "memtrace-symbols",
-    "object",
-    "std",
-];
 
 impl Arch {
     pub const ALL: [Self; 2] = [Self::Aarch64, Self::X86_64];
@@ -85,33 +61,5 @@ impl Arch {
     pub fn release_folder(self) -> PathBuf {
         let target = if self == Self::HOST { String::new() } else { self.target() };
         target_dir().join(target).join("release")
-    }
-
-    /// `cargo SUBCOMMAND --release` for this processor. A cross build compiles the standard library too, so that it needs no
-    /// other toolchain.
-    pub fn cargo(self, subcommand: &str) -> anyhow::Result<Command> {
-        let mut cargo = cargo(&[subcommand, "--release", "--locked"]);
-        if self != Self::HOST {
-            let compiler = format!("gcc-{}-linux-gnu", self.name().replace('_', "-"));
-            apt_install(&[&compiler, &format!("libc6-dev-{}-cross", self.debian_name())])?;
-            let linker = format!("CARGO_TARGET_{}_LINKER", self.target().replace('-', "_").to_uppercase());
-            cargo.args(["-Zbuild-std", "--target", &self.target()]).env(linker, self.tool("gcc"));
-            cargo.env("RUSTC_BOOTSTRAP", "1");
-            cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::rust_src().context("rust-src is missing")?);
-        }
-        Ok(cargo)
-    }
-
-    /// Builds the programs and the end-to-end tests. A cross build is optimized less, to fit into CI's time.
-    pub fn cargo_for_tests(self) -> anyhow::Result<Command> {
-        let mut cargo = self.cargo("test")?;
-        cargo.args(["--test", "e2e", "--no-run"]);
-        if self != Self::HOST {
-            cargo.arg("--config=profile.release.opt-level=0");
-            cargo.args(
-                BUSY_CRATES.iter().map(|it| format!("--config=profile.release.package.{it}.opt-level=1")),
-            );
-        }
-        Ok(cargo)
     }
 }

@@ -6,6 +6,7 @@ use anyhow::ensure;
 
 use crate::{
     arch::Arch,
+    cross::cargo_for,
     dist, setup,
     shell::{Run, say, target_dir, workspace},
 };
@@ -16,7 +17,7 @@ const MAX_BYTES: u64 = 40_000_000;
 pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     let arch = Arch::chosen(arguments)?.unwrap_or(Arch::HOST);
     setup::build_tools()?;
-    arch.cargo("build")?.run()?;
+    cargo_for(arch, "build")?.run()?;
     pack(arch)
 }
 

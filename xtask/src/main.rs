@@ -2,6 +2,7 @@
 
 mod arch;
 mod bench;
+mod cross;
 mod dist;
 #[path = "../../memtrace-daemon/build/ebpf.rs"]
 mod ebpf;

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 
 use crate::{
     arch::Arch,
-    dist, ebpf, gpu_kit, laptops, layers, setup,
+    cross, dist, ebpf, gpu_kit, laptops, layers, setup,
     shell::{Run, cargo, joined, root_prefix, say, target_dir, workspace},
     tools::{self, Versions},
     vm, web,
@@ -47,7 +47,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     // In the profile that xtask itself was built in, so that its dependencies are not compiled again.
     cargo(&["test", "--locked", "--package=xtask", "--example=xtask"]).args(&filter).run()?;
     if filter.is_empty() {
-        Arch::OTHER.cargo_for_tests()?.run()?;
+        cross::build_for_tests(Arch::OTHER)?.run()?;
     }
     dist::pack(if filter.is_empty() { &Arch::ALL } else { &[Arch::HOST] })?;
     gpu_kit::pack(Arch::HOST)?;

@@ -16,10 +16,28 @@ pub const LARGEST_PAGE: usize = 64 << 10;
 /// How far a call moves the stack pointer.
 pub const PUSHED_BY_CALL: u64 = 0;
 
-/// A return address as it was before its function signed it. A process gets no higher addresses unless it asks for them.
+/// A process gets no address from here on, unless it asks for one.
+pub const ADDRESS_LIMIT: u64 = 1 << 48;
+
+/// What [`unsigned`] leaves of an address, which depends on the kernel. The daemon sets it before it loads the programs.
+#[cfg(target_arch = "bpf")]
+#[unsafe(no_mangle)]
+static ADDRESS_MASK: u64 = 0;
+
+/// A return address as it was before its function signed it.
 #[inline(always)]
-pub const fn unsigned(word: u64) -> u64 {
-    word & ((1 << 48) - 1)
+pub fn unsigned(word: u64) -> u64 {
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: it is a static. The read is volatile because the loader changes the value.
+    let word = word & unsafe { core::ptr::read_volatile(&raw const ADDRESS_MASK) };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: it only changes that register. It is `xpaclri`, which does nothing on a processor that can't sign.
+    let word = unsafe {
+        let stripped: u64;
+        core::arch::asm!("hint #7", inout("lr") word => stripped, options(nomem, nostack, pure, preserves_flags));
+        stripped
+    };
+    word % ADDRESS_LIMIT
 }
 
 /// Whether `thread`, a `pthread_t`, is the one with this thread pointer, or with any other address in its control block.

@@ -3,6 +3,9 @@
 /// Of every instruction, in bytes.
 pub const LEN: u64 = 4;
 
+/// `bti c`, the landing pad for a call through a register.
+pub const LANDING_PAD: u32 = 0xd503_245f;
+
 /// `paciasp`, which signs the return address.
 pub const SIGN: u32 = 0xd503_233f;
 

@@ -10,6 +10,9 @@ pub const LARGEST_PAGE: usize = 4096;
 /// How far a call moves the stack pointer.
 pub const PUSHED_BY_CALL: u64 = 8;
 
+/// A process gets no address from here on, unless it asks for one.
+pub const ADDRESS_LIMIT: u64 = 1 << 47;
+
 /// A return address as it was before its function signed it. None is signed here.
 #[inline(always)]
 pub const fn unsigned(word: u64) -> u64 {

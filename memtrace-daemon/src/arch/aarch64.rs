@@ -8,7 +8,7 @@ use std::ops::Range;
 use memtrace_common::{
     arch::{
         Rule, base,
-        instruction::{Instruction, LEN, words},
+        instruction::{Instruction, LANDING_PAD, LEN, words},
     },
     site::Site,
 };
@@ -101,11 +101,10 @@ pub fn jumps_out(code: &[u8], address: u64) -> Vec<Jump> {
 
 /// If `code`, at `address`, starts as an entry of the procedure linkage table does: where its target is stored.
 pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
-    const BTI_C: u32 = 0xd503_245f;
     /// `ldr x17, [x16, #offset]`, without its offset in words.
     const LOAD: u32 = 0xf940_0211;
     const OFFSET: u32 = 0xfff << 10;
-    let mut words = words(code, address).skip_while(|&(_, word)| word == BTI_C);
+    let mut words = words(code, address).skip_while(|&(_, word)| word == LANDING_PAD);
     let ((at, first), (_, load)) = words.next().zip(words.next())?;
     let Instruction::PageAddress(page, 16) = Instruction::of(first) else { return None };
     let in_page = 8 * ((load & OFFSET) >> 10);
@@ -135,7 +134,6 @@ pub fn possible_calls(
 mod tests {
     use super::*;
 
-    const BTI_C: u32 = 0xd503_245f;
     const CBZ_PLUS_8: u32 = 0xb400_0040;
     const B_PLUS_64: u32 = 0x1400_0010;
     const BL_PLUS_64: u32 = 0x9400_0010;
@@ -171,7 +169,7 @@ mod tests {
         // adrp x16, .+4096; ldr x17, [x16, #24]
         let entry = [0xb000_0010, 0xf940_0e11];
         assert_eq!(stub_slot(&code(&entry), 0x2010), Some(0x3018));
-        assert_eq!(stub_slot(&code(&[BTI_C, entry[0], entry[1]]), 0x2ffc), Some(0x4018));
+        assert_eq!(stub_slot(&code(&[LANDING_PAD, entry[0], entry[1]]), 0x2ffc), Some(0x4018));
         assert_eq!(stub_slot(&code(&[entry[0], RET]), 0x2010), None);
     }
 }

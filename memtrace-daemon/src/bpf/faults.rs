@@ -2,30 +2,31 @@
 
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use aya::{
     Btf, Ebpf,
     programs::{FEntry, KProbe, RawTracePoint},
 };
 
-use super::programs::program;
+use super::{Options, programs::program};
 use crate::arch::{FAULT_HOOK, FaultHook};
 
-pub fn attach(ebpf: &mut Ebpf) -> anyhow::Result<()> {
+pub fn attach(ebpf: &mut Ebpf, options: &Options) -> anyhow::Result<()> {
     match FAULT_HOOK {
         FaultHook::Tracepoints(names) => names.into_iter().try_for_each(|name| {
             let attached = <&mut RawTracePoint>::try_from(program(ebpf, "page_faulted")?)?.attach(name);
             attached.map(drop).with_context(|| format!("can't attach to the tracepoint {name}"))
         }),
         // A kprobe traps at each fault on the machine, but fentry needs Linux 6.4.
-        FaultHook::Function(name) => by_fentry(ebpf, name)
+        FaultHook::Function(name) => by_fentry(ebpf, name, options)
             .inspect_err(|error| tracing::debug!("can't use fentry for page faults: {error:#}"))
             .or_else(|_| by_kprobe(ebpf, name))
             .with_context(|| format!("can't put fentry or a kprobe on {name}")),
     }
 }
 
-fn by_fentry(ebpf: &mut Ebpf, function: &str) -> anyhow::Result<()> {
+fn by_fentry(ebpf: &mut Ebpf, function: &str, options: &Options) -> anyhow::Result<()> {
+    ensure!(!options.preemption, "it would be skipped while another task is preempted in it");
     let program: &mut FEntry = program(ebpf, "fault_handled")?.try_into()?;
     program.load(function, &Btf::from_sys_fs()?)?;
     Ok(program.attach().map(drop)?)

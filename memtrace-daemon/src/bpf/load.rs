@@ -13,6 +13,7 @@ use aya::{
     programs::{Program, ProgramError},
 };
 use aya_log::EbpfLogger;
+use memtrace_common::arch::{ADDRESS_LIMIT, unsigned};
 
 use super::{
     Maps, Options, Ring, Skips, btf,
@@ -86,7 +87,9 @@ pub(super) fn prepare(options: &Options) -> anyhow::Result<(Ebpf, Vec<Ring>, Hoo
         .override_global("SAMPLE_INTERVAL", &options.sample_interval, true)
         .override_global("SENDS_TASKS", &u64::from(options.tasks), true)
         .override_global("SENDS_CANDIDATES", &u64::from(options.candidates), true)
+        // Only the programs for aarch64 have these two.
         .override_global("PAGE_SHIFT", &procfs::page_size().ilog2(), false)
+        .override_global("ADDRESS_MASK", &unsigned(ADDRESS_LIMIT - 1), false)
         .override_global("HAS_SPARES", &u64::from(options.spares), true)
         .load(OBJECT)?;
     let rings = ring::create(&mut ebpf, options.ring_size)

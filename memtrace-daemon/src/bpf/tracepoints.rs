@@ -72,8 +72,9 @@ impl Attached {
             Some(programs) => attached.counted.push(programs),
             None => attached.add_all(ebpf, EVERY_CALL, options.spares)?,
         }
-        attached.no_faults =
-            faults::attach(ebpf).and_then(|()| attached.add_all(ebpf, &[NEW_PAGES], options.spares)).err();
+        attached.no_faults = faults::attach(ebpf, options)
+            .and_then(|()| attached.add_all(ebpf, &[NEW_PAGES], options.spares))
+            .err();
         if options.candidates {
             attached.add_all(ebpf, CANDIDATES, options.spares)?;
         }

@@ -14,7 +14,7 @@ use crate::{
     elf::{self, Symbols},
 };
 
-/// The entries of the procedure linkage table are this long, or half of it more or less.
+/// This much of an entry of the procedure linkage table names its slot. Each starts at a multiple of half of it.
 const STUB_LEN: usize = 16;
 
 /// If code that is not the allocator's own calls one of its slow paths: the addresses of each that the file has.

@@ -11,11 +11,14 @@ use aya_ebpf::{
 use memtrace_common::{
     PAGE_SIZE,
     arch::{Memory, Registers, Rule, base, unsigned},
+    calls::NESTING_DISTANCE,
 };
 
 use crate::{
     fault::{self, Fault},
     kernel::{CONTINUE, STOP, current_task, field, read, repeat, trampoline, untyped},
+    maps::current_ids,
+    user::user_word,
     window::Window,
 };
 
@@ -45,10 +48,12 @@ pub fn page_shift() -> u32 {
 pub type ThreadAddresses = [u64; 2];
 
 /// A main thread sets its own thread pointer, of which the kernel only learns when it next switches tasks. But glibc
-/// tells it at once where in the block the thread's id is.
+/// tells it at once where in the block the thread's id is. musl gives that same address for its other threads.
 #[inline(always)]
 pub fn thread_addresses() -> ThreadAddresses {
-    [field!(current_task(), task_thread_pointer), field!(current_task(), task_tid_address)]
+    let (pid, tid) = current_ids();
+    let of_main = if pid == tid { field!(current_task(), task_tid_address) } else { 0 };
+    [field!(current_task(), task_thread_pointer), of_main]
 }
 
 // There is no tracepoint for page faults, so the daemon attaches one of these two to `handle_mm_fault`.
@@ -72,8 +77,7 @@ fn on_fault(address: u64, flags: u32, saved_registers: u64) -> u32 {
     if saved_registers == 0 {
         return 0;
     }
-    // The flags don't say whether the page was present. A write that gets a page which is not cleared is taken for a copy.
-    let access = if flags & FAULT_FLAG_WRITE == 0 { 0 } else { fault::WRITE | fault::PRESENT };
+    let access = if flags & FAULT_FLAG_WRITE == 0 { 0 } else { fault::WRITE | fault::MAYBE_PRESENT };
     fault::remember(Fault {
         address,
         error: access | if flags & FAULT_FLAG_USER == 0 { 0 } else { fault::USER },
@@ -81,45 +85,72 @@ fn on_fault(address: u64, flags: u32, saved_registers: u64) -> u32 {
 }
 
 /// Whether the open call at `slot` is still under way, as far as the stack shows, at the entry of a later one. It is if its
-/// return address, which may be the trampoline's, is in x30 after a jump, or else saved somewhere in its frame.
+/// return address, which may be the trampoline's, is in x30 after a jump, or else saved in its frame.
 #[inline(always)]
 pub fn is_under_way(registers: ProbeRegisters, window: &mut Window, slot: u64, return_address: u64) -> bool {
+    let sp = registers.return_slot();
     let mut search =
-        Search { window, next: registers.return_slot(), end: slot, return_address, trampoline: trampoline() };
-    if search.next == slot {
-        return search.is_wanted(registers.x(30));
+        Search { window, next: registers.x(29), end: slot, return_address, found: registers.x(30) };
+    if sp != slot {
+        // A `longjmp` leaves the saved address behind, in a part of the stack that may not be written again. So only the
+        // outermost frame record counts, unless the code keeps none or is CUDA's, whose frames are too many.
+        let has_records = slot - sp < NESTING_DISTANCE && (sp..slot).contains(&search.next);
+        let start = sp.max(slot.wrapping_sub(PAGE_SIZE as u64));
+        search.window.load_up_to(start, slot);
+        if has_records {
+            repeat(NESTING_DISTANCE as u32 / 16, pass_record, &mut search);
+        } else {
+            search.next = start;
+            repeat(PAGE_SIZE as u32 / 8, try_word, &mut search);
+        }
     }
-    search.next = search.next.max(slot.wrapping_sub(PAGE_SIZE as u64));
-    search.window.load_up_to(search.next, slot);
-    repeat(PAGE_SIZE as u32 / 8, search_word, &mut search);
-    search.end == FOUND
+    search.has_found()
+}
+
+/// The same for a call of the recorder's, given where that has saved its return address: in the top word of its frame.
+#[inline(always)]
+pub fn is_in_recorder(
+    registers: ProbeRegisters,
+    window: &mut Window,
+    saved_at: u64,
+    return_address: u64,
+) -> bool {
+    user_word(saved_at) == Some(return_address)
+        && is_under_way(registers, window, saved_at + 8, return_address)
 }
 
 struct Search<'a> {
     window: &'a mut Window,
     next: u64,
-    /// Or [`FOUND`].
     end: u64,
     return_address: u64,
-    trampoline: u64,
+    found: u64,
 }
-
-const FOUND: u64 = 0;
 
 impl Search<'_> {
     #[inline(always)]
-    fn is_wanted(&self, word: u64) -> bool {
-        unsigned(word) != 0 && (unsigned(word) == self.return_address || unsigned(word) == self.trampoline)
+    fn has_found(&self) -> bool {
+        let found = unsigned(self.found);
+        // The trampoline starts a page, and looking it up is slow.
+        found != 0
+            && (found == self.return_address
+                || (found.is_multiple_of(PAGE_SIZE as u64) && found == trampoline()))
     }
 }
 
 #[inline(always)]
-fn search_word(_: u64, search: &mut Search) -> i64 {
-    if search.window.word(search.next).is_some_and(|word| search.is_wanted(word)) {
-        search.end = FOUND;
-    }
+fn pass_record(_: u64, search: &mut Search) -> i64 {
+    let record = search.next;
+    search.next = search.window.word(record).unwrap_or(0);
+    search.found = search.window.word(record + 8).unwrap_or(0);
+    if record < search.next && search.next < search.end { CONTINUE } else { STOP }
+}
+
+#[inline(always)]
+fn try_word(_: u64, search: &mut Search) -> i64 {
+    search.found = search.window.word(search.next).unwrap_or(0);
     search.next += 8;
-    if search.next < search.end { CONTINUE } else { STOP }
+    if search.next < search.end && !search.has_found() { CONTINUE } else { STOP }
 }
 
 /// The registers at a probe.

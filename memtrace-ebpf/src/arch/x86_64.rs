@@ -46,6 +46,12 @@ pub fn is_under_way(_: ProbeRegisters, _: &mut Window, slot: u64, return_address
     user_word(slot).is_some_and(|found| found != 0 && (found == return_address || found == trampoline()))
 }
 
+/// The same for a call of the recorder's, given where its return address is.
+#[inline(always)]
+pub fn is_in_recorder(_: ProbeRegisters, _: &mut Window, saved_at: u64, return_address: u64) -> bool {
+    user_word(saved_at) == Some(return_address)
+}
+
 /// The registers at a probe.
 #[derive(Clone, Copy)]
 pub struct ProbeRegisters(pub *mut pt_regs);

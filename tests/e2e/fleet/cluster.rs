@@ -15,8 +15,6 @@ use crate::{
     support::{DEBIAN_ARCH, Daemon, Sandbox, Server, stdout, succeed, tool, wait_until},
 };
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-
 /// containerd and a standalone kubelet. It has no network but loopback, so its pods share the node's.
 struct Node<'a> {
     sandbox: &'a Sandbox,

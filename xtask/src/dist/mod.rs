@@ -12,6 +12,7 @@ use std::{
 
 use crate::{
     arch::Arch,
+    cross::cargo_for,
     ebpf::find_program,
     setup,
     shell::{Run, say, target_dir, workspace},
@@ -40,7 +41,7 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<()> {
     setup::build_tools()?;
     // This machine's memtracectl writes the manuals.
     for arch in Arch::ALL.into_iter().filter(|arch| *arch == Arch::HOST || arches.contains(arch)) {
-        arch.cargo("build")?.run()?;
+        cargo_for(arch, "build")?.run()?;
     }
     pack(&arches)
 }

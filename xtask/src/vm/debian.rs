@@ -102,7 +102,8 @@ pub fn kernel(series: &str, arch: Arch) -> anyhow::Result<Kernel> {
     let prefix = tools::once(&format!("linux-{series}-{}", arch.name()), &[&pattern], |prefix| {
         let sources = Sources::suite(suite, arch)?;
         let image = newest_package(&sources, &pattern)?;
-        sources.unpack(&[&image, &image.replace("binary", "modules")], prefix)
+        let modules = image.replace("binary", "modules");
+        sources.unpack(&[&*image, &modules][..1 + usize::from(modules != image)], prefix)
     })?;
     let (release, folder) =
         find_release(&prefix.join(if suite == "bookworm" { "lib/modules" } else { "usr/lib/modules" }))?;

@@ -14,7 +14,7 @@ use cargo_metadata::Message;
 use self::{guest::Guest, options::Options};
 use crate::{
     arch::Arch,
-    setup,
+    cross, setup,
     shell::{Run, joined, workspace},
     tools::{self, Environment, Versions},
 };
@@ -134,7 +134,7 @@ fn run_command(options: &Options, command: &[OsString]) -> anyhow::Result<u8> {
 
 /// Returns the path of the end-to-end tests' program.
 fn build_tests(arch: Arch) -> anyhow::Result<PathBuf> {
-    let mut build = arch.cargo_for_tests()?;
+    let mut build = cross::build_for_tests(arch)?;
     let messages = build.arg("--message-format=json-render-diagnostics").read()?;
     let program = Message::parse_stream(messages.as_bytes()).find_map(|message| match message {
         Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == "e2e" => artifact.executable,

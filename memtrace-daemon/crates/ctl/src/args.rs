@@ -109,7 +109,7 @@ pub enum Command {
     /// Rank the stacks that keep growing
     #[command(mut_arg("view", |it| it.hide(true)), mut_arg("merge_workers", |it| it.hide(true)))]
     Leaks(Leaks),
-    /// Judge a trace by limits, for CI: exits with 3 if one is passed, and with 4 if a gap leaves that open
+    /// Judge a trace by limits, for CI: exits with 3 if one is exceeded, and with 4 if a gap leaves that open
     #[command(mut_args(|it| match it.get_id().as_str() {
         "top" | "frames" | "group_by" | "merge_workers" | "whole_stacks" => it.hide(true),
         "view" => it.help("The figure that --max-increase compares [default: peak]"),
@@ -176,7 +176,7 @@ pub enum Command {
 #[cfg(target_os = "linux")]
 #[derive(clap::Args)]
 pub struct Run {
-    /// Write a snapshot file at the end
+    /// Write the trace at the end, in the format of the extension or else as a snapshot file
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<PathBuf>,
 

@@ -3,10 +3,7 @@
 //! Reading the exact clock takes longer than most mallocs. While one thread is the only one to record, and no probe fires
 //! in its process, its ring alone has the order. That thread then uses its last time again, until the kernel's next tick.
 
-use core::sync::atomic::{
-    AtomicU64,
-    Ordering::{Relaxed, SeqCst},
-};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memtrace_common::recorder::trap_counter;
 
@@ -64,7 +61,7 @@ impl Stamper {
         self.readings += 1;
         if self.readings >= READINGS_PER_CLAIM {
             self.readings = 0;
-            self.alone.store(self.own_id, SeqCst);
+            arch::store_before_clock(self.alone, self.own_id);
         }
         self.time = clock::now();
         // A thread that claims after this load takes a later time than ours.

@@ -27,7 +27,7 @@ pub const MAX_POOLED: usize = 512;
 pub struct InPlace(u64);
 
 fn could_be_object(address: u64) -> bool {
-    address.is_multiple_of(8) && (1 << 16..1 << 47).contains(&address)
+    address.is_multiple_of(8) && (1 << 16..memtrace_common::arch::ADDRESS_LIMIT).contains(&address)
 }
 
 impl Objects for InPlace {

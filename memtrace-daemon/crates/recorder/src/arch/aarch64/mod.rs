@@ -6,12 +6,16 @@ use core::{
     arch::{asm, global_asm},
     ffi::CStr,
     ops::Range,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
 };
 
 use memtrace_common::arch::{LARGEST_PAGE, Registers};
 
-pub use self::relocate::{PROLOGUE_LEN, STUB_LEN, relocate};
+pub use self::relocate::STUB_LEN;
 use crate::imports;
+
+/// How much of a function is looked at.
+pub const PROLOGUE_LEN: usize = 4;
 
 /// The instruction that a uprobe puts in place of another: `brk #5`.
 pub const BREAKPOINT: [u8; 4] = 0xd420_00a0_u32.to_le_bytes();
@@ -143,8 +147,9 @@ global_asm!(
     ".balign {page}",
     ".globl memtrace_stubs", ".hidden memtrace_stubs", "memtrace_stubs:",
     ".rept {count}",
-    ".cfi_startproc", ".skip 8", ".cfi_def_cfa x17, 0", ".skip 8", ".cfi_endproc",
-    ".cfi_startproc", ".skip 4", ".cfi_negate_ra_state", ".skip 4", ".cfi_endproc",
+    ".cfi_startproc", ".skip 8", ".cfi_def_cfa x17, 0", ".skip 16", ".cfi_endproc",
+    ".cfi_startproc", ".skip 4", ".cfi_negate_ra_state", ".skip 8", ".cfi_endproc",
+    ".skip 20",
     ".endr",
     ".balign {page}",
     ".popsection",
@@ -157,6 +162,22 @@ pub fn stubs() -> *mut [u8; STUB_LEN] {
         static mut memtrace_stubs: [u8; STUB_LEN];
     }
     &raw mut memtrace_stubs
+}
+
+/// Writes a stub that does what the function at `from` does, whose `code` is as its file has it. `stub` will be at `address`.
+/// Returns where the stub begins. `None` if the instruction can't be moved.
+pub fn relocate(
+    code: &[u8; PROLOGUE_LEN],
+    from: u64,
+    stub: &mut [u8; STUB_LEN],
+    address: u64,
+) -> Option<u64> {
+    let lacks_guarded_stack: u64;
+    // SAFETY: it is `chkfeat`, which clears that bit if returns are checked, and does nothing on older processors.
+    unsafe {
+        asm!("hint #40", inout("x16") 1u64 => lacks_guarded_stack, options(nomem, nostack, preserves_flags))
+    };
+    relocate::write(u32::from_le_bytes(*code), from, stub, address, lacks_guarded_stack != 0)
 }
 
 /// Where the running thread's `struct pthread` ends.
@@ -175,9 +196,16 @@ pub fn control_block() -> Option<Range<u64>> {
     memtrace_common::arch::is_thread_at(start, thread_pointer()).then(|| start..thread_pointer())
 }
 
+/// Stores a word, which every processor can see before this one next reads the clock.
+pub fn store_before_clock(word: &AtomicU64, value: u64) {
+    word.store(value, SeqCst);
+    // SAFETY: it only waits.
+    unsafe { asm!("dsb ish", options(nostack, preserves_flags)) };
+}
+
 /// Loads a word, and keeps the processor from doing so before it has `earlier`.
 #[inline(always)]
-pub fn load_after(earlier: u64, word: &core::sync::atomic::AtomicU64) -> u64 {
+pub fn load_after(earlier: u64, word: &AtomicU64) -> u64 {
     let mut value = earlier;
     // SAFETY: it adds 0 to the word's address.
     unsafe {

@@ -6,6 +6,7 @@ use core::{
     arch::{asm, global_asm},
     ffi::CStr,
     ops::Range,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
 };
 
 use memtrace_common::arch::Registers;
@@ -164,9 +165,14 @@ pub fn control_block() -> Option<Range<u64>> {
     Some(thread_pointer()..thread_pointer() + 2048)
 }
 
+/// Stores a word, which every processor can see before this one next reads the clock.
+pub fn store_before_clock(word: &AtomicU64, value: u64) {
+    word.store(value, SeqCst);
+}
+
 /// Loads a word, and keeps the processor from doing so before it has `earlier`.
 #[inline(always)]
-pub fn load_after(earlier: u64, word: &core::sync::atomic::AtomicU64) -> u64 {
+pub fn load_after(earlier: u64, word: &AtomicU64) -> u64 {
     let mut value = earlier;
     // SAFETY: it adds 0 to the word's address.
     unsafe {
