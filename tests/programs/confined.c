@@ -34,13 +34,19 @@ static void allocate_everywhere(void) {
     reap_all();
 }
 
+#ifdef __aarch64__
+#define LOADER_CALLS ALLOW(faccessat)
+#else
+#define LOADER_CALLS ALLOW(access), ALLOW(arch_prctl)
+#endif
+
 int main(int argc, char **argv) {
 #define IS(way) (strcmp(argv[1], way) == 0)
     mallopt(M_ARENA_MAX, 1);
     before(NULL);
     if (IS("exec")) {
-        CONFINE(ALLOW(execve), ALLOW(brk), ALLOW(mmap), ALLOW(munmap), ALLOW(mprotect), ALLOW(access), ALLOW(openat),
-                ALLOW(newfstatat), ALLOW(fstat), ALLOW(read), ALLOW(pread64), ALLOW(close), ALLOW(arch_prctl),
+        CONFINE(ALLOW(execve), ALLOW(brk), ALLOW(mmap), ALLOW(munmap), ALLOW(mprotect), ALLOW(openat),
+                ALLOW(newfstatat), ALLOW(fstat), ALLOW(read), ALLOW(pread64), ALLOW(close), LOADER_CALLS,
                 ALLOW(set_tid_address), ALLOW(set_robust_list), ALLOW(rseq), ALLOW(prlimit64), ALLOW(getrandom),
                 ALLOW(exit_group));
         return execv(argv[2], argv + 2);

@@ -7,7 +7,15 @@
 #include <limits.h>
 #include <malloc.h>
 
-enum { ROUNDS = 100, STACK_LEFT = 4096 };
+enum { ROUNDS = 100 };
+
+/* A row of unwind information has more registers on aarch64. */
+#ifdef __aarch64__
+enum { STACK_LEFT = 6144 };
+#else
+enum { STACK_LEFT = 4096 };
+#endif
+
 static volatile size_t huge = SIZE_MAX / 4;
 static pthread_barrier_t found;
 static void *stack_bottom;

@@ -57,9 +57,14 @@ impl Arch {
         if self == Self::HOST { name.into() } else { format!("{}-linux-gnu-{name}", self.name()) }
     }
 
+    /// Cargo's target folder. A cross build has its own, so that it can run beside another.
+    pub fn target_dir(self) -> PathBuf {
+        if self == Self::HOST { target_dir() } else { target_dir().join("cross") }
+    }
+
     /// Where its programs are built.
     pub fn release_folder(self) -> PathBuf {
         let target = if self == Self::HOST { String::new() } else { self.target() };
-        target_dir().join(target).join("release")
+        self.target_dir().join(target).join("release")
     }
 }

@@ -35,7 +35,7 @@ pub fn cargo_for(arch: Arch, subcommand: &str) -> anyhow::Result<Command> {
         apt_install(&[&compiler, &format!("libc6-dev-{}-cross", arch.debian_name())])?;
         let linker = format!("CARGO_TARGET_{}_LINKER", arch.target().replace('-', "_").to_uppercase());
         cargo.args(["-Zbuild-std", "--target", &arch.target()]).env(linker, arch.tool("gcc"));
-        cargo.env("RUSTC_BOOTSTRAP", "1");
+        cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_TARGET_DIR", arch.target_dir());
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::rust_src().context("rust-src is missing")?);
     }
     Ok(cargo)

@@ -1,19 +1,21 @@
 //! Checking that memtracectl compiles for macOS and Windows. Their C compilers and linkers are not here, so nothing is linked.
 
+use std::process::Command;
+
 use anyhow::Context;
 
 use crate::{
+    arch::Arch,
     ebpf,
-    shell::{Run, cargo, metadata, say},
+    shell::{cargo, metadata},
 };
 
 const TARGETS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
-pub fn check() -> anyhow::Result<()> {
-    say("memtracectl for macOS and Windows");
+pub fn check() -> anyhow::Result<Command> {
     let mut check =
         cargo(&["check", "--locked", "--package=memtrace-ctl", "--example=memtracectl", "-Zbuild-std=std"]);
-    check.env("RUSTC_BOOTSTRAP", "1");
+    check.env("RUSTC_BOOTSTRAP", "1").env("CARGO_TARGET_DIR", Arch::OTHER.target_dir());
     check.env("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::rust_src().context("rust-src is missing")?);
     check.args(["--profile=release", "-Zwarnings", "--config=build.warnings='deny'"]);
     let packages = metadata(&[])?.packages;
@@ -25,5 +27,5 @@ pub fn check() -> anyhow::Result<()> {
             check.arg(format!("--config=target.{target}.{library}.rustc-link-lib=[]"));
         }
     }
-    check.run()
+    Ok(check)
 }

@@ -18,7 +18,7 @@ mod web;
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::ExitCode};
 
-use crate::shell::{as_root, build_release, compile_c};
+use crate::shell::{Run, as_root, build_release, compile_c};
 
 const USAGE: &str = "\
 Usage: cargo xtask TASK
@@ -60,7 +60,7 @@ fn main() -> ExitCode {
         Some("setup") => setup::build_tools(),
         Some("run") => run(rest),
         Some("test") => test::run(rest),
-        Some("laptops") => laptops::check(),
+        Some("laptops") => laptops::check().and_then(|mut check| check.run()),
         Some("layers") => layers::check(),
         Some("vm") => match vm::run(rest) {
             Ok(status) => return ExitCode::from(status),

@@ -88,6 +88,20 @@ pub fn cargo(arguments: &[&str]) -> Command {
     cargo
 }
 
+/// The same command, with only the processor time that nothing else wants.
+pub fn when_idle(command: &Command) -> Command {
+    let mut nice = Command::new("nice");
+    nice.arg("-n19").arg(command.get_program()).args(command.get_args());
+    nice.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => nice.env(name, value),
+            None => nice.env_remove(name),
+        };
+    }
+    nice
+}
+
 /// What `cargo metadata` says of the workspace, with `options`.
 pub fn metadata(options: &[&str]) -> anyhow::Result<Metadata> {
     let json = cargo(&["metadata", "--locked", "--format-version=1"]).args(options).read()?;

@@ -96,6 +96,7 @@ impl Tracer {
         let prepared =
             order.fast.then(|| self.fast.prepare()).transpose().map_err(FollowError::NoRecorder)?;
         let (library, recorder) = prepared.unzip();
+        let is_attach = order.launching.is_empty();
         let response = self.order(move |follower| {
             let processes = follower.follow(pid, order, library)?;
             Ok(FollowResponse {
@@ -105,7 +106,9 @@ impl Tracer {
             })
         })?;
         // A job that hangs may be killed before anybody asks for a snapshot.
-        let _ = self.collector.look_up_torch(Query::default());
+        if is_attach && response.is_ok() {
+            let _ = self.collector.look_up_torch(Query::default());
+        }
         response
     }
 

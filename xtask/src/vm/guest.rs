@@ -126,7 +126,7 @@ impl Guest<'_> {
         say(&format!("booting Linux {} on {cpus}, with preempt={}", kernel.release, self.preempt));
 
         // Cargo gives this folder to tests, which keep the programs that they have built in it.
-        let writable = target_dir().join("tmp");
+        let writable = self.arch.target_dir().join("tmp");
         fs::create_dir_all(&writable)?;
         let scratch = tempfile::tempdir()?;
         let exchange = tempfile::tempdir_in(&writable)?;

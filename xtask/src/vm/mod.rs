@@ -39,11 +39,30 @@ const CORE: &[&str] = &[
 ];
 
 /// With another processor, the core set also has one test for each thing that depends on that.
-const BY_PROCESSOR: &[&str] = &["paging::"];
+const BY_PROCESSOR: &[&str] = &[
+    "allocators::every_form_of_new",
+    "allocators::generated_code",
+    "faults::targets::fast::longjmp",
+    "faults::targets::longjmp",
+    "fast::unnoticed::errno",
+    "paging::pages_are_charged",
+    "paging::ranges_come_out",
+    "python::fast::stacks_equal",
+    "stacks::fast::hard_stacks_are_whole_with_frame",
+];
 
-/// What CI runs with another processor, on a kernel with kprobes and small pages and on one with fentry and larger pages.
-const SHORT: &[&str] = &["errors::doctor"];
-const SHORT_KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// What CI runs with another processor: some tests with small pages, and others with larger ones and fewer address bits.
+const SHORT: [(&str, &[&str]); 2] = [
+    (
+        "6.1",
+        &[
+            "fast::processes::every_kind_of_child",
+            "heap::counts_each_function",
+            "python::attaching_to_a_running",
+        ],
+    ),
+    ("6.12", &["paging::pages_are_charged", "stacks::fast::hard_stacks_are_whole_with_frame"]),
+];
 
 const CORE_TIMEOUT: Duration = Duration::from_mins(20);
 const TIMEOUT: Duration = Duration::from_hours(4);
@@ -94,12 +113,14 @@ pub fn run_core_tests(versions: Versions, environment: &Environment) -> anyhow::
 pub fn run_tests_of_other_processor(versions: Versions) -> anyhow::Result<()> {
     let mut options = Options::core();
     options.arch = Arch::OTHER;
-    if versions == Versions::Usual {
-        options.core = false;
-        options.kernels = SHORT_KERNELS.into();
-        options.filters = SHORT.iter().map(OsString::from).collect();
+    if versions == Versions::All {
+        return run_tests(&options, &[]);
     }
-    run_tests(&options, &[])
+    let round = |filters: &[&str]| Round {
+        cpus: DEFAULT_CPUS,
+        filters: filters.iter().map(OsString::from).collect(),
+    };
+    run_rounds(&options, &SHORT.map(|(series, filters)| (series, vec![round(filters)])), &[])
 }
 
 /// Runs the tests with Kubernetes and Apptainer, on one kernel.
@@ -115,7 +136,7 @@ fn guest<'a>(options: &Options, series: &'a str, cpus: u32) -> Guest<'a> {
         series,
         cpus,
         preempt: options.preempt(series),
-        timeout: if options.core { CORE_TIMEOUT } else { TIMEOUT },
+        timeout: if options.core && options.arch == Arch::HOST { CORE_TIMEOUT } else { TIMEOUT },
         label: is_interleaved.then_some(series),
     }
 }
@@ -158,16 +179,24 @@ fn rounds(options: &Options) -> Vec<Round> {
 }
 
 fn run_tests(options: &Options, environment: &[(&str, OsString)]) -> anyhow::Result<()> {
-    let tests = build_tests(options.arch)?;
     if !options.core && options.arch == Arch::HOST {
         tools::container_runtimes()?;
     }
-    let rounds = rounds(options);
+    run_rounds(options, &Vec::from_iter(options.kernels.iter().map(|&it| (it, rounds(options)))), environment)
+}
+
+/// `kernels` has the rounds of each.
+fn run_rounds(
+    options: &Options,
+    kernels: &[(&str, Vec<Round>)],
+    environment: &[(&str, OsString)],
+) -> anyhow::Result<()> {
+    let tests = build_tests(options.arch)?;
 
     // Returns the options that repeat each round that has failed.
-    let test_kernel = |series: &str| {
+    let test_kernel = |series: &str, rounds: &[Round]| {
         let mut failed = Vec::new();
-        for Round { cpus, filters } in &rounds {
+        for Round { cpus, filters } in rounds {
             let mut command = Command::new("sh");
             command.args(["-c", RUN_TESTS]).arg(&tests);
             command.current_dir(workspace().join("memtrace-daemon")).envs(environment.iter().cloned());
@@ -187,10 +216,11 @@ fn run_tests(options: &Options, environment: &[(&str, OsString)]) -> anyhow::Res
     // A guest takes one core, so the kernels run side by side. They are installed first, since apt can't run so.
     debian::emulator()?;
     debian::system(options.arch)?;
-    options.kernels.iter().try_for_each(|series| debian::kernel(series, options.arch).map(drop))?;
+    kernels.iter().try_for_each(|(series, _)| debian::kernel(series, options.arch).map(drop))?;
     let failed = thread::scope(|scope| {
-        let runs =
-            Vec::from_iter(options.kernels.iter().map(|&series| scope.spawn(move || test_kernel(series))));
+        let runs = Vec::from_iter(
+            kernels.iter().map(|(series, rounds)| scope.spawn(move || test_kernel(series, rounds))),
+        );
         runs.into_iter().map(joined).collect::<anyhow::Result<Vec<_>>>()
     })?
     .concat();

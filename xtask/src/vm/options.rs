@@ -85,8 +85,9 @@ impl Options {
     }
 
     /// The kernel's preemption mode. Full preemption is the hardest on the probes, so it is the default, except
-    /// that 6.1 keeps Debian's own so that this is tested too.
+    /// that 6.1 keeps Debian's own so that this is tested too. So does aarch64's 6.12, since its 6.1 has no fentry.
     pub fn preempt(&self, series: &str) -> &'static str {
-        self.preempt.unwrap_or(if series == "6.1" { "voluntary" } else { "full" })
+        let is_voluntary = series == "6.1" || (series == "6.12" && self.arch == Arch::Aarch64);
+        self.preempt.unwrap_or(if is_voluntary { "voluntary" } else { "full" })
     }
 }

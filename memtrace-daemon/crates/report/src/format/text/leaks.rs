@@ -22,6 +22,8 @@ use crate::{
         domain::domain_keys,
         frame,
         process::{any_has_gap, is_fork_before_exec},
+        steps::{Reading, Steps},
+        timeline::TimeSpan,
         timeline::resample,
         view::View,
     },
@@ -166,7 +168,9 @@ fn write_suspect(
 
     let chart = usage.timeline.as_ref().map(|it| sparkline(&resample(it, *traced, CHART_WIDTH)));
     let live = View::Live.of(usage.counters);
-    let most = usage.timeline.iter().flat_map(|it| &it.max_bytes).copied().max().unwrap_or(0);
+    // An earlier spike on the same line was not held.
+    let since_growth = TimeSpan { from_ns: suspect.trend.span.from_ns, to_ns: traced.to_ns };
+    let (_, most) = Steps::of([usage.timeline.as_ref()], Reading::AtMost).highest(since_growth);
     let was_freed_at_exit = live.bytes < most / 2 && processes.iter().all(|it| it.ended_ns.is_some());
     let size = if was_freed_at_exit {
         format!(
