@@ -89,6 +89,9 @@ const WORDS_BITS: u32 = 20;
 const MAX_WORDS: u64 = (1 << WORDS_BITS) - 1;
 
 impl Rule {
+    /// That of a function's first instruction.
+    pub const AT_ENTRY: Self = Self { lr_slot: 0, ..Self::new(base::SP, 0) };
+
     /// A rule in which only the return address is saved, in the frame's top word.
     #[inline(always)]
     pub const fn new(base: u8, offset: i32) -> Self {
@@ -203,7 +206,7 @@ mod tests {
 
     /// A frame of 64 bytes, as GCC lays it out.
     const RECORD_AT_BOTTOM: Rule = Rule { lr_slot: 7, bp_slot: 8, ..Rule::new(base::SP, 64) };
-    const LEAF: Rule = Rule { lr_slot: 0, ..Rule::new(base::SP, 0) };
+    const LEAF: Rule = Rule::AT_ENTRY;
 
     fn after(mut registers: Registers, rule: Rule, mut stack: &[(u64, u64)]) -> Option<Registers> {
         rule.applies_to(&registers).then_some(())?;

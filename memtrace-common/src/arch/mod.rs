@@ -20,8 +20,6 @@ use self::x86_64 as native;
 pub use self::{
     hijacks::{Hijacks, MAX_HIJACKS},
     memory::Memory,
-    native::{
-        ADDRESS_LIMIT, LARGEST_PAGE, PUSHED_BY_CALL, Registers, Rule, is_thread_at, ucontext, unsigned,
-    },
+    native::{ADDRESS_LIMIT, LARGEST_PAGE, Registers, Rule, is_thread_at, ucontext, unsigned},
     step::step,
 };

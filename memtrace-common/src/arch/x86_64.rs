@@ -58,6 +58,9 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// That of a function's first instruction.
+    pub const AT_ENTRY: Self = Self::new(base::SP, 8);
+
     /// A rule in which only the return address is saved, in the frame's top word.
     #[inline(always)]
     pub const fn new(base: u8, offset: i32) -> Self {

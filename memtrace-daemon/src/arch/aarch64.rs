@@ -42,17 +42,21 @@ pub fn traps_per_step() -> u64 {
 
 /// The rules for a file's code that has no unwind information, and is known all the same.
 ///
-/// One is `_init`, from which older toolchains call constructors. The C library gives it a frame record, and two instructions
-/// at each end. The other is what signal handlers return to, in the vDSO, with the instruction before it.
+/// - `_init`, from which older toolchains call constructors. The C library gives it a frame record, and two instructions at
+///   each end.
+/// - The procedure linkage table, after the first entry. The others leave the stack alone.
+/// - What signal handlers return to, in the vDSO, with the instruction before it.
 pub fn known_rules<'data>(file: &impl Object<'data>) -> Vec<(Range<u64>, Rule)> {
     let body = |start: u64, len| start.saturating_add(2 * LEN)..start.saturating_add(len).saturating_sub(LEN);
     let in_init = Rule { bp_slot: 2, ..Rule::new(base::SP, 16) };
     let init = file.section_by_name(".init").map(|it| (body(it.address(), it.size()), in_init));
-    let mut symbols = file.dynamic_symbols().take(if init.is_none() { MAX_VDSO_SYMBOLS } else { 0 });
+    let entries = |start: u64, len| start.saturating_add(8 * LEN)..start.saturating_add(len);
+    let stubs = file.section_by_name(".plt").map(|it| (entries(it.address(), it.size()), Rule::AT_ENTRY));
+    let mut symbols = file.dynamic_symbols().take(MAX_VDSO_SYMBOLS);
     let signal = symbols.find(|it| it.name() == Ok("__kernel_rt_sigreturn")).map(|it| {
         (it.address().saturating_sub(LEN)..it.address().saturating_add(2 * LEN), Rule::new(base::SIGNAL, 0))
     });
-    init.into_iter().chain(signal).collect()
+    init.into_iter().chain(stubs).chain(signal).collect()
 }
 
 const MAX_VDSO_SYMBOLS: usize = 32;

@@ -2,7 +2,7 @@
 
 use std::{fs::File, ops::Range};
 
-use memtrace_common::arch::{PUSHED_BY_CALL, base};
+use memtrace_common::arch::Rule;
 use memtrace_core::file::{Evaluator, PythonBuild, Segments};
 
 use crate::{elf, unwind::table::UnwindTable};
@@ -26,7 +26,6 @@ pub fn evaluator_parts(
         |part: &Range<u64>| elf::read_at(file, segments, part.start, (part.end - part.start).min(MAX_LEN));
     Evaluator::new(table.reach(build.evaluator.clone(), read, |target| {
         let rule = segments.offset_of(target).and_then(|offset| table.rule(offset, &mut context));
-        // At a function's first instruction, the stack holds only what the call has put there.
-        rule.is_some_and(|rule| (rule.base, rule.offset) != (base::SP, PUSHED_BY_CALL as i32))
+        rule.is_some_and(|rule| (rule.base, rule.offset) != (Rule::AT_ENTRY.base, Rule::AT_ENTRY.offset))
     }))
 }
