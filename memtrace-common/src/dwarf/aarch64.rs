@@ -25,7 +25,12 @@ pub fn rule<'a, S: UnwindContextStorage<usize>>(
         CfaRule::RegisterAndOffset { register: AArch64::X29, offset } => (base::BP, *offset),
         _ => return None,
     };
-    let (lr_slot, bp_slot) = (slot(row, AArch64::X30)?, slot(row, AArch64::X29)?);
+    let bp_slot = slot(row, AArch64::X29)?;
+    let (lr_slot, offset) = match row.register(AArch64::X30) {
+        // The dynamic linker's resolver doesn't count the two words that the procedure linkage table has pushed.
+        Some(RegisterRule::Offset(8)) if bp_slot == 0 => (1, offset.checked_add(16)?),
+        _ => (slot(row, AArch64::X30)?, offset),
+    };
     let rule = Rule { lr_slot, bp_slot, ..Rule::new(base, offset.try_into().ok()?) };
     (Rule::from_bits(rule.to_bits()) == rule).then_some(rule)
 }
@@ -75,6 +80,11 @@ mod tests {
             rule_after(&instructions),
             Some(Rule { lr_slot: 19, bp_slot: 20, ..Rule::new(base::SP, 160) })
         );
+    }
+
+    #[test]
+    fn the_resolvers_frame_has_what_the_linkage_table_has_pushed() {
+        assert_eq!(rule_after(&[0x11, 30, 0x7f, 0x0e, 0xd0, 0x01]), Some(Rule::new(base::SP, 224)));
     }
 
     #[test]

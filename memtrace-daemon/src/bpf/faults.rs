@@ -11,17 +11,25 @@ use aya::{
 use super::{Options, programs::program};
 use crate::arch::{FAULT_HOOK, FaultHook};
 
-pub fn attach(ebpf: &mut Ebpf, options: &Options) -> anyhow::Result<()> {
+/// Returns what it has used, for the user.
+pub fn attach(ebpf: &mut Ebpf, options: &Options) -> anyhow::Result<&'static str> {
     match FAULT_HOOK {
-        FaultHook::Tracepoints(names) => names.into_iter().try_for_each(|name| {
-            let attached = <&mut RawTracePoint>::try_from(program(ebpf, "page_faulted")?)?.attach(name);
-            attached.map(drop).with_context(|| format!("can't attach to the tracepoint {name}"))
-        }),
-        // A kprobe traps at each fault on the machine, but fentry needs Linux 6.4.
-        FaultHook::Function(name) => by_fentry(ebpf, name, options)
-            .inspect_err(|error| tracing::debug!("can't use fentry for page faults: {error:#}"))
-            .or_else(|_| by_kprobe(ebpf, name))
-            .with_context(|| format!("can't put fentry or a kprobe on {name}")),
+        FaultHook::Tracepoints(names) => {
+            for name in names {
+                let program: &mut RawTracePoint = program(ebpf, "page_faulted")?.try_into()?;
+                program.attach(name).with_context(|| format!("can't attach to the tracepoint {name}"))?;
+            }
+            Ok("tracepoints")
+        }
+        FaultHook::Function(name) => match by_fentry(ebpf, name, options) {
+            Ok(()) => Ok("fentry"),
+            // It needs Linux 6.4.
+            Err(error) => {
+                tracing::debug!("can't use fentry for page faults: {error:#}");
+                by_kprobe(ebpf, name).with_context(|| format!("can't put fentry or a kprobe on {name}"))?;
+                Ok("a kprobe, which traps at each one")
+            }
+        },
     }
 }
 

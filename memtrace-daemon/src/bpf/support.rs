@@ -180,10 +180,15 @@ pub fn try_programs() -> Option<Check> {
         spares: preempts_tracepoints(),
     };
     let outcome = match prepare(&options) {
-        Ok((.., hooks)) => (
-            Outcome::Ok,
-            format!("the kernel accepts them, and system calls are traced with {}", hooks.describe()),
-        ),
+        Ok((mut ebpf, _, hooks)) => {
+            let for_faults = faults::attach(&mut ebpf, &options).map(|it| format!("; page faults with {it}"));
+            let for_calls = hooks.describe();
+            let for_faults = for_faults.unwrap_or_default();
+            (
+                Outcome::Ok,
+                format!("the kernel accepts them, and system calls are traced with {for_calls}{for_faults}"),
+            )
+        }
         Err(error) => (Outcome::Failed, format!("{error:#}").lines().next().unwrap_or_default().into()),
     };
     Some(check("ebpf programs", outcome))

@@ -73,7 +73,7 @@ impl Attached {
             None => attached.add_all(ebpf, EVERY_CALL, options.spares)?,
         }
         attached.no_faults = faults::attach(ebpf, options)
-            .and_then(|()| attached.add_all(ebpf, &[NEW_PAGES], options.spares))
+            .and_then(|_| attached.add_all(ebpf, &[NEW_PAGES], options.spares))
             .err();
         if options.candidates {
             attached.add_all(ebpf, CANDIDATES, options.spares)?;

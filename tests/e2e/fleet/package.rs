@@ -113,6 +113,17 @@ fn the_rpm_installs_and_needs_no_newer_glibc_than_rhel_9s() {
 }
 
 #[test]
+fn each_layer_of_the_image_is_a_whole_archive_and_this_processors_runs() {
+    let sandbox = need!(Sandbox::new());
+    succeed(sandbox.command("tar").arg("-xf").arg(need!(package(".oci.tar"))));
+    let script = format!(
+        "for blob in blobs/sha256/*; do gzip -t $blob 2>/dev/null || continue; mkdir $blob.root; tar -xzf $blob -C $blob.root
+         [ ! -d $blob.root/lib/{ARCH}-linux-gnu ] || chroot $blob.root /usr/bin/memtraced --version; done"
+    );
+    assert!(stdout(sandbox.command("sh").args(["-ec", &script])).starts_with("memtraced "));
+}
+
+#[test]
 fn it_tells_systemd_when_it_is_ready_and_logs_with_priorities() {
     let sandbox = need!(Sandbox::new());
     let mut server = busy(&sandbox);

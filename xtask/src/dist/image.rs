@@ -9,7 +9,7 @@ use std::{
 use anyhow::Context;
 use serde_json::{Value, json};
 
-use super::{VERSION, with_parents};
+use super::{AS_ROOTS, VERSION, with_parents};
 use crate::{
     arch::Arch,
     setup::Sources,
@@ -50,8 +50,7 @@ fn fill_root(arch: Arch, prefix: &Path, root: &Path) -> anyhow::Result<()> {
         Arch::Aarch64 => ("lib", "ld-linux-aarch64.so.1"),
         Arch::X86_64 => ("lib64", "ld-linux-x86-64.so.2"),
     };
-    copy(&in_libraries(linker), &format!("{folder}/{linker}"))?;
-    Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(root).run()
+    copy(&in_libraries(linker), &format!("{folder}/{linker}")).map(drop)
 }
 
 /// Puts the layout's images, each of which is named after its processor, under one name. umoci can't do that.
@@ -88,7 +87,10 @@ pub fn make(prefixes: &[(Arch, PathBuf)], out: &Path) -> anyhow::Result<()> {
         let image = format!("--image=layout:{name}");
         fill_root(*arch, prefix, &scratch.path().join(name))?;
         umoci(&["new", &image])?;
-        umoci(&["insert", "--rootless", &image, name, "/"])?;
+        // `umoci insert` would leave out the end of the layer's archive.
+        let mut tar = Command::new("tar");
+        tar.current_dir(&scratch).args(AS_ROOTS).args(["-cf", "layer.tar", "-C", name, "."]).run()?;
+        umoci(&["raw", "add-layer", &image, "layer.tar"])?;
         let program = ["--config.entrypoint=/usr/bin/memtraced", "--config.env=PATH=/usr/bin"];
         umoci(&["config", &image, "--architecture", name, program[0], program[1]])?;
     }

@@ -22,6 +22,10 @@ use crate::{
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROGRAMS: [&str; 2] = ["memtraced", "memtracectl"];
 
+/// tar's options that keep the builder's user and umask out of an archive.
+const AS_ROOTS: [&str; 5] =
+    ["--owner=0", "--group=0", "--numeric-owner", "--mode=u=rwX,go=rX", "--sort=name"];
+
 /// These keep their paths under the folder of documents, so that the links between them work.
 const DOCUMENTS: [&str; 8] = [
     "README.md",
@@ -128,8 +132,7 @@ fn make_tarball(arch: Arch, prefix: &Path, out: &Path) -> anyhow::Result<()> {
     let name = format!("memtrace-{VERSION}-{}-linux", arch.name());
     let tarball = out.join(format!("{name}.tar.gz"));
     Command::new("tar")
-        // The builder's user and umask must not reach the archive.
-        .args(["--owner=0", "--group=0", "--numeric-owner", "--mode=u=rwX,go=rX", "--sort=name"])
+        .args(AS_ROOTS)
         .arg(format!(r"--transform=s,^\.,{name},"))
         .arg("-czf")
         .arg(&tarball)
