@@ -14,7 +14,7 @@ if [ -z "$system" ]; then
     mount --bind /host /new
 else
     mount -t tmpfs -o mode=755 tmpfs /new
-    mkdir -p /new/proc /new/sys /new/dev /new/run /new/tmp /new/var/cache /new/usr /new/etc
+    mkdir -p /new/proc /new/sys /new/dev /new/run /new/tmp /new/var/cache /new/var/log /new/usr /new/etc
     mount --bind "/host$system/usr" /new/usr
     mount --bind "/host$system/etc" /new/etc
     ln -s usr/bin usr/sbin usr/lib /new
