@@ -8,7 +8,7 @@ use std::{
 use aya::programs::{ProgramInfo, loaded_programs};
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info, bpf_prog_type};
 
-use crate::support::{Daemon, Sandbox, is_guest, skip};
+use crate::support::{Daemon, IS_AARCH64, Sandbox, is_guest, skip};
 
 /// `add r9, gs:[…]`, with which the kernel's compiler finds this CPU's stack. It has no other use for r9.
 const FINDS_PRIVATE_STACK: &[u8] = &[0x65, 0x4c, 0x03, 0x0c, 0x25];
@@ -40,6 +40,9 @@ fn machine_code(program: &ProgramInfo) -> Vec<u8> {
 
 #[test]
 fn no_uprobe_program_has_a_private_stack() {
+    if IS_AARCH64 {
+        need!(skip::<()>("it knows only x86-64's machine code"));
+    }
     let sandbox = need!(Sandbox::new());
     let daemon = Daemon::start(&sandbox, &[]);
     let mut uprobes = Vec::new();
@@ -65,7 +68,7 @@ fn no_uprobe_program_has_a_private_stack() {
 }
 
 mod guest {
-    use crate::support::{Process, Report, Sandbox, stdout, succeed};
+    use crate::support::{IS_AARCH64, Process, Report, Sandbox, stdout, succeed};
 
     const ROUNDS: u64 = 4000;
 
@@ -84,10 +87,15 @@ mod guest {
         let options = procfs::cmdline().unwrap();
         let is_preemptive = options.iter().any(|it| matches!(it.trim_end(), "preempt=full" | "preempt=lazy"));
         let found = stdout(&mut sandbox.ctl(&["doctor"]));
-        assert!(
-            found.contains(if is_preemptive { "tracepoints of all calls" } else { "with fentry" }),
-            "{found}"
-        );
+        let lacks_fentry =
+            IS_AARCH64 && procfs::KernelVersion::current().unwrap() < procfs::KernelVersion::new(6, 4, 0);
+        let expected = match (is_preemptive || lacks_fentry, IS_AARCH64) {
+            (true, true) => "all calls; page faults with a kprobe",
+            (true, false) => "all calls; page faults with tracepoints",
+            (false, true) => "with fentry; page faults with fentry",
+            (false, false) => "with fentry; page faults with tracepoints",
+        };
+        assert!(found.contains(expected), "{found}");
     }
 
     #[test]

@@ -16,7 +16,7 @@ use memtrace_common::{
 
 use crate::{
     fault::{self, Fault},
-    kernel::{CONTINUE, STOP, current_task, field, read, repeat, trampoline, untyped},
+    kernel::{CONTINUE, STOP, checked_once, current_task, field, read, repeat, trampoline, untyped},
     maps::current_ids,
     user::user_word,
     window::Window,
@@ -88,13 +88,28 @@ fn on_fault(address: u64, flags: u32, saved_registers: u64) -> u32 {
 /// return address, which may be the trampoline's, is in x30 after a jump, or else saved in its frame.
 #[inline(always)]
 pub fn is_under_way(registers: ProbeRegisters, window: &mut Window, slot: u64, return_address: u64) -> bool {
-    let sp = registers.return_slot();
-    let mut search =
-        Search { window, next: registers.x(29), end: slot, return_address, found: registers.x(30) };
+    let (sp, bp, lr) = (registers.return_slot(), registers.x(29), registers.x(30));
+    find_return_address(window, &Wanted { sp, bp, lr, slot, return_address }) != 0
+}
+
+#[repr(C)]
+struct Wanted {
+    sp: u64,
+    bp: u64,
+    lr: u64,
+    slot: u64,
+    return_address: u64,
+}
+
+checked_once!(find_return_address = search_frames(window: Window, wanted: Wanted));
+
+#[inline(always)]
+fn search_frames(window: &mut Window, &Wanted { sp, bp, lr, slot, return_address }: &Wanted) -> bool {
+    let mut search = Search { window, next: bp, end: slot, return_address, found: lr };
     if sp != slot {
         // A `longjmp` leaves the saved address behind, in a part of the stack that may not be written again. So only the
         // outermost frame record counts, unless the code keeps none or is CUDA's, whose frames are too many.
-        let has_records = slot - sp < NESTING_DISTANCE && (sp..slot).contains(&search.next);
+        let has_records = slot - sp < NESTING_DISTANCE && (sp..slot).contains(&bp);
         let start = sp.max(slot.wrapping_sub(PAGE_SIZE as u64));
         search.window.load_up_to(start, slot);
         if has_records {

@@ -33,6 +33,7 @@ const SYSTEM: &[&str] = &[
     "busybox-static",
     "coreutils",
     "dash",
+    "e2fsprogs",
     "g++",
     "grep",
     "libc-bin",

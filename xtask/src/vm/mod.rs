@@ -33,10 +33,12 @@ const CORE: &[&str] = &[
     "faults::targets::a_seccomp_filter",
     "heap::counts_each_function",
     "held_files::an_unloaded",
-    "preemption::no_uprobe",
     "python::attaching_to_a_running",
     "stacks::hard_stacks_are_whole_with_no_frame",
 ];
+
+/// It has this too on x86-64, whose machine code the test reads.
+const ON_X86_64: &str = "preemption::no_uprobe";
 
 /// With another processor, the core set also has one test for each thing that depends on that.
 const BY_PROCESSOR: &[&str] = &[
@@ -170,6 +172,7 @@ fn rounds(options: &Options) -> Vec<Round> {
         return vec![main];
     }
     main.filters.extend(CORE.iter().chain(DEEP_TREES).map(OsString::from));
+    main.filters.extend((options.arch == Arch::X86_64).then(|| ON_X86_64.into()));
     if options.arch != Arch::HOST {
         main.filters.extend(BY_PROCESSOR.iter().map(OsString::from));
         return vec![main];
