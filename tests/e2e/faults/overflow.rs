@@ -28,6 +28,8 @@ fn lost_exits_are_closed_and_lost_starts_are_found() {
     // Execs fill even the part of the ring that is kept for the tree, and forks fill what they leave.
     shell.order("for n in $(seq 150); do /bin/true; done; for n in $(seq 50); do (:); done");
     shell.order("kill $old; wait 2>/dev/null; tail -f /dev/null --pid $$ &");
+    // An exec that came after the stop would be seen, and its program would have lost nothing.
+    shell.order("until read name </proc/$!/comm && [ $name = tail ]; do :; done");
     daemon.signal(Signal::SIGCONT);
 
     wait_until("only the shell and its new child are running", || {
