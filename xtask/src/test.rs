@@ -12,12 +12,15 @@ use crate::{
     vm, web,
 };
 
-/// End-to-end tests that only `--matrix` or a filter runs. They are slow, and each has a close relative that always runs.
+/// End-to-end tests that only `--matrix` or a filter runs. They are slow, and other tests of their feature always run.
 const SLOW: &[&str] = &[
     "allocators::fast::the_same_work",
     "cuda::kit::the_kit_keeps",
     "cuda::the_same_with_expandable",
+    "fast::python_objects::they_are_still_counted",
+    "faults::crowds::ten_thousand",
     "page::a_diff_counts",
+    "page::a_gpu_has_its_segments",
     "page::a_hundred_thousand_stacks",
     "python::fast::every_kind_of_worker",
     "python::fast::the_example",

@@ -38,7 +38,7 @@ const CORE: &[&str] = &[
 ];
 
 /// It has this too on x86-64, whose machine code the test reads.
-const ON_X86_64: &str = "preemption::no_uprobe";
+const ON_X86_64: &[&str] = &["preemption::no_uprobe"];
 
 /// With another processor, the core set also has one test for each thing that depends on that.
 const BY_PROCESSOR: &[&str] = &[
@@ -87,6 +87,12 @@ struct Round {
     filters: Vec<OsString>,
 }
 
+impl Round {
+    fn of(cpus: u32, filters: &[&str]) -> Self {
+        Self { cpus, filters: filters.iter().map(OsString::from).collect() }
+    }
+}
+
 /// Returns the status to exit with.
 pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
     let options = Options::parse(arguments)?;
@@ -102,13 +108,21 @@ pub fn run(arguments: &[OsString]) -> anyhow::Result<u8> {
     run_tests(&options, &environment).map(|()| 0)
 }
 
-/// Runs the core set on the oldest and the newest kernel, or on all.
+/// Runs the core set on all kernels; or on the oldest and the newest, with deep trees only where they are hardest.
 pub fn run_core_tests(versions: Versions, environment: &Environment) -> anyhow::Result<()> {
-    let mut options = Options::core();
-    if versions == Versions::Usual {
-        options.kernels.drain(1..options.kernels.len() - 1);
+    let options = Options::core();
+    if versions == Versions::All {
+        return run_tests(&options, environment);
     }
-    run_tests(&options, environment)
+    let [oldest, .., newest] = options::KERNELS;
+    let main = || {
+        Round::of(DEFAULT_CPUS, &[CORE, if Arch::HOST == Arch::X86_64 { ON_X86_64 } else { &[] }].concat())
+    };
+    run_rounds(
+        &options,
+        &[(oldest, vec![main(), Round::of(1, DEEP_TREES)]), (newest, vec![main()])],
+        environment,
+    )
 }
 
 /// Runs a short part of the core set with the other processor, or all of it.
@@ -118,11 +132,11 @@ pub fn run_tests_of_other_processor(versions: Versions) -> anyhow::Result<()> {
     if versions == Versions::All {
         return run_tests(&options, &[]);
     }
-    let round = |filters: &[&str]| Round {
-        cpus: DEFAULT_CPUS,
-        filters: filters.iter().map(OsString::from).collect(),
-    };
-    run_rounds(&options, &SHORT.map(|(series, filters)| (series, vec![round(filters)])), &[])
+    run_rounds(
+        &options,
+        &SHORT.map(|(series, filters)| (series, vec![Round::of(DEFAULT_CPUS, filters)])),
+        &[],
+    )
 }
 
 /// Runs the tests with Kubernetes and Apptainer, on one kernel.
@@ -172,12 +186,14 @@ fn rounds(options: &Options) -> Vec<Round> {
         return vec![main];
     }
     main.filters.extend(CORE.iter().chain(DEEP_TREES).map(OsString::from));
-    main.filters.extend((options.arch == Arch::X86_64).then(|| ON_X86_64.into()));
+    if options.arch == Arch::X86_64 {
+        main.filters.extend(ON_X86_64.iter().map(OsString::from));
+    }
     if options.arch != Arch::HOST {
         main.filters.extend(BY_PROCESSOR.iter().map(OsString::from));
         return vec![main];
     }
-    let on_one_cpu = Round { cpus: 1, filters: DEEP_TREES.iter().map(OsString::from).collect() };
+    let on_one_cpu = Round::of(1, DEEP_TREES);
     if options.cpus.is_none() { vec![main, on_one_cpu] } else { vec![main] }
 }
 
