@@ -116,7 +116,7 @@ fn enter(
     let slot = registers.return_slot();
     let calls = Thread::calls(&mut thread.calls, site.domain);
     if site.role == role::RETURN {
-        let return_address = registers.return_address()?;
+        let return_address = registers.return_address(slot)?;
         // Another tracer's return probe may have replaced the address since the entry.
         let is_hijacked = return_address == trampoline();
         let matches =
@@ -140,14 +140,14 @@ fn enter(
     let is_heap = site.domain == domain::HEAP;
     let mut mode = if is_heap { process.heap } else { heap::EXACT };
     if is_heap && process.mark_offset != 0 {
-        match recorder::claim(process, registers, &mut thread.window) {
+        match recorder::claim(process, slot, registers, &mut thread.window) {
             Claim::Counted => return None,
             Claim::Chosen if mode == heap::SAMPLED => mode |= heap::CHOSEN,
             _ => {}
         }
     }
     if matches!(site.role, role::REFUSE | role::ANNOUNCE) {
-        thread.stack.walk.registers = registers.caller(slot, registers.return_address()?);
+        thread.stack.walk.registers = registers.caller(slot, registers.return_address(slot)?);
         thread.call = Call { slot, mode, size: argument(thread, site.size), ..Call::default() };
         return Some(argument(thread, site.out));
     }
@@ -181,11 +181,12 @@ fn enter(
     call.manner = site.manner;
     call.announced = announced.into();
     call.mode = mode;
-    call.return_address = if site.manner & manner::BY_RET == 0 { 0 } else { registers.return_address()? };
+    call.return_address =
+        if site.manner & manner::BY_RET == 0 { 0 } else { registers.return_address(slot)? };
     match site.shape {
         shape::PLAIN => call.size = multiply(size, count),
         shape::VOLUME => {
-            let extent = registers.large_argument();
+            let extent = registers.large_argument(slot);
             (call.size, call.rows) = (size + 8, multiply(user_word(extent + 8)?, user_word(extent + 16)?))
         }
         shape::HANDLE => {

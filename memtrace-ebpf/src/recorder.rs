@@ -56,13 +56,13 @@ pub enum Claim {
     Chosen,
 }
 
-/// For the call that is being entered.
+/// For the call that is being entered, at `slot`.
 #[inline(never)]
-pub fn claim(process: &Process, registers: ProbeRegisters, window: &mut Window) -> Claim {
+pub fn claim(process: &Process, slot: u64, registers: ProbeRegisters, window: &mut Window) -> Claim {
     let mark = field!(current_task(), task_thread_pointer).wrapping_add(process.mark_offset);
     let marked = user_word(mark).unwrap_or(0);
     let outer = marked & !Mark::CHOSEN;
-    if outer.wrapping_sub(registers.return_slot()) >= NESTING_DISTANCE
+    if outer.wrapping_sub(slot) >= NESTING_DISTANCE
         || !is_in_recorder(registers, window, outer, user_word(mark + 8).unwrap_or(0))
     {
         return Claim::None;

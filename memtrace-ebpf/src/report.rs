@@ -29,12 +29,12 @@ pub fn entered(thread: &mut Thread, process: &Process, tid: u32, registers: Prob
     let slot = registers.return_slot();
     if what == report::TRACE_WITH_POOL {
         // The id is a pair of counters. It takes the place of `this`.
-        let [first, second] = registers.seventh_argument();
+        let [first, second] = registers.seventh_argument(slot);
         thread.arguments[0] = first << 32 | second & u64::from(u32::MAX);
     }
     let mut stack = NO_STACK;
     if wants_stack {
-        thread.stack.walk.registers = registers.caller(slot, registers.return_address().unwrap_or(0));
+        thread.stack.walk.registers = registers.caller(slot, registers.return_address(slot).unwrap_or(0));
         let Some(id) = walk::capture(thread, process, tid, Probe::Uprobe) else {
             return count_loss(process.books, Loss::RingFull);
         };

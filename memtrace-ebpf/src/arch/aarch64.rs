@@ -203,19 +203,19 @@ impl ProbeRegisters {
 
     /// At the same places: its return address.
     #[inline(always)]
-    pub fn return_address(self) -> Option<u64> {
+    pub fn return_address(self, _slot: u64) -> Option<u64> {
         Some(self.x(30))
     }
 
     /// At a function's entry: a pair of words that follows six other arguments.
     #[inline(always)]
-    pub fn seventh_argument(self) -> [u64; 2] {
+    pub fn seventh_argument(self, _slot: u64) -> [u64; 2] {
         [self.x(6), self.x(7)]
     }
 
     /// At a function's entry: the address of its second argument, a structure of more than two words.
     #[inline(always)]
-    pub fn large_argument(self) -> u64 {
+    pub fn large_argument(self, _slot: u64) -> u64 {
         self.x(1)
     }
 

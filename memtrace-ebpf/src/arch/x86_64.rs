@@ -81,22 +81,23 @@ impl ProbeRegisters {
         register!(self, rsp)
     }
 
-    /// At the same places: its return address.
+    /// At the same places: its return address. This and the next two are given the slot, because the compiler would keep a pointer
+    /// into the context for a second read, which older verifiers refuse.
     #[inline(always)]
-    pub fn return_address(self) -> Option<u64> {
-        user_word(self.return_slot())
+    pub fn return_address(self, slot: u64) -> Option<u64> {
+        user_word(slot)
     }
 
     /// At a function's entry: a pair of words that follows six other arguments.
     #[inline(always)]
-    pub fn seventh_argument(self) -> [u64; 2] {
-        [user_word(self.return_slot() + 8).unwrap_or(0), user_word(self.return_slot() + 16).unwrap_or(0)]
+    pub fn seventh_argument(self, slot: u64) -> [u64; 2] {
+        [user_word(slot + 8).unwrap_or(0), user_word(slot + 16).unwrap_or(0)]
     }
 
     /// At a function's entry: the address of its second argument, a structure of more than two words.
     #[inline(always)]
-    pub fn large_argument(self) -> u64 {
-        self.return_slot() + 8
+    pub fn large_argument(self, slot: u64) -> u64 {
+        slot + 8
     }
 
     /// After a function's return: where its return address was.
